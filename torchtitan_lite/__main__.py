@@ -1,0 +1,5 @@
+import sys
+
+from torchtitan_lite.cli.main import main
+
+sys.exit(main())

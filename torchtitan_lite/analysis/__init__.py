@@ -1,0 +1,1 @@
+"""Files to figures. Nothing here imports torch."""

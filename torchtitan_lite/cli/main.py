@@ -1,0 +1,81 @@
+"""The `titan-test` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from torchtitan_lite.errors import UsageError, did_you_mean
+
+# Each command is a module with `add_arguments(parser)` and `execute(args)`, imported only when it is used.
+COMMANDS = {
+    "run": ("run", "run tests on real ranks and check what they trained"),
+    "list": ("list_tests", "show the tests that would run"),
+    "init": ("init", "write a suite for a training script"),
+    "report": ("report", "rebuild the reports of an output folder, or merge shards"),
+    "compare": ("compare", "hold two output folders against each other"),
+    "profile": ("profile", "show self and total time per operator of a profiler trace"),
+    "compile-trace": ("compile_trace", "show compile time, recompiles and graph breaks of a TORCH_TRACE dump"),
+    "compile-cost": ("compile_cost", "gate compile time on a count that repeats"),
+    "shrink": ("shrink", "cut a failing test down to the fewest overrides and ranks"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        return _dispatch(words)
+    except UsageError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader left, as `head` does. Point stdout away so that the flush at exit stays quiet.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def _dispatch(words: list[str]) -> int:
+    if not words or words[0].startswith("-"):
+        return _overview(words)
+    name = words[0].replace("_", "-")
+    if name not in COMMANDS:
+        raise UsageError(f"unknown command {words[0]!r}{did_you_mean(name, COMMANDS)}")
+    module_name, summary = COMMANDS[name]
+    command = import_module(f"torchtitan_lite.cli.{module_name}")
+    parser = argparse.ArgumentParser(prog=f"titan-test {name}", description=summary, allow_abbrev=False)
+    command.add_arguments(parser)
+    args, unknown = parser.parse_known_args(_respell(words[1:], parser))
+    if unknown:
+        hint = did_you_mean(unknown[0].partition("=")[0], parser._option_string_actions)
+        raise UsageError(f"unknown argument {unknown[0]!r}{hint}")
+    return int(command.execute(args))
+
+
+def _respell(words: list[str], parser: argparse.ArgumentParser) -> list[str]:
+    """Let flags take `-` or `_` alike, and let `--override` take a value that starts with dashes."""
+    flags = {flag.replace("_", "-"): flag for flag in parser._option_string_actions}
+    spelled = []
+    rest = iter(words)
+    for word in rest:
+        flag, equals, value = word.partition("=")
+        flag = flags.get(flag.replace("_", "-"), flag)
+        if flag == "--override" and not equals and (following := next(rest, None)) is not None:
+            equals, value = "=", following
+        spelled.append(flag + equals + value)
+    return spelled
+
+
+def _overview(words: list[str]) -> int:
+    if words == ["--version"]:
+        from importlib.metadata import version
+
+        print(version("torchtitan-lite"))
+        return 0
+    asked = words in (["-h"], ["--help"])
+    lines = [f"  {name:<15}{summary}" for name, (_, summary) in COMMANDS.items()]
+    text = "\n".join(["usage: titan-test COMMAND [options]", "", *lines, "", "Each command takes --help."])
+    print(text, file=sys.stdout if asked else sys.stderr)
+    return 0 if asked else 2

@@ -1,0 +1,53 @@
+"""Where things lie in an output folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+RESULTS = "results.json"
+JUNIT = "junit.xml"
+SUMMARY = "summary.md"
+REPORT = "report.html"
+REFERENCES = "_references"
+RESERVED_NAMES = frozenset({RESULTS, JUNIT, SUMMARY, REPORT, REFERENCES, "compare.html"})
+
+LOGS = "logs"
+RECORDS = "records"
+COMPILE_TRACE = "compile_trace"
+PROFILE_TRACE = "profile_trace"
+TENSORBOARD = "tb"
+CHECKPOINT = "checkpoint"
+ATTEMPTS = "attempts"
+
+
+@dataclass(frozen=True)
+class JobFolders:
+    """The files of one job: run number `run`, from 1, of the test whose folder is `test_dir`."""
+
+    test_dir: Path
+    run: int = 1
+
+    @property
+    def logs(self) -> Path:
+        return self.test_dir / LOGS / f"run{self.run}"
+
+    @property
+    def records(self) -> Path:
+        return self.test_dir / RECORDS / f"run{self.run}"
+
+    @property
+    def compile_trace(self) -> Path:
+        return self._one_per_rank(COMPILE_TRACE)
+
+    @property
+    def profile_trace(self) -> Path:
+        return self._one_per_rank(PROFILE_TRACE)
+
+    def log(self, rank: int) -> Path:
+        return self.logs / f"rank{rank}.log"
+
+    def record_file(self, rank: int) -> Path:
+        return self.records / f"rank{rank}.jsonl"
+
+    def _one_per_rank(self, kind: str) -> Path:
+        # Trace viewers expect one file per rank in a folder, so later runs get a subfolder.
+        return self.test_dir / kind if self.run == 1 else self.test_dir / kind / f"run{self.run}"

@@ -1,0 +1,1 @@
+"""How a job runs: launchers, the watchdog and clean-up."""

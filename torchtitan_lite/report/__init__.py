@@ -1,0 +1,1 @@
+"""The result model as terminal text, JSON, JUnit, Markdown and HTML."""

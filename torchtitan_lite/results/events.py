@@ -1,0 +1,66 @@
+"""The event stream that feeds live reporters. Events arrive one at a time, from any thread."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchtitan_lite.results.run import RunResult, TestResult
+
+
+@dataclass(frozen=True)
+class RunStarted:
+    out: Path
+    device: str
+    tests: int
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+
+
+@dataclass(frozen=True)
+class WorkStarted:
+    """The ranks of a test, or of a reference, are starting."""
+
+    name: str
+    ngpu: int
+    is_reference: bool = False
+
+
+@dataclass(frozen=True)
+class WorkProgressed:
+    name: str
+    phase: str
+    step: int
+
+
+@dataclass(frozen=True)
+class WorkEnded:
+    """Its ranks are gone. A test's verdict follows once its references have ended too."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class RankOutput:
+    """One line of a rank's log, sent only under `--verbose`."""
+
+    name: str
+    rank: int
+    line: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    result: TestResult
+
+
+@dataclass(frozen=True)
+class RunFinished:
+    out: Path
+    result: RunResult
+
+
+Event = RunStarted | Notice | WorkStarted | WorkProgressed | WorkEnded | RankOutput | Verdict | RunFinished
+Listener = Callable[[Event], None]

@@ -1,0 +1,1 @@
+"""What to run: definitions, loading, matrices and selection."""

@@ -1,0 +1,99 @@
+"""The one model that TOML and Python suites load into."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar
+
+from torchtitan_lite.results.run import Shard
+
+TRAINER_MODULE = "torchtitan_lite.trainer"
+
+
+@dataclass(frozen=True)
+class Program:
+    """What torchrun starts. Exactly one of `config`, `script` and `module` is set; paths are absolute."""
+
+    config: Path | None = None
+    script: Path | None = None
+    module: str | None = None
+    args: tuple[str, ...] = ()
+    python: str | None = None
+
+
+@dataclass(frozen=True)
+class Expect:
+    """Budgets, and what the test says about its own steps."""
+
+    max_recompiles: int | None = None
+    max_graph_breaks: int | None = None
+    max_compile_seconds: float | None = None
+    max_cache_wait_seconds: float | None = None
+    max_peak_memory_mb: float | None = None
+    max_collectives_per_step: int | None = None
+    max_artifact_mb: float | None = None
+    steps: int | None = None
+    """Optimizer steps over all runs; 0 says that the test trains nothing."""
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Relative errors. One that is not set follows from the precision."""
+
+    loss: float | None = None
+    grad_norm: float | None = None
+    gradient: float | None = None
+    weights: float | None = None
+    lr: float | None = None
+
+
+@dataclass(frozen=True)
+class TestDefinition:
+    __test__: ClassVar[bool] = False
+
+    name: str
+    program: Program
+    cwd: Path
+    """The ranks' working directory: the suite file's folder."""
+    runs: tuple[tuple[str, ...], ...] = ((),)
+    """Each run's overrides as words, with `{output_dir}` and `{ngpu}` not yet filled in."""
+    ngpu: int = 4
+    nnodes: int = 1
+    description: str = ""
+    tags: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    timeout: float | None = None
+    stall_timeout: float | None = None
+    matches: str | None = None
+    resume_at: tuple[int, ...] = ()
+    reference: bool = True
+    replicas: bool = True
+    """False when parameters of one name on several ranks are not meant to be copies."""
+    skip: str | None = None
+    xfail: str | None = None
+    profile: bool = False
+    deterministic: bool = False
+    """A user's script opts in to deterministic kernels and no TF32; the built-in trainer always gets them."""
+    cold_compile_cache: bool = False
+    remote_cache: str | None = None
+    """A Redis URL. It may hold a password."""
+    hooks: tuple[str, ...] = ()
+    """`/absolute/file.py:function` or `module:function`, called in each rank at every step."""
+    checks: tuple[str, ...] = ()
+    """Named like hooks, and called with the test's result."""
+    expect: Expect = Expect()
+    tolerance: Tolerance = Tolerance()
+    slurm: Mapping[str, str | int] = field(default_factory=dict)
+    suite_file: Path | None = None
+    suite_line: int | None = None
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Validated tests, ready to run."""
+
+    tests: tuple[TestDefinition, ...]
+    """In suite order. One that cannot run here has `skip` set to the reason."""
+    references: Mapping[str, TestDefinition] = field(default_factory=dict)
+    """Tests that `matches` names, directly or not, and that are not among `tests`."""
+    shard: Shard | None = None

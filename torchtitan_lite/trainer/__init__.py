@@ -1,0 +1,1 @@
+"""The built-in Llama trainer. Its config and validation do not import torch."""
