@@ -1,0 +1,25 @@
+"""The reports in an output folder."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from torchtitan_lite.files import write_atomically
+from torchtitan_lite.folders import JUNIT, SUMMARY
+from torchtitan_lite.report.junit import render_junit
+from torchtitan_lite.report.summary import render_summary
+from torchtitan_lite.results.run import RunResult
+
+
+def write_reports(result: RunResult, out: Path) -> list[str]:
+    """Write each report, and return a warning for each that could not be written."""
+    renderers: dict[str, Callable[[], str]] = {
+        JUNIT: lambda: render_junit(result),
+        SUMMARY: lambda: render_summary(result),
+    }
+    warnings = []
+    for name, render in renderers.items():
+        try:
+            write_atomically(out / name, render())
+        except Exception as error:  # The verdicts stand, whatever became of one report.
+            warnings.append(f"{out / name} was not written: {getattr(error, 'strerror', None) or repr(error)}")
+    return warnings

@@ -1,0 +1,77 @@
+"""junit.xml, in the dialect of Jenkins and Maven Surefire."""
+
+from pathlib import PurePath
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from torchtitan_lite.report import words
+from torchtitan_lite.results.run import RunResult, TestResult
+
+SUITE = "titan-test"
+CHECK_WORDS = {True: "passed", False: "FAILED", None: "not made"}
+
+
+def render_junit(result: RunResult) -> str:
+    suite = Element("testsuite", name=SUITE, time=f"{result.seconds:.3f}")
+    if result.started_at:
+        suite.set("timestamp", words.one_line(result.started_at[:19]))
+    properties = SubElement(suite, "properties")
+    for name, value in {"device": result.device, **result.environment.model_dump()}.items():
+        if value:
+            _add(properties, "property", name=name, value=value)
+    run_failed = bool(words.failures(result))
+    suite.extend([_case(test, run_failed) for test in result.tests])
+
+    for count, path in {"tests": "", "failures": "/failure", "errors": "/error", "skipped": "/skipped"}.items():
+        suite.set(count, str(len(suite.findall(f"testcase{path}"))))
+    root = Element("testsuites", {key: suite.attrib[key] for key in ("name", "tests", "failures", "errors", "time")})
+    root.append(suite)
+    indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'
+
+
+def _case(test: TestResult, run_failed: bool) -> Element:
+    group = words.one_line(PurePath(test.suite_file).stem) if test.suite_file else SUITE
+    case = Element("testcase", name=words.one_line(test.name), classname=group, time=f"{test.seconds:.3f}")
+    message = words.cause(test) or test.status
+    match test.status:
+        case "failed":
+            _add(case, "failure", _explanation(test), type=_kind_of_failure(test), message=message)
+        case "timeout":
+            _add(case, "error", _explanation(test), type="timeout", message=message)
+        case "interrupted" if not run_failed:
+            # As a skip, it would leave a run that was cut short looking green.
+            _add(case, "error", type="interrupted", message=message)
+        case "skipped" | "xfailed" | "interrupted":
+            _add(case, "skipped", type=test.status, message=message)
+    retried = "flakyFailure" if test.status == "flaky" else "rerunFailure"
+    for attempt in test.attempts:
+        _add(case, retried, type=attempt.status, message=attempt.reason or attempt.status)
+    if test.status == "flaky" and not test.attempts:
+        _add(case, retried, type="failed", message=message)
+    lines = [f"{CHECK_WORDS[check.passed]} {check.name}: {check.detail}" for check in test.checks]
+    lines += [f"warning: {warning}" for warning in test.warnings]
+    if lines:
+        _add(case, "system-out", "\n".join(lines))
+    return case
+
+
+def _kind_of_failure(test: TestResult) -> str:
+    if test.diagnosis:
+        return test.diagnosis.kind
+    return next((check.name for check in test.checks if check.passed is False), "failed")
+
+
+def _explanation(test: TestResult) -> str:
+    lines = [words.cause(test), *words.further_failures(test)]
+    if test.diagnosis and test.diagnosis.first_error:
+        lines += ["", test.diagnosis.first_error.rstrip()]
+    lines.append("")
+    lines += [f"{label}: {value}" for label, value in (("folder", test.folder), ("rerun", test.rerun)) if value]
+    lines += [f"torchrun: {command}" for command in words.torchrun_commands(test)]
+    return "\n".join(lines)
+
+
+def _add(parent: Element, tag: str, text: str = "", **attributes: str) -> None:
+    SubElement(parent, tag, {key: words.one_line(value) for key, value in attributes.items()}).text = (
+        words.printable(text) or None
+    )
