@@ -1,0 +1,295 @@
+"""Checks a job against its ranks before any of them starts. Does not import torch."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+from torchtitan_lite.errors import UsageError
+from torchtitan_lite.trainer.corpus import load_tokens
+from torchtitan_lite.trainer.flavors import model_shape
+from torchtitan_lite.trainer.options import JobConfig
+from torchtitan_lite.trainer.schedule_csv import CsvSchedule, read_schedule
+
+SINGLE_STAGE_SCHEDULES = ("1F1B", "GPipe")
+V_SCHEDULES = ("ZBVZeroBubble", "DualPipeV")
+SPLIT_BACKWARD_SCHEDULES = ("InterleavedZeroBubble", *V_SCHEDULES)
+CSV_SCHEDULE = "PipelineScheduleMulti"
+MAX_SIMULATED_RANKS = 2**17
+
+
+class DoesNotFit(UsageError):
+    """Each option is valid alone, but the degrees do not fit the ranks or the combination is refused."""
+
+
+@dataclass(frozen=True)
+class Degrees:
+    dp_replicate: int
+    dp_shard: int
+    tp: int
+    pp: int
+    cp: int
+    batch_size: int
+    """Samples that one data-parallel rank takes in one pass."""
+    global_batch_size: int
+    accumulation_steps: int
+    microbatches: int = 1
+    stage_ranks: tuple[int, ...] = (0,)
+    """The pipeline rank of each stage."""
+    stage_layers: tuple[range, ...] = ()
+
+    @property
+    def stages(self) -> int:
+        return len(self.stage_ranks)
+
+    @property
+    def dp(self) -> int:
+        return self.dp_replicate * self.dp_shard
+
+    @property
+    def world_size(self) -> int:
+        return self.dp * self.tp * self.pp * self.cp
+
+
+def check_job(config: JobConfig, world_size: int) -> Degrees:
+    """The job's degrees on `world_size` ranks, or on the simulated ranks of a memory estimate."""
+    training, experimental = config.training, config.experimental
+    _check_values(config)
+    csv = _schedule_file(config)
+    split_layers = _split_layers(config)
+    if config.memory_estimation.enabled:
+        world_size = config.memory_estimation.world_size or world_size
+    else:
+        load_tokens(training)
+
+    dp_shard = _shard_degree(config, world_size)
+    dp = dp_shard * training.data_parallel_replicate_degree
+    batch_size, global_batch_size = _batch_sizes(config, dp)
+    _check_divisibility(config)
+    stage_ranks = _stage_ranks(config, csv, split_layers)
+    degrees = Degrees(
+        dp_replicate=training.data_parallel_replicate_degree,
+        dp_shard=dp_shard,
+        tp=training.tensor_parallel_degree,
+        pp=experimental.pipeline_parallel_degree,
+        cp=experimental.context_parallel_degree,
+        batch_size=batch_size,
+        global_batch_size=global_batch_size,
+        accumulation_steps=global_batch_size // (batch_size * dp),
+        microbatches=_microbatches(config, csv, len(stage_ranks), batch_size),
+        stage_ranks=stage_ranks,
+        stage_layers=_stage_layers(model_shape(config.model).n_layers, len(stage_ranks), split_layers),
+    )
+    _check_combinations(config, degrees)
+    return degrees
+
+
+def missing_requirement(config: JobConfig) -> str | None:
+    """Why the job cannot run with the installed packages."""
+    if config.float8.enable_float8_linear and not _package_folder("torchao"):
+        return "float8 needs torchao: pip install 'torchtitan-lite[float8]'"
+    schedule = config.experimental.pipeline_parallel_schedule
+    if config.experimental.pipeline_parallel_degree > 1 and not _torch_has_schedule(schedule):
+        return f"the installed torch has no {schedule} pipeline schedule"
+    return None
+
+
+def splits_backward(config: JobConfig) -> bool:
+    """Whether the pipeline computes the gradients of inputs and of weights in separate passes."""
+    if csv := _schedule_file(config):
+        return csv.splits_backward
+    experimental = config.experimental
+    return (
+        experimental.pipeline_parallel_degree > 1
+        and experimental.pipeline_parallel_schedule in SPLIT_BACKWARD_SCHEDULES
+    )
+
+
+@cache
+def _package_folder(name: str) -> Path | None:
+    spec = find_spec(name)
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+@cache
+def _torch_has_schedule(name: str) -> bool:
+    source = (_package_folder("torch") or Path()) / "distributed" / "pipelining" / "schedules.py"
+    return not source.is_file() or f'"{name}"' in source.read_text(encoding="utf-8")
+
+
+def _check_values(config: JobConfig) -> None:
+    training, checkpoint = config.training, config.checkpoint
+    if training.data_parallel_shard_degree < 1 and training.data_parallel_shard_degree != -1:
+        raise UsageError("training.data_parallel_shard_degree must be at least 1, or -1 for the ranks left over")
+    if config.model.dropout >= 1:
+        raise UsageError(f"model.dropout must be below 1, not {config.model.dropout}")
+    if not re.fullmatch(r"op|[1-9][0-9]{0,5}", option := config.activation_checkpoint.selective_ac_option):
+        raise UsageError(f"activation_checkpoint.selective_ac_option must be op or a count of layers, not {option!r}")
+    if training.stop_after_step > training.steps:
+        raise UsageError(f"training.stop_after_step {training.stop_after_step} is past training.steps {training.steps}")
+    if (config.memory_estimation.world_size or 1) > MAX_SIMULATED_RANKS:
+        raise UsageError(f"memory_estimation.world_size is above the limit of {MAX_SIMULATED_RANKS}")
+    if checkpoint.enable_checkpoint:
+        if checkpoint.export_dtype != "float32" and not checkpoint.model_weights_only:
+            raise UsageError(
+                "checkpoint.export_dtype needs checkpoint.model_weights_only: full checkpoints are float32"
+            )
+    elif checkpoint.create_seed_checkpoint or checkpoint.load_step >= 0:
+        name = "create_seed_checkpoint" if checkpoint.create_seed_checkpoint else "load_step"
+        raise UsageError(f"checkpoint.{name} needs checkpoint.enable_checkpoint")
+
+
+def _schedule_file(config: JobConfig) -> CsvSchedule | None:
+    experimental = config.experimental
+    path, schedule = experimental.pipeline_parallel_schedule_csv, experimental.pipeline_parallel_schedule
+    if experimental.pipeline_parallel_degree == 1:
+        return None
+    if (path is not None) != (schedule == CSV_SCHEDULE):
+        raise UsageError(
+            f"experimental.pipeline_parallel_schedule_csv and experimental.pipeline_parallel_schedule {CSV_SCHEDULE} "
+            "must be given together"
+        )
+    return read_schedule(path) if path else None
+
+
+def _split_layers(config: JobConfig) -> list[int]:
+    """The first layer of every stage but the first."""
+    points, n_layers = config.experimental.pipeline_parallel_split_points, model_shape(config.model).n_layers
+    valid = {f"layers.{layer}": layer for layer in range(1, n_layers)}
+    layers = [valid[point] for point in points if point in valid]
+    if len(layers) != len(points) or layers != sorted(set(layers)):
+        raise UsageError(
+            f"experimental.pipeline_parallel_split_points must rise within layers.1 to layers.{n_layers - 1}, "
+            f"not {','.join(points)!r:.200}"
+        )
+    return layers if config.experimental.pipeline_parallel_degree > 1 else []
+
+
+def _shard_degree(config: JobConfig, world_size: int) -> int:
+    training, experimental = config.training, config.experimental
+    named = {
+        "training.data_parallel_shard_degree": training.data_parallel_shard_degree,
+        "training.data_parallel_replicate_degree": training.data_parallel_replicate_degree,
+        "training.tensor_parallel_degree": training.tensor_parallel_degree,
+        "experimental.pipeline_parallel_degree": experimental.pipeline_parallel_degree,
+        "experimental.context_parallel_degree": experimental.context_parallel_degree,
+    }
+    product = 1
+    for degree in named.values():
+        product *= abs(degree)
+    shard = training.data_parallel_shard_degree
+    if world_size % product if shard == -1 else world_size != product:
+        factors = " x ".join(f"{name} {degree}" for name, degree in named.items() if degree > 1)
+        needed = f"a multiple of {product}" if shard == -1 else str(product)
+        factors = factors or "training.data_parallel_shard_degree 1"
+        raise DoesNotFit(f"the degrees do not fit {world_size} ranks: {factors} needs {needed}")
+    return world_size // product if shard == -1 else shard
+
+
+def _batch_sizes(config: JobConfig, dp: int) -> tuple[int, int]:
+    local, whole = config.training.batch_size, config.training.global_batch_size
+    if whole is None:
+        local = local or 8
+        return local, local * dp
+    if whole % ((local or 1) * dp):
+        per_rank = f"training.batch_size {local} x " if local else ""
+        raise DoesNotFit(f"training.global_batch_size {whole} is not a multiple of {per_rank}{dp} data-parallel ranks")
+    return local or whole // dp, whole
+
+
+def _check_divisibility(config: JobConfig) -> None:
+    shape, seq_len = model_shape(config.model), config.training.seq_len
+    tp, cp = config.training.tensor_parallel_degree, config.experimental.context_parallel_degree
+    for what, size in [("key-value heads", shape.n_kv_heads), ("vocabulary entries", shape.vocab_size)]:
+        if size % tp:
+            raise DoesNotFit(f"training.tensor_parallel_degree {tp} does not divide the model's {size} {what}")
+    if seq_len % (tp * cp):
+        raise DoesNotFit(
+            f"training.seq_len {seq_len} is not a multiple of training.tensor_parallel_degree {tp} x "
+            f"experimental.context_parallel_degree {cp}"
+        )
+
+
+def _stage_ranks(config: JobConfig, csv: CsvSchedule | None, split_layers: list[int]) -> tuple[int, ...]:
+    pp, schedule = config.experimental.pipeline_parallel_degree, config.experimental.pipeline_parallel_schedule
+    if pp == 1:
+        return (0,)
+    if csv and len(csv.rows) != pp:
+        path = config.experimental.pipeline_parallel_schedule_csv
+        raise DoesNotFit(f"{path}: {len(csv.rows)} rows do not fit experimental.pipeline_parallel_degree {pp}")
+    if csv:
+        stages = len(csv.stage_ranks)
+    elif schedule in SINGLE_STAGE_SCHEDULES:
+        stages = pp
+    elif schedule in V_SCHEDULES or not split_layers:
+        stages = 2 * pp
+    else:
+        stages = max(2, -(-(len(split_layers) + 1) // pp)) * pp
+    if split_layers and len(split_layers) + 1 != stages:
+        raise DoesNotFit(
+            f"experimental.pipeline_parallel_split_points make {len(split_layers) + 1} stages, "
+            f"but {schedule} on {pp} pipeline ranks needs {stages}"
+        )
+    if stages > (n_layers := model_shape(config.model).n_layers):
+        raise DoesNotFit(
+            f"{schedule} on {pp} pipeline ranks needs {stages} stages, but the model has {n_layers} layers"
+        )
+    if schedule in V_SCHEDULES:
+        return (*range(pp), *reversed(range(pp)))
+    return csv.stage_ranks if csv else tuple(stage % pp for stage in range(stages))
+
+
+def _stage_layers(n_layers: int, stages: int, split_layers: list[int]) -> tuple[range, ...]:
+    starts = [0, *(split_layers or (stage * n_layers // stages for stage in range(1, stages)))]
+    return tuple(range(start, stop) for start, stop in zip(starts, [*starts[1:], n_layers], strict=True))
+
+
+def _microbatches(config: JobConfig, csv: CsvSchedule | None, stages: int, batch_size: int) -> int:
+    experimental = config.experimental
+    pp, schedule = experimental.pipeline_parallel_degree, experimental.pipeline_parallel_schedule
+    if pp == 1:
+        return 1
+    wanted = stages if schedule in V_SCHEDULES else pp
+    default = next((count for count in range(wanted, 64 * wanted) if batch_size % count == 0), batch_size)
+    count = experimental.pipeline_parallel_microbatches or (csv.microbatches if csv else default)
+    name = f"experimental.pipeline_parallel_microbatches {count}"
+    if csv and count != csv.microbatches:
+        raise UsageError(
+            f"{experimental.pipeline_parallel_schedule_csv}: has {csv.microbatches} microbatches, not {name}"
+        )
+    if batch_size % count:
+        raise DoesNotFit(f"{name} does not divide a rank's batch of {batch_size}")
+    if schedule in (*SINGLE_STAGE_SCHEDULES, "DualPipeV") and count < stages:
+        raise DoesNotFit(f"{schedule} needs a microbatch for each of its {stages} stages, but has {name}")
+    if schedule.startswith("Interleaved") and count % max(1, count // pp):
+        raise DoesNotFit(f"{schedule} cannot split {name} into {count // pp} equal rounds")
+    return count
+
+
+def _check_combinations(config: JobConfig, degrees: Degrees) -> None:
+    training, ac = config.training, config.activation_checkpoint
+    per_operator_ac = ac.mode == "selective" and ac.selective_ac_option == "op"
+    early_step, estimate = "optimizer.early_step_in_backward", "memory_estimation.enabled"
+    pipeline = "experimental.pipeline_parallel_degree above 1"
+    refusals: list[tuple[bool, str, str, str]] = []
+    if config.optimizer.early_step_in_backward:
+        refusals += [
+            (training.max_norm > 0, early_step, "training.max_norm above 0", "clipping needs every gradient first"),
+            (degrees.pp > 1, early_step, pipeline, "a stage runs a backward pass for every microbatch"),
+            (degrees.accumulation_steps > 1, early_step, "gradient accumulation", "it would step on every pass"),
+        ]
+    if splits_backward(config):
+        schedule = f"the {config.experimental.pipeline_parallel_schedule} schedule"
+        refusals += [
+            (per_operator_ac, schedule, "activation_checkpoint.selective_ac_option op", "torch replays it only once"),
+        ]
+    if config.memory_estimation.enabled:
+        refusals += [
+            (degrees.pp > 1, estimate, pipeline, "torch's tracker follows one forward and one backward pass"),
+            (training.compile, estimate, "training.compile", "compiled kernels do not run on fake tensors"),
+            (config.checkpoint.enable_checkpoint, estimate, "checkpoint.enable_checkpoint", "nothing is trained"),
+        ]
+    for applies, first, second, reason in refusals:
+        if applies:
+            raise DoesNotFit(f"{first} cannot be combined with {second}: {reason}")
