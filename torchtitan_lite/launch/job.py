@@ -35,6 +35,8 @@ class Job:
     stall_timeout: float = 120.0
     probe: ProbeSettings = field(default_factory=ProbeSettings)
     slurm: Mapping[str, str | int] = field(default_factory=dict)
+    warm_up: tuple[str, ...] = ()
+    """`module:function` names. A warm server of its own calls them once, then forks every job that names the same."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,40 @@
+"""The plain command that reproduces a job."""
+
+import os
+import re
+import shlex
+
+from torchtitan_lite.launch.job import Job
+from torchtitan_lite.launch.secrets import is_secret, redact
+
+
+def torchrun_command(job: Job) -> str:
+    """A line for a POSIX shell that runs the job on one machine, with no probe.
+
+    A secret is read from the shell's variable of the same name.
+    """
+    known = {**os.environ, **job.runner_env, **job.env}
+    env = dict(job.env)
+    if job.device == "cpu":
+        env["CUDA_VISIBLE_DEVICES"] = ""
+    if job.ngpu == 1:  # With more ranks, torchrun does this by itself.
+        env.setdefault("OMP_NUM_THREADS", os.environ.get("OMP_NUM_THREADS", "1"))
+    settings = [_assignment(name, value, known) for name, value in env.items()]
+    if not all(_is_shell_name(name) for name in env):
+        settings.insert(0, "env")
+    torchrun = [job.python, "-m", "torch.distributed.run"] if job.python else ["torchrun"]
+    program = ["-m", job.module] if job.module else [str(job.script)]
+    words = [*torchrun, "--standalone", "--nproc_per_node", str(job.ngpu), *program, *job.args]
+    command = shlex.join(redact(word, known) for word in words)
+    return " ".join(["cd", shlex.quote(str(job.cwd)), "&&", *settings, command])
+
+
+def _is_shell_name(name: str) -> bool:
+    return bool(re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name))
+
+
+def _assignment(name: str, value: str, known: dict[str, str]) -> str:
+    secret = is_secret(name) or redact(value, known) != value
+    if not _is_shell_name(name):
+        return shlex.quote(f"{name}={'' if secret else value}")
+    return f'{name}="${name}"' if secret else f"{name}={shlex.quote(value)}"

@@ -1,0 +1,36 @@
+"""The variables that ranks are given."""
+
+import os
+import re
+from collections.abc import Mapping
+
+from torchtitan_lite.launch.job import Job
+
+_READ_AT_START = re.compile(
+    r"(TORCH|PYTORCH_|PYTHON|AOT_|ATEN_|INDUCTOR_|TRITON_|G?OMP_|KMP_|MKL_|OPENBLAS_|DNNL_|ONEDNN_|NPY_|LD_|DYLD_"
+    r"|MALLOC_|GLIBC_|GLOG_|LC_).*|LANG|CXX"
+)
+_READ_LATER = re.compile(r"TORCH_NCCL_.*|TORCH_HOME|PYTHONUNBUFFERED")
+
+
+def base_environment(extra: Mapping[str, str]) -> dict[str, str]:
+    """What every job of a launcher starts from. One thread a rank is fastest, and makes sums repeatable."""
+    return {"OMP_NUM_THREADS": "1", **os.environ, **extra}
+
+
+def job_environment(job: Job) -> dict[str, str]:
+    """What a job on this machine adds to the base."""
+    loopback = "lo0" if os.uname().sysname == "Darwin" else "lo"
+    env = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, **job.env, **job.runner_env}
+    if job.device == "cpu" or job.gpus:
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(job.gpus)
+    return env
+
+
+def read_at_start(env: Mapping[str, str], base: Mapping[str, str]) -> list[str]:
+    """The variables of `env` that come too late for an interpreter that imported torch under `base`."""
+    return sorted(
+        name
+        for name, value in env.items()
+        if base.get(name) != value and _READ_AT_START.fullmatch(name) and not _READ_LATER.fullmatch(name)
+    )

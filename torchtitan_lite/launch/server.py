@@ -1,0 +1,87 @@
+"""The warm server: it imports torch once, and forks for each request.
+
+A request is a socket, sent over the server's own. The fork reads one line of JSON from it, answers with one line
+when it is under way, and holds it until it is done. It runs a job, or warms up further and serves in its turn.
+"""
+
+import atexit
+import contextlib
+import gc
+import importlib
+import json
+import os
+import pkgutil
+import signal
+import socket
+import sys
+from functools import partial
+
+from torchtitan_lite.launch import node, processes
+from torchtitan_lite.launch.keeper import Keeper
+from torchtitan_lite.launch.lines import read_line, write_line
+from torchtitan_lite.launch.spec import JobSpec
+
+# The first optimizer imports the compiler, and torch.distributed imports the rest on first use.
+_ALWAYS = ("torch", "torch._dynamo", "numpy.random", "torchtitan_lite.probe.install")
+
+
+def main(descriptor: str, *preload: str) -> None:
+    gc.disable()  # Nearly all that the imports make stays alive.
+    # By default, asking whether CUDA is available starts the driver, which no fork can use afterwards.
+    asked = "PYTORCH_NVML_BASED_CUDA_CHECK" in os.environ
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    for name in (*_ALWAYS, *preload):
+        with contextlib.suppress(Exception):  # A job that needs the module will show the error in its own log.
+            importlib.import_module(name)
+    if not asked:
+        del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
+    _serve(socket.socket(fileno=int(descriptor)), [])
+    atexit._run_exitfuncs()
+    os._exit(0)
+
+
+def _serve(requests: socket.socket, warnings: list[str]) -> None:
+    import torch
+
+    if torch.cuda.is_initialized() or torch.distributed.is_initialized():
+        sys.exit("a preloaded module started CUDA or a process group, which forks cannot share")
+    gc.freeze()  # Or a fork's first collection would copy every page.
+    gc.enable()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    with contextlib.suppress(ConnectionError):
+        while descriptors := socket.recv_fds(requests, 1, 1)[1]:
+            with socket.socket(fileno=descriptors[0]) as request:
+                request.set_inheritable(False)
+                processes.fork(partial(_answer, request, requests, warnings))
+
+
+def _answer(request: socket.socket, requests: socket.socket, warnings: list[str]) -> None:
+    requests.close()
+    os.setsid()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    line = read_line(request)
+    if not line:
+        return
+    message = json.loads(line)
+    if "warm_up" in message:
+        _serve(request, _warm_up(message["warm_up"]))
+        return
+    spec = JobSpec(**message)
+    write_line(request, json.dumps({"warnings": warnings}))
+    keeper = Keeper(spec, lifeline=request)
+    listener = node.listen()
+    node.start_ranks(keeper, spec, listener.getsockname(), listener, node=0, nnodes=1)
+    _store = node.serve_store(listener)  # It starts a thread, so it comes after the forks.
+    keeper.keep()
+    request.close()  # The runner need not wait while the system frees this process's memory.
+    os._exit(0)
+
+
+def _warm_up(functions: list[str]) -> list[str]:
+    warnings = []
+    for name in functions:
+        try:
+            pkgutil.resolve_name(name)()
+        except Exception as error:
+            warnings.append(f"the warm-up {name} failed, so this job may have been slower: {error!r:.300}")
+    return warnings
