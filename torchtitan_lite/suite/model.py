@@ -6,8 +6,15 @@ from pathlib import Path
 from typing import ClassVar
 
 from torchtitan_lite.results.run import Shard
+from torchtitan_lite.suite.limits import DEFAULT_NGPU
 
 TRAINER_MODULE = "torchtitan_lite.trainer"
+
+
+def place(file: Path | None, line: int | None) -> str:
+    if file is None:
+        return ""
+    return f"{file}:{line}: " if line else f"{file}: "
 
 
 @dataclass(frozen=True)
@@ -57,7 +64,7 @@ class TestDefinition:
     """The ranks' working directory: the suite file's folder."""
     runs: tuple[tuple[str, ...], ...] = ((),)
     """Each run's overrides as words, with `{output_dir}` and `{ngpu}` not yet filled in."""
-    ngpu: int = 4
+    ngpu: int = DEFAULT_NGPU
     nnodes: int = 1
     description: str = ""
     tags: tuple[str, ...] = ()
@@ -84,8 +91,15 @@ class TestDefinition:
     expect: Expect = Expect()
     tolerance: Tolerance = Tolerance()
     slurm: Mapping[str, str | int] = field(default_factory=dict)
+    matrix: str | None = None
+    """The name of the entry whose matrix made this test."""
     suite_file: Path | None = None
     suite_line: int | None = None
+
+    @property
+    def origin(self) -> str:
+        """How a message about this test starts."""
+        return f"{place(self.suite_file, self.suite_line)}test {self.name!r}"
 
 
 @dataclass(frozen=True)

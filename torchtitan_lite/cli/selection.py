@@ -1,0 +1,98 @@
+"""The flags that choose tests, shared by `run`, `list` and `shrink`."""
+
+import argparse
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torchtitan_lite.suite.limits import DEFAULT_NGPU, MAX_RANKS, MAX_SHARDS
+
+if TYPE_CHECKING:
+    from torchtitan_lite.suite.model import Selection
+    from torchtitan_lite.suite.selection import Criteria
+
+
+def add_selection_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("choosing tests").add_argument
+    ranks = count_up_to(MAX_RANKS)
+    add(
+        "--ngpu",
+        type=ranks,
+        default=DEFAULT_NGPU,
+        metavar="N",
+        help="the most ranks a test may have, and the size of the GPU pool (default %(default)s)",
+    )
+    add("--min-ngpu", type=ranks, default=1, metavar="N", help="leave out tests with fewer ranks")
+    add(
+        "--config_dir",
+        type=Path,
+        metavar="DIR",
+        help="take the TOML files here that have a [suite] table (default ./train_configs, else the packaged copy)",
+    )
+    add("--suite", type=Path, action="append", default=[], metavar="FILE", help="a .toml or .py suite; repeatable")
+    add(
+        "--test",
+        "--test_name",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="only these tests: names or globs, repeatable or with commas, or 'all'",
+    )
+    add("--exclude", action="append", default=[], metavar="NAME", help="leave out these tests; written like --test")
+    add("--tag", action="append", default=[], help="only tests with one of these tags; written like --test")
+    add("--override", action="append", default=[], metavar="TEXT", help="arguments added to every job; repeatable")
+    add("--shard", type=_shard, metavar="I/N", help="only part I, from 1, of N parts of about equal cost")
+    add("--durations", type=Path, metavar="FILE", help="balance shards by the times in this results.json")
+
+
+def select_tests(args: argparse.Namespace, only: Collection[str] | None = None) -> "Selection":
+    """`only` narrows the selection by exact names. It, or a shard, may leave nothing."""
+    from torchtitan_lite.suite.loading import load_tests
+    from torchtitan_lite.suite.selection import select
+
+    return select(load_tests(args.suite, args.config_dir), criteria_from(args), only)
+
+
+def criteria_from(args: argparse.Namespace) -> "Criteria":
+    from torchtitan_lite.suite.selection import Criteria
+    from torchtitan_lite.suite.shards import recorded_seconds
+
+    return Criteria(
+        ngpu=args.ngpu,
+        min_ngpu=args.min_ngpu,
+        tests=args.test,
+        exclude=args.exclude,
+        tags=args.tag,
+        overrides=args.override,
+        shard=args.shard,
+        seconds=recorded_seconds(args.durations) if args.durations else {},
+    )
+
+
+def selection_flags(args: argparse.Namespace) -> list[str]:
+    """The flags that, followed by `--test NAME`, give the same test again."""
+    flags = ["--config_dir", str(args.config_dir)] if args.config_dir else []
+    for suite in args.suite:
+        flags += ["--suite", str(suite)]
+    if args.ngpu != DEFAULT_NGPU:
+        flags += ["--ngpu", str(args.ngpu)]
+    for text in args.override:
+        flags += ["--override", text]
+    return flags
+
+
+def count_up_to(most: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if not re.fullmatch(r"\s*[0-9]{1,9}\s*", text) or not 1 <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {most}")
+        return int(text)
+
+    return count
+
+
+def _shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]) <= MAX_SHARDS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not I/N with 1 <= I <= N <= {MAX_SHARDS}, such as 1/3")
+    return int(match[1]), int(match[2])

@@ -1,0 +1,147 @@
+"""From an entry and the suite's defaults to test definitions."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torchtitan_lite.errors import UsageError
+from torchtitan_lite.suite.config_dir import packaged_config_dir
+from torchtitan_lite.suite.entries import Entry, Settings
+from torchtitan_lite.suite.limits import MAX_TESTS
+from torchtitan_lite.suite.matrix import expand_matrix
+from torchtitan_lite.suite.model import Expect, Program, TestDefinition, Tolerance, place
+from torchtitan_lite.suite.names import check_name
+from torchtitan_lite.suite.words import split_words
+
+PROGRAM_KEYS = ("config", "script", "module")
+_ADDED_LISTS = ("tags", "hooks", "checks")
+_SET_BY_THE_RUNNER = frozenset(
+    {"CUDA_VISIBLE_DEVICES", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE"}
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where an entry was written. Both paths are absolute."""
+
+    file: Path
+    line: int | None
+    config_dir: Path
+
+    def path(self, written: str) -> Path:
+        # Links stay as they are: a virtual environment's interpreter is one.
+        return self.file.parent / os.path.expanduser(written)
+
+
+def check_count(count: int, file: Path) -> None:
+    if count > MAX_TESTS:
+        raise UsageError(f"{file}: more than the limit of {MAX_TESTS:,} tests")
+
+
+def build_tests(entry: Entry, defaults: Settings, source: Source) -> list[TestDefinition]:
+    try:
+        check_name(entry.name)
+        test = _definition(entry, _merged(entry, defaults), source)
+        if entry.matrix:
+            return expand_matrix(test, entry)
+        if entry.matrix_exclude or entry.matrix_cover:
+            raise UsageError("'matrix_exclude' and 'matrix_cover' need a 'matrix'")
+        return [test]
+    except UsageError as error:
+        raise UsageError(f"{place(source.file, source.line)}test {entry.name[:200]!r}: {error}") from None
+
+
+def _merged(entry: Entry, defaults: Settings) -> dict[str, Any]:
+    shared = set(Settings.model_fields)
+    keys, own = (table.model_dump(include=shared, exclude_none=True) for table in (defaults, entry))
+    if any(key in own for key in PROGRAM_KEYS):
+        keys = {key: value for key, value in keys.items() if key not in PROGRAM_KEYS}
+    if keys.get("matches") == entry.name:
+        del keys["matches"]
+    for key, value in own.items():
+        if isinstance(value, dict):
+            keys[key] = keys.get(key, {}) | value
+        elif key in _ADDED_LISTS:
+            keys[key] = list(dict.fromkeys([*keys.get(key, []), *value]))
+        else:
+            keys[key] = value
+    return keys
+
+
+def _definition(entry: Entry, keys: dict[str, Any], source: Source) -> TestDefinition:
+    """Takes from `keys` those that need work; the rest are fields of the definition as they stand."""
+    if entry.overrides is not None and entry.runs is not None:
+        raise UsageError("give 'overrides' or 'runs', not both; arguments for every run go in 'args'")
+    flavor = ("--model.flavor", keys.pop("model_flavor")) if "model_flavor" in keys else ()
+    _check_env(keys.get("env", {}))
+    return TestDefinition(
+        name=entry.name,
+        program=_program(keys, source),
+        cwd=source.file.parent,
+        runs=tuple(flavor + split_words(run) for run in entry.runs or [entry.overrides or []]),
+        tags=_tags(keys.pop("tags", [])),
+        resume_at=tuple(keys.pop("resume_at", ())),
+        hooks=tuple(_function(text, source) for text in keys.pop("hooks", ())),
+        checks=tuple(_function(text, source) for text in keys.pop("checks", ())),
+        expect=Expect(**keys.pop("expect", {})),
+        tolerance=Tolerance(**keys.pop("tolerance", {})),
+        suite_file=source.file,
+        suite_line=source.line,
+        **keys,
+    )
+
+
+def _program(keys: dict[str, Any], source: Source) -> Program:
+    named = [key for key in PROGRAM_KEYS if key in keys]
+    if not named:
+        raise UsageError("nothing to run: set 'script', 'module' or 'config', here or in [suite]")
+    if len(named) > 1:
+        raise UsageError(f"set only one of {' and '.join(map(repr, named))}")
+    config, script, module, python = (keys.pop(key, None) for key in (*PROGRAM_KEYS, "python"))
+    if module and not _is_dotted_name(module):
+        raise UsageError(f"{module!r} is not a module's name; a file goes in 'script'")
+    return Program(
+        config=config and _find_config(config, source),
+        script=script and source.path(script),
+        module=module,
+        args=split_words(keys.pop("args", ())),
+        python=str(source.path(python)) if python and os.sep in python else python,
+    )
+
+
+def _find_config(written: str, source: Source) -> Path:
+    """A bare name that is not beside the suite may be in the config folder, or be one that we ship."""
+    beside = source.path(written)
+    if os.path.exists(beside) or os.sep in written:
+        return beside
+    elsewhere = (folder / written for folder in (source.config_dir, packaged_config_dir()))
+    return next(filter(os.path.exists, elsewhere), beside)
+
+
+def _function(text: str, source: Source) -> str:
+    home, _, name = (part.strip() for part in text.rpartition(":"))
+    if name.isidentifier() and home.endswith(".py"):
+        return f"{source.path(home)}:{name}"
+    if name.isidentifier() and _is_dotted_name(home):
+        return f"{home}:{name}"
+    raise UsageError(f"{text!r} names no function; write 'file.py:function' or 'module:function'")
+
+
+def _is_dotted_name(text: str) -> bool:
+    return not text.endswith(".py") and all(part.replace("-", "_").isidentifier() for part in text.split("."))
+
+
+def _tags(tags: list[str]) -> tuple[str, ...]:
+    for tag in tags:
+        if "," in tag:
+            raise UsageError(f"the tag {tag!r} holds a comma; write each tag as a string of its own")
+    return tuple(tags)
+
+
+def _check_env(env: dict[str, str]) -> None:
+    for name in env:
+        if not name or "=" in name or name != name.strip():
+            raise UsageError(f"env: {name!r} is not a variable's name")
+        if name in _SET_BY_THE_RUNNER:
+            raise UsageError(f"env: the runner sets {name} for each job")

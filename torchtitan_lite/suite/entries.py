@@ -1,0 +1,203 @@
+"""A suite file as it is written. The docstrings of the keys go into the published JSON Schema."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
+
+from torchtitan_lite.suite import limits
+
+SUITE_VERSION = 1
+
+
+def _without_nul(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("holds a NUL character, which no process can be given")
+    return text
+
+
+def _filled(text: str) -> str:
+    if not text.strip():
+        raise ValueError("is empty")
+    return text.strip()
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if type(value) in (int, float) else value
+
+
+def _as_choice(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _reason(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("takes the reason as a string; leave the key out for a test that is meant to pass")
+    return value
+
+
+def _setting(value: Any) -> Any:
+    if type(value) not in (str, int):
+        raise ValueError("should be a string or a whole number")
+    return value
+
+
+def _axis(value: Any) -> Any:
+    choices = list(value.values()) if isinstance(value, dict) else value
+    if not isinstance(choices, list) or not choices:
+        raise ValueError("should be a list of override strings, or a table of them by label, and not empty")
+    if any(isinstance(choice, dict) for choice in choices):
+        raise ValueError("holds a table where an override string belongs; exclusions go in 'matrix_exclude'")
+    if any(type(choice) not in (str, int) for choice in choices):
+        raise ValueError("each choice should be one string of overrides")
+    return value
+
+
+Text = Annotated[str, Field(max_length=limits.MAX_TEXT_LENGTH), AfterValidator(_without_nul)]
+Filled = Annotated[Text, AfterValidator(_filled)]
+_ONE_OR_MANY = WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]})
+Texts = Annotated[list[Text], BeforeValidator(_as_list), _ONE_OR_MANY]
+Names = Annotated[list[Filled], BeforeValidator(_as_list), _ONE_OR_MANY]
+Scalar = Annotated[Text, BeforeValidator(_as_text), WithJsonSchema({"type": ["string", "number"]})]
+Reason = Annotated[Filled, BeforeValidator(_reason)]
+Ranks = Annotated[int, Field(ge=1, le=limits.MAX_RANKS)]
+Seconds = Annotated[float, Field(gt=0, le=limits.MAX_SECONDS)]
+Count = Annotated[int, Field(ge=0)]
+Amount = Annotated[float, Field(ge=0)]
+Axis = Annotated[list[Text | Ranks] | dict[Filled, Text | Ranks], BeforeValidator(_axis)]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", strict=True, allow_inf_nan=False, defer_build=True, use_attribute_docstrings=True
+    )
+
+
+class ExpectTable(Table):
+    """Budgets. A test fails when it goes over one."""
+
+    max_recompiles: Count | None = None
+    """Recompiles on any one rank."""
+    max_graph_breaks: Count | None = None
+    """Graph breaks on any one rank."""
+    max_compile_seconds: Amount | None = None
+    """Compile time on any one rank."""
+    max_cache_wait_seconds: Amount | None = None
+    """Time that any one rank waits for the remote compile cache."""
+    max_peak_memory_mb: Amount | None = None
+    """Peak tensor memory on any one rank."""
+    max_collectives_per_step: Count | None = None
+    """Collectives in one step on any one rank."""
+    max_artifact_mb: Amount | None = None
+    """The size of the test's output folder."""
+    steps: Count | None = None
+    """The exact number of optimizer steps over all runs; 0 says that the test trains nothing."""
+
+
+class ToleranceTable(Table):
+    """The largest relative errors against the reference. One that is not set follows from the precision."""
+
+    loss: Amount | None = None
+    """Each step's loss."""
+    grad_norm: Amount | None = None
+    """Each step's gradient norm before clipping."""
+    gradient: Amount | None = None
+    """Each parameter's gradient."""
+    weights: Amount | None = None
+    """Each parameter's value."""
+    lr: Amount | None = None
+    """Each step's learning rate."""
+
+
+class Settings(Table):
+    """The keys that both [suite] and [[test]] take."""
+
+    config: Filled | None = None
+    """A job config for the built-in trainer, relative to this file."""
+    script: Filled | None = None
+    """A training script, relative to this file."""
+    module: Filled | None = None
+    """A training module, run as with `python -m`."""
+    args: Texts | None = None
+    """Arguments that come before the overrides in every run."""
+    python: Filled | None = None
+    """The interpreter of the ranks, when it is not the runner's."""
+    model_flavor: Filled | None = None
+    """Short for a leading `--model.flavor` override."""
+    description: Text | None = None
+    """Shown in lists and reports."""
+    ngpu: Ranks | None = None
+    """The number of ranks over all nodes; 4 by default."""
+    nnodes: Ranks | None = None
+    """The number of nodes that the ranks are spread over under Slurm."""
+    tags: Names | None = None
+    """Labels for `--tag`. A test's tags add to the suite's."""
+    env: dict[Text, Scalar] | None = None
+    """Environment variables of the ranks."""
+    timeout: Seconds | None = None
+    """The deadline, in seconds."""
+    stall_timeout: Seconds | None = None
+    """Seconds without progress after which a job counts as hung."""
+    matches: Filled | None = None
+    """The name of a test that this one must train the same as."""
+    resume_at: Annotated[list[Annotated[int, Field(ge=1)]], Field(max_length=limits.MAX_RUNS)] | None = None
+    """Steps at which the built-in trainer stops and resumes. The result must equal the unbroken run."""
+    reference: bool | None = None
+    """False turns off the one-rank run that the built-in trainer is compared with."""
+    replicas: bool | None = None
+    """False when parameters of one name on several ranks are not meant to be copies."""
+    skip: Reason | None = None
+    """The reason why the test is not run."""
+    xfail: Reason | None = None
+    """The reason why the test is known to fail. It runs, and passing is a failure."""
+    profile: bool | None = None
+    """Profile the ranks."""
+    deterministic: bool | None = None
+    """Run a script with deterministic kernels and without TF32."""
+    cold_compile_cache: bool | None = None
+    """Start from an empty compile cache."""
+    remote_cache: Filled | None = None
+    """The URL of a Redis server for torch's remote compile cache."""
+    hooks: Names | None = None
+    """Functions, as `file.py:name` or `module:name`, called in each rank at every step. They add to the suite's."""
+    checks: Names | None = None
+    """Functions, named like hooks, called with the test's result. They add to the suite's."""
+    expect: ExpectTable | None = None
+    tolerance: ToleranceTable | None = None
+    slurm: dict[Filled, Annotated[Text | int, BeforeValidator(_setting)]] | None = None
+    """Resources for `--launcher slurm`, such as partition, account and time."""
+
+
+class SuiteTable(Settings):
+    """Defaults for every test of the file."""
+
+    version: Annotated[int, Field(ge=1, le=SUITE_VERSION)] = SUITE_VERSION
+    """The version of the suite format."""
+
+
+class Entry(Settings):
+    """One test, or one matrix of tests."""
+
+    name: Filled
+    """Unique, and the name of the test's output folder."""
+    overrides: Texts | None = None
+    """Arguments of the test's one run. Each string is split into words as a shell would split it."""
+    runs: Annotated[list[list[Text]], Field(min_length=1, max_length=limits.MAX_RUNS)] | None = None
+    """Instead of `overrides`: one list of overrides for each of several jobs in a row that share `{output_dir}`."""
+    matrix: Annotated[dict[Filled, Axis], Field(min_length=1, max_length=limits.MAX_MATRIX_AXES)] | None = None
+    """Axes of override strings, which expand into tests. The axis `ngpu` takes numbers of ranks."""
+    matrix_exclude: list[dict[Filled, Scalar]] | None = None
+    """Combinations to leave out: each is a table from axes to a label or an override string."""
+    matrix_cover: Annotated[Literal["full", "pairwise"], BeforeValidator(_as_choice)] | None = None
+    """Every combination, the default, or enough of them that each pair of choices is tested."""
+
+
+class SuiteFile(Table):
+    """A suite of distributed training tests for titan-test."""
+
+    suite: SuiteTable | None = None
+    test: Annotated[list[Entry], Field(min_length=1, max_length=limits.MAX_TESTS)]
+    """The tests."""

@@ -1,0 +1,66 @@
+"""Splitting a selection the same way on every machine."""
+
+import hashlib
+import heapq
+import json
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from torchtitan_lite.suite.cost import estimated_cost
+from torchtitan_lite.suite.limits import DEFAULT_NGPU
+from torchtitan_lite.suite.model import TestDefinition
+
+
+def recorded_seconds(results: Path) -> dict[str, float]:
+    """The times of the tests that ran to their end."""
+    from torchtitan_lite.results.storage import load_results
+
+    tests = load_results(results).tests
+    return {
+        test.name: test.seconds
+        for test in tests
+        if test.status not in ("skipped", "interrupted") and 0 < test.seconds < float("inf")
+    }
+
+
+def assign_shards(tests: Sequence[TestDefinition], count: int, seconds: Mapping[str, float]) -> dict[str, int]:
+    """Each test's shard, from 1: the costliest first, each onto the lightest shard.
+
+    Shards run on machines of different sizes, so neither `--ngpu` nor what is installed may play a part. Tests
+    that the default `--ngpu` skips are dealt out last, which keeps the split even both with and without them.
+    """
+    runnable = [test for test in tests if not test.skip]
+    costs = _costs(runnable, seconds)
+    shards = dict.fromkeys((test.name for test in tests), 1)
+    loads = [(0.0, index) for index in range(1, count + 1)]
+    for test in sorted(runnable, key=lambda test: (_dealt_last(test, seconds), -costs[test.name], test.name)):
+        load, index = loads[0]
+        heapq.heapreplace(loads, (load + costs[test.name], index))
+        shards[test.name] = index
+    return shards
+
+
+def _dealt_last(test: TestDefinition, seconds: Mapping[str, float]) -> bool:
+    return test.ngpu > DEFAULT_NGPU and test.name not in seconds
+
+
+def _costs(tests: Sequence[TestDefinition], seconds: Mapping[str, float]) -> dict[str, float]:
+    """A test with no recorded time gets its estimate, at the rate that the others show."""
+    estimates = {test.name: estimated_cost(test) for test in tests}
+    rates = [seconds[name] / estimate for name, estimate in estimates.items() if name in seconds]
+    rate = statistics.median(rates) if rates else 1.0
+    return {name: seconds.get(name, estimate * rate) for name, estimate in estimates.items()}
+
+
+def selection_digest(tests: Sequence[TestDefinition], shards: Mapping[str, int]) -> str:
+    """Leaves out folders and `env`, which differ between the machines of one run."""
+    digest = hashlib.sha256()
+    for test in sorted(tests, key=lambda test: test.name):
+        program = test.program
+        file = program.config or program.script
+        identity = [test.name, shards[test.name], test.ngpu, file.name if file else program.module, program.args]
+        claims = [test.matches, test.resume_at, test.reference, test.xfail, asdict(test.expect), asdict(test.tolerance)]
+        digest.update(json.dumps([identity, test.runs, claims]).encode())
+    return digest.hexdigest()[:16]

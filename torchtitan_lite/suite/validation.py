@@ -1,0 +1,143 @@
+"""What can be known about a test before a rank starts. Nothing here imports torch or the user's code."""
+
+import os
+import re
+import shutil
+from dataclasses import replace
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from itertools import pairwise
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torchtitan_lite.errors import UsageError, did_you_mean
+from torchtitan_lite.suite.arguments import job_arguments
+from torchtitan_lite.suite.model import TestDefinition
+
+if TYPE_CHECKING:
+    from torchtitan_lite.trainer.config import JobConfig
+
+
+class _Misfit(UsageError):
+    """Each setting is sound, but they do not go together on these ranks."""
+
+
+def validated(test: TestDefinition) -> tuple[TestDefinition, str | None]:
+    """The test, and what this machine lacks to run it. A matrix's combination that does not fit comes back skipped."""
+    if test.skip:
+        return test, None
+    try:
+        _check_files(test)
+        return test, _check_jobs(test)
+    except UsageError as error:
+        if test.matrix and isinstance(error, _Misfit):
+            return replace(test, skip=f"does not fit: {error}"), None
+        raise UsageError(f"{test.origin}: {error}") from None
+
+
+def fits(test: TestDefinition) -> bool:
+    """Any other fault is reported when the test is selected."""
+    try:
+        _check_jobs(test)
+    except UsageError as error:
+        return not isinstance(error, _Misfit)
+    return True
+
+
+def _check_jobs(test: TestDefinition) -> str | None:
+    if test.ngpu % test.nnodes:
+        raise _Misfit(f"{test.ngpu} ranks cannot be spread evenly over {test.nnodes} nodes")
+    if test.program.config is None:
+        if test.resume_at:
+            raise UsageError(
+                "'resume_at' needs the built-in trainer; for your own, write the stop and the resume as 'runs', "
+                "and name the unbroken run in 'matches'"
+            )
+        return None
+    return _check_trainer_jobs(test)
+
+
+def _check_trainer_jobs(test: TestDefinition) -> str | None:
+    # Suites of users' scripts never pay for these imports.
+    from torchtitan_lite.trainer.config import load_job_config
+    from torchtitan_lite.trainer.validate import DoesNotFit, check_job, missing_requirement
+
+    missing = None
+    for number, words in enumerate(test.runs, 1):
+        try:
+            config = load_job_config(job_arguments(test, words, Path("OUT", test.name)), test.cwd)
+            check_job(config, test.ngpu)
+        except UsageError as error:
+            kind = _Misfit if isinstance(error, DoesNotFit) else UsageError
+            raise kind(f"run {number}: {error}" if len(test.runs) > 1 else str(error)) from None
+        if test.resume_at:
+            _check_resume(test, config)
+        missing = missing or missing_requirement(config)
+    return missing
+
+
+def _check_resume(test: TestDefinition, config: "JobConfig") -> None:
+    if len(test.runs) > 1:
+        raise UsageError("'resume_at' makes its own runs out of one; give 'overrides', not 'runs'")
+    if any(later <= earlier for earlier, later in pairwise(test.resume_at)):
+        raise UsageError(f"the steps of 'resume_at' must rise, and are {list(test.resume_at)}")
+    if test.resume_at[-1] >= config.training.steps:
+        raise UsageError(
+            f"'resume_at' has step {test.resume_at[-1]}, but training.steps is {config.training.steps}: "
+            "nothing would be left to resume"
+        )
+
+
+def _check_files(test: TestDefinition) -> None:
+    program = test.program
+    if program.config:
+        _require_file(program.config, "job config")
+    if program.script:
+        _require_file(program.script, "script")
+    if program.python and not shutil.which(program.python):
+        raise UsageError(f"there is no interpreter {program.python!r}")
+    if program.module and not program.python:
+        _require_module(program.module, test)
+    for function in (*test.hooks, *test.checks):
+        home, _, name = function.rpartition(":")
+        if home.endswith(".py"):
+            _require_function(Path(home), name)
+        elif not program.python:
+            _require_module(home, test)
+    if test.remote_cache and not test.remote_cache.startswith(("redis://", "rediss://", "unix://")):
+        raise UsageError("'remote_cache' takes a URL that starts with redis://, rediss:// or unix://")
+
+
+def _require_file(file: Path, kind: str) -> None:
+    if not os.path.isfile(file):
+        try:
+            neighbours = os.listdir(file.parent)
+        except OSError:
+            neighbours = []
+        raise UsageError(f"there is no {kind} {file}{did_you_mean(file.name, neighbours)}")
+
+
+def _require_module(module: str, test: TestDefinition) -> None:
+    """Only the top package is looked up, because finding one inside it would import it."""
+    package = module.partition(".")[0]
+    folders = [str(test.cwd / folder) for folder in ["", *test.env.get("PYTHONPATH", "").split(os.pathsep)]]
+    if test.program.script:
+        folders.append(str(test.program.script.parent))
+    try:
+        found = PathFinder.find_spec(package, folders) or find_spec(package)
+    except ValueError:  # imported already, and without a spec
+        return
+    if not found:
+        raise UsageError(f"the module {package!r} is neither in {test.cwd} nor installed")
+
+
+def _require_function(file: Path, name: str) -> None:
+    _require_file(file, "file")
+    try:
+        text = file.read_text(encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise UsageError(f"{file}: cannot read it: {error.strerror}") from None
+    # A name may also be assigned or imported, so only one that never occurs is surely wrong.
+    if "import *" not in text and not re.search(rf"\b{name}\b", text):
+        defined = re.findall(r"^def (\w+)", text, re.MULTILINE)
+        raise UsageError(f"{file} has no function {name!r}{did_you_mean(name, defined)}")

@@ -1,0 +1,38 @@
+"""Override strings and their words."""
+
+import re
+import shlex
+from collections.abc import Iterable, Sequence
+
+from torchtitan_lite.errors import UsageError
+
+_OPTION = re.compile(r"--?[^\W\d]")
+
+
+def split_words(texts: Iterable[str]) -> tuple[str, ...]:
+    """Split as a POSIX shell would, and expand nothing."""
+    words: list[str] = []
+    for text in texts:
+        try:
+            words += shlex.split(text)
+        except ValueError as error:
+            raise UsageError(f"cannot split {text[:200]!r} into words: {str(error).lower()}") from None
+    return tuple(words)
+
+
+def is_option(word: str) -> bool:
+    """A negative number is a value."""
+    return _OPTION.match(word) is not None
+
+
+def group_options(words: Sequence[str]) -> list[tuple[str, ...]]:
+    """Each option with its values. A word that belongs to no option, such as `model.depth=2`, stands alone."""
+    groups: list[tuple[str, ...]] = []
+    takes_values = False
+    for word in words:
+        if takes_values and not is_option(word):
+            groups[-1] += (word,)
+        else:
+            groups.append((word,))
+            takes_values = is_option(word) and "=" not in word
+    return groups
