@@ -4,7 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from torchtitan_lite.files import write_atomically
-from torchtitan_lite.folders import JUNIT, SUMMARY
+from torchtitan_lite.folders import JUNIT, REPORT, SUMMARY
+from torchtitan_lite.report.html import render_html
 from torchtitan_lite.report.junit import render_junit
 from torchtitan_lite.report.summary import render_summary
 from torchtitan_lite.results.run import RunResult
@@ -15,6 +16,7 @@ def write_reports(result: RunResult, out: Path) -> list[str]:
     renderers: dict[str, Callable[[], str]] = {
         JUNIT: lambda: render_junit(result),
         SUMMARY: lambda: render_summary(result),
+        REPORT: lambda: render_html(result, out),
     }
     warnings = []
     for name, render in renderers.items():

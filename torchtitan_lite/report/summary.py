@@ -18,7 +18,11 @@ _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 def render_summary(result: RunResult) -> str:
     environment = result.environment
-    facts = {"torch": environment.torch, "Python": environment.python, "commit": (environment.commit or "")[:12]}
+    facts = {
+        "torch": environment.torch,
+        "Python": environment.python,
+        "commit": words.short_commit(environment.commit or ""),
+    }
     facts["artifacts"] = words.sizes_line(result)
     blocks = [
         f"## titan-test: {_text(words.headline(result))}",

@@ -85,11 +85,22 @@ def torchrun_commands(test: TestResult) -> list[str]:
     return [job.command for job in test.jobs if job.command]
 
 
-def tally(tests: Sequence[TestResult]) -> str:
+def tally_by_status(tests: Sequence[TestResult]) -> dict[Status, str]:
     counts = Counter(test.status for test in tests)
-    return (
-        ", ".join(f"{counts[status]} {word}" for status, word in STATUS_WORDS.items() if counts[status]) or "no tests"
-    )
+    return {status: f"{counts[status]:,} {word}" for status, word in STATUS_WORDS.items() if counts[status]}
+
+
+def tally(tests: Sequence[TestResult]) -> str:
+    return ", ".join(tally_by_status(tests).values()) or "no tests"
+
+
+def short_commit(commit: str) -> str:
+    return re.sub(r"^([0-9a-f]{12})[0-9a-f]+", r"\1", commit)
+
+
+def moment(iso_8601: str) -> str:
+    """Such as "2025-01-31 14:05 UTC"."""
+    return re.sub(r"T(\d\d:\d\d)[\d:.]*", r" \1 ", iso_8601).replace("+00:00", "UTC").replace(" Z", " UTC").strip()
 
 
 def headline(result: RunResult) -> str:

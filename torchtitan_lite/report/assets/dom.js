@@ -1,0 +1,168 @@
+// Building blocks. Text reaches the page only as text nodes and attribute values, never as markup.
+
+const UNPRINTABLE = /\x1b\[[0-9;?]*[A-Za-z]|[\u202a-\u202e\u2066-\u2069]/g;
+
+/** el("a.muted", {href}, ...children): the attributes are optional; null, false and "" children are left out. */
+function el(selector, ...children) {
+  const [tag, ...classes] = selector.split(".");
+  const node = document.createElement(tag);
+  if (classes.length) node.className = classes.join(" ").trim();
+  const attributes = children[0]?.constructor === Object ? children.shift() : {};
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name === "style") for (const key in value) node.style.setProperty(key, value[key]);
+    else if (typeof value === "function") node.addEventListener(name, value);
+    else if (value != null) node.setAttribute(name, value);
+  }
+  return fill(node, children);
+}
+
+function fill(node, ...children) {
+  node.replaceChildren();
+  for (const child of children.flat(Infinity)) {
+    if (child instanceof Node) node.append(child);
+    else if (child || child === 0) node.append(String(child).replace(UNPRINTABLE, ""));
+  }
+  return node;
+}
+
+const embedded = (id) => JSON.parse(document.getElementById(id).textContent);
+const sum = (values) => values.reduce((total, value) => total + value, 0);
+const largest = (values) => values.reduce((most, value) => Math.max(most, value), 0);
+const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+const percent = (share) => `${(100 * share).toFixed(1)}%`;
+const figure = (value) => (value == null ? "–" : String(Number(value.toPrecision(7))));
+const small = (value) => (value == null ? "not finite" : value ? value.toExponential(1).replace(".0e", "e").replace("e+0", "") : "0");
+const toleranceText = (value) => (value ? small(value) : "bit for bit");
+const color = (index) => `var(${index < 8 ? `--c${index}` : "--rest"})`;
+
+function duration(seconds) {
+  if (!seconds) return "0 s";
+  if (seconds < 0.0009995) return `${Number((seconds * 1e6).toPrecision(3))} µs`;
+  if (seconds < 0.9995) return `${Number((seconds * 1e3).toPrecision(3))} ms`;
+  if (seconds < 59.95) return `${seconds.toFixed(1)} s`;
+  const whole = Math.round(seconds), minutes = Math.floor(whole / 60);
+  return minutes < 60 ? `${minutes} min ${whole % 60} s` : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+}
+const micros = (us) => duration(us / 1e6);
+
+function size(bytes) {
+  const power = Math.min(4, Math.floor(Math.log10(Math.max(bytes, 1)) / 3));
+  return `${Number((bytes / 1000 ** power).toPrecision(3))} ${["B", "kB", "MB", "GB", "TB"][power]}`;
+}
+
+function rankList(ranks) {
+  const ordered = [...new Set(ranks)].sort((a, b) => a - b), runs = [];
+  for (const rank of ordered) runs.at(-1)?.at(-1) === rank - 1 ? runs.at(-1).push(rank) : runs.push([rank]);
+  const parts = runs.map((run) => (run.length > 2 ? `${run[0]}–${run.at(-1)}` : run.join(", ")));
+  return `rank${ordered.length === 1 ? "" : "s"} ${parts.join(", ")}`;
+}
+
+function groupBy(items, keyOf) {
+  const groups = new Map();
+  for (const item of items) {
+    const key = keyOf(item);
+    groups.has(key) ? groups.get(key).push(item) : groups.set(key, [item]);
+  }
+  return groups;
+}
+
+/** Adds up [name, amount] pairs by name, largest first. */
+function totals(pairs) {
+  const added = [...groupBy(pairs, ([name]) => name)].map(([name, group]) => [name, sum(group.map((pair) => pair[1]))]);
+  return added.filter(([, amount]) => amount > 0).sort((a, b) => b[1] - a[1]);
+}
+
+const badge = (tone, text = tone) => el(`span.status.${tone}`, text);
+const notices = (texts) => texts.map((text) => el("p.notice", text));
+const meta = (...items) => el("div.meta", items.filter(Boolean).map((item) => el("span", item)));
+const legend = (entries) => el("div.legend", entries.map(([text, background]) => el("span", el("i", { style: { background } }), text)));
+const more = (summary, ...content) => el("details", el("summary", summary), content);
+
+function facts(entries) {
+  const known = Object.entries(entries).filter(([, value]) => value || value === 0);
+  return known.length > 0 && el("dl.facts", known.map(([name, value]) => el("div", el("dt", name), el("dd", value))));
+}
+
+function command(text) {
+  const code = el("pre", text);
+  const button = el("button", { type: "button", "aria-live": "polite", click: copy }, "Copy");
+  async function copy() {
+    let copied = true;
+    try {
+      await navigator.clipboard.writeText(code.textContent);
+    } catch {
+      // Pages on plain HTTP have no clipboard API.
+      getSelection().selectAllChildren(code);
+      copied = document.execCommand("copy");
+    }
+    button.textContent = copied ? "Copied" : "Selected";
+    setTimeout(() => (button.textContent = "Copy"), 1500);
+  }
+  return el("div.command", code, button);
+}
+
+/** A bar of [label, amount, background] parts, where `full` is the whole width. */
+function stack(parts, full, format) {
+  const part = ([label, amount, background]) =>
+    el("span", { title: `${label}: ${format(amount)}`, style: { background, width: `${(97 * amount) / full}%` } });
+  return el("div.stack", parts.filter(([, amount]) => amount > 0).map(part));
+}
+
+/** Buttons of which one is pressed. `choose` is called with its index, at first with `chosen`. */
+function choices(label, texts, chosen, choose) {
+  const buttons = texts.map((text, index) => el("button", { type: "button", click: () => press(index) }, text));
+  function press(pressed) {
+    buttons.forEach((button, index) => button.setAttribute("aria-pressed", index === pressed));
+    choose(pressed);
+  }
+  press(chosen);
+  return el("div.row", { role: "group", "aria-label": label }, buttons);
+}
+
+/** Columns are [title, classes, cell(row), sortKey(row)?]; a false one is left out. */
+function table(allColumns, rows, { limit = Infinity, tone = () => "" } = {}) {
+  const columns = allColumns.filter(Boolean), body = el("tbody");
+  const showAll = el("button", { type: "button", click: () => draw((limit = Infinity)) }, `Show all ${rows.length}`);
+  const heads = columns.map(([title, classes, , key], index) =>
+    el(`th.${classes.replace("mono", "")}`, { scope: "col" }, key ? el("button", { type: "button", click: () => sort(index) }, title) : title));
+  function sort(index) {
+    const [, classes, , key] = columns[index], before = heads[index].ariaSort;
+    const descending = before ? before === "ascending" : classes.includes("number");
+    heads.forEach((head) => head.removeAttribute("aria-sort"));
+    heads[index].ariaSort = descending ? "descending" : "ascending";
+    rows = rows.toSorted((a, b) => ((key(a) > key(b)) - (key(a) < key(b))) * (descending ? -1 : 1));
+    draw();
+  }
+  function draw() {
+    fill(body, rows.slice(0, limit).map((row) => el(`tr.${tone(row)}`, columns.map(([, classes, cell]) => el(`td.${classes}`, cell(row))))));
+    showAll.hidden = rows.length <= limit;
+  }
+  draw();
+  return el("div", el("div.scroll", el("table.data", el("thead", el("tr", heads)), body)), showAll);
+}
+
+/** Draws one part of a page, so that data it cannot show costs that part alone. */
+function guarded(draw) {
+  try {
+    return draw();
+  } catch (error) {
+    return el("p.notice.undrawn", `This part could not be drawn: ${error.message}`);
+  }
+}
+
+function offerThemes() {
+  const button = document.getElementById("theme"), root = document.documentElement;
+  const system = matchMedia("(prefers-color-scheme: dark)");
+  const isDark = () => (root.dataset.theme ? root.dataset.theme === "dark" : system.matches);
+  function apply() {
+    button.textContent = isDark() ? "Light theme" : "Dark theme";
+    repaintCharts();
+  }
+  button.addEventListener("click", () => {
+    root.dataset.theme = isDark() ? "light" : "dark";
+    apply();
+  });
+  system.addEventListener("change", apply);
+  button.hidden = false;
+  apply();
+}

@@ -1,0 +1,120 @@
+// One test's page.
+
+function testView(entry, previous, next) {
+  const step = (test, text, rel) => test && el("a", { href: testAddress(test), rel, title: test.name }, text);
+  return el("div",
+    el("nav.row.spread", el("a", { href: "#" }, "← All tests"), meta(step(previous, "Previous", "prev"), step(next, "Next", "next"))),
+    el("h1", { tabindex: -1 }, entry.name, " ", badge(entry.status)),
+    entry.description && el("p", entry.description),
+    meta(plural(entry.ngpu, "rank"), entry.seconds > 0 && duration(entry.seconds), entry.source, [...new Set([...entry.features, ...entry.tags])].join(", ")),
+    guarded(() => testPanels(entry, embedded(`test-${entry.index}`))));
+}
+
+function testPanels(entry, { test, logs, files, step_count: stepCount }) {
+  const parts = {
+    Diagnosis: () => diagnosisPanel(test),
+    Checks: () => checksPanel(test),
+    Training: () => trainingPanel(test, stepCount),
+    Compile: () => compilePanel(test),
+    "Cache waits": () => cacheWaitsPanel(test),
+    Profile: () => profilePanel(test),
+    Logs: () => logsPanel(test, logs),
+    Reproduce: () => reproducePanel(test),
+    Files: () => filesPanel(files),
+  };
+  const panels = Object.entries(parts).flatMap(([title, draw]) => {
+    const content = guarded(draw);
+    return content ? [el("section.card", { "aria-label": title, tabindex: -1 }, el("h2", title), content)] : [];
+  });
+  const jump = (panel) => (event) => {
+    event.preventDefault();
+    panel.scrollIntoView();
+    panel.focus({ preventScroll: true });
+  };
+  return [
+    guarded(() => verdictCard(entry, test)),
+    notices(test.warnings),
+    panels.length > 1 && el("nav.tabs.sticky", { "aria-label": "Parts of this test" },
+      panels.map((panel) => el("a", { href: testAddress(entry), click: jump(panel) }, panel.ariaLabel))),
+    panels,
+  ];
+}
+
+function verdictCard(entry, { divergence, attempts, culprit_ranks: culprits, diagnosis }) {
+  if (!entry.cause) return null;
+  const blamed = culprits.length ? culprits : diagnosis?.culprit_ranks ?? [];
+  return el(`article.card.failure.${entry.status}`,
+    el("p.cause", entry.cause),
+    divergence?.pattern && !entry.cause.includes(divergence.pattern) && el("p", divergence.pattern),
+    facts({
+      "First bad step": divergence?.step,
+      Quantity: divergence?.quantity,
+      Parameter: divergence?.parameter,
+      Error: divergence && small(divergence.error),
+      Tolerance: divergence && toleranceText(divergence.tolerance),
+      Kind: diagnosis?.kind.replaceAll("_", " "),
+      Culprit: blamed.length > 0 && rankList(blamed),
+      Phase: diagnosis?.phase,
+    }),
+    attempts.map((attempt, index) => el("p", badge(attempt.status), ` Attempt ${index + 1}, ${duration(attempt.seconds)}: `, attempt.reason)),
+    entry.status !== "skipped" && entry.rerun && command(entry.rerun));
+}
+
+function diagnosisPanel({ diagnosis }) {
+  if (!diagnosis) return null;
+  const { first_error: firstError, stacks, collectives, culprit_ranks: culprits } = diagnosis;
+  if (!firstError && !stacks.length && !collectives.length) return null;
+  const blamed = (group) => group.ranks.some((rank) => culprits.includes(rank));
+  const isLibrary = (frame) => /(site|dist)-packages\/|\/lib\/python3|^<frozen|^torch\/|torchtitan_lite\/(probe|launch|compat)\//.test(frame);
+  const group = (one) => el("div",
+    el("p", el("b", rankList(one.ranks)), " ", blamed(one) && badge("bad", "culprit")),
+    el("pre", one.frames.map((frame) => el(isLibrary(frame) ? "span.muted" : "b", frame))));
+  return [
+    firstError && [el("h3", "First error"), el("pre", firstError.trimEnd())],
+    collectives.length > 0 && [el("h3", "Each rank's last collective"), table([
+      ["Rank", "tight", (last) => last.rank],
+      ["Operation", "tight", (last) => el("code", last.operation)],
+      ["State", "tight", (last) => (last.finished ? "finished" : el("span.warn.toned", "waiting"))],
+      ["Number", "number.tight", (last) => last.sequence],
+      ["Group", "", (last) => last.group],
+      ["Sizes", "mono", (last) => last.sizes],
+    ], collectives, { limit: 16, tone: (last) => (culprits.includes(last.rank) ? "bad" : "") })],
+    stacks.length > 0 && [
+      el("h3", "Stacks ", el("span.muted", "(innermost call last)")),
+      el("div.stacks", stacks.toSorted((a, b) => blamed(b) - blamed(a)).map(group)),
+    ],
+  ];
+}
+
+function checksPanel(test) {
+  const outcome = (check) => (check.passed ? badge("passed") : check.passed === false ? badge("failed") : badge("neutral", "not made"));
+  const figures = facts({
+    "Peak memory": test.peak_memory_mb && `${test.peak_memory_mb.toFixed(0)} MB`,
+    "Collectives per step": test.collectives_per_step,
+  });
+  if (!test.checks.length) return figures;
+  return [
+    el("div.stacked", table([
+      ["Result", "tight", outcome],
+      ["Check", "tight", (check) => el("b", check.name)],
+      ["Detail", "prose", (check) => check.detail],
+    ], test.checks.toSorted((a, b) => (b.passed === false) - (a.passed === false)))),
+    figures,
+  ];
+}
+
+function reproducePanel({ rerun, jobs }) {
+  if (!rerun && !jobs.length) return null;
+  const exits = (job) => job.exit_codes.some(Boolean) && `exit codes ${job.exit_codes.map((code) => code ?? "–").join(", ")}`;
+  // A flag and its values read as one override.
+  const overrides = (job) => job.overrides.join(" ").split(/ (?=--)/).filter(Boolean);
+  return [
+    rerun && [el("h3", "With its checks"), command(rerun)],
+    jobs.map((job, index) => [
+      el("h3", jobs.length > 1 ? `Run ${index + 1} of ${jobs.length} under plain torchrun` : "Under plain torchrun"),
+      el("div.row", el("span.muted", job.overrides.length ? "Overrides" : "No overrides"), overrides(job).map((text) => el("span.chip", text))),
+      job.command && command(job.command),
+      meta(job.launcher && `ran under the ${job.launcher} launcher`, job.seconds > 0 && duration(job.seconds), exits(job)),
+    ]),
+  ];
+}
