@@ -1,6 +1,6 @@
 """The reports in an output folder."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from torchtitan_lite.files import write_atomically
@@ -13,11 +13,15 @@ from torchtitan_lite.results.run import RunResult
 
 def write_reports(result: RunResult, out: Path) -> list[str]:
     """Write each report, and return a warning for each that could not be written."""
-    renderers: dict[str, Callable[[], str]] = {
+    renderers = {
         JUNIT: lambda: render_junit(result),
         SUMMARY: lambda: render_summary(result),
         REPORT: lambda: render_html(result, out),
     }
+    return write_each(out, renderers)
+
+
+def write_each(out: Path, renderers: Mapping[str, Callable[[], str]]) -> list[str]:
     warnings = []
     for name, render in renderers.items():
         try:

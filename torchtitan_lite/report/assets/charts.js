@@ -22,7 +22,7 @@ function closeCharts() {
 /** Lines are {label, values, paint, dash?, text?}. `badStep` is marked; `y` adds to the value axis and its scale. */
 function lineChart({ title, note, steps, lines, badStep, height = 210, y = {} }) {
   const holder = el("div", { role: "img", "aria-label": `${title} by step`, style: { "min-height": `${height + 26}px` } });
-  const axis = { stroke: () => paint("muted"), grid: { stroke: () => paint("line"), width: 1 }, ticks: { show: false }, font: AXIS_FONT, gap: 0 };
+  const axis = { stroke: () => paint("muted"), grid: { stroke: () => paint("line"), width: 1 }, ticks: { show: false }, font: AXIS_FONT, gap: 6 };
   const options = {
     height,
     padding: [18, 12, 0, 0],

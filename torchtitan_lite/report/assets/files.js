@@ -31,14 +31,16 @@ function logView(log) {
 }
 
 function filesPanel(groups) {
-  return groups.length > 0 && groups.map((group) => [
-    el("h3", group.title),
-    group.problem ? el("p.notice", `${group.path}: ${group.problem}`) : [
-      group.hint && el("p.muted", group.hint),
-      el("ul.files.mono",
-        group.files.map((file) => el("li", fileLink(`${group.path}/${file}`, file))),
-        el("li", el("span.muted", group.files.length ? `${group.has_more ? "and more " : ""}in ` : ""), fileLink(`${group.path}/`))),
-      group.command && command(group.command),
-    ],
-  ]);
+  const listing = (group) => [
+    el("ul.files.mono",
+      el("li", fileLink(`${group.path}/`)),
+      group.files.map((file) => el("li.inner", fileLink(`${group.path}/${file}`, file))),
+      group.has_more && el("li.inner.muted", "and more")),
+    group.hint && el("p.muted", group.hint),
+    group.command && command(group.command),
+  ];
+  return groups.length > 0 && el("dl.groups", groups.map((group) => [
+    el("dt", group.title),
+    el("dd", group.problem ? el("p.notice", `${group.path}: ${group.problem}`) : listing(group)),
+  ]));
 }

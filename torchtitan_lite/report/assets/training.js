@@ -60,13 +60,13 @@ function errorChart({ quantity, tolerance, errors }, steps) {
   const bad = errors.findIndex((error) => error > tolerance);
   return lineChart({
     title: quantity,
-    note: `up to ${small(largest(errors))}`,
+    note: `up to ${small(largest(errors))} of ${small(tolerance)} allowed`,
     steps,
     height: 150,
     badStep: steps[bad],
     lines: [
       { label: "error", values: steps.map((_, index) => place(errors[index])), paint: bad < 0 ? "good" : "bad", text: (index) => (errors[index] == null ? "–" : small(errors[index])) },
-      { label: `limit ${toleranceText(tolerance)}`, values: steps.map(() => place(tolerance)), paint: "muted", dash: [3, 4], text: () => "" },
+      { label: "tolerance", values: steps.map(() => place(tolerance)), paint: "muted", dash: [3, 4], text: () => small(tolerance) },
     ],
     y: {
       scale: { range: () => [ticks[0] - stride / 8, top] },

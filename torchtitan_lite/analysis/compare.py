@@ -1,0 +1,142 @@
+"""What changed between two runs, and which of it is a regression."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from torchtitan_lite.results.run import FAILURES, RunResult, TestResult
+
+Effect = Literal["regression", "improvement", "note"]
+
+QUANTITIES = ("loss", "grad_norm", "lr")
+DEFAULT_TOLERANCE = 1e-5
+GOOD = ("passed", "flaky")
+
+Figure = Callable[[TestResult], float | None]
+COUNTS: dict[str, Figure] = {
+    "recompiles": lambda test: test.compile and test.compile.recompiles,
+    "graph breaks": lambda test: test.compile and test.compile.graph_breaks,
+    "collectives per step": lambda test: test.collectives_per_step,
+}
+# Each with its unit, and the share and the amount by which it must move to be worth a line.
+NOISY: dict[str, tuple[Figure, str, float, float]] = {
+    "time": (lambda test: test.seconds, "s", 0.2, 1.0),
+    "compile time": (lambda test: test.compile and test.compile.seconds, "s", 0.2, 1.0),
+    "peak memory": (lambda test: test.peak_memory_mb, "MB", 0.05, 0.5),
+}
+
+
+@dataclass(frozen=True)
+class Change:
+    test: str
+    figure: str
+    old: str
+    new: str
+    effect: Effect
+    detail: str = ""
+    step: int | None = None
+    """For numerics, the first that differs."""
+
+
+@dataclass(frozen=True)
+class RunComparison:
+    pairs: list[tuple[TestResult, TestResult]]
+    """The tests that both runs have."""
+    changes: list[Change]
+    caveats: list[str]
+
+    def having(self, effect: Effect) -> list[Change]:
+        return [change for change in self.changes if change.effect == effect]
+
+
+def compare_runs(old: RunResult, new: RunResult) -> RunComparison:
+    earlier, later = ({test.name: test for test in run.tests} for run in (old, new))
+    pairs = [(earlier[name], test) for name, test in later.items() if name in earlier]
+    changes = []
+    for before, after in pairs:
+        changes += _status(before, after)
+        # A run that broke off, or one on another kind of device, is no yardstick.
+        gates = before.status in GOOD and old.device == new.device
+        figures = [*_numerics(before, after), *_counts(before, after)]
+        changes += figures if gates else [replace(change, effect="note") for change in figures]
+        changes += _noisy(before, after)
+    for name, test in later.items():
+        if name not in earlier:
+            changes.append(Change(name, "status", "absent", test.status, _effect_of_new(test), test.reason or ""))
+    changes += [
+        Change(name, "status", test.status, "absent", "note") for name, test in earlier.items() if name not in later
+    ]
+    return RunComparison(pairs, changes, list(_caveats(old, new)))
+
+
+def _caveats(old: RunResult, new: RunResult) -> Iterator[str]:
+    before, after = old.environment, new.environment
+    if before.torch != after.torch:
+        yield f"The torch version differs: {before.torch or 'unknown'}, then {after.torch or 'unknown'}."
+    if old.device != new.device:
+        yield f"The device differs: {old.device}, then {new.device}. Only a status can be a regression."
+    elif before.device_name != after.device_name:
+        yield f"The device differs: {before.device_name or 'unknown'}, then {after.device_name or 'unknown'}."
+
+
+def _effect_of_new(test: TestResult) -> Effect:
+    return "regression" if test.status in FAILURES else "note"
+
+
+def _status(old: TestResult, new: TestResult) -> Iterator[Change]:
+    if old.status != new.status:
+        effect: Effect = "note" if old.status in FAILURES else _effect_of_new(new)
+        if old.status in GOOD and new.status in ("xfailed", "interrupted"):
+            effect = "regression"
+        elif new.status == "passed" and old.status in (*FAILURES, "xfailed"):
+            effect = "improvement"
+        yield Change(new.name, "status", old.status, new.status, effect, new.reason or "")
+    made = {check.name for check in old.checks if check.passed}
+    for check in new.checks:
+        if check.passed is None and check.name in made and new.status in GOOD:
+            yield Change(new.name, f"check {check.name}", "passed", "not made", "note", check.detail)
+
+
+def _numerics(old: TestResult, new: TestResult) -> Iterator[Change]:
+    if len(old.steps) != len(new.steps) and old.status in GOOD and new.status in GOOD:
+        yield Change(new.name, "steps", str(len(old.steps)), str(len(new.steps)), "regression")
+    tolerances = {quantity: _tolerance(old, quantity) for quantity in QUANTITIES}
+    for before, after in zip(old.steps, new.steps, strict=False):
+        for quantity, tolerance in list(tolerances.items()):
+            was, now = getattr(before, quantity), getattr(after, quantity)
+            error = None if was is None or now is None else abs(now - was) / (abs(was) or abs(now) or 1.0)
+            if was == now or (error is not None and error <= tolerance):
+                continue
+            detail = f"first differs at step {after.step}"
+            if error is not None:
+                detail += f", by {error:.1e} against a tolerance of {tolerance:g}"
+            yield Change(new.name, quantity, _number(was), _number(now), "regression", detail, after.step)
+            del tolerances[quantity]
+
+
+def _tolerance(test: TestResult, quantity: str) -> float:
+    """The widest that the test itself was held to, which follows its precision."""
+    own = (one.tolerance for comparison in test.comparisons for one in comparison.series if one.quantity == quantity)
+    return max(own, default=0.0) or DEFAULT_TOLERANCE
+
+
+def _number(value: float | None) -> str:
+    return "none" if value is None else f"{value:.8g}"
+
+
+def _counts(old: TestResult, new: TestResult) -> Iterator[Change]:
+    for name, figure in COUNTS.items():
+        was, now = figure(old), figure(new)
+        if was is not None and now is not None and (now > was or (now < was and new.status in GOOD)):
+            yield Change(new.name, name, _number(was), _number(now), "regression" if now > was else "improvement")
+    if old.status in GOOD and new.status in GOOD and bool(old.compile) != bool(new.compile):
+        yield Change(new.name, "compiled", *(("yes", "no") if old.compile else ("no", "yes")), "note")
+
+
+def _noisy(old: TestResult, new: TestResult) -> Iterator[Change]:
+    if old.status not in GOOD or new.status not in GOOD:
+        return
+    for name, (figure, unit, share, amount) in NOISY.items():
+        was, now = figure(old), figure(new)
+        if was and now and abs(now - was) >= max(share * was, amount):
+            yield Change(new.name, name, f"{was:.1f} {unit}", f"{now:.1f} {unit}", "note", f"{now / was - 1:+.0%}")

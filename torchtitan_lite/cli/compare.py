@@ -1,0 +1,38 @@
+"""`titan-test compare`."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from torchtitan_lite.errors import UsageError
+
+PAGE = "compare.html"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("old", metavar="OLD", type=Path, help="the earlier output folder, or its results.json")
+    parser.add_argument("new", metavar="NEW", type=Path, help=f"the later one; {PAGE} is written there")
+    parser.epilog = "Exits 1 when a status, the numerics, a compile count or the collectives per step regressed."
+
+
+def execute(args: argparse.Namespace) -> int:
+    from torchtitan_lite.analysis.compare import compare_runs
+    from torchtitan_lite.report.comparison import print_comparison, render_comparison
+    from torchtitan_lite.report.console import Screen
+    from torchtitan_lite.report.files import write_each
+    from torchtitan_lite.results.storage import load_results
+
+    old, new = load_results(args.old), load_results(args.new)
+    comparison = compare_runs(old, new)
+    if not comparison.pairs:
+        raise UsageError(f"{args.old} and {args.new} have no test in common")
+    screen = Screen()
+    print_comparison(screen, comparison)
+
+    folder = args.new if args.new.is_dir() else args.new.parent
+    runs = [(str(args.old), old), (str(args.new), new)]
+    if warnings := write_each(folder, {PAGE: lambda: render_comparison(comparison, runs)}):
+        print(f"warning: {warnings[0]}", file=sys.stderr)
+    else:
+        screen.line(f"page: {folder / PAGE}")
+    return 1 if comparison.having("regression") else 0

@@ -1,0 +1,7 @@
+// The curves of the tests whose numerics changed. The rest of compare.html needs no script.
+
+document.getElementById("pairs").before(...embedded("curves").map((test) => {
+  const chart = (title, key) => overlayChart(title, (step) => step[key], ["new", test.new], ["old", test.old], test.step);
+  return el("section.card", el("h2", test.name), guarded(() => el("div.charts", chart("Loss", "loss"), chart("Gradient norm", "grad_norm"))));
+}));
+offerThemes();

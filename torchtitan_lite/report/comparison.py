@@ -1,0 +1,71 @@
+"""Two runs side by side, in the terminal and as compare.html."""
+
+from collections.abc import Sequence
+
+from torchtitan_lite.analysis.compare import Effect, RunComparison
+from torchtitan_lite.report import words
+from torchtitan_lite.report.console import Screen
+from torchtitan_lite.report.page import render_page, to_json
+from torchtitan_lite.report.thinning import spread_out
+from torchtitan_lite.results.run import RunResult, TestResult
+
+MOST_CHARTS = 20
+SECTIONS: dict[Effect, tuple[str, str]] = {
+    "regression": ("Regressions", "bold red"),
+    "improvement": ("Improvements", "bold green"),
+    "note": ("Only reported", "bold"),
+}
+
+
+def verdict(comparison: RunComparison) -> str:
+    regressed = {change.test for change in comparison.having("regression")}
+    if regressed:
+        return f"{words.plural(len(regressed), 'test')} regressed"
+    return f"No regression in {words.plural(len(comparison.pairs), 'test')}"
+
+
+def print_comparison(screen: Screen, comparison: RunComparison) -> None:
+    for effect, (title, style) in reversed(SECTIONS.items()):
+        if changes := comparison.having(effect):
+            screen.line(screen.text(title, style))
+            for change in changes:
+                detail = f" ({change.detail})" if change.detail else ""
+                screen.line(
+                    "  ", words.one_line(f"{change.test}: {change.figure} {change.old} -> {change.new}{detail}")
+                )
+            screen.line()
+    for caveat in comparison.caveats:
+        screen.line(screen.text(words.one_line(caveat), "yellow"))
+    screen.line(screen.text(verdict(comparison), "bold red" if comparison.having("regression") else "bold green"))
+
+
+def render_comparison(comparison: RunComparison, runs: Sequence[tuple[str, RunResult]]) -> str:
+    """`runs` are the old and the new one, each with its path."""
+    first_steps: dict[str, int] = {}
+    for change in comparison.changes:
+        if change.step is not None:
+            first_steps[change.test] = min(change.step, first_steps.get(change.test, change.step))
+    curves = [
+        {"name": new.name, "step": step, "old": _steps(old, new, step), "new": _steps(new, new, step)}
+        for old, new in comparison.pairs
+        if (step := first_steps.get(new.name)) is not None
+    ]
+    return render_page(
+        "compare.html",
+        ["compare.js"],
+        {"curves": to_json(curves[:MOST_CHARTS])},
+        title=verdict(comparison),
+        comparison=comparison,
+        sections={effect: title for effect, (title, _) in SECTIONS.items()},
+        runs=runs,
+        words=words,
+    )
+
+
+def _steps(test: TestResult, spaced_like: TestResult, marked: int) -> list[dict[str, object]]:
+    kept = set(spread_out(spaced_like.steps))
+    return [
+        {"step": step.step, "loss": step.loss, "grad_norm": step.grad_norm}
+        for index, step in enumerate(test.steps)
+        if index in kept or step.step == marked
+    ]
