@@ -51,7 +51,12 @@ class RankEvidence:
 
     @property
     def failed(self) -> bool:
-        return bool(self.exit_code or self.error)
+        return bool(self.exit_code or self.error or "Fatal Python error" in self.stack_text)
+
+    @property
+    def ended(self) -> bool:
+        """Its program is over, with no error. The process may still be on its way out."""
+        return not self.failed and (self.exit_code == 0 or self.progress.get("ended", False))
 
     @property
     def is_victim(self) -> bool:
@@ -74,9 +79,28 @@ class RankEvidence:
         return self.snapshot or self.progress
 
     @property
+    def counts(self) -> dict[str, int] | None:
+        """The collectives that it has started on each channel, which is a group's backend. None when it cannot say."""
+        return self.communication.get("counts", {} if self.snapshot or self.progress.get("ended") else None)
+
+    def members(self, channel: str) -> list[int]:
+        return self.communication.get("members", {}).get(channel.partition("/")[0], [])
+
+    def history(self, channel: str) -> list[dict[str, Any]]:
+        return self.snapshot.get("history", {}).get(channel, [])
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """Its sends and its receives, counted for each group and peer."""
+        return self.communication.get("messages", [])
+
+    def is_in(self, *functions: str) -> bool:
+        return any(frame.function in functions for frame in self.frames)
+
+    @property
     def frames(self) -> list[Frame]:
         """The main thread's stack, outermost first, without the launcher's and the probe's frames."""
-        frames = self.error.get("frames") or self.snapshot.get("frames")
+        frames = self.error.get("frames") or self.snapshot.get("frames") or self.progress.get("exit_frames")
         if not frames:
             threads = [text for text in self.stack_text.split("\n\n") if "boot.py" in text or "submitit" in text]
             frames = _FAULTHANDLER_FRAME.findall((threads or [self.stack_text])[-1])[::-1]

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 import time
 import traceback
@@ -53,31 +54,32 @@ def run_rank(spec: JobSpec, rank_env: Mapping[str, str]) -> int:
             interpreter.prepare_main(spec.script, spec.module, spec.args)
             install_probe(context)
             interpreter.forget_shadowed_modules()
+        reporter.report()
         interpreter.run_main(spec.script, spec.module)
 
-    def attempt(function: Callable[[], None], first: bool) -> tuple[int, bool]:
-        """The exit code, and whether the function ran to its end."""
+    def attempt(function: Callable[[], None], first: bool) -> int:
         try:
             function()
         except BaseException as error:
             code = _exit_code(error)
-            if code and first and os.getpid() == context.pid:
-                _record(error, spec, context)
-                reporter.snapshot()
+            if first and os.getpid() == context.pid:
+                if code:
+                    _record(error, spec, context, ended=function is not program)
+                    reporter.snapshot()
+                elif not _ends_main(error):
+                    exit_frames.extend(_frames(error))
             _show(error)
-            return code, False
-        return 0, True
+            return code
+        return 0
 
-    code, returned = attempt(program, first=True)
-    if os.getpid() != context.pid:
-        interpreter.shut_down()
-        return code
-    reporter.program_ended(returned)
-    with context.in_phase(liveness.TEARDOWN):
+    exit_frames: list[list[Any]] = []
+    code = attempt(program, first=True)
+    if os.getpid() == context.pid:
+        reporter.program_ended(exit_frames)
         while context.exit_listeners:  # One that raises does not cost the others their turn.
-            failure, _ = attempt(context.finish, first=not code)
+            failure = attempt(context.finish, first=not code)
             code = code or failure
-        interpreter.shut_down()
+    interpreter.shut_down()
     return code
 
 
@@ -101,6 +103,16 @@ def _program_frames(error: BaseException) -> TracebackType | None:
     return frames
 
 
+def _frames(error: BaseException) -> list[list[Any]]:
+    return [[frame.filename, frame.lineno, frame.name] for frame in traceback.extract_tb(_program_frames(error))]
+
+
+def _ends_main(error: BaseException) -> bool:
+    """`sys.exit(main())`, or a command-line library's exit, is a program's ordinary end."""
+    last = traceback.extract_tb(error.__traceback__, limit=-1)[-1]
+    return "-packages" in last.filename or bool(re.search(r"[eE]xit\(\s*[\w.]+\(", last.line or ""))
+
+
 def _show(error: BaseException) -> None:
     with contextlib.suppress(Exception):
         if not isinstance(error, SystemExit):
@@ -110,7 +122,7 @@ def _show(error: BaseException) -> None:
             print(error.code, file=sys.stderr)
 
 
-def _record(error: BaseException, spec: JobSpec, context: ProbeContext) -> None:
+def _record(error: BaseException, spec: JobSpec, context: ProbeContext, ended: bool) -> None:
     if STOP_REQUEST in spec.live.names():
         return  # Its peers are being killed.
     now = time.time()
@@ -125,7 +137,7 @@ def _record(error: BaseException, spec: JobSpec, context: ProbeContext) -> None:
         type=type(error).__name__,
         message=redact(message or "".join(report.format_exception_only()), os.environ).strip()[:2000],
         traceback=text,
-        frames=[[frame.filename, frame.lineno, frame.name] for frame in report.stack],
-        phase=context.phase,
+        frames=_frames(error),
+        phase=liveness.TEARDOWN if ended else context.phase,
         steps_done=context.steps_done,
     )

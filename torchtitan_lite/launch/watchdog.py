@@ -17,6 +17,7 @@ from torchtitan_lite.results.diagnosis import Diagnosis
 _POLL_SECONDS = 0.2
 _SNAPSHOT_SECONDS = 3.0
 _FIRST_CAUSE_SECONDS = 5.0
+_SETTLE_SECONDS = 1.5
 _LAST_WORDS_SECONDS = 15.0
 _STOP_SECONDS = 4.0
 _KILL_SECONDS = 120.0
@@ -76,6 +77,7 @@ class _Watchdog:
     def run(self, launcher: str) -> JobOutcome:
         try:
             ending = self._follow()
+            idle = time.monotonic() - self._progressed
             if ending not in ("ended", "interrupted"):
                 self._question_ranks(ending)
         finally:
@@ -89,7 +91,7 @@ class _Watchdog:
             return JobOutcome("finished", launcher, seconds, codes, None, warnings)
         if ending == "interrupted":
             return JobOutcome("interrupted", launcher, seconds, codes, None, warnings)
-        diagnosis = self._diagnose(ending, ranks)
+        diagnosis = self._diagnose(ending, ranks, idle)
         timed_out = ending in ("stall", "deadline") and diagnosis.kind != "infrastructure"
         return JobOutcome("timeout" if timed_out else "failed", launcher, seconds, codes, diagnosis, warnings)
 
@@ -132,6 +134,8 @@ class _Watchdog:
         if ending == "crash":
             # A victim may be quicker to report than the rank that took its connections down.
             self._wait_for(lambda ranks: any(r.failed and not r.is_victim for r in ranks), _FIRST_CAUSE_SECONDS)
+            # The others get a moment to fail in the same way, or to arrive where they will wait.
+            self._wait_for(lambda ranks: all(r.failed or r.ended for r in ranks), _SETTLE_SECONDS)
         self._live.write(SNAPSHOT_REQUEST)
         self._wait_for(lambda ranks: all(r.snapshot or r.stopped or not r.alive for r in ranks), _SNAPSHOT_SECONDS)
         if ending == "crash":
@@ -178,7 +182,7 @@ class _Watchdog:
         more = f" and {len(left) - 5} more" if len(left) > 5 else ""
         return [f"the job left processes behind, which were killed: {', '.join(left[:5])}{more}"]
 
-    def _diagnose(self, ending: Ending, ranks: list[RankEvidence]) -> Diagnosis:
+    def _diagnose(self, ending: Ending, ranks: list[RankEvidence], idle: float) -> Diagnosis:
         trouble = self._running.trouble()
         if trouble is None and not self._running.started:
             trouble = ("the launcher could not start the job", self._running.last_output())
@@ -187,12 +191,7 @@ class _Watchdog:
         if trouble:
             diagnosis = Diagnosis(kind="infrastructure", summary=trouble[0], first_error=trouble[1].strip() or None)
         else:
-            diagnosis = diagnose(
-                self._job.folders,
-                ranks,
-                stalled_for=self._job.stall_timeout if ending == "stall" else None,
-                deadline=self._job.timeout if ending == "deadline" else None,
-            )
+            diagnosis = diagnose(self._job.folders, ranks, idle, self._job.timeout if ending == "deadline" else None)
         env = {**os.environ, **self._job.env, **self._job.runner_env}
         diagnosis.summary = redact(diagnosis.summary, env)
         diagnosis.first_error = diagnosis.first_error and redact(diagnosis.first_error, env)

@@ -39,7 +39,7 @@ class Reporter:
         self._name = f"rank{context.rank}"
         self._main_thread = threading.get_ident()
         self._reported: dict[str, Any] = {}
-        self._returned: bool | None = None
+        self._ending: dict[str, Any] = {}
         self._frozen = False
         self._lock = threading.Lock()
 
@@ -55,17 +55,21 @@ class Reporter:
         faulthandler.register(STACK_SIGNAL, self._stack_file)
         threading.Thread(target=self._watch, name="titan-test liveness", daemon=True).start()
 
-    def program_ended(self, returned: bool) -> None:
-        self._returned = returned
-        with self._lock:
+    def program_ended(self, exit_frames: list[list[Any]]) -> None:
+        """The frames are those of a call that cut the program short."""
+        self._ending = {"ended": True, "exit_frames": exit_frames}
+        self.report()
+
+    def report(self) -> None:
+        """Groups come and go under this thread's hands. When that spoils a report, the next one will do."""
+        with self._lock, contextlib.suppress(Exception):
             self._report_progress()
 
     def snapshot(self) -> None:
         """Only the first one counts: later ones would show the job being taken down."""
-        with self._lock:
+        with self._lock, contextlib.suppress(Exception):
             if self._frozen:
                 return
-            self._frozen = True
             self._report_progress()
             frame = sys._current_frames().get(self._main_thread)
             stack = list(traceback.walk_stack(frame)) if frame else []
@@ -75,6 +79,7 @@ class Reporter:
                 source=linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)[:200] if frame else "",
                 **describe_collectives(True),
             )
+            self._frozen = True
 
     def _leave_fork(self) -> None:
         if self._stack_file >= 0:  # A worker's crash is not the rank's.
@@ -85,9 +90,8 @@ class Reporter:
     def _watch(self) -> None:
         while True:
             time.sleep(_POLL_SECONDS)
-            with contextlib.suppress(Exception):  # Groups come and go under our hands; the next round will do.
-                with self._lock:
-                    self._report_progress()
+            self.report()
+            with contextlib.suppress(OSError):
                 if SNAPSHOT_REQUEST in self._live.names():
                     self.snapshot()
                 if os.fstat(self._stack_file).st_size and "error: Aborted" in self._live.stack_text(self._name):
@@ -96,18 +100,18 @@ class Reporter:
                     os.abort()
 
     def _report_progress(self) -> None:
-        phase = self._context.phase if self._returned is None else TEARDOWN
+        phase = TEARDOWN if self._ending else self._context.phase
         progress = {
             "phase": phase,
             "steps_done": self._context.steps_done,
             "collectives": count_collectives(),
             "modules": len(sys.modules),
             "mebibytes": _mebibytes_moved() if phase == CHECKPOINT else 0,
-            "returned": self._returned,
+            **self._ending,
         }
         if progress != self._reported:
             self._reported = progress
-            last_words = describe_collectives(False) if self._returned is not None else {}
+            last_words = describe_collectives(False) if self._ending else {}
             self._live.write(f"{self._name}.progress", **progress, **last_words)
 
 

@@ -4,6 +4,8 @@ from typing import Literal
 
 from torchtitan_lite.results.base import Model
 
+DiagnosisKind = Literal["crash", "hang", "deadlock", "mismatch", "deadline", "out_of_memory", "infrastructure"]
+
 
 class StackGroup(Model):
     ranks: list[int]
@@ -21,7 +23,7 @@ class LastCollective(Model):
 
 
 class Diagnosis(Model):
-    kind: Literal["crash", "hang", "deadlock", "mismatch", "deadline", "out_of_memory", "infrastructure"]
+    kind: DiagnosisKind
     summary: str
     """The cause, in a sentence."""
     culprit_ranks: list[int] = []

@@ -1,0 +1,23 @@
+"""Pays the compiler's fixed costs once, in the server that forks the jobs that compile."""
+
+from torchtitan_lite.compat import compiler_state, inductor_cache
+
+WARM_UP = f"{__name__}:warm_up"
+
+
+def warm_up() -> None:
+    import torch
+
+    inductor_cache.adopt_environment()
+    inductor_cache.mend_damaged_entries()
+    compiler_state.load_compiler()
+    # Any compile starts CUDA where there are GPUs, and no fork could use it afterwards.
+    if torch.cuda.device_count():
+        return
+
+    def tiny(x: torch.Tensor) -> torch.Tensor:
+        return torch.relu(x @ x)
+
+    # The product needs no kernel of its own, so this builds the headers and little else.
+    with compiler_state.leaving_no_trace():
+        torch.compile(tiny, fullgraph=True)(torch.ones(4, 4, requires_grad=True)).sum().backward()

@@ -1,0 +1,208 @@
+"""Follows what a rank says to its peers: for each step's count, and for the diagnosis of a hang.
+
+Collectives are read from torch's own counters, which also see those that C++ and compiled code start.
+Sends and receives are wrapped, because gloo's flight recorder leaves them out.
+"""
+
+import contextlib
+import functools
+import threading
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import wrapt
+
+from torchtitan_lite.probe import liveness
+from torchtitan_lite.probe.context import ProbeContext
+
+_HISTORY = 256
+ANY_PEER = -1
+
+
+def install(context: ProbeContext) -> None:
+    wrapt.register_post_import_hook(lambda torch: _follow(context, torch), "torch")
+
+
+def _follow(context: ProbeContext, torch: Any) -> None:
+    if not torch.distributed.is_available():
+        return
+    traffic = _Traffic(context)
+    traffic.wrap_groups(torch.distributed.ProcessGroup)
+    _around("__init__", [torch.optim.Optimizer], traffic.setting_up)
+    _around("destroy_process_group", [torch.distributed, torch.distributed.distributed_c10d], traffic.teardown)
+    for name in ("save", "load"):
+        _around(name, [torch, torch.serialization], traffic.checkpoint)
+
+    def follow_checkpoints(package: Any) -> None:
+        for name in ("save", "async_save"):
+            _around(name, [package, package.state_dict_saver], traffic.checkpoint)
+        _around("load", [package, package.state_dict_loader], traffic.checkpoint)
+
+    wrapt.register_post_import_hook(follow_checkpoints, "torch.distributed.checkpoint")
+    context.step_listeners.append(traffic.record_step)
+    liveness.count_collectives = traffic.total
+    liveness.describe_collectives = traffic.describe
+
+
+def _around(name: str, owners: list[Any], manager: Callable[[], contextlib.AbstractContextManager]) -> None:
+    original = getattr(owners[0], name)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if threading.current_thread() is not threading.main_thread():
+            return original(*args, **kwargs)
+        with manager():
+            return original(*args, **kwargs)
+
+    for owner in owners:
+        setattr(owner, name, wrapper)
+
+
+class _Traffic:
+    """A channel is one backend of one group. No group is held on to, so that it goes when the program drops it."""
+
+    def __init__(self, context: ProbeContext) -> None:
+        from torchtitan_lite.compat import c10d
+
+        self._c10d = c10d
+        self._context = context
+        self._members: dict[str, list[int]] = {}
+        self._counts: dict[str, int] = {}
+        self._not_collectives: Counter[str] = Counter()
+        self._destroyed: set[str] = set()
+        self._in_destroyed_groups = 0
+        self._messages: Counter[tuple[str, str, int]] = Counter()
+        self._message_sizes: dict[tuple[str, str, int], deque[int]] = defaultdict(lambda: deque(maxlen=_HISTORY))
+        self._by_operation: Counter[str] = Counter()
+        self._counts_before_step: dict[str, int] = {}
+        self._total_before_step = 0
+
+    def wrap_groups(self, group_type: type) -> None:
+        names = ["send", "recv", "recv_anysource", "monitored_barrier"]
+        for name in names + [name for name in dir(group_type) if "reduce_scatter" in name]:
+            setattr(group_type, name, self._c10d.hidden_from_dynamo(self._wrapped(name, getattr(group_type, name))))
+
+    def _wrapped(self, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(group: Any, *args: Any, **kwargs: Any) -> Any:
+            if "reduce_scatter" in name and self._context.steps_done:
+                return original(group, *args, **kwargs)
+            before = self._gloo_counter(group)
+            try:
+                return original(group, *args, **kwargs)
+            finally:
+                with contextlib.suppress(Exception):  # Arguments that torch refused are not worth a second error.
+                    self._note(name, group, self._gloo_counter(group) - before, args)
+
+        wrapper.__name__, wrapper.__doc__ = name, original.__doc__
+        return wrapper
+
+    def _gloo_counter(self, group: Any) -> int:
+        try:
+            return self._c10d.counters(group).get("gloo", 0)
+        except RuntimeError:
+            return 0
+
+    def _note(self, name: str, group: Any, counted: int, args: tuple[Any, ...]) -> None:
+        if "reduce_scatter" in name:  # gloo does it by all_reduce, and records that.
+            self._by_operation.update(reduce_scatter=counted, all_reduce=-counted)
+            return
+        if group.group_name in self._destroyed:
+            self._refresh()
+        self._not_collectives[f"{group.group_name}/gloo"] += counted
+        if name != "monitored_barrier":
+            key = (group.group_name, name[:4], ANY_PEER if name == "recv_anysource" else args[1])
+            self._messages[key] += 1
+            self._message_sizes[key].append(args[0][0].nbytes)
+            self._by_operation[name[:4]] += 1
+
+    def _refresh(self) -> None:
+        for group, members in self._c10d.groups():
+            name = group.group_name
+            if name in self._destroyed:
+                self._forget(name)
+            self._members[name] = members
+            for backend, count in self._c10d.counters(group).items():
+                self._counts[f"{name}/{backend}"] = count - self._not_collectives[f"{name}/{backend}"]
+
+    def _forget(self, name: str) -> None:
+        """A second `init_process_group` uses the names again."""
+        self._destroyed.discard(name)
+        for channel in [channel for channel in self._counts if channel.startswith(f"{name}/")]:
+            self._in_destroyed_groups += self._counts.pop(channel)
+            self._not_collectives.pop(channel, None)
+        for key in [key for key in self._messages if key[0] == name]:
+            self._in_destroyed_groups += self._messages.pop(key)
+            del self._message_sizes[key]
+
+    def total(self) -> int:
+        with contextlib.suppress(RuntimeError):
+            self._refresh()
+        return self._in_destroyed_groups + sum(self._counts.values()) + sum(self._messages.values())
+
+    @contextlib.contextmanager
+    def setting_up(self) -> Iterator[None]:
+        """The first step begins once the last optimizer is made and the last checkpoint is loaded."""
+        yield
+        if not self._context.steps_done:
+            self._total_before_step = self.total()
+            self._counts_before_step = dict(self._counts)
+            self._by_operation.clear()
+
+    @contextlib.contextmanager
+    def checkpoint(self) -> Iterator[None]:
+        if self._context.phase not in ("start-up", "steps"):
+            yield
+            return
+        before = self.total()
+        with self._context.in_phase(liveness.CHECKPOINT), self.setting_up():
+            yield
+            self._total_before_step += self.total() - before
+
+    @contextlib.contextmanager
+    def teardown(self) -> Iterator[None]:
+        self.total()
+        with self._context.in_phase(liveness.TEARDOWN):
+            yield
+        self._destroyed = set(self._members) - {group.group_name for group, _ in self._c10d.groups()}
+
+    def record_step(self, step: int) -> None:
+        total = self.total()
+        count, self._total_before_step = total - self._total_before_step, total
+        first = {"by_op": self._first_step_by_operation(count)} if step == 1 else {}
+        self._context.write("collectives", step=step, count=count, so_far=dict(self._counts), **first)
+
+    def _first_step_by_operation(self, count: int) -> dict[str, int]:
+        counts = self._by_operation.copy()
+        left = {channel: now - self._counts_before_step.get(channel, 0) for channel, now in self._counts.items()}
+        for collective in reversed(self._c10d.recorded_collectives() if count else []):
+            if left.get(collective["channel"], 0) > 0:
+                left[collective["channel"]] -= 1
+                counts[collective["operation"]] += 1
+        counts = +counts
+        counts["other"] = count - counts.total()  # The recorder is off, or has lost its oldest entries.
+        return dict(+counts)
+
+    def describe(self, with_history: bool) -> dict[str, Any]:
+        self.total()
+        messages = [
+            {
+                "group": group,
+                "operation": operation,
+                "peer": ANY_PEER if peer == ANY_PEER else self._members[group][peer],
+                "count": count,
+                "bytes": list(self._message_sizes[group, operation, peer]) if with_history else [],
+            }
+            for (group, operation, peer), count in list(self._messages.items())
+            if peer < len(self._members.get(group, ())) and group in self._members
+        ]
+        history: dict[str, deque[dict[str, Any]]] = defaultdict(lambda: deque(maxlen=_HISTORY))
+        for collective in self._c10d.recorded_collectives() if with_history else []:
+            history[collective["channel"]].append(collective)
+        return {
+            "groups_made": self._c10d.groups_made(),
+            "members": dict(self._members),
+            "counts": dict(self._counts),
+            "messages": messages,
+            "history": {channel: list(collectives) for channel, collectives in history.items()},
+        }
