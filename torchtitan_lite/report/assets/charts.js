@@ -19,7 +19,7 @@ function closeCharts() {
   openCharts.clear();
 }
 
-/** Lines are {label, values, paint, dash?, text?}. `badStep` is marked; `y` adds to the value axis and its scale. */
+/** Lines are {label, values, paint, width?, dash?, text?}. `badStep` is marked; `y` adds to the value axis and its scale. */
 function lineChart({ title, note, steps, lines, badStep, height = 210, y = {} }) {
   const holder = el("div", { role: "img", "aria-label": `${title} by step`, style: { "min-height": `${height + 26}px` } });
   const axis = { stroke: () => paint("muted"), grid: { stroke: () => paint("line"), width: 1 }, ticks: { show: false }, font: AXIS_FONT, gap: 6 };
@@ -37,9 +37,9 @@ function lineChart({ title, note, steps, lines, badStep, height = 210, y = {} })
       ...lines.map((line) => ({
         label: line.label,
         stroke: () => paint(line.paint),
-        width: 2,
+        width: line.width ?? 2,
         dash: line.dash?.map((length) => length * devicePixelRatio),
-        points: { show: steps.length === 1 || (!line.dash && steps.length <= 60), size: 5, fill: () => paint(line.paint) },
+        points: { show: steps.length === 1 || (!line.dash && !line.width && steps.length <= 60), size: 5, fill: () => paint(line.paint) },
         value: (_, value, __, index) => line.text?.(index) ?? figure(value),
       })),
     ],
@@ -75,8 +75,9 @@ function overlayChart(title, valueOf, [label, steps], [otherLabel, otherSteps], 
     return numbers.map((number) => byNumber.get(number) ?? null);
   }
   const lines = [
+    // Wide and underneath, so that both lines show where they agree.
+    { label: otherLabel, values: values(otherSteps), paint: "underlay", width: 7 },
     { label, values: values(steps), paint: "c0" },
-    { label: otherLabel, values: values(otherSteps), paint: "c1", dash: [5, 5] },
   ].filter((line) => line.values.some((value) => value != null));
   return lines.length > 0 && lineChart({ title, steps: numbers, lines, badStep });
 }

@@ -1,0 +1,134 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.report.sample import every_kind, trained, write_output
+from torchtitan_lite.cli.main import main
+from torchtitan_lite.results.run import RunResult, Shard, TestResult
+from torchtitan_lite.results.storage import load_results, save_results
+
+REPORTS = ("junit.xml", "summary.md", "report.html")
+WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from torchtitan_lite.cli.main import main; sys.exit(main())"
+
+
+def report(*arguments):
+    return main(["report", *map(str, arguments)])
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name[0] != "."}
+
+
+def change(out, **fields):
+    save_results(load_results(out).model_copy(update=fields), out)
+
+
+@pytest.fixture
+def shards(tmp_path):
+    outs = []
+    for index in (1, 2, 3):
+        result = every_kind()
+        for line, test in enumerate(result.tests, 1):
+            test.suite_file, test.suite_line = f"/machine{index}/suite.toml", line
+        result.tests = result.tests[index - 1 :: 3]
+        result.shard, result.seconds = Shard(index=index, count=3, selection="same"), 10.0 * index
+        outs.append(write_output(result, tmp_path / f"shard{index}", f"from shard {index}\n"))
+    return outs
+
+
+def test_a_moved_folder_is_rebuilt_and_compared_without_torch(tmp_path):
+    moved = write_output(every_kind(), tmp_path / "first", "a line of the log\n").rename(tmp_path / "moved here")
+    for arguments in (["report", moved], ["compare", moved, moved]):
+        finished = subprocess.run([sys.executable, "-c", WITHOUT_TORCH, *arguments], capture_output=True, text=True)
+        assert (finished.returncode, finished.stderr) == (0, "")
+    assert all("diverges" in (moved / name).read_text() for name in (*REPORTS, "compare.html"))
+    assert "a line of the log" in (moved / "report.html").read_text()
+
+
+def test_shards_merge_into_one_run(shards, tmp_path):
+    into = tmp_path / "merged"
+    assert report(*reversed(shards), "--into", into) == 1
+    merged = load_results(into)
+    assert [(t.name, t.status) for t in merged.tests] == [(t.name, t.status) for t in every_kind().tests]
+    assert (merged.shard, merged.seconds, merged.warnings) == (None, 30.0, [])
+    assert all((into / name).is_file() for name in REPORTS)
+    for test in merged.tests[:8]:
+        reference_log = into / test.comparisons[0].folder / "logs/run1/rank0.log"
+        assert reference_log.read_text() == (into / test.jobs[0].logs[0]).read_text()
+    assert len({reference.folder for reference in merged.references}) == 3
+
+
+@pytest.mark.parametrize(("status", "code"), [("passed", 0), ("flaky", 0), ("interrupted", 1), ("skipped", 2)])
+def test_a_merge_exits_as_its_tests_did(shards, tmp_path, status, code):
+    for out in shards:
+        change(out, tests=[TestResult(name="only", status=status)] if out == shards[0] else [])
+    assert report(*shards, "--into", tmp_path / "merged") == code
+
+
+@pytest.mark.parametrize(
+    ("picked", "third", "message"),
+    [
+        ([0, 2], {}, "shard 2/3 is missing"),
+        ([1], {}, "shards 1/3, 3/3 are missing"),
+        ([0, 1, 2, 1], {}, "shard 2/3 is repeated"),
+        ([0, 1, 2], {"shard": Shard(index=3, count=3, selection="other")}, "shard3 are shards of different suites"),
+        ([0, 1, 2], {"shard": Shard(index=3, count=4, selection="same")}, "shard3 is shard 3/4"),
+        ([0, 1, 2], {"shard": None}, "not run with --shard"),
+        ([0, 1, 2], {"tests": [trained("plain")]}, "'plain' is in more than one shard"),
+    ],
+)
+def test_a_wrong_set_of_shards_is_named_and_nothing_is_written(shards, tmp_path, capsys, picked, third, message):
+    change(shards[2], **third)
+    assert report(*(shards[index] for index in picked), "--into", tmp_path / "merged") == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "merged").exists()
+
+
+def test_shards_that_ran_differently_or_lost_a_folder_merge_with_a_warning(shards, tmp_path):
+    change(shards[1], device="cuda")
+    (shards[0] / "plain").rename(tmp_path / "elsewhere")
+    report(*shards, "--into", tmp_path / "merged")
+    device, folder = load_results(tmp_path / "merged").warnings
+    assert "shard 1 cpu, shard 2 cuda" in device and "shard1/plain" in folder
+
+
+def test_merging_again_replaces_our_files_and_keeps_the_rest(shards, tmp_path):
+    into = tmp_path / "merged"
+    report(*shards, "--into", into)
+    (into / "plain/notes.txt").write_text("mine")
+    (shards[0] / "plain/logs/run1/rank1.log").unlink()
+    assert report(*shards, "--into", into) == 1
+    assert {path.name for path in snapshot(into / "plain")} == {"notes.txt", "rank0.log"}
+
+    (shards[0] / "plain/notes.txt").write_text("theirs")
+    assert report(*shards, "--into", into) == 2
+    assert (into / "plain/notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("foreign", ["summary.md", "hangs/notes.txt", "hangs"])
+def test_a_merge_overwrites_nothing_that_is_not_ours(shards, tmp_path, capsys, foreign):
+    file = tmp_path / "merged" / foreign
+    file.parent.mkdir(parents=True)
+    file.write_text("mine")
+    before = snapshot(tmp_path)
+    assert report(*shards, "--into", tmp_path / "merged") == 2
+    assert "was not written by titan-test" in capsys.readouterr().err
+    assert snapshot(tmp_path) == before
+
+
+def test_a_merge_changes_neither_its_shards_nor_anything_outside_its_folder(shards, tmp_path):
+    change(shards[0], tests=[trained("escapes", folder="../shard2/hangs")])
+    before = snapshot(tmp_path)
+    assert report(*shards, "--into", shards[0]) == report(*shards) == 2
+    assert report(*shards, "--into", tmp_path / "merged") == 1
+    assert {path: data for path, data in snapshot(tmp_path).items() if "merged" not in path.parts} == before
+
+
+def test_a_folder_without_good_results_is_refused(tmp_path, capsys):
+    assert report(tmp_path / "nowhere") == report(tmp_path) == 2
+    results = write_output(RunResult(), tmp_path) / "results.json"
+    results.write_text(results.read_text()[:20])
+    assert report(tmp_path) == 2
+    nowhere, empty, cut = capsys.readouterr().err.splitlines()
+    assert "no such folder" in nowhere and "cannot read it" in empty and "not valid JSON" in cut

@@ -1,0 +1,100 @@
+import os
+import pty
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.report.sample import HOSTILE, every_kind, hostile
+from torchtitan_lite.report.terminal import TerminalReporter
+from torchtitan_lite.results import events
+
+ROOT = Path(__file__).parents[2]
+REPLAY = [sys.executable, "-c", "from tests.report.test_terminal import *; replay(every_kind())"]
+COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+
+def replay(result, verbose=False, line="a rank's line"):
+    with TerminalReporter(verbose) as report:
+        report(events.RunStarted(Path("out"), "cpu", len(result.tests)))
+        for test in result.tests:
+            report(events.WorkStarted(test.name, test.ngpu))
+            report(events.WorkProgressed(test.name, "backward", 3))
+            report(events.RankOutput(test.name, 1, line))
+            report(events.WorkEnded(test.name))
+            report(events.Verdict(test))
+        report(events.RunFinished(Path("out"), result))
+
+
+def in_terminal(**env):
+    reader, writer = pty.openpty()
+    with subprocess.Popen(REPLAY, stdout=writer, cwd=ROOT, env={"TERM": "xterm", "COLUMNS": "100", **env}) as process:
+        os.close(writer)
+        output = b""
+        with open(reader, "rb", buffering=0) as terminal, pytest.raises(OSError):  # Linux ends a pty with EIO.
+            while chunk := terminal.read(4096):
+                output += chunk
+    assert process.returncode == 0
+    return output.decode()
+
+
+@pytest.fixture(autouse=True)
+def plain_environment(monkeypatch):
+    for name in ("FORCE_COLOR", "TTY_COMPATIBLE", "COLUMNS"):
+        monkeypatch.delenv(name, raising=False)
+
+
+def test_a_pipe_gets_plain_lines_that_end_with_each_failure(capsys):
+    replay(every_kind())
+    output = capsys.readouterr().out
+    assert "\x1b" not in output and "a rank's line" not in output
+    assert "start   plain (2 ranks)\npassed  [ 1/10] plain (2.5 s)\n" in output
+    assert "artifacts  257 kB: records 240 kB, logs 16.0 kB, references 900 B" in output
+    assert (
+        "TIMEOUT hangs\n"
+        "  cause     rank 1 is stuck in load_batch\n"
+        "  folder    out/hangs\n"
+        "  torchrun  torchrun --nproc_per_node 2 hangs.py\n"
+        "  rerun     titan-test run out --suite suites/suite.toml --test hangs\n"
+    ) in output
+    assert output.splitlines()[-1].startswith("2 failed, 1 timed out, 1 interrupted, 1 flaky, 3 passed")
+
+
+def test_a_narrow_window_loses_columns_but_no_command_is_broken(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "36")
+    result = every_kind()
+    replay(result)
+    output = capsys.readouterr().out
+    table = output[output.index("\nstatus ") : output.index("\nartifacts")].strip().splitlines()
+    assert table[0].split() == ["status", "test", "time", "ranks"]
+    assert len(table) == 11 and max(map(len, table)) <= 36
+    assert f" {result.tests[3].rerun}\n" in output
+
+
+def test_text_cannot_drive_the_terminal_or_the_ci_runner(capsys):
+    replay(hostile(), verbose=True, line=HOSTILE)
+    output = capsys.readouterr().out
+    assert "[bold red]" in output and "rank 1] ::error::forged" in output
+    assert not re.search(r"[\x00\x07\x1b\u202e]|^\s*::|##\[", output, re.M)
+
+
+def test_a_terminal_gets_live_progress_and_its_cursor_back():
+    output = in_terminal()
+    assert COLOUR.search(output) and "start " not in output
+    assert "-------------------- 0/10" in output
+    assert output.rindex("\x1b[?25h") > output.rindex("\x1b[?25l")
+
+
+def test_no_color_and_ci_leave_a_terminal_plain():
+    assert not COLOUR.search(in_terminal(NO_COLOR="1"))
+    assert "\x1b" not in in_terminal(NO_COLOR="1", CI="true")
+
+
+def test_the_run_goes_on_when_the_reader_leaves():
+    reader, writer = os.pipe()
+    os.close(reader)
+    finished = subprocess.run(REPLAY, stdout=writer, stderr=subprocess.PIPE, cwd=ROOT)
+    os.close(writer)
+    assert (finished.returncode, finished.stderr) == (0, b"")

@@ -1,0 +1,73 @@
+"""`titan-test report`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torchtitan_lite.errors import UsageError
+from torchtitan_lite.folders import RESULTS
+
+if TYPE_CHECKING:
+    from torchtitan_lite.results.run import RunResult
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("outs", metavar="OUT", nargs="+", type=Path, help="an output folder, or one for each shard")
+    parser.add_argument("--into", metavar="DIR", type=Path, help="merge the shards into this folder")
+    parser.epilog = "A rebuild exits 0 once the reports are written. A merge of shards exits as one run would have."
+
+
+def execute(args: argparse.Namespace) -> int:
+    from torchtitan_lite.report import merge
+    from torchtitan_lite.report.closing import print_closing
+    from torchtitan_lite.report.console import Screen
+    from torchtitan_lite.report.files import write_reports
+    from torchtitan_lite.report.github import publish
+    from torchtitan_lite.results.storage import load_results, save_results
+    from torchtitan_lite.runner.output_folder import hold_output_folder
+
+    if len(args.outs) > 1 and args.into is None:
+        raise UsageError("several output folders need --into DIR, the folder to merge them into")
+    sources = [merge.Source(out, load_results(out / RESULTS)) for out in map(_output_folder, args.outs)]
+    if args.into is not None:
+        sources = merge.in_shard_order(sources)
+        merge.refuse_overlap(sources, args.into)
+
+    out, result = args.into or sources[0].out, sources[0].result
+    with hold_output_folder(out):
+        if args.into is not None:
+            result = merge.merge(sources, out)
+            try:
+                save_results(result, out)
+            except OSError as error:
+                raise UsageError(f"cannot write {out / RESULTS}: {error.strerror}") from None
+        unwritten = write_reports(result, out)
+
+    screen = Screen()
+    for warning in result.warnings:
+        screen.line("warning: ", " ".join(warning.split()))
+    publish(result)
+    print_closing(screen, result, out)
+    for problem in unwritten:
+        print(f"error: {problem}", file=sys.stderr)
+    if unwritten:
+        return 2
+    return _exit_code(result) if args.into is not None and sources[0].result.shard else 0
+
+
+def _output_folder(path: Path) -> Path:
+    if path.is_dir():
+        return path
+    if path.name == RESULTS:
+        return path.parent
+    raise UsageError(f"{path}: {'not an output folder' if path.exists() else 'no such folder'}")
+
+
+def _exit_code(merged: RunResult) -> int:
+    statuses = {test.status for test in merged.tests}
+    if statuses <= {"skipped"}:
+        raise UsageError("no test ran in any shard")
+    return 1 if statuses & {"failed", "timeout", "interrupted"} else 0
