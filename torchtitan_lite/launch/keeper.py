@@ -35,7 +35,7 @@ class Keeper:
         self._running: dict[int, str] = {}
         self._logs: dict[str, BoundedLog] = {}
         self._pipes: dict[int, str] = {}
-        self._cut_off = False
+        self.cut_off = False
         self._ending = False
         self._oom_kills = processes.oom_kills()
         self._selector = selectors.PollSelector()
@@ -95,7 +95,7 @@ class Keeper:
         signal.signal(signal.SIGTERM, lambda *_: on_sigterm())
 
     def _cut(self) -> None:
-        self._cut_off = True
+        self.cut_off = True
 
     def _lose_lifeline(self, descriptor: int) -> None:
         self._selector.unregister(descriptor)
@@ -104,7 +104,7 @@ class Keeper:
     def _must_stop(self) -> bool:
         # A keeper with no rank of its own, the one above torchrun, leaves that request to the keepers below.
         keeps_ranks = any(name.startswith("rank") for name in self._logs)
-        return self._cut_off or (keeps_ranks and STOP_REQUEST in self._live.names()) or self._abandoned()
+        return self.cut_off or (keeps_ranks and STOP_REQUEST in self._live.names()) or self._abandoned()
 
     def _wait_until(self, done: Callable[[], bool], seconds: float = float("inf")) -> None:
         deadline = time.monotonic() + seconds

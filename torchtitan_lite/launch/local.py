@@ -94,7 +94,7 @@ class LocalJob:
         # A server that is still importing would keep us waiting. It will find the request closed.
         self._given_up = not self.started and not readable(self._lifeline, 0)
 
-    def trouble(self) -> tuple[str, str] | None:
+    def trouble(self) -> None:
         return None
 
     def last_output(self) -> str:

@@ -26,6 +26,13 @@ _ALWAYS = ("torch", "torch._dynamo", "numpy.random", "torchtitan_lite.probe.inst
 
 
 def main(descriptor: str, *preload: str) -> None:
+    import_for_forks(preload)
+    _serve(socket.socket(fileno=int(descriptor)), [])
+    atexit._run_exitfuncs()
+    os._exit(0)
+
+
+def import_for_forks(preload: tuple[str, ...]) -> None:
     gc.disable()  # Nearly all that the imports make stays alive.
     # By default, asking whether CUDA is available starts the driver, which no fork can use afterwards.
     asked = "PYTORCH_NVML_BASED_CUDA_CHECK" in os.environ
@@ -35,18 +42,19 @@ def main(descriptor: str, *preload: str) -> None:
             importlib.import_module(name)
     if not asked:
         del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
-    _serve(socket.socket(fileno=int(descriptor)), [])
-    atexit._run_exitfuncs()
-    os._exit(0)
+    _freeze()
 
 
-def _serve(requests: socket.socket, warnings: list[str]) -> None:
+def _freeze() -> None:
     import torch
 
     if torch.cuda.is_initialized() or torch.distributed.is_initialized():
-        sys.exit("a preloaded module started CUDA or a process group, which forks cannot share")
+        sys.exit("titan-test: a preloaded module started CUDA or a process group, which forks cannot share")
     gc.freeze()  # Or a fork's first collection would copy every page.
     gc.enable()
+
+
+def _serve(requests: socket.socket, warnings: list[str]) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with contextlib.suppress(ConnectionError):
         while descriptors := socket.recv_fds(requests, 1, 1)[1]:
@@ -84,4 +92,6 @@ def _warm_up(functions: list[str]) -> list[str]:
             pkgutil.resolve_name(name)()
         except Exception as error:
             warnings.append(f"the warm-up {name} failed, so this job may have been slower: {error!r:.300}")
+    gc.collect()
+    _freeze()
     return warnings

@@ -1,6 +1,7 @@
 """Follows a running job, under any launcher, and decides when it is over."""
 
 import os
+import re
 import time
 from collections.abc import Callable
 from typing import Any, Literal, Protocol
@@ -38,8 +39,8 @@ class RunningJob(Protocol):
 
     def kill(self) -> None: ...
 
-    def trouble(self) -> tuple[str, str] | None:
-        """What the machines did to the job, in a sentence and in detail."""
+    def trouble(self) -> Diagnosis | None:
+        """What the machines did to the job, if anything."""
 
     def last_output(self) -> str:
         """What the launcher's own processes printed."""
@@ -183,16 +184,20 @@ class _Watchdog:
         return [f"the job left processes behind, which were killed: {', '.join(left[:5])}{more}"]
 
     def _diagnose(self, ending: Ending, ranks: list[RankEvidence], idle: float) -> Diagnosis:
-        trouble = self._running.trouble()
-        if trouble is None and not self._running.started:
-            trouble = ("the launcher could not start the job", self._running.last_output())
-        if trouble is None and ending == "ended" and not any(rank.failed for rank in ranks):
-            trouble = ("the launcher's own process ended before the ranks did", self._running.last_output())
-        if trouble:
-            diagnosis = Diagnosis(kind="infrastructure", summary=trouble[0], first_error=trouble[1].strip() or None)
-        else:
+        diagnosis = self._running.trouble()
+        if diagnosis is None and not self._running.started:
+            diagnosis = self._own_failure("the launcher could not start the job")
+        if diagnosis is None and ending == "ended" and not any(rank.failed for rank in ranks):
+            diagnosis = self._own_failure("the launcher's own process ended before the ranks did")
+        if diagnosis is None:
             diagnosis = diagnose(self._job.folders, ranks, idle, self._job.timeout if ending == "deadline" else None)
         env = {**os.environ, **self._job.env, **self._job.runner_env}
         diagnosis.summary = redact(diagnosis.summary, env)
         diagnosis.first_error = diagnosis.first_error and redact(diagnosis.first_error, env)
         return diagnosis
+
+    def _own_failure(self, summary: str) -> Diagnosis:
+        output = self._running.last_output().strip()
+        errors = re.findall(r"^(?:[\w.]+Error: .*|titan-test: .*)", output, re.MULTILINE)
+        cause = f": {errors[-1].removeprefix('titan-test: ')[:300]}" if errors else ""
+        return Diagnosis(kind="infrastructure", summary=summary + cause, first_error=output or None)

@@ -7,6 +7,7 @@ class Recompile(Model):
     frame: str
     guard: str
     step: int | None = None
+    """The step under way, counted from 1 within its run. Only the runner's own traces have it."""
 
 
 class GraphBreak(Model):
@@ -24,6 +25,10 @@ class CompiledFrame(Model):
     """Seconds by phase, each microsecond counted once."""
     cache_hits: int = 0
     cache_misses: int = 0
+    graph: str | None = None
+    """A digest of the captured graph, equal on ranks that compiled the same."""
+    error: str | None = None
+    """Why the compile failed, if it did."""
 
 
 class RankCompile(Model):

@@ -1,8 +1,9 @@
 """One run of a selection of tests."""
 
+from pathlib import Path
 from typing import ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
 from torchtitan_lite.results.base import Model
 from torchtitan_lite.results.compile import CacheWait, CompileSummary
@@ -77,6 +78,13 @@ class TestResult(Model):
     collectives_per_step: int | None = None
     artifact_bytes: dict[str, int] = {}
     """By kind: logs, records, compile_trace, profile_trace, tb, checkpoint, attempts or other."""
+
+    _output_dir: Path | None = PrivateAttr(default=None)
+
+    @property
+    def output_dir(self) -> Path | None:
+        """The test's folder, on a result that comes straight from the runner. It is not stored."""
+        return self._output_dir
 
 
 class ReferenceRun(Model):

@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
-from torchtitan_lite.results.run import Shard
 from torchtitan_lite.suite.limits import DEFAULT_NGPU
+
+if TYPE_CHECKING:
+    from torchtitan_lite.results.run import Shard
 
 TRAINER_MODULE = "torchtitan_lite.trainer"
 
@@ -110,4 +112,4 @@ class Selection:
     """In suite order. One that cannot run here has `skip` set to the reason."""
     references: Mapping[str, TestDefinition] = field(default_factory=dict)
     """Tests that `matches` names, directly or not, and that are not among `tests`."""
-    shard: Shard | None = None
+    shard: "Shard | None" = None

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from fnmatch import filter as filter_by_glob
 
 from torchtitan_lite.errors import UsageError, did_you_mean
-from torchtitan_lite.results.run import Shard
 from torchtitan_lite.suite.limits import DEFAULT_NGPU
 from torchtitan_lite.suite.loading import matches_chain
 from torchtitan_lite.suite.model import Selection, TestDefinition
@@ -36,7 +35,10 @@ class Criteria:
 def select(tests: Sequence[TestDefinition], criteria: Criteria, only: Collection[str] | None = None) -> Selection:
     """`only` narrows the result by exact names. It, or a shard, may leave nothing."""
     candidates = Candidates(tests, criteria)
-    return candidates.shard(*criteria.shard, only) if criteria.shard else candidates.whole(only)
+    if criteria.shard is None:
+        return candidates.whole(only)
+    index, count = criteria.shard
+    return candidates.shards(count, only)[index - 1]
 
 
 class Candidates:
@@ -54,17 +56,21 @@ class Candidates:
         self._validate(test for test in tests if test.name in needed)
 
     def whole(self, only: Collection[str] | None = None) -> Selection:
-        return self._selection(self._chosen, only, None)
+        return self._selection(self._chosen, only)
 
-    def shard(self, index: int, count: int, only: Collection[str] | None = None) -> Selection:
-        names, digest = self._split(count)
-        return self._selection(names[index - 1], only, Shard(index=index, count=count, selection=digest))
+    def shards(self, count: int, only: Collection[str] | None = None) -> list[Selection]:
+        from torchtitan_lite.results.run import Shard
 
-    def shards(self, count: int) -> list[Selection]:
-        names, digest = self._split(count)
+        tests = [self._tests[name] for name in self._chosen]
+        shards = assign_shards(tests, count, self._criteria.seconds)
+        digest = selection_digest(tests, shards)
+        parts: dict[int, list[str]] = {index: [] for index in range(1, count + 1)}
+        for name in self._chosen:
+            parts[shards[name]].append(name)
+        wanted = None if only is None else set(only)
         return [
-            self._selection(part, None, Shard(index=index, count=count, selection=digest))
-            for index, part in enumerate(names, 1)
+            replace(self._selection(names, wanted), shard=Shard(index=index, count=count, selection=digest))
+            for index, names in parts.items()
         ]
 
     def ranks_needed(self, selection: Selection) -> list[int]:
@@ -88,19 +94,11 @@ class Candidates:
         if problems:
             raise UsageError("\n".join(problems.values()))
 
-    def _split(self, count: int) -> tuple[list[list[str]], str]:
-        tests = [self._tests[name] for name in self._chosen]
-        shards = assign_shards(tests, count, self._criteria.seconds)
-        names: list[list[str]] = [[] for _ in range(count)]
-        for name in self._chosen:
-            names[shards[name] - 1].append(name)
-        return names, selection_digest(tests, shards)
-
-    def _selection(self, names: Sequence[str], only: Collection[str] | None, shard: Shard | None) -> Selection:
+    def _selection(self, names: Sequence[str], only: Collection[str] | None) -> Selection:
         kept = set(names) if only is None else set(names).intersection(only)
         tests = tuple(self._as_run_here(self._tests[name]) for name in names if name in kept)
         targets = (target for test in tests if not test.skip for target in matches_chain(test, self._tests))
-        return Selection(tests, {target.name: target for target in targets if target.name not in kept}, shard)
+        return Selection(tests, {target.name: target for target in targets if target.name not in kept})
 
     def _as_run_here(self, test: TestDefinition) -> TestDefinition:
         if reason := self._obstacle(test):

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
+from operator import attrgetter
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, get_args, get_origin
@@ -12,8 +13,6 @@ from typing import Any, Literal, get_args, get_origin
 from torchtitan_lite.errors import UsageError, did_you_mean
 from torchtitan_lite.files import read_toml
 from torchtitan_lite.trainer.options import REFUSED, JobConfig
-
-__all__ = ["OPTIONS", "JobConfig", "group_overrides", "load_job_config"]
 
 MAX_INTEGER = 2**63 - 1
 _INPUT_PATHS = ("training.dataset_path", "experimental.pipeline_parallel_schedule_csv")
@@ -71,6 +70,18 @@ def group_overrides(words: Sequence[str]) -> list[list[str]]:
         else:
             groups[-1].append(word)
     return groups
+
+
+def describe_options() -> str:
+    """Each option with its type or choices, and its default."""
+    lines = []
+    for name, option in OPTIONS.items():
+        takes = _KIND_NAMES.get(option.kind, "a list")
+        if get_origin(option.kind) is Literal:
+            takes = " | ".join(get_args(option.kind))
+        default = attrgetter(name)(_DEFAULTS)
+        lines.append(f"  --{name:<46} {takes}" + ("" if default in (None, ()) else f" (default: {default})"))
+    return "\n".join(lines)
 
 
 def file_stamp(path: Path) -> tuple[int, int, int] | None:

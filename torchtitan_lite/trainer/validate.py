@@ -51,6 +51,9 @@ class Degrees:
     def world_size(self) -> int:
         return self.dp * self.tp * self.pp * self.cp
 
+    def by_name(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in ("pp", "dp_replicate", "dp_shard", "cp", "tp")}
+
 
 def check_job(config: JobConfig, world_size: int) -> Degrees:
     """The job's degrees on `world_size` ranks, or on the simulated ranks of a memory estimate."""

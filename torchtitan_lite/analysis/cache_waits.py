@@ -1,0 +1,54 @@
+"""Adds up the waits for a remote compile cache."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from torchtitan_lite.analysis.records import JobRecords, RankRecords
+from torchtitan_lite.report.words import rank_list
+from torchtitan_lite.results.compile import CacheWait
+
+
+def summarize_cache_waits(records: Sequence[JobRecords]) -> tuple[list[CacheWait], list[str]]:
+    """One entry for each rank, kind of cache and operation, over all of a test's runs, and warnings."""
+    waits: dict[tuple[int, str, str], CacheWait] = {}
+    errors: Counter[str] = Counter()
+    warnings = []
+    for job in records:
+        for rank, kinds in job.items():
+            calls = list(kinds["cache_wait"])
+            if len(kinds["cache_call"]) > len(calls):
+                calls.append({**kinds["cache_call"][-1], "seconds": 0.0, "outcome": "error", "error": "no answer"})
+                warnings.append(f"rank {rank} ended while it waited for the remote cache; that wait has no time")
+            for call in calls:
+                cache, operation = call["cache"], call["operation"]
+                wait = waits.setdefault((rank, cache, operation), CacheWait(rank=rank, cache=cache, operation=operation))
+                wait.count += 1
+                wait.seconds += call["seconds"]
+                wait.longest_seconds = max(wait.longest_seconds, call["seconds"])
+                wait.hits += call["outcome"] == "hit"
+                wait.misses += call["outcome"] == "miss"
+                wait.errors += call["outcome"] == "error"
+            errors.update(call["error"] for call in calls if call["outcome"] == "error")
+            warnings += _disagreements(rank, kinds)
+    if errors:
+        failed, total = errors.total(), sum(wait.count for wait in waits.values())
+        state = "is dead" if failed == total else "is unreliable"
+        ranks = rank_list(wait.rank for wait in waits.values() if wait.errors)
+        causes = ", ".join(errors)
+        warnings.insert(0, f"the remote cache {state}: {failed} of {total} gets and puts failed on {ranks} ({causes})")
+    return [waits[key] for key in sorted(waits)], warnings
+
+
+def _disagreements(rank: int, kinds: RankRecords) -> list[str]:
+    """Ours is the outer clock, and a rank can lose its core between the two, so only gross differences count."""
+    warnings = []
+    for record in kinds["cache_counters"]:
+        for operation, counter in record["counters"].items():
+            ours = [call["seconds"] for call in kinds["cache_wait"] if call["operation"] == operation]
+            count, seconds = counter["total_calls"], counter["total_time_us"] / 1e6
+            if count != len(ours) or abs(sum(ours) - seconds) > 0.5 + 0.2 * seconds:
+                warnings.append(
+                    f"on rank {rank} torch counted {count} remote {operation}s in {seconds:.3f} s, "
+                    f"but the probe saw {len(ours)} in {sum(ours):.3f} s"
+                )
+    return warnings

@@ -1,0 +1,212 @@
+"""Reads one process's TORCH_TRACE dump."""
+
+import hashlib
+import json
+import re
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any
+
+from torchtitan_lite.analysis.compile_log import LogRecord, read_records
+from torchtitan_lite.analysis.compile_time import CompileClock, Metric, largest_first
+from torchtitan_lite.analysis.trace_input import Progress, TraceInput, rank_in_name, run_of
+from torchtitan_lite.errors import UsageError
+from torchtitan_lite.results.compile import CompiledFrame, GraphBreak, RankCompile, Recompile
+
+_LONGEST_TEXT = 500
+_MOST_LINES_BEFORE_A_RECORD = 10_000
+
+_CACHE_EVENT = re.compile(r"(fx_graph|aotautograd)_cache_(hit|miss|bypass)")
+_BREAK_SOURCE = re.compile(r"Graph break in user code at (.+:\d+)")
+_USER_FRAME = re.compile(r'^ *File "(.+)", line (\d+)', re.MULTILINE)
+_BREAK_REASON = re.compile(r"^(.+)\n +Explanation: (.*)", re.MULTILINE)
+_REASON_PREFIX = re.compile(r"^(Graph Break Reason|Reason|torch\._dynamo\.exc\.\w+): ")
+_GUARD_PREFIX = re.compile(r"^[-\d/!]+: ")
+_CHECKPOINT_CALL = re.compile(r"higher_order\.(tag|wrap)_activation_checkpoint\(")
+# What differs between ranks that run the same graph.
+_INCIDENTAL = re.compile(r"^ *#.*\n|(?<=cuda):\d+|index ?= ?\d+|0x[0-9a-f]+", re.MULTILINE)
+
+
+def read_compile_trace(path: Path, progress: Progress | None = None) -> tuple[RankCompile, list[str]]:
+    """What the process compiled, and warnings about the file."""
+    source = TraceInput(path, progress)
+    reader = _Reader()
+    good = bad = 0
+    for record in read_records(source):
+        if record.kind and reader.read(record):
+            good += 1
+        elif record.text.strip():
+            bad += 1
+        if not good and bad > _MOST_LINES_BEFORE_A_RECORD:
+            break
+    if not good:
+        raise UsageError(f"{path}: {'not a TORCH_TRACE dump' if bad else 'the file is empty'}")
+    warnings = []
+    unfinished = reader.clock.unfinished
+    if source.cut_short or unfinished:
+        inside = f" inside {unfinished}" if unfinished else ""
+        warnings.append(f"{path.name} is cut short{inside}; the figures cover what is there")
+    if (unread := bad - source.cut_short) > 0:
+        warnings.append(f"{path.name} has {unread} damaged record{'s' * (unread > 1)}, which the figures leave out")
+    result = reader.result()
+    result.run = run_of(path)
+    result.rank = reader.rank if (named := rank_in_name(path)) is None else named
+    return result, warnings
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.rank: int | None = None
+        self.clock = CompileClock()
+        self._frames: dict[str, CompiledFrame] = {}
+        self._steps: dict[str, int] = {}
+        self._guards: dict[str, str] = {}
+        self._breaks: dict[str | None, dict[str, None]] = defaultdict(dict)
+        self._cache_events: dict[str, Counter[tuple[str, str]]] = defaultdict(Counter)
+        self._regions: dict[str, int] = {}
+        self._handlers = {
+            "chromium_event": self._span,
+            "artifact": self._artifact,
+            "dynamo_start": self._start,
+            "dynamo_output_graph": self._graph,
+            "compilation_metrics": self._metrics,
+            "bwd_compilation_metrics": self._metrics,
+            "compilation_metrics_runtime": self._runtime_metrics,
+            "bwd_compilation_metrics_runtime": self._runtime_metrics,
+        }
+
+    def read(self, record: LogRecord) -> bool:
+        """False when the record is damaged."""
+        if handler := self._handlers.get(record.kind):
+            try:
+                header = record.header()
+                if type(header.get("rank")) is int:
+                    self.rank = header["rank"]
+                handler(_compile_id(header), header[record.kind], record)
+            except (ValueError, TypeError, LookupError, AttributeError, RecursionError, OverflowError):
+                return False
+        return True
+
+    def _frame(self, compile_id: str) -> CompiledFrame:
+        if compile_id not in self._frames:
+            self._frames[compile_id] = CompiledFrame(compile_id=compile_id)
+        return self._frames[compile_id]
+
+    def _span(self, compile_id: str, _: Any, record: LogRecord) -> None:
+        event = json.loads(record.payload())
+        if event["ph"] == "B":
+            self.clock.begin(_text(event["name"]), _microseconds(event["ts"]), compile_id)
+        elif event["ph"] == "E":
+            self.clock.end(_text(event["name"]), _microseconds(event["ts"]))
+
+    def _start(self, compile_id: str, fields: Any, _: LogRecord) -> None:
+        self._frame(compile_id).name = _text(fields["stack"][-1]["name"]) if fields["stack"] else ""
+        if type(fields.get("step")) is int:
+            self._steps[compile_id] = fields["step"]
+
+    def _graph(self, compile_id: str, _: Any, record: LogRecord) -> None:
+        code = record.payload()
+        self._regions[compile_id] = len(_CHECKPOINT_CALL.findall(code))
+        self._frame(compile_id).graph = hashlib.sha256(_INCIDENTAL.sub("", code).encode()).hexdigest()[:12]
+
+    def _artifact(self, compile_id: str, fields: Any, record: LogRecord) -> None:
+        name = fields["name"]
+        if match := _CACHE_EVENT.fullmatch(name):
+            self._cache_events[compile_id][match[1], match[2]] += 1
+        elif name == "dynamo_graph_break_reason":
+            self._graph_break(record.payload())
+        elif name == "recompile_reasons":
+            # For a compile that never finished. The metrics of one that did have the same in a cleaner form.
+            self._guards[compile_id] = _guard(record.payload().lstrip('[\n"'))
+
+    def _graph_break(self, text: str) -> None:
+        own_words = text.partition("Traceback (most recent call last)")[0]
+        frames = _USER_FRAME.findall(own_words)
+        named = _BREAK_SOURCE.match(text)
+        source = _text(named[1]) if named else _text(":".join(frames[-1])) if frames else None
+        # A break that cannot be resumed from is logged a second time, as the skipping of its frame.
+        if not named and source is not None and source in self._breaks:
+            return
+        match = _BREAK_REASON.search(text)
+        lines = own_words.strip().splitlines()[bool(named) :] or ["unknown"]
+        reason = f"{match[1].strip()}: {match[2]}" if match else lines[0]
+        self._breaks[source][_text(_REASON_PREFIX.sub("", reason))] = None
+
+    def _metrics(self, compile_id: str, fields: Any, _: LogRecord) -> None:
+        metric = _metric(fields)
+        self.clock.compile_metrics.append(metric)
+        frame = self._frame(compile_id)
+        frame.seconds = round(frame.seconds + metric.duration_us / 1e6, 6)
+        if fields.get("co_name"):
+            frame.name = _text(fields["co_name"])
+            frame.source = _text(f"{fields.get('co_filename')}:{fields.get('co_firstlineno')}")
+        if fields.get("recompile_reason"):
+            self._guards[compile_id] = _guard(fields["recompile_reason"])
+        if fields.get("fail_type"):
+            frame.error = _text(str(fields.get("fail_reason") or fields["fail_type"]).strip().partition("\n")[0])
+
+    def _runtime_metrics(self, compile_id: str, fields: Any, _: LogRecord) -> None:
+        self.clock.runtime_metrics.append(_metric(fields))
+
+    def result(self) -> RankCompile:
+        for compile_id, frame in self._frames.items():
+            events = self._cache_events[compile_id]
+            # A hit in the outer cache is logged again for each graph that it loads from the inner one.
+            cache = "fx_graph" if any(kind == "fx_graph" for kind, _ in events) else "aotautograd"
+            frame.cache_hits, frame.cache_misses = events[cache, "hit"], events[cache, "miss"] + events[cache, "bypass"]
+            frame.phases = _fitted(self.clock.phases_us[compile_id], frame.seconds)
+        unattributed, runtime = self.clock.reconcile()
+        return RankCompile(
+            seconds=round(sum(frame.seconds for frame in self._frames.values()), 6),
+            unattributed=unattributed,
+            runtime=runtime,
+            frames=list(self._frames.values()),
+            recompiles=[
+                Recompile(frame=self._frame(key).name or key, guard=guard, step=self._steps.get(key))
+                for key, guard in self._guards.items()
+            ],
+            graph_breaks=[
+                GraphBreak(reason=reason, source=source)
+                for source, reasons in self._breaks.items()
+                for reason in reasons
+            ],
+            checkpointed_regions=sum(self._regions.values()),
+        )
+
+
+def _fitted(phases_us: dict[str, float], seconds: float) -> dict[str, float]:
+    """Phases that add up to the frame's metrics, also when the trace lost some spans or a metric."""
+    spanned = sum(phases_us.values()) / 1e6
+    scale = min(1.0, seconds / spanned) if spanned else 0.0
+    phases = {name: value * scale / 1e6 for name, value in phases_us.items() if scale}
+    if seconds - spanned > 1e-5:
+        phases["other"] = seconds - spanned
+    return largest_first(phases)
+
+
+def _compile_id(header: dict[str, Any]) -> str:
+    frame = f"{header['frame_id']}/{header.get('frame_compile_id')}" if "frame_id" in header else ""
+    if "compiled_autograd_id" in header:
+        return _text(f"!{header['compiled_autograd_id']}/{frame}".rstrip("/"))
+    return _text(frame or "-")
+
+
+def _metric(fields: dict[str, Any]) -> Metric:
+    duration = _microseconds(fields.get("duration_us") or 0)
+    start = _microseconds(fields.get("start_time_us") or 0)
+    return Metric(start, _microseconds(fields.get("end_time_us") or start + duration), duration)
+
+
+def _microseconds(value: Any) -> float:
+    if not 0 <= value < 1e18:
+        raise ValueError(value)
+    return float(value)
+
+
+def _guard(reason: str) -> str:
+    return _text(_GUARD_PREFIX.sub("", reason.strip().partition("\n")[0]))
+
+
+def _text(value: str) -> str:
+    """JSON can hold halves of characters, which no output can."""
+    return value[:_LONGEST_TEXT].encode(errors="replace").decode()

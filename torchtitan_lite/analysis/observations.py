@@ -1,0 +1,38 @@
+"""All that the probe's instruments saw of one test, apart from its numerics."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchtitan_lite.analysis.cache_waits import summarize_cache_waits
+from torchtitan_lite.analysis.compile_summary import summarize_compile
+from torchtitan_lite.analysis.profile_summary import summarize_profiles
+from torchtitan_lite.analysis.records import JobRecords
+from torchtitan_lite.results.compile import CacheWait, CompileSummary
+from torchtitan_lite.results.profile import ProfileSummary
+
+
+@dataclass(frozen=True)
+class Observations:
+    compile: CompileSummary | None
+    cache_waits: list[CacheWait]
+    profile: ProfileSummary | None
+    peak_memory_mb: float | None
+    warnings: list[str]
+
+
+def observe(test_dir: Path, records: Sequence[JobRecords]) -> Observations:
+    """`records` has one entry for each of the test's runs. A damaged trace gives a warning, never an error."""
+    compiled = summarize_compile(test_dir)
+    waits, warnings = summarize_cache_waits(records)
+    profile = summarize_profiles(test_dir)
+    for summary in (compiled, profile):
+        warnings += summary.warnings if summary else []
+    if profile is None and any(kinds["profile"] for job in records for kinds in job.values()):
+        warnings.append("no profile was taken: it needs a second optimizer step, and no profiler of the script's own")
+    return Observations(compiled, waits, profile, peak_memory_mb(records), warnings)
+
+
+def peak_memory_mb(records: Sequence[JobRecords]) -> float | None:
+    peaks = [sample["peak_bytes"] for job in records for kinds in job.values() for sample in kinds["memory"]]
+    return round(max(peaks) / 1e6, 3) if peaks else None

@@ -1,0 +1,160 @@
+"""Splits each rank's time into compute, communication and waiting, and finds the rank that holds up the rest."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from statistics import fmean, median
+
+import numpy as np
+
+from torchtitan_lite.analysis.profile_activity import Activity
+from torchtitan_lite.results.profile import RankTime, Span
+
+_SLICES = 400
+# A straggler holds up every other rank for this share of the time, and for this long in a step.
+_STRAGGLER_SHARE = 0.2
+_STRAGGLER_NS = 5e6
+
+
+@dataclass(frozen=True)
+class RankComparison:
+    ranks: list[RankTime]
+    straggler: int | None
+    straggler_delay_us: float | None
+    pipeline_idle_share: float | None
+
+
+@dataclass(frozen=True)
+class _Split:
+    """One rank's window, as intervals that do not overlap."""
+
+    start: int
+    end: int
+    waiting: list[tuple[int, int]]
+    communication: list[tuple[int, int]]
+
+
+def compare_ranks(activities: list[Activity]) -> RankComparison:
+    # Profilers start at different moments, and that is no rank's delay.
+    latest_start = max(activity.start for activity in activities)
+    together = all(activity.end > latest_start for activity in activities)
+    splits = [
+        _split(activity, wire_times, latest_start if together else activity.start)
+        for activity, wire_times in zip(activities, _wire_times(activities), strict=True)
+    ]
+    origin = min(split.start for split in splits)
+    ranks = [_rank_time(activity, split, origin) for activity, split in zip(activities, splits, strict=True)]
+    straggler, delay_ns = _straggler(activities, splits)
+    idle = None
+    if _is_pipeline(activities):
+        idle = round(fmean(_length(split.waiting) / max(split.end - split.start, 1) for split in splits), 4)
+    return RankComparison(ranks, straggler, None if delay_ns is None else round(delay_ns / 1000, 3), idle)
+
+
+def _wire_times(activities: list[Activity]) -> list[list[int]]:
+    """For each transfer, the time that it takes with every rank present: its shortest among the ranks that share it.
+
+    This needs no common clock. gloo names no group, so ranks that issue the same collectives are taken to share them.
+    A send or a receive has no such time, and all of it counts as waiting.
+    """
+    shortest: dict[object, int] = {}
+    keys = []
+    for activity in activities:
+        counts = Counter((one.name, one.group) for one in activity.transfers if one.is_collective)
+        cohort = frozenset(counts.items())
+        seen: Counter[tuple[str, str]] = Counter()
+        own = []
+        for one in activity.transfers:
+            seen[one.name, one.group] += 1
+            key = (one.group or cohort, one.name, seen[one.name, one.group])
+            duration = one.end - one.start if one.is_collective else 0
+            shortest[key] = min(shortest.get(key, duration), duration)
+            own.append(key)
+        keys.append(own)
+    return [[shortest[key] for key in own] for own in keys]
+
+
+def _split(activity: Activity, wire_times: list[int], start: int) -> _Split:
+    changes: dict[int, list[int]] = defaultdict(lambda: [0, 0])
+    for transfer, wire_time in zip(activity.transfers, wire_times, strict=True):
+        all_present = transfer.end - wire_time
+        for left, right in transfer.blocked:
+            for which, (first, last) in enumerate([(left, min(right, all_present)), (max(left, all_present), right)]):
+                if max(first, start) < last:
+                    changes[max(first, start)][which] += 1
+                    changes[last][which] -= 1
+    split = _Split(start, activity.end, [], [])
+    waiting = moving = 0
+    previous = start
+    for time in sorted(changes):
+        if moving or waiting:
+            (split.communication if moving else split.waiting).append((previous, time))
+        waiting += changes[time][0]
+        moving += changes[time][1]
+        previous = time
+    return split
+
+
+def _length(intervals: list[tuple[int, int]]) -> int:
+    return sum(end - start for start, end in intervals)
+
+
+def _rank_time(activity: Activity, split: _Split, origin: int) -> RankTime:
+    waiting, communication = _length(split.waiting), _length(split.communication)
+    compute = split.end - split.start - waiting - communication
+    if activity.device_busy is not None:
+        starts, ends = activity.device_busy.clip(min=split.start)
+        compute = int((ends - starts).sum())
+    return RankTime(
+        rank=activity.rank,
+        compute_us=compute / 1000,
+        communication_us=communication / 1000,
+        waiting_us=waiting / 1000,
+        timeline=_timeline(activity, split, origin),
+    )
+
+
+def _timeline(activity: Activity, split: _Split, origin: int) -> list[Span]:
+    """What the rank was doing at the middle of each of a few hundred slices, with equal neighbours joined."""
+    width = (split.end - split.start) / _SLICES
+    middles = (np.arange(_SLICES) + 0.5) * width
+    states: list[tuple[str, int | None]] = [("compute", None)] * _SLICES
+    layers = [
+        *((one.start, one.end, ("forward" if one.is_forward else "backward", one.stage)) for one in activity.stage_work),
+        *((start, end, ("waiting", None)) for start, end in split.waiting),
+        *((start, end, ("communication", None)) for start, end in split.communication),
+    ]
+    for start, end, state in layers:
+        first, last = np.searchsorted(middles, [start - split.start, end - split.start]).tolist()
+        states[first:last] = [state] * (last - first)
+    edges = [index for index in range(_SLICES) if not index or states[index] != states[index - 1]]
+    return [
+        Span(
+            kind=states[first][0],  # type: ignore[arg-type]
+            stage=states[first][1],
+            start_us=round((split.start - origin + first * width) / 1000, 1),
+            duration_us=round((last - first) * width / 1000, 1),
+        )
+        for first, last in zip(edges, [*edges[1:], _SLICES], strict=True)
+    ]
+
+
+def _straggler(activities: list[Activity], splits: list[_Split]) -> tuple[int | None, float | None]:
+    """The rank that waits least, when all others wait much longer, and by how much in each step."""
+    if len(activities) < 2 or not all(activity.transfers for activity in activities):
+        return None, None
+    waits = [_length(split.waiting) + _length(split.communication) for split in splits]
+    least, *others = sorted(waits)
+    index = waits.index(least)
+    steps = activities[index].steps or 1
+    window = splits[index].end - splits[index].start
+    if others[0] - least < max(_STRAGGLER_SHARE * window, _STRAGGLER_NS * steps):
+        return None, None
+    return activities[index].rank, (median(others) - least) / steps
+
+
+def _is_pipeline(activities: list[Activity]) -> bool:
+    """torch leaves some schedules unmarked. Their first stage starts by sending, and the others by receiving."""
+    firsts = {next((one.name for one in rank.transfers if not one.is_collective), None) for rank in activities}
+    if firsts == {None}:
+        return False
+    return any(activity.stage_work for activity in activities) or len(firsts - {None}) > 1

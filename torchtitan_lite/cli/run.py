@@ -1,0 +1,199 @@
+"""`titan-test run`."""
+
+import argparse
+import math
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torchtitan_lite.cli.selection import add_selection_arguments, count_up_to, select_tests, selection_flags
+from torchtitan_lite.errors import UsageError
+from torchtitan_lite.runner import options as defaults
+from torchtitan_lite.runner.options import RunOptions
+
+if TYPE_CHECKING:
+    from torchtitan_lite.suite.model import Selection
+
+_REPEATED_IN_A_RERUN = ("device", "launcher", "timeout", "stall_timeout")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("out", type=Path, metavar="OUT", help="the output folder")
+    add_selection_arguments(parser)
+    add_run_options(parser)
+    add = parser.add_argument_group("this run").add_argument
+    add("--retries", type=_count, default=0, metavar="N", help="run a failed test again; a later pass is flaky")
+    add("--fail-fast", action="store_true", help="stop at the first failure")
+    add("--last-failed", action="store_true", help="only the tests that failed or never ran in OUT's last run")
+    add("--dry-run", action="store_true", help="print each job's torchrun command and run nothing")
+
+
+def add_run_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("running tests").add_argument
+    add("--device", type=str.lower, choices=["auto", "cpu", "cuda"], default="auto", help="auto: GPUs if there are any")
+    add(
+        "--launcher",
+        type=str.lower,
+        choices=["auto", "warm", "torchrun", "slurm"],
+        default="auto",
+        help="auto: warm, and torchrun for a test that needs it",
+    )
+    add("--jobs", type=count_up_to(1024), metavar="N", help="the most tests at once (default: what fills the machine)")
+    add(
+        "--timeout",
+        type=_seconds,
+        metavar="S",
+        help=f"each test's deadline (default: the suite's, else {defaults.DEFAULT_TIMEOUT:g})",
+    )
+    add(
+        "--stall-timeout",
+        type=_seconds,
+        metavar="S",
+        help=f"how long a job may make no progress (default: the suite's, else {defaults.DEFAULT_STALL_TIMEOUT:g})",
+    )
+    add("--keep", type=str.lower, choices=["failed", "all"], default="failed", help="whose checkpoints to keep")
+    add("--verbose", action="store_true", help="stream the ranks' output")
+    add("--compile-cache", type=Path, metavar="DIR", help="the compile cache (default: in your cache folder)")
+    add(
+        "--compile-cache-mb",
+        type=count_up_to(10**8),
+        default=defaults.DEFAULT_COMPILE_CACHE_MB,
+        metavar="N",
+        help="its size limit (default %(default)s)",
+    )
+    add("--no-compile-cache", action="store_true", help="keep no compiled code between jobs")
+    add(
+        "--slurm",
+        type=_resource,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="a Slurm resource, such as partition=gpu; wins over the suite's; repeatable",
+    )
+
+
+def run_options(args: argparse.Namespace, out: Path) -> RunOptions:
+    if args.slurm and args.launcher != "slurm":
+        raise UsageError("--slurm needs --launcher slurm")
+    return RunOptions(
+        out=out,
+        ngpu=args.ngpu,
+        device=args.device,
+        launcher=args.launcher,
+        jobs=args.jobs,
+        timeout=args.timeout,
+        stall_timeout=args.stall_timeout,
+        keep=args.keep,
+        verbose=args.verbose,
+        compile_cache=not args.no_compile_cache,
+        compile_cache_dir=args.compile_cache,
+        compile_cache_mb=args.compile_cache_mb,
+        slurm=dict(args.slurm),
+    )
+
+
+def execute(args: argparse.Namespace) -> int:
+    options = run_options(args, args.out)
+    options = replace(options, retries=args.retries, fail_fast=args.fail_fast, rerun=_rerun_command(args))
+    selection = select_tests(args)
+    _refuse_a_run_of_nothing(selection)
+    if args.last_failed:
+        selection = select_tests(args, only={test.name for test in selection.tests} - _settled_names(args.out))
+        if all(test.skip for test in selection.tests):
+            print(f"Nothing to run: no selected test failed or was left out in {args.out}.")
+            return 0
+    return _print_commands(selection, options) if args.dry_run else _run(selection, options)
+
+
+def _run(selection: "Selection", options: RunOptions) -> int:
+    from torchtitan_lite.report.github import publish
+    from torchtitan_lite.report.terminal import TerminalReporter
+    from torchtitan_lite.results.run import FAILURES
+    from torchtitan_lite.runner.session import Runner
+
+    runner = Runner(options)
+    with _on_stop_signals(runner.interrupt), runner, TerminalReporter(options.verbose) as reporter:
+        result = runner.run(selection, reporter)
+    publish(result)
+    if runner.interrupted:
+        return 130
+    return 1 if any(test.status in FAILURES for test in result.tests) else 0
+
+
+def _print_commands(selection: "Selection", options: RunOptions) -> int:
+    from torchtitan_lite.launch.command import torchrun_command
+    from torchtitan_lite.runner.jobs import build_jobs
+    from torchtitan_lite.runner.machine import choose_devices, find_gpus
+    from torchtitan_lite.runner.plan import plan_work
+
+    devices = choose_devices(options, [] if options.device == "cpu" else find_gpus())
+    for test in selection.tests:
+        if test.skip:
+            print(f"# {test.name} is skipped: {' '.join(test.skip.split())}")
+    for work in plan_work(selection, options.out.absolute()):
+        print(f"# {work.relative_folder}")
+        for job in build_jobs(work, options, devices):
+            print(torchrun_command(job))
+    return 0
+
+
+def _refuse_a_run_of_nothing(selection: "Selection") -> None:
+    # One shard of many may well be left with nothing.
+    if selection.shard is None and all(test.skip for test in selection.tests):
+        reasons = "".join(f"\n  {test.name}: {test.skip}" for test in selection.tests[:20])
+        raise UsageError(f"no test can run: every selected one is skipped{reasons}")
+
+
+def _settled_names(out: Path) -> set[str]:
+    from torchtitan_lite.folders import RESULTS
+    from torchtitan_lite.results.storage import load_results
+
+    if not (out / RESULTS).exists():
+        return set()
+    return {test.name for test in load_results(out).tests if test.status in ("passed", "flaky", "xfailed")}
+
+
+def _rerun_command(args: argparse.Namespace) -> tuple[str, ...]:
+    program = ["python", sys.argv[0]] if Path(sys.argv[0]).name == "test_runner.py" else ["titan-test", "run"]
+    words = [*program, str(args.out), *selection_flags(args)]
+    for name in _REPEATED_IN_A_RERUN:
+        if (value := getattr(args, name)) not in (None, "auto"):
+            words += [f"--{name.replace('_', '-')}", value if isinstance(value, str) else f"{value:g}"]
+    for key, value in args.slurm:
+        words += ["--slurm", f"{key}={value}"]
+    return tuple(words)
+
+
+@contextmanager
+def _on_stop_signals(stop: Callable[[], None]) -> Iterator[None]:
+    before = {number: signal.signal(number, lambda *_: stop()) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _seconds(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 < value < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+    return value
+
+
+def _count(text: str) -> int:
+    return 0 if text.strip() == "0" else count_up_to(1000)(text)
+
+
+def _resource(text: str) -> tuple[str, str | int]:
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
+    return key, int(value) if value.isdecimal() else value

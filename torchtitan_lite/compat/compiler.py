@@ -1,0 +1,92 @@
+"""Private places in torch's compiler where the probe watches it."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from torchtitan_lite.compat.training import Target, intercept
+
+# Dynamo's public callbacks would do, but `torch.compiler.reset()` drops them.
+COMPILE: Target = ("torch._dynamo.callback", "CompilationCallbackHandler.install_callbacks")
+ENVIRONMENT_IN_REPROS: Target = ("torch._dynamo.repro.after_aot", "generate_env_vars_string")
+REMOTE_GET: Target = ("torch._inductor.remote_cache", "RemoteCache.get")
+REMOTE_PUT: Target = ("torch._inductor.remote_cache", "RemoteCache.put")
+PROFILER_STARTS: Target = ("torch.autograd.profiler", "profile._prepare_trace")
+STAGE_BACKWARD: Target = ("torch.distributed.pipelining.stage", "_PipelineStageBase.backward_one_chunk")
+STAGE_WEIGHT_BACKWARD: Target = ("torch.distributed.pipelining.stage", "_PipelineStageBase.backward_weight_one_chunk")
+
+
+def add_trace_handler(handler: logging.Handler) -> None:
+    """Send the handler what `TORCH_TRACE` would write. torch reads that variable only at import."""
+    from torch._logging import _internal
+
+    forget_traced_strings()
+    handler.setFormatter(_internal.TorchLogsFormatter(trace=True))
+    # torch's idle handler removes itself while the list is being walked, and the one after it would miss a record.
+    _internal.trace_log.handlers.insert(0, handler)
+
+
+def forget_traced_strings() -> None:
+    """A trace spells out each file name once, and a fork inherits its parent's memory of having done so."""
+    from torch._logging import structured
+
+    structured.INTERN_TABLE.clear()
+    structured.DUMPED_FILES.clear()
+
+
+def around_compiles(manager: Callable[[], AbstractContextManager[Any]]) -> None:
+    """Run each compile of a frame or a backward graph, and each CUDA graph recording, inside `manager()`."""
+
+    @contextmanager
+    def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[None]:
+        with manager(), original(*args, **kwargs):
+            yield
+
+    intercept(COMPILE, around)
+
+
+def is_remote(cache: Any) -> bool:
+    """Local caches share the remote ones' base class."""
+    return type(cache.backend).__name__ != "LocalCacheBackend"
+
+
+def lost_connection(cache: Any) -> bool:
+    """torch swallows a connection error, drops its client, and reports a miss or a successful put from then on."""
+    return getattr(cache.backend, "_redis", True) is None
+
+
+def remote_wait_counters() -> dict[str, dict[str, int]]:
+    """torch's own count and time of remote gets and puts, over all kinds of cache."""
+    import json
+
+    import torch
+
+    c10d = torch._C._distributed_c10d
+
+    class Request(c10d._Request):  # type: ignore[name-defined]
+        def body(self) -> str:
+            return ""
+
+        def params(self) -> dict[str, str]:
+            return {}
+
+    class Response(c10d._Response):  # type: ignore[name-defined]
+        content = "{}"
+
+        def set_content(self, content: str, content_type: str) -> None:
+            self.content = content
+
+        def set_status(self, status: int) -> None:
+            pass
+
+    response = Response()
+    c10d._get_handler("wait_counter_values")(Request(), response)  # type: ignore[attr-defined]
+    counters = json.loads(response.content)
+    prefix = "pytorch.remote_cache."
+    return {name.removeprefix(prefix): value for name, value in counters.items() if name.startswith(prefix)}
+
+
+def profiler_is_on() -> bool:
+    return bool(getattr(sys.modules.get("torch.autograd.profiler"), "_is_profiler_enabled", False))

@@ -1,0 +1,58 @@
+"""Private torch APIs for looking at tensors without disturbing them."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def is_dtensor(tensor: torch.Tensor) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's plain values. `to_local()` would go through autograd, which is several times slower."""
+    if is_dtensor(tensor):
+        tensor = cast(Any, tensor)._local_tensor
+    while hasattr(tensor, "__tensor_flatten__"):
+        # A wrapper, such as float8's around a weight, keeps the values in its first inner tensor.
+        tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
+    return tensor
+
+
+def holds_no_values(tensor: torch.Tensor) -> bool:
+    local = local_tensor(tensor)
+    return isinstance(local, FakeTensor) or local.is_meta
+
+
+def is_sharding(placement: Any) -> bool:
+    return hasattr(placement, "_split_tensor")
+
+
+def shard_indices(placement: Any, indices: np.ndarray, pieces: int, piece: int) -> np.ndarray:
+    """The part of `indices` that a sharding placement, strided or not, gives to one coordinate."""
+    along_dim = torch.from_numpy(indices).view([1] * placement.dim + [-1])
+    return placement._split_tensor(along_dim, pieces, with_padding=False)[0][piece].reshape(-1).numpy()
+
+
+def node_outputs(node: Any) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    """The shape and dtype of each tensor that an autograd node's forward gave."""
+    try:
+        return [(tuple(meta.shape), meta.dtype) for meta in node._input_metadata]
+    except RuntimeError:
+        return []  # A nested tensor has no single shape, and an output that needs no gradient has no dtype.
+
+
+def hidden_from_dynamo(function: F, recursive: bool = True) -> F:
+    """Like `torch.compiler.disable`, but dynamo is not imported until the first call."""
+    return cast(F, torch._disable_dynamo(function, recursive=recursive))
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1

@@ -1,0 +1,105 @@
+"""Watches what a job really does, so that a feature which is switched on and does nothing can be told."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from torchtitan_lite.compat import training
+from torchtitan_lite.compat.tensors import node_outputs
+from torchtitan_lite.compat.training import Target, intercept
+from torchtitan_lite.probe.context import ProbeContext
+
+_COUNTED: list[tuple[Target, str]] = [
+    (training.RECOMPUTATION, "recomputations"),
+    (training.PER_OPERATOR_RECOMPUTATION, "per_operator_recomputations"),
+]
+_MAX_SHAPES = 64
+
+
+class EffectWatcher:
+    """Counts events in every step, and reads the autograd graphs of the first."""
+
+    def __init__(self, context: ProbeContext) -> None:
+        self._context = context
+        self._counts: Counter[str] = Counter()
+        self._nodes: Counter[str] = Counter()
+        self._dtypes: set[str] = set()
+        self._shapes: set[tuple[int, ...]] = set()
+        self._stages: set[int] = set()
+        self._schedules: set[str] = set()
+
+    def install(self) -> None:
+        for target, name in _COUNTED:
+            intercept(target, self._counter(name))
+        intercept(training.STAGE_FORWARD, self._stage_forward)
+        intercept(training.SCHEDULE_CREATED, self._schedule_created)
+        intercept(("torch.distributed.checkpoint", "async_save"), self._async_save)
+        self._context.step_listeners.append(self._write)
+
+    def backward_started(self, roots: Iterable[Any]) -> None:
+        # A pipeline's graphs were read as they were built.
+        if not self._stages:
+            self._counts["passes"] += 1
+            self._read_graph(roots)
+
+    def _counter(self, name: str) -> Callable[..., Any]:
+        def count(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling():
+                self._counts[name] += 1
+            return original(*args, **kwargs)
+
+        return count
+
+    def _stage_forward(self, original: Callable[..., Any], stage: Any, *args: Any, **kwargs: Any) -> Any:
+        output = original(stage, *args, **kwargs)
+        self._stages.add(stage.stage_index)
+        self._counts["passes"] += 1
+        self._read_graph(output if isinstance(output, tuple | list) else [output])
+        return output
+
+    def _schedule_created(self, original: Callable[..., Any], schedule: Any, *args: Any, **kwargs: Any) -> None:
+        self._schedules.add(type(schedule).__name__)
+        original(schedule, *args, **kwargs)
+
+    def _async_save(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._context.write("async_save")
+        return original(*args, **kwargs)
+
+    def _read_graph(self, roots: Iterable[Any]) -> None:
+        if self._context.steps_done:
+            return
+        pending = [root.grad_fn for root in roots if isinstance(root, torch.Tensor)]
+        seen = set()
+        while pending:
+            node = pending.pop()
+            if node is None or node in seen:
+                continue
+            seen.add(node)
+            self._nodes[type(node).__name__] += 1
+            for shape, dtype in node_outputs(node):
+                self._dtypes.add(str(dtype).removeprefix("torch."))
+                if len(shape) == 3 and len(self._shapes) < _MAX_SHAPES:
+                    self._shapes.add(shape)
+            pending.extend(following for following, _ in node.next_functions)
+
+    def _write(self, step: int) -> None:
+        if step == 1:
+            self._context.write(
+                "graph",
+                nodes=self._nodes,
+                dtypes=sorted(self._dtypes),
+                shapes=sorted(self._shapes),
+                stages=sorted(self._stages),
+                schedules=sorted(self._schedules),
+                tf32=self._context.device == "cuda" and self._uses_tf32(),
+            )
+        self._context.write("effects", step=step, counts=self._counts)
+        self._counts.clear()
+
+    def _uses_tf32(self) -> bool:
+        backends: Any = torch.backends
+        convolves = any(name.startswith("Convolution") for name in self._nodes)
+        settings = [backends.cuda.matmul, *([backends.cudnn.conv] if convolves else [])]
+        return any(setting.fp32_precision == "tf32" for setting in settings)

@@ -1,0 +1,71 @@
+"""Records a rank's peak memory: the allocator's on a GPU, and on the CPU what the rank added to its resident pages."""
+
+import re
+import resource
+import sys
+
+import wrapt
+
+from torchtitan_lite.probe.context import ProbeContext
+
+_STATUS_FIELD = re.compile(rb"^(VmHWM|VmRSS|RssFile):\s+(\d+) kB", re.MULTILINE)
+
+
+def install(context: ProbeContext) -> None:
+    gauge = _CudaGauge() if context.device == "cuda" else _ResidentGauge()
+    peak = 0
+
+    def sample(step: int = 0) -> None:
+        nonlocal peak
+        if (figure := gauge.peak_bytes()) > peak:
+            peak = figure
+            context.write("memory", peak_bytes=peak)
+
+    # Every step, because a trainer may reset the allocator's peak, and a rank may be killed.
+    context.step_listeners.append(sample)
+    context.exit_listeners.append(sample)
+
+
+class _CudaGauge:
+    def peak_bytes(self) -> int:
+        torch = sys.modules.get("torch")
+        if torch is None or not torch.cuda.is_initialized():
+            return 0
+        return max(int(torch.cuda.max_memory_allocated(index)) for index in range(torch.cuda.device_count()))
+
+
+class _ResidentGauge:
+    """Leaves out mapped files and the import of torch, which forked ranks share, so that launchers agree."""
+
+    _IMPORTS = ("torch", "torch._dynamo")
+
+    def __init__(self) -> None:
+        self._floor = _resident()[0]
+        self._before_import: dict[str, int] = {}
+        if late := [name for name in self._IMPORTS if name not in sys.modules]:
+            for name in late:
+                wrapt.register_post_import_hook(self._imported, name)
+            sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name in self._IMPORTS:
+            self._before_import[name] = _resident()[0]
+
+    def _imported(self, module: object) -> None:
+        if (before := self._before_import.get(getattr(module, "__name__", ""))) is not None:
+            self._floor += _resident()[0] - before
+
+    def peak_bytes(self) -> int:
+        return _resident()[1] - self._floor
+
+
+def _resident() -> tuple[int, int]:
+    """Resident bytes that no file backs: now, and at their highest."""
+    try:
+        with open("/proc/self/status", "rb") as status:
+            kib = {name: int(value) for name, value in _STATUS_FIELD.findall(status.read())}
+        files = kib.get(b"RssFile", 0)
+        return (kib[b"VmRSS"] - files) * 1024, (kib[b"VmHWM"] - files) * 1024
+    except (OSError, KeyError):
+        highest = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return highest, highest

@@ -1,0 +1,77 @@
+"""Profiles a few steps of any trainer. The first step is left out, since it is mostly set-up."""
+
+import gzip
+import shutil
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torchtitan_lite.compat import compiler
+from torchtitan_lite.compat.training import STAGE_FORWARD, intercept
+from torchtitan_lite.probe.context import ProbeContext
+
+PROFILED_STEPS = 3
+
+
+def install(context: ProbeContext) -> None:
+    if not context.settings.profile:
+        return
+    profiler = _Profiler(context)
+    context.step_listeners.append(profiler.after_step)
+    context.exit_listeners.append(profiler.save)
+    intercept(compiler.PROFILER_STARTS, profiler.give_way)
+    # torch marks the work of only some schedules, and its marks include the wait for the input.
+    for target, letter in ((STAGE_FORWARD, "F"), (compiler.STAGE_BACKWARD, "B"), (compiler.STAGE_WEIGHT_BACKWARD, "W")):
+        intercept(target, partial(_mark_stage, letter))
+
+
+def _mark_stage(letter: str, original: Callable[..., Any], stage: Any, *args: Any, **kwargs: Any) -> Any:
+    from torch.profiler import record_function
+
+    with record_function(f"PP:{stage.stage_index}{letter}"):
+        return original(stage, *args, **kwargs)
+
+
+class _Profiler:
+    def __init__(self, context: ProbeContext) -> None:
+        self._context = context
+        self._profile: Any = None
+
+    def after_step(self, step: int) -> None:
+        if step == 1:
+            self._context.write("profile")
+            if not compiler.profiler_is_on():
+                self._start()
+        elif step == 1 + PROFILED_STEPS:
+            self.save()
+
+    def give_way(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Two profilers cannot run at once, so ours ends when the script starts its own."""
+        self.save()
+        return original(*args, **kwargs)
+
+    def _start(self) -> None:
+        from torch.profiler import ProfilerActivity, profile
+
+        on_gpu = [ProfilerActivity.CUDA] if self._context.device == "cuda" else []
+        started = profile(activities=[ProfilerActivity.CPU, *on_gpu])
+        started.start()
+        self._profile = started
+
+    def save(self) -> None:
+        profile, self._profile = self._profile, None
+        if profile is None:
+            return
+        step = self._context.steps_done
+        profile.add_metadata_json("profiledSteps", str(step - 1))
+        profile.stop()
+        if step == 1:
+            return
+        folder = self._context.folders.profile_trace
+        folder.mkdir(parents=True, exist_ok=True)
+        plain = folder / f"rank{self._context.rank}_steps2-{step}.json"
+        profile.export_chrome_trace(str(plain))
+        # torch's own compression, at level 9, takes several times as long for a tenth less.
+        with plain.open("rb") as source, gzip.open(f"{plain}.gz", "wb", compresslevel=5) as target:
+            shutil.copyfileobj(source, target)
+        plain.unlink()

@@ -1,0 +1,202 @@
+"""Records each optimizer step: loss, learning rates, and fingerprints of gradients and weights.
+
+A step ends when every optimizer has stepped once. Where one of them sits a step out, it ends when another
+steps for the second time, and that set is expected from then on.
+"""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, SupportsFloat
+
+import numpy as np
+import torch
+from torch.optim import Optimizer
+
+from torchtitan_lite.compat.tensors import in_backward, local_tensor
+from torchtitan_lite.probe.api import StepInfo
+from torchtitan_lite.probe.context import ProbeContext
+from torchtitan_lite.probe.fingerprints import Fingerprinter, checksums, gradient_of
+from torchtitan_lite.probe.parameters import ParameterRegistry, Tracked, parameters_of
+from torchtitan_lite.probe.projection import Floats, pack
+from torchtitan_lite.probe.user_hooks import UserHooks
+
+
+@dataclass
+class OpenStep:
+    """Tables are keyed by parameter number."""
+
+    optimizers: list[Optimizer] = field(default_factory=list)
+    stepped_ids: set[int] = field(default_factory=set)
+    losses: list[torch.Tensor] = field(default_factory=list)
+    rates: list[float] = field(default_factory=list)
+    in_backward: bool = False
+    starting_weights: dict[int, Floats] = field(default_factory=dict)
+    gradients: dict[int, Floats] = field(default_factory=dict)
+    clipped_norms: dict[int, Floats] = field(default_factory=dict)
+    weights: dict[int, Floats] = field(default_factory=dict)
+    checksums: dict[int, Any] = field(default_factory=dict)
+
+
+class StepRecorder:
+    def __init__(self, context: ProbeContext) -> None:
+        self._context = context
+        self._fingerprinter = Fingerprinter()
+        self.registry = ParameterRegistry(context, self._fingerprinter)
+        self._hooks = UserHooks(context.settings.hooks)
+        self._step = OpenStep()
+        self._expected_ids: set[int] | None = None
+        self._started: set[int] = set()
+        self._described: set[type] = set()
+        self._backward_ran = False
+        self._losses: list[torch.Tensor] = []
+        self._unclipped: dict[int, Floats] = {}
+        self._reported: tuple[int, set[str]] = (0, set())
+
+    def backward_started(self, loss: torch.Tensor | None) -> None:
+        self._backward_ran = True
+        self._unclipped.clear()
+        if loss is not None:
+            self._losses.append(local_tensor(loss).detach().clone())
+
+    def discard_pending(self) -> None:
+        """A loss scaler found an overflow, so these gradients lead to no step."""
+        self._backward_ran = False
+        self._losses.clear()
+        self._unclipped.clear()
+
+    @torch.no_grad()
+    def before_clipping(self, parameters: Sequence[torch.Tensor]) -> None:
+        fresh = [p for p in parameters if p.grad is not None and id(p) not in self._unclipped]
+        shards = [self._fingerprinter.shard_of(parameter) for parameter in fresh]
+        rows = self._fingerprinter.fingerprints(_gradients(fresh), shards)
+        self._unclipped.update(zip(map(id, fresh), rows, strict=True))
+
+    @torch.no_grad()
+    def before_update(self, optimizer: Optimizer) -> None:
+        """The gradients are final and the weights are still the old ones."""
+        parameters = parameters_of(optimizer)
+        if any(optimizer is stepped for stepped in self._step.optimizers):
+            self._expected_ids = self._step.stepped_ids
+            self.close_step()
+        step, tracked = self._step, self.registry.track(parameters)
+        step.optimizers.append(optimizer)
+        step.losses += self._losses
+        step.rates += [float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
+        step.in_backward |= in_backward()
+        self._losses, self._backward_ran = [], False
+        self._describe(optimizer)
+        self._record_starting_weights(tracked + self.registry.frozen)
+        # A fused optimizer is handed gradients that the loss scaler has not unscaled.
+        scale = getattr(optimizer, "grad_scale", None)
+        self._record_gradients(tracked, 1.0 if scale is None else float(scale))
+
+    @torch.no_grad()
+    def after_update(self, optimizer: Optimizer) -> None:
+        parameters = parameters_of(optimizer)
+        self._record_weights(self.registry.track(parameters))
+        self._step.stepped_ids.update(map(id, parameters))
+        if self._expected_ids is None:
+            self._expected_ids = self.registry.optimized_ids()
+        if self._step.stepped_ids >= self._expected_ids:
+            self.close_step()
+
+    @torch.no_grad()
+    def close_step(self) -> None:
+        if not self._step.weights:
+            return
+        self._record_weights(self.registry.frozen)
+        step, self._step = self._step, OpenStep()
+        loss = sum(float(loss) for loss in step.losses) if step.losses else None
+        self._context.write(
+            "step",
+            step=self._context.steps_done + 1,
+            loss=loss,
+            rates=list(dict.fromkeys(step.rates)),
+            in_backward=step.in_backward,
+            starting_weights=_table(step.starting_weights),
+            gradients=_table(step.gradients),
+            clipped_norms=_table(step.clipped_norms),
+            weights=_table(step.weights),
+            checksums=_table(step.checksums, "<i4"),
+            state=_state_checksums(step.optimizers) if self._context.settings.record_state else None,
+        )
+        self._context.finish_step()
+        if self._context.settings.hooks:
+            parameters: Any = {name: tracked.tensor for name, tracked in self.registry.by_name.items()}
+            rate = step.rates[0] if step.rates else None
+            number, rank = self._context.steps_done, self._context.rank
+            self._hooks.call(StepInfo(number, rank, loss, rate, parameters, tuple(step.optimizers)))
+
+    def log_metrics(self, trainer_step: int | None, metrics: Mapping[str, SupportsFloat]) -> None:
+        done = self._context.steps_done
+        last_at, last_names = self._reported
+        # A figure that the finished step already has must belong to the coming one.
+        repeats = last_at > done or (last_at == done and not last_names.isdisjoint(metrics))
+        at = done + 1 if self._backward_ran or self._step.optimizers or done == 0 or repeats else done
+        self._reported = (at, set(metrics) | (last_names if at == last_at else set()))
+        values = {name: _number(name, value) for name, value in metrics.items()}
+        self._context.write("metrics", step=at, trainer_step=trainer_step, values=values)
+
+    def _record_starting_weights(self, tracked: Sequence[Tracked]) -> None:
+        new = [entry for entry in tracked if entry.number not in self._started]
+        rows = self._fingerprinter.fingerprints([entry.tensor for entry in new], [entry.shard for entry in new])
+        self._step.starting_weights.update(zip(_numbers(new), rows, strict=True))
+        self._started.update(_numbers(new))
+
+    def _record_gradients(self, tracked: Sequence[Tracked], scale: float) -> None:
+        with_gradient = [entry for entry in tracked if entry.tensor.grad is not None]
+        plain = [entry for entry in with_gradient if id(entry.tensor) not in self._unclipped]
+        clipped = [entry for entry in with_gradient if id(entry.tensor) in self._unclipped]
+        rows = self._fingerprinter.fingerprints(_gradients([e.tensor for e in plain]), [e.shard for e in plain])
+        norms = self._fingerprinter.norms(_gradients([e.tensor for e in clipped]), [e.shard for e in clipped])
+        self._step.gradients.update(zip(_numbers(plain), rows / scale, strict=True))
+        self._step.gradients.update({e.number: self._unclipped.pop(id(e.tensor)) / scale for e in clipped})
+        self._step.clipped_norms.update(zip(_numbers(clipped), norms / scale, strict=True))
+
+    def _record_weights(self, tracked: Sequence[Tracked]) -> None:
+        tensors, shards = [entry.tensor for entry in tracked], [entry.shard for entry in tracked]
+        rows, sums = self._fingerprinter.fingerprints_and_checksums(tensors, shards)
+        self._step.weights.update(zip(_numbers(tracked), rows, strict=True))
+        self._step.checksums.update(zip(_numbers(tracked), sums, strict=True))
+
+    def _describe(self, optimizer: Optimizer) -> None:
+        if type(optimizer) not in self._described:
+            self._described.add(type(optimizer))
+            fused = all(group.get("fused") for group in optimizer.param_groups)
+            self._context.write("optimizer", name=type(optimizer).__name__, fused=fused)
+
+
+def _gradients(parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [gradient for parameter in parameters if (gradient := gradient_of(parameter)) is not None]
+
+
+def _numbers(tracked: Sequence[Tracked]) -> list[int]:
+    return [entry.number for entry in tracked]
+
+
+def _number(name: str, value: SupportsFloat) -> float:
+    try:
+        return float(local_tensor(value).detach() if isinstance(value, torch.Tensor) else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"log_metrics: {name} must be one number, not {value!r:.80}") from None
+
+
+def _table(rows: Mapping[int, Any], dtype: str = "<f4") -> dict[str, Any] | None:
+    if not rows:
+        return None
+    numbers = sorted(rows)
+    values = np.array([rows[number] for number in numbers]).reshape(len(numbers), -1)
+    listed = None if numbers[-1] == len(numbers) - 1 else numbers
+    return {"parameters": listed, "width": values.shape[1], "values": pack(values, dtype)}
+
+
+def _state_checksums(optimizers: Sequence[Optimizer]) -> dict[str, int]:
+    total = 0
+    for optimizer in optimizers:
+        for parameter in parameters_of(optimizer):
+            for _, value in sorted(optimizer.state.get(parameter, {}).items()):
+                if isinstance(value, torch.Tensor) and (local := local_tensor(value)).numel():
+                    total = zlib.crc32(checksums(local.reshape(1, -1)).tobytes(), total)
+    generators = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+    return {"optimizer_state": total, "random_state": zlib.crc32(torch.cat(generators).numpy().tobytes())}

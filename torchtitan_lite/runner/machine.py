@@ -1,0 +1,97 @@
+"""What this machine has, found without importing torch into the runner."""
+
+import os
+import platform
+import subprocess
+import sys
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Literal
+
+from torchtitan_lite.errors import UsageError
+from torchtitan_lite.launch.scheduler import visible_gpus
+from torchtitan_lite.results.run import Environment
+from torchtitan_lite.runner.options import RunOptions
+
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+_LIST_GPUS = "import torch\nfor i in range(torch.cuda.device_count()): print(torch.cuda.get_device_name(i))"
+
+
+@dataclass(frozen=True)
+class Devices:
+    kind: Literal["cpu", "cuda"]
+    pool: tuple[str, ...] | None = None
+    """None where the runner hands out no GPUs: on the CPU, and under Slurm."""
+    name: str = ""
+    notice: str | None = None
+
+
+def choose_devices(options: RunOptions, gpu_names: list[str]) -> Devices:
+    if options.device == "cpu":
+        return Devices("cpu", name=_cpu_name())
+    if options.launcher == "slurm" and (options.device == "cuda" or gpu_names):
+        return Devices("cuda")
+    if not gpu_names:
+        if options.device == "cuda":
+            raise UsageError("--device cuda, but torch sees no GPU; use --device cpu")
+        return Devices("cpu", name=_cpu_name(), notice="No GPU found: the ranks run on the CPU, over gloo.")
+    if (count := len(gpu_names)) < options.ngpu:
+        raise UsageError(f"--ngpu is {options.ngpu}, but torch sees {count} GPUs; use --ngpu {count} or --device cpu")
+    return Devices("cuda", tuple(visible_gpus(os.environ, options.ngpu)), gpu_names[0])
+
+
+def find_gpus() -> list[str]:
+    """The names of the GPUs that torch may use."""
+    if not any(map(os.path.exists, _GPU_DRIVERS)) or not visible_gpus(os.environ, 1):
+        return []
+    answer = subprocess.run([sys.executable, "-c", _LIST_GPUS], capture_output=True, text=True, errors="replace")
+    if answer.returncode:
+        raise UsageError(f"torch could not list the GPUs; use --device cpu to go on\n{answer.stderr[-1000:]}")
+    return answer.stdout.splitlines()
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def default_jobs(options: RunOptions, devices: Devices) -> int:
+    if devices.pool is not None:
+        return len(devices.pool)
+    if options.launcher == "slurm":
+        return 8
+    # Ranks wait for each other, so one more job than fills the cores keeps them busy.
+    return max(2, usable_cores() // options.ngpu + 1)
+
+
+def describe_environment(devices: Devices, project: Path) -> Environment:
+    return Environment(
+        torchtitan_lite=_version("torchtitan-lite"),
+        torch=_version("torch"),
+        python=platform.python_version(),
+        platform=f"{platform.system()} {platform.machine()}",
+        device_name=devices.name,
+        commit=_commit(project),
+    )
+
+
+def _version(distribution: str) -> str:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return ""
+
+
+def _cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text(errors="replace").splitlines() if info.exists() else []
+    name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "CPU")
+    return f"{name}, {usable_cores()} cores"
+
+
+def _commit(project: Path) -> str | None:
+    try:
+        answer = subprocess.run(["git", "rev-parse", "HEAD"], cwd=project, capture_output=True, text=True, timeout=10)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return answer.stdout.strip() if answer.returncode == 0 else None

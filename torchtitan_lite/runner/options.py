@@ -1,0 +1,32 @@
+"""How a selection is run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+DEFAULT_TIMEOUT = 900.0
+DEFAULT_STALL_TIMEOUT = 120.0
+DEFAULT_COMPILE_CACHE_MB = 2048
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    out: Path
+    ngpu: int = 4
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    launcher: Literal["auto", "warm", "torchrun", "slurm"] = "auto"
+    jobs: int | None = None
+    timeout: float | None = None
+    """Wins over the suite's, as does `stall_timeout`."""
+    stall_timeout: float | None = None
+    retries: int = 0
+    fail_fast: bool = False
+    keep: Literal["failed", "all"] = "failed"
+    verbose: bool = False
+    compile_cache: bool = True
+    compile_cache_dir: Path | None = None
+    compile_cache_mb: int = DEFAULT_COMPILE_CACHE_MB
+    slurm: Mapping[str, str | int] = field(default_factory=dict)
+    rerun: tuple[str, ...] = ()
+    """The command that, followed by `--test NAME`, runs one test again."""

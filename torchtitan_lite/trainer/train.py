@@ -1,0 +1,68 @@
+"""The training loop."""
+
+import gc
+import logging
+import os
+from contextlib import closing
+
+import torch.distributed as dist
+
+import torchtitan_lite
+from torchtitan_lite.compat.training import join_fake_process_group
+from torchtitan_lite.trainer import randomness
+from torchtitan_lite.trainer.checkpoint import Checkpointer
+from torchtitan_lite.trainer.data import Samples, split_batch
+from torchtitan_lite.trainer.engine import Engine
+from torchtitan_lite.trainer.estimate import report_estimate
+from torchtitan_lite.trainer.metrics import MetricsLogger
+from torchtitan_lite.trainer.options import JobConfig
+from torchtitan_lite.trainer.parallel.world import World, build_world, choose_device, join_process_group
+from torchtitan_lite.trainer.profiling import StepProfiler
+from torchtitan_lite.trainer.validate import Degrees
+
+log = logging.getLogger(__name__)
+
+
+def run_job(config: JobConfig, degrees: Degrees) -> None:
+    gc.disable()  # A collection on one rank would stall all others, so they collect at the same steps.
+    device = choose_device()
+    if config.training.deterministic:
+        randomness.use_deterministic_kernels()
+    if config.memory_estimation.enabled:
+        join_fake_process_group(int(os.environ.get("RANK", 0)) % degrees.world_size, degrees.world_size)
+    else:
+        join_process_group(config, device)
+    world = build_world(config, degrees, device)
+    layout = ", ".join(f"{name} {degree}" for name, degree in degrees.by_name().items())
+    log.info("%s: %s %s on %s; %s", config.job.description, config.model.name, config.model.flavor, device, layout)
+    (report_estimate if config.memory_estimation.enabled else train)(config, world)
+    dist.destroy_process_group()
+
+
+def train(config: JobConfig, world: World) -> None:
+    training = config.training
+    world.set_timeout(config.comm.init_timeout_seconds)
+    engine, samples = Engine(config, world), Samples(training)
+    randomness.seed_rank(training.seed, world.rank)
+    checkpointer = Checkpointer(config, world, engine.updater, samples)
+    if config.checkpoint.create_seed_checkpoint:
+        checkpointer.save(0, weights_only=True)
+        checkpointer.wait()
+        return
+
+    steps = range(checkpointer.load() + 1, (training.stop_after_step or training.steps) + 1)
+    if not steps:
+        log.info("Nothing to do: the checkpoint is of step %d, and the job ends at %d", steps.start - 1, steps.stop - 1)
+    profiler = StepProfiler(config, world, engine.updater)
+    with closing(MetricsLogger(config, world)) as metrics:
+        for step in steps:
+            with profiler.watch(step):
+                loss, grad_norm, lr = engine.step(split_batch(samples.take(world.degrees.global_batch_size), world))
+            torchtitan_lite.log_metrics(step=step, loss=loss.item())
+            metrics.record(step, loss.item(), grad_norm.item(), lr)
+            checkpointer.after_step(step)
+            if step == steps.start:  # The first step also compiles and connects.
+                world.set_timeout(config.comm.train_timeout_seconds)
+            if step % training.gc_freq == 0:
+                gc.collect(1)
+    checkpointer.wait()
