@@ -53,5 +53,6 @@ def matches_chain(test: TestDefinition, by_name: Mapping[str, TestDefinition]) -
             raise UsageError(f"{test.origin}: 'matches' forms a cycle: {' -> '.join([*chain, last.matches])}")
         if len(chain) > MAX_MATCHES_CHAIN:
             raise UsageError(f"{test.origin}: 'matches' leads through more than the limit of {MAX_MATCHES_CHAIN} tests")
-        last = chain[last.matches] = by_name[last.matches]
+        last = by_name[last.matches]
+        chain[last.name] = last
     return list(chain.values())[1:]
