@@ -1,0 +1,52 @@
+import shutil
+
+import pytest
+
+from tests.helpers import ROOT, run_tests
+
+THREE_FRAMES = "async () => { for (let frame = 0; frame < 3; frame++) await new Promise(requestAnimationFrame) }"
+
+
+@pytest.fixture(autouse=True)
+def outside_github(monkeypatch):
+    """These red runs must not reach the summary of the workflow that runs the tests."""
+    for name in ("GITHUB_STEP_SUMMARY", "GITHUB_ACTIONS"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="session")
+def demo(tmp_path_factory):
+    """A real run of examples/demo. Tests that change it take a copy."""
+    out = tmp_path_factory.mktemp("demo") / "out"
+    return run_tests(out, "--suite", "examples/demo/suite.toml", cwd=ROOT, env={"GITHUB_STEP_SUMMARY": ""})
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not program:
+        pytest.skip("needs Chromium: apt-get install chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens pages from disk, and fails the test on any console message, script error or request for anything else."""
+    page = browser.new_page(viewport={"width": 1200, "height": 800}, offline=True)
+    opened, requests, complaints = set(), set(), []
+    page.on("request", lambda request: requests.add(request.url.partition("#")[0]))
+    page.on("console", lambda message: complaints.append(message.text))
+    page.on("pageerror", lambda error: complaints.append(error.message))
+
+    def visit(file, address=""):
+        opened.add(file.as_uri())
+        page.goto(f"{file.as_uri()}#{address}")
+        page.evaluate(THREE_FRAMES)  # Charts are drawn once their width is known.
+        return page
+
+    yield visit
+    page.close()
+    assert (complaints, requests) == ([], opened)
