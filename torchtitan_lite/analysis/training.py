@@ -173,6 +173,7 @@ def _precision(ranks: Sequence[RankRecords]) -> str:
     seen = {dtype for graph in graphs for dtype in graph["dtypes"]}
     seen |= {parameter["dtype"] for records in ranks for parameter in parameter_records(records)}
     seen |= {"tf32" for graph in graphs if graph["tf32"]}
-    if any("Float8Linear" in model["modules"] for records in ranks for model in records["model"]):
+    classes = {name for records in ranks for model in records["model"] for name in model["modules"]}
+    if any(name.endswith(".Float8Linear") for name in classes):
         return "float8"
     return next((precision for precision in ("bfloat16", "float16", "tf32") if precision in seen), "float32")

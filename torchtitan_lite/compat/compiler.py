@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from torchtitan_lite.compat.training import Target, intercept
+from torchtitan_lite.compat.interception import Target, intercept
 
 # Dynamo's public callbacks would do, but `torch.compiler.reset()` drops them.
 COMPILE: Target = ("torch._dynamo.callback", "CompilationCallbackHandler.install_callbacks")
@@ -90,3 +90,9 @@ def remote_wait_counters() -> dict[str, dict[str, int]]:
 
 def profiler_is_on() -> bool:
     return bool(getattr(sys.modules.get("torch.autograd.profiler"), "_is_profiler_enabled", False))
+
+
+def find_backend(name: str) -> Callable[..., Any]:
+    from torch._dynamo import lookup_backend
+
+    return lookup_backend(name)

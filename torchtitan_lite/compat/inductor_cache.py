@@ -14,7 +14,7 @@ from typing import Any
 
 import wrapt
 
-from torchtitan_lite.compat.training import Target, intercept
+from torchtitan_lite.compat.interception import Target, intercept
 
 HEADERS_VARIABLE = "TITAN_TEST_HEADER_CACHE"
 

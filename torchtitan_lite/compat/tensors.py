@@ -1,5 +1,6 @@
 """Private torch APIs for looking at tensors without disturbing them."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -49,9 +50,14 @@ def node_outputs(node: Any) -> list[tuple[tuple[int, ...], torch.dtype]]:
         return []  # A nested tensor has no single shape, and an output that needs no gradient has no dtype.
 
 
-def hidden_from_dynamo(function: F, recursive: bool = True) -> F:
+def hidden_from_dynamo(function: F) -> F:
     """Like `torch.compiler.disable`, but dynamo is not imported until the first call."""
-    return cast(F, torch._disable_dynamo(function, recursive=recursive))
+
+    @functools.wraps(function)
+    def plain(*args: Any, **kwargs: Any) -> Any:  # torch stores an attribute on it, which a bound method refuses.
+        return function(*args, **kwargs)
+
+    return cast(F, torch._disable_dynamo(plain))
 
 
 def in_backward() -> bool:

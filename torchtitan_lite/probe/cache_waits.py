@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from torchtitan_lite.compat import compiler
-from torchtitan_lite.compat.training import intercept
+from torchtitan_lite.compat.interception import intercept
 from torchtitan_lite.probe.context import ProbeContext
 
 

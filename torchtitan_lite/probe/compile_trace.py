@@ -10,7 +10,7 @@ from typing import Any, TextIO
 import wrapt
 
 from torchtitan_lite.compat import compiler
-from torchtitan_lite.compat.training import intercept
+from torchtitan_lite.compat.interception import intercept
 from torchtitan_lite.launch.secrets import hide, secret_values
 from torchtitan_lite.probe.context import ProbeContext
 

@@ -1,19 +1,21 @@
 """Watches what a job really does, so that a feature which is switched on and does nothing can be told."""
 
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
 
-from torchtitan_lite.compat import training
+from torchtitan_lite.compat import training_loop
+from torchtitan_lite.compat.interception import Target, intercept
 from torchtitan_lite.compat.tensors import node_outputs
-from torchtitan_lite.compat.training import Target, intercept
 from torchtitan_lite.probe.context import ProbeContext
 
 _COUNTED: list[tuple[Target, str]] = [
-    (training.RECOMPUTATION, "recomputations"),
-    (training.PER_OPERATOR_RECOMPUTATION, "per_operator_recomputations"),
+    (training_loop.RECOMPUTATION, "recomputations"),
+    (training_loop.PER_OPERATOR_RECOMPUTATION, "per_operator_recomputations"),
 ]
 _MAX_SHAPES = 64
 
@@ -33,9 +35,10 @@ class EffectWatcher:
     def install(self) -> None:
         for target, name in _COUNTED:
             intercept(target, self._counter(name))
-        intercept(training.STAGE_FORWARD, self._stage_forward)
-        intercept(training.SCHEDULE_CREATED, self._schedule_created)
-        intercept(("torch.distributed.checkpoint", "async_save"), self._async_save)
+        intercept(training_loop.STAGE_FORWARD, self._stage_forward)
+        intercept(training_loop.SCHEDULE_CREATED, self._schedule_created)
+        intercept(("torch.distributed.checkpoint", "save"), partial(self._save, False))
+        intercept(("torch.distributed.checkpoint", "async_save"), partial(self._save, True))
         self._context.step_listeners.append(self._write)
 
     def backward_started(self, roots: Iterable[Any]) -> None:
@@ -63,8 +66,9 @@ class EffectWatcher:
         self._schedules.add(type(schedule).__name__)
         original(schedule, *args, **kwargs)
 
-    def _async_save(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._context.write("async_save")
+    def _save(self, in_background: bool, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if threading.current_thread() is threading.main_thread():
+            self._context.write("save", steps_done=self._context.steps_done, in_background=in_background)
         return original(*args, **kwargs)
 
     def _read_graph(self, roots: Iterable[Any]) -> None:

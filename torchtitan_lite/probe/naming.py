@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from torchtitan_lite.compat.training import WRAPPER_CHILDREN
+from torchtitan_lite.compat.training_loop import WRAPPER_CHILDREN
 
 _DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 

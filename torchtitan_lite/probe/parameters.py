@@ -67,7 +67,8 @@ class ParameterRegistry:
             if home is None or (model := home.model()) is None or model in self._models:
                 continue
             self._models.add(model)
-            self._context.write("model", modules=sorted({type(module).__name__ for module in model.modules()}))
+            classes = {type(module) for module in model.modules()}
+            self._context.write("model", modules=sorted(f"{kind.__module__}.{kind.__name__}" for kind in classes))
             taken = self.optimized_ids() | self._by_id.keys()
             frozen = {id(p): p for _, p in named_parameters(model) if not p.requires_grad and id(p) not in taken}
             self.frozen += self._register([tensor for tensor in frozen.values() if not holds_no_values(tensor)])

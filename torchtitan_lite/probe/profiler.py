@@ -7,7 +7,8 @@ from functools import partial
 from typing import Any
 
 from torchtitan_lite.compat import compiler
-from torchtitan_lite.compat.training import STAGE_FORWARD, intercept
+from torchtitan_lite.compat.interception import intercept
+from torchtitan_lite.compat.training_loop import STAGE_FORWARD
 from torchtitan_lite.probe.context import ProbeContext
 
 PROFILED_STEPS = 3

@@ -8,9 +8,9 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from torchtitan_lite.compat import training
+from torchtitan_lite.compat import training_loop
+from torchtitan_lite.compat.interception import intercept
 from torchtitan_lite.compat.tensors import hidden_from_dynamo, holds_no_values, in_backward
-from torchtitan_lite.compat.training import intercept
 from torchtitan_lite.probe import api
 from torchtitan_lite.probe.context import ProbeContext
 from torchtitan_lite.probe.effects import EffectWatcher
@@ -46,7 +46,7 @@ class TrainingHooks:
         intercept(("torch.autograd", "backward"), self._backward)
         intercept(("torch.amp", "GradScaler.scale"), self._scale)
         intercept(("torch.amp", "GradScaler.update"), self._scaler_updated)
-        intercept(training.DUMMY_STEP, self._unrecorded)
+        intercept(training_loop.DUMMY_STEP, self._unrecorded)
         for clipper in _CLIPPERS:
             intercept(clipper, self._clip)
         self._effects.install()

@@ -78,7 +78,9 @@ class Dispatcher:
         control = JobControl(
             cancel=equipment.cancel,
             on_progress=lambda phase, step: self._listener(WorkProgressed(name, phase, step)),
-            on_output=(lambda rank, line: self._listener(RankOutput(name, rank, line))) if self._options.verbose else None,
+            on_output=(lambda rank, line: self._listener(RankOutput(name, rank, line)))
+            if self._options.verbose
+            else None,
         )
         try:
             if not is_retry:
@@ -142,7 +144,9 @@ class Dispatcher:
         if judged.result.status not in FAILURES or self._equipment.cancel.is_set():
             return False
         expected = work.test.xfail and judged.is_own_fault
-        hopeless = any(self._verdicts[n].result.status in (*FAILURES, "xfailed") for n in work.needs if n in self._verdicts)
+        hopeless = any(
+            self._verdicts[n].result.status in (*FAILURES, "xfailed") for n in work.needs if n in self._verdicts
+        )
         return not expected and not hopeless and len(self._attempts[work]) < self._options.retries
 
     def _retry(self, work: Work, result: TestResult) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from torchtitan_lite.folders import JobFolders
 from torchtitan_lite.launch.command import torchrun_command
 from torchtitan_lite.launch.compile_cache import CompileCache, remote_cache_env
+from torchtitan_lite.launch.compiler_warm_up import WARM_UP
 from torchtitan_lite.launch.job import Job, JobControl, JobOutcome, Launcher
 from torchtitan_lite.probe.context import ProbeSettings
 from torchtitan_lite.results.run import JobResult
@@ -16,8 +17,6 @@ from torchtitan_lite.runner.plan import Work
 from torchtitan_lite.suite.arguments import job_arguments
 from torchtitan_lite.suite.model import TRAINER_MODULE
 from torchtitan_lite.suite.trainer_runs import run_words
-
-COMPILER_WARM_UP = "torchtitan_lite.launch.compiler_warm_up:warm_up"
 
 
 @dataclass
@@ -71,7 +70,7 @@ def build_jobs(work: Work, options: RunOptions, devices: Devices, gpus: Sequence
             stall_timeout=stall_timeout,
             probe=probe,
             slurm=owners[0].slurm,
-            warm_up=(COMPILER_WARM_UP,) if work.compiles and not test.cold_compile_cache else (),
+            warm_up=(WARM_UP,) if work.compiles and not test.cold_compile_cache else (),
         )
         for run, words in enumerate(run_words(test), 1)
     ]

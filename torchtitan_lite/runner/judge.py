@@ -84,7 +84,7 @@ class Judge:
         if replicas := check_replicas(training):
             yield replicas
         if work.runs:
-            yield from check_checkpoints(work.runs, training)
+            yield from check_checkpoints(work.runs, records, training)
             yield from check_features(work.runs, records, training, result.compile, self.device)
 
     def _compare(self, name: str, work: Work, training: Training, needed: Work, judged: Judged) -> Iterator[Finding]:

@@ -7,7 +7,7 @@ from typing import Literal
 
 DEFAULT_TIMEOUT = 900.0
 DEFAULT_STALL_TIMEOUT = 120.0
-DEFAULT_COMPILE_CACHE_MB = 2048
+DEFAULT_COMPILE_CACHE_MB = 2000
 
 
 @dataclass(frozen=True)

@@ -39,8 +39,10 @@ def why_not_derived(test: TestDefinition, runs: Sequence[TrainerRun]) -> str | N
         return "the test sets reference = false"
     if any(run.config.model.dropout for run in runs):
         return "dropout draws other masks under another layout, so one rank is no reference"
-    if runs[0].steps.start > 1:
+    if runs[0].loads is not None:
         return "it starts from a checkpoint that was not written by this test"
+    if any(run.loads and run.steps.start == 1 for run in runs):
+        return "a run starts afresh from exported weights"
     return None
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from torchtitan_lite.errors import UsageError
-from torchtitan_lite.launch.compile_cache import CompileCache, missing_compiler
+from torchtitan_lite.launch.compile_cache import CompileCache, missing_compiler, missing_redis
 from torchtitan_lite.launch.job import Launcher
 from torchtitan_lite.launch.launchers import open_launcher
 from torchtitan_lite.report.files import write_reports
@@ -63,6 +63,8 @@ class Runner:
         tell(RunStarted(out, devices.kind, len(selection.tests)))
         if devices.notice:
             tell(Notice(devices.notice))
+        for warning in self._cache.warnings:
+            ledger.warn(warning)
         for result in ledger.result.tests:
             if result.status == "skipped":
                 tell(Verdict(result))
@@ -83,6 +85,8 @@ class Runner:
             output_folder.refuse_foreign_folder(work.folder)
             if is_local and work.test.nnodes > 1:
                 raise UsageError(f"test {work.test.name!r} spans {work.test.nnodes} nodes, and needs --launcher slurm")
+            if work.test.remote_cache and not work.test.program.python and (problem := missing_redis()):
+                raise UsageError(f"{work.test.origin}: {problem}")
         compiling = [work.test.name for work in works if work.compiles]
         if compiling and is_local and (problem := missing_compiler()):
             raise UsageError(f"{problem}. These tests need it: {', '.join(compiling)}")

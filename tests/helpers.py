@@ -1,0 +1,55 @@
+"""Runs the real command, as a user would."""
+
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchtitan_lite.results.run import RunResult
+from torchtitan_lite.results.storage import load_results
+
+ROOT = Path(__file__).parent.parent
+DEBUG_MODEL = ROOT / "train_configs" / "debug_model.toml"
+COMMAND = [sys.executable, "-m", "torchtitan_lite"]
+
+
+def titan_test(*words, cwd=None, env=None, timeout=1200):
+    return subprocess.run(
+        [*COMMAND, *map(str, words)],
+        cwd=cwd,
+        env={**os.environ, **(env or {})},
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=timeout,
+    )
+
+
+@dataclass
+class SuiteRun:
+    """`run["name"]` is that test's result."""
+
+    process: subprocess.CompletedProcess
+    out: Path
+    result: RunResult
+
+    def __getitem__(self, name):
+        [test] = [test for test in self.result.tests if test.name == name]
+        return test
+
+    def check(self, test, name):
+        [check] = [check for check in self[test].checks if check.name == name]
+        return check
+
+
+def run_suite(folder, text, *flags, env=None):
+    """Writes `folder/suite.toml` and runs it on the CPU into `folder/out`."""
+    (folder / "suite.toml").write_text(text, encoding="utf-8")
+    return run_tests(folder / "out", "--suite", folder / "suite.toml", *flags, cwd=folder, env=env)
+
+
+def run_tests(out, *flags, cwd=None, env=None):
+    process = titan_test("run", out, "--device", "cpu", *flags, cwd=cwd, env=env)
+    assert process.returncode in (0, 1) and "Traceback" not in process.stderr, process.stdout + process.stderr
+    return SuiteRun(process, out, load_results(out))

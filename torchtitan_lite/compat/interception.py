@@ -1,0 +1,35 @@
+"""Stands between torch's functions and their callers."""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+Target = tuple[str, str]
+"""A module's name, and the dotted path of a function or method in it."""
+
+
+def intercept(target: Target, around: Callable[..., Any]) -> None:
+    """From the module's import on, a call becomes `around(original, *args, **kwargs)`.
+
+    A target that this torch lacks is left out, so that the job still trains. tests/compat notices it.
+    """
+
+    def patch(module: ModuleType) -> None:
+        *parents, name = target[1].split(".")
+        try:
+            owner = functools.reduce(getattr, parents, module)
+            original = getattr(owner, name)
+        except AttributeError:
+            return
+
+        # A plain function, because dynamo cannot trace wrapt's proxies.
+        @functools.wraps(original)
+        def intercepted(*args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs)
+
+        setattr(owner, name, intercepted)
+
+    wrapt.register_post_import_hook(patch, target[0])
