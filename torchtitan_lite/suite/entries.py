@@ -53,6 +53,8 @@ def _axis(value: Any) -> Any:
         raise ValueError("holds a table where an override string belongs; exclusions go in 'matrix_exclude'")
     if any(type(choice) not in (str, int) for choice in choices):
         raise ValueError("each choice should be one string of overrides")
+    if any(isinstance(choice, int) and not 1 <= choice <= limits.MAX_RANKS for choice in choices):
+        raise ValueError(f"takes override strings, or numbers of ranks from 1 to {limits.MAX_RANKS}")
     return value
 
 

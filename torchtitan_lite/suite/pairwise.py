@@ -65,7 +65,13 @@ class _Search:
                 return
 
     def _gain(self, chosen: dict[int, int], cell: tuple[int, int]) -> float:
-        return sum((min(cell, other), max(cell, other)) in self.uncovered for other in chosen.items())
+        """The new pairs that the cell gives, counting an axis that is still open by its share of them."""
+        gain = 0.0
+        for axis, size in enumerate(self._sizes):
+            if axis != cell[0]:
+                others = [(axis, choice) for choice in ([chosen[axis]] if axis in chosen else range(size))]
+                gain += sum((min(cell, other), max(cell, other)) in self.uncovered for other in others) / len(others)
+        return gain
 
     def _completions(
         self, chosen: dict[int, int], score: Callable[[dict[int, int], tuple[int, int]], float]
