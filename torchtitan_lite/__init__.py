@@ -7,14 +7,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from torchtitan_lite.compile_cost.definition import CompileBenchmark
     from torchtitan_lite.probe.api import StepInfo, log_metrics
     from torchtitan_lite.results.run import TestResult
     from torchtitan_lite.suite.definitions import OverrideDefinitions
 
-__all__ = ["OverrideDefinitions", "StepInfo", "TestResult", "log_metrics"]
+__all__ = ["CompileBenchmark", "OverrideDefinitions", "StepInfo", "TestResult", "log_metrics"]
 
 # Loaded on first use, so that importing the package costs a training script or pytest nothing.
 _HOMES = {
+    "CompileBenchmark": "compile_cost.definition",
     "OverrideDefinitions": "suite.definitions",
     "StepInfo": "probe.api",
     "TestResult": "results.run",

@@ -1,0 +1,1 @@
+"""Gates compile time on a count that repeats."""
