@@ -48,6 +48,7 @@ SlurmdLogFile={folder}/%n.log
 NodeName=node1 NodeHostname={host} NodeAddr=10.99.0.1 Port=6821 CPUs=8
 NodeName=node2 NodeHostname={host} NodeAddr=10.99.0.2 Port=6822 CPUs=8
 PartitionName=main Nodes=ALL Default=YES PriorityTier=1
+PartitionName=graceful Nodes=ALL PriorityTier=1 GraceTime=600
 PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
 """
 

@@ -3,10 +3,9 @@
 import json
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d
 
@@ -64,8 +63,3 @@ def _operation(title: str) -> str:
     if "barrier" in letters:
         return "barrier"
     return next((name for name in _OPERATIONS if name.replace("_", "") in letters), title.strip("_"))
-
-
-def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compiler.disable`, without importing the compiler before the first call."""
-    return torch._disable_dynamo(function)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from torchtitan_lite.launch.environment import base_environment
 from torchtitan_lite.launch.job import Job, JobControl, JobOutcome, Launcher
+from torchtitan_lite.launch.slurm import SlurmLauncher
 from torchtitan_lite.launch.torchrun import TorchrunLauncher
 from torchtitan_lite.launch.warm import WarmLauncher
 
@@ -26,8 +27,6 @@ def open_launcher(
     """
     env = base_environment(server_env)
     if kind == "slurm":
-        from torchtitan_lite.launch.slurm import SlurmLauncher
-
         return SlurmLauncher(server_env, slurm)
     if kind == "torchrun":
         return TorchrunLauncher(env)

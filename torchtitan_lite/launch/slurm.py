@@ -45,6 +45,7 @@ _TROUBLES = {
     "NODE_FAIL": "lost a node",
     "BOOT_FAIL": "lost a node, which did not boot",
     "PREEMPTED": "was preempted by a job of higher priority",
+    "SUSPENDED": "was preempted: Slurm suspended it",
     "TIMEOUT": "reached its Slurm time limit; raise `time` in the test's Slurm resources",
     "DEADLINE": "could not start before its Slurm deadline",
     "CANCELLED": "was cancelled by someone else",
@@ -61,23 +62,25 @@ class SlurmLauncher:
             raise UsageError(f"--launcher slurm needs Slurm's commands, and cannot find {', '.join(missing)}")
         self._submitit = submitit
         self._env = env
-        self._resources = _flags(resources)
+        self._resources = sbatch_options(resources, "--slurm")
 
     def run(self, job: Job, control: JobControl) -> JobOutcome:
         added = job_environment(job)
         if job.nnodes > 1:
             added = {k: v for k, v in added.items() if k in job.env or not k.endswith("_SOCKET_IFNAME")}
         spec = JobSpec.of(job, {**self._env, **added})
-        try:
-            flags = self._job_flags(job, spec)
-        except UsageError as error:
-            return not_started("slurm", str(error))
+        flags = self._job_flags(job, spec)
         prepare_folders(job)
         running = _SlurmJob(job, spec, str(flags["job_name"]))
         try:
             executor = self._submitit.SlurmExecutor(running.folder)
             executor.update_parameters(
-                nodes=job.nnodes, signal_delay_s=0, wckey=None, stderr_to_stdout=True, additional_parameters=flags
+                nodes=job.nnodes,
+                signal_delay_s=0,
+                wckey=None,
+                stderr_to_stdout=True,
+                additional_parameters=flags,
+                srun_args=_srun_options(flags),
             )
             at_start = {**self._env, **job.env, **borrowed_libraries()}
             command = [job.python or sys.executable, "-u", BOOT]
@@ -87,7 +90,7 @@ class SlurmLauncher:
                 running.kill()  # Ctrl-C may have ended sbatch after the controller took the job.
                 if control.cancel.is_set():
                     return JobOutcome("interrupted", "slurm", 0.0)
-                said = [line for line in f"{error}\n{error.__cause__}".splitlines() if line.startswith("sbatch:")]
+                said = re.findall(r"^sbatch: (?:error: )?(.*)", f"{error}\n{error.__cause__}", re.MULTILINE)
                 return not_started("slurm", f"Slurm refused the job: {'; '.join(said) or error}")
             return watch(job, control, running, "slurm")
         finally:
@@ -97,7 +100,7 @@ class SlurmLauncher:
         """Nothing outlives a job."""
 
     def _job_flags(self, job: Job, spec: JobSpec) -> dict[str, str | int]:
-        asked = {**_flags(job.slurm), **self._resources}
+        asked = {**sbatch_options(job.slurm, job.name), **self._resources}
         per_node = job.ngpu // job.nnodes
         flags: dict[str, str | int] = {
             "job-name": f"titan-test-{re.sub(r'[^A-Za-z0-9_.-]', '_', job.name)[:60]}-{spec.run_id[:8]}",
@@ -110,20 +113,28 @@ class SlurmLauncher:
         if job.device == "cuda" and not any(name == "gres" or name.startswith("gpus") for name in asked):
             flags["gpus-per-node"] = per_node
         # submitit writes its own flags with underscores, and these replace them.
-        return {name.replace("-", "_"): value for name, value in {**flags, **asked}.items()}
+        return {name.replace("-", "_"): value for name, value in {**flags, **asked}.items() if value is not False}
 
 
-def _flags(resources: Mapping[str, str | int]) -> dict[str, str | int]:
-    """sbatch's long options. One that takes no value is given as `true`."""
+def sbatch_options(resources: Mapping[str, str | int], source: str) -> dict[str, str | int]:
+    """sbatch's long options. One that takes no value is given as `true`, and `false` leaves it out."""
     flags: dict[str, str | int] = {}
     for key, value in resources.items():
         name = key.removeprefix("--").replace("_", "-").lower()
         if not re.fullmatch(r"[a-z][a-z0-9-]*", name) or not str(value).isprintable():
-            raise UsageError(f"the Slurm resource {key!r} = {value!r} is not an sbatch option with a one-line value")
+            raise UsageError(f"{source}: {key!r} = {value!r} is not an sbatch option with a one-line value")
         if name in _OURS_TO_SET:
-            raise UsageError(f"the Slurm resource {key!r} is set by the runner; a test has `nnodes` and `ngpu` instead")
-        flags[name] = True if str(value).lower() in ("true", "") else value
+            raise UsageError(f"{source}: the Slurm resource {key!r} is set by the runner; a test has nnodes and ngpu")
+        flags[name] = {"true": True, "": True, "false": False}.get(str(value).lower(), value)
     return flags
+
+
+def _srun_options(flags: Mapping[str, str | int]) -> list[str]:
+    # The nodes that are left have to live on, or nothing shows which one was lost.
+    options = ["--kill-on-bad-exit=0", "--wait=0", "--export=ALL"]
+    if "cpus_per_task" in flags:  # In Slurm 22.05 and 23.02 srun does not take it over from sbatch.
+        options.append(f"--cpus-per-task={flags['cpus_per_task']}")
+    return options
 
 
 def _slurm(*command: str) -> subprocess.CompletedProcess[str]:
@@ -138,8 +149,6 @@ def _slurm(*command: str) -> subprocess.CompletedProcess[str]:
 class _SlurmJob:
     """It asks squeue, since submitit's own view of a job needs an accounting database."""
 
-    queued = True
-
     def __init__(self, job: Job, spec: JobSpec, name: str) -> None:
         self.id = ""
         self.started = False
@@ -152,11 +161,17 @@ class _SlurmJob:
         self._state = "PENDING"
         self._refusal = ""
         self._cancelled = False
+        self._state_before_cancel = ""
+        self._told_to_stop = False
         self._since = self._asked = time.monotonic()
         self._closed = threading.Event()
         self._spec.live.write(HEARTBEAT, run_id=spec.run_id, time=time.time())
         self._heart = threading.Thread(target=self._beat, daemon=True)
         self._heart.start()
+
+    @property
+    def queued(self) -> bool:
+        return self._state != "RUNNING"
 
     def _beat(self) -> None:
         while not self._closed.wait(2):
@@ -171,31 +186,40 @@ class _SlurmJob:
         # The controller is shared, so it is asked less and less often.
         if now - self._asked >= (0.5 if ending else min(_LONGEST_PAUSE, 0.5 + (now - self._since) / 10)):
             self._ask()
+            if self._refusal and not self._cancelled:
+                self.kill()
         return self._state in (*_OVER, _FORGOTTEN)
 
     def _ask(self) -> None:
         answer = _slurm("squeue", "--noheader", "--states=all", f"--jobs={self.id}", "--format=%T|%r")
         self._asked = time.monotonic()
+        if not self._cancelled:
+            self._told_to_stop = any(node.get("told_to_stop") for node in self._nodes())
         if answer.returncode and "Invalid job id" not in answer.stderr:
             return  # The controller may be restarting.
         state, _, reason = answer.stdout.strip().partition("|")
         self._state = state or _FORGOTTEN
         if state == "PENDING" and _NEVER_STARTS.fullmatch(reason):
             self._refusal = reason
-            self.kill()
 
     def kill(self) -> None:
-        self._cancelled = True
+        if self.id:
+            self._ask()
+        self._cancelled, self._state_before_cancel = True, self._state
         _slurm("scancel", *([self.id] if self.id else [f"--name={self._name}", f"--user={getpass.getuser()}"]))
 
     def trouble(self) -> Diagnosis | None:
-        summary = None
+        summary, state = None, self._state
+        if state == "CANCELLED" and self._cancelled and self._state_before_cancel != "COMPLETING":
+            state = self._state_before_cancel
         if self._refusal:
             summary = f"Slurm refused the job: it could never start ({self._refusal})"
-        elif self._state == "OUT_OF_MEMORY":
+        elif state == "OUT_OF_MEMORY":
             return Diagnosis(kind="out_of_memory", summary=f"Slurm job {self.id} used more memory than it asked for")
-        elif self._state in _TROUBLES and not (self._state == "CANCELLED" and self._cancelled):
-            summary = f"Slurm job {self.id} {_TROUBLES[self._state]}"
+        elif state in _TROUBLES:
+            summary = f"Slurm job {self.id} {_TROUBLES[state]}"
+        elif self._told_to_stop:
+            summary = f"Slurm job {self.id} was sent SIGTERM, as when it is preempted with a grace time"
         elif lost := [node["name"] for node in self._nodes() if node and not node.get("done")]:
             summary = f"Slurm job {self.id} lost a node: {', '.join(lost)} stopped answering"
         return Diagnosis(kind="infrastructure", summary=summary, first_error=self.last_output()) if summary else None

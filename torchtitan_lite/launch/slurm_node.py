@@ -20,7 +20,7 @@ _SILENT_SECONDS = 120.0
 
 
 def enter_node(command: list[str], env: dict[str, str], spec: str) -> None:
-    """submitit calls this. A new interpreter follows, since the test may name its own or set what one reads at start."""
+    """submitit calls this. A new interpreter follows, since the test may name one or set what one reads at start."""
     environment = {"OMP_NUM_THREADS": "1", **os.environ, **env, _SPEC: spec}
     os.execvpe(command[0], [*command, f"{__name__}:run_node"], environment)
 
@@ -45,10 +45,12 @@ def run_node() -> None:
     master = spec.live.read("master")
     keeper = Keeper(spec, abandoned=abandoned)
     spec.live.write(f"node{number}", name=name)
+    per_node = spec.ngpu // nnodes
+    print(f"{name} runs ranks {number * per_node} to {(number + 1) * per_node - 1}", flush=True)
     node.start_ranks(keeper, spec, (master["address"], master["port"]), listener, number, nnodes)
     _store = listener and node.serve_store(listener)
     keeper.keep()
-    spec.live.write(f"node{number}", name=name, done=True)
+    spec.live.write(f"node{number}", name=name, done=True, told_to_stop=keeper.cut_off)
     # The store has to serve the other nodes' ranks to their end.
     while _store and not (keeper.cut_off or abandoned() or STOP_REQUEST in spec.live.names()):
         if all(spec.live.read(f"node{other}").get("done") for other in range(nnodes)):

@@ -102,7 +102,10 @@ class _Watchdog:
                 return "interrupted"
             if self._wait():
                 return "ended"
-            if not self._running.queued and time.monotonic() - self._began > _SERVER_SECONDS:
+            if self._running.queued:
+                self._began = time.monotonic()
+                self._show("queued", 0)
+            elif time.monotonic() - self._began > _SERVER_SECONDS:
                 return "deadline"
         self._began = self._progressed = time.monotonic()
         while not self._wait():
@@ -126,10 +129,12 @@ class _Watchdog:
             self._progress = progress
             self._progressed = time.monotonic()
         slowest = min(ranks, key=lambda rank: (rank.steps_done, rank.phase != "compile"))
-        state = ("start-up" if slowest.phase == LAUNCH else slowest.phase, slowest.steps_done)
-        if self._control.on_progress and state != self._shown:
-            self._shown = state
-            self._control.on_progress(*state)
+        self._show("start-up" if slowest.phase == LAUNCH else slowest.phase, slowest.steps_done)
+
+    def _show(self, phase: str, steps_done: int) -> None:
+        if self._control.on_progress and (phase, steps_done) != self._shown:
+            self._shown = (phase, steps_done)
+            self._control.on_progress(phase, steps_done)
 
     def _question_ranks(self, ending: Ending) -> None:
         if ending == "crash":

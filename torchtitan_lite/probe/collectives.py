@@ -79,9 +79,11 @@ class _Traffic:
         self._total_before_step = 0
 
     def wrap_groups(self, group_type: type) -> None:
+        from torchtitan_lite.compat.tensors import hidden_from_dynamo
+
         names = ["send", "recv", "recv_anysource", "monitored_barrier"]
         for name in names + [name for name in dir(group_type) if "reduce_scatter" in name]:
-            setattr(group_type, name, self._c10d.hidden_from_dynamo(self._wrapped(name, getattr(group_type, name))))
+            setattr(group_type, name, hidden_from_dynamo(self._wrapped(name, getattr(group_type, name))))
 
     def _wrapped(self, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         def wrapper(group: Any, *args: Any, **kwargs: Any) -> Any:

@@ -7,6 +7,8 @@ rank<N>.snapshot   the rank, when asked, crashed or done: its stack and its last
 rank<N>.error      the rank: the exception that ended the program
 rank<N>.stack      faulthandler's text, from a rank that cannot run Python any more
 snapshot, stop     the watchdog's requests
+heartbeat          the runner, under Slurm: it is still there
+master, node<N>    a Slurm node: the store's address, and whether the node has begun or is done
 """
 
 import contextlib

@@ -10,6 +10,7 @@ from torchtitan_lite.errors import UsageError
 from torchtitan_lite.launch.compile_cache import CompileCache, missing_compiler, missing_redis
 from torchtitan_lite.launch.job import Launcher
 from torchtitan_lite.launch.launchers import open_launcher
+from torchtitan_lite.launch.slurm import sbatch_options
 from torchtitan_lite.report.files import write_reports
 from torchtitan_lite.results.events import Event, Listener, Notice, RunFinished, RunStarted, Verdict
 from torchtitan_lite.results.run import RunResult
@@ -87,6 +88,8 @@ class Runner:
                 raise UsageError(f"test {work.test.name!r} spans {work.test.nnodes} nodes, and needs --launcher slurm")
             if work.test.remote_cache and not work.test.program.python and (problem := missing_redis()):
                 raise UsageError(f"{work.test.origin}: {problem}")
+            if not is_local:
+                sbatch_options(work.test.slurm, f"test {work.test.name!r}")
         compiling = [work.test.name for work in works if work.compiles]
         if compiling and is_local and (problem := missing_compiler()):
             raise UsageError(f"{problem}. These tests need it: {', '.join(compiling)}")
