@@ -1,10 +1,11 @@
 """The faults of `programs/faulty.py`, planted in rank 1, and what a diagnosis has to say about each."""
 
+import json
 from pathlib import Path
 from typing import NamedTuple
 
 PROGRAMS = Path(__file__).with_name("programs")
-FAULTY = PROGRAMS / "faulty.py"
+STALL_SECONDS = 8
 
 
 class Expected(NamedTuple):
@@ -38,3 +39,21 @@ FAULTS = {
     "all_sleep": Expected("timeout", "hang", [], "the evidence does not show which rank is at fault"),
     "all_raise": Expected("failed", "crash", [0, 1, 2, 3], "ranks 0, 1, 2 and 3 raised ValueError"),
 }
+
+
+def entry(name, program, *args, **settings):
+    """A `[[test]]` table that runs one of the programs. JSON's scalars and arrays are TOML's too."""
+    keys = {"name": name, "script": str(PROGRAMS / program), "args": list(map(str, args)), **settings}
+    return "[[test]]\n" + "".join(f"{key} = {_toml(value)}\n" for key, value in keys.items())
+
+
+def _toml(value):
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key} = {_toml(item)}" for key, item in value.items()) + "}"
+    return json.dumps(value, ensure_ascii=False)
+
+
+def fault_entry(fault, name=None, **settings):
+    # A job that is due to crash gets a limit that no busy machine can reach.
+    hangs = FAULTS[fault].status == "timeout"
+    return entry(name or fault, "faulty.py", fault, stall_timeout=STALL_SECONDS if hangs else 300, **settings)

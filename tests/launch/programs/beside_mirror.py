@@ -1,0 +1,1 @@
+"""Found only when `sys.path` starts with the program's folder."""
