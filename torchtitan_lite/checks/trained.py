@@ -16,7 +16,7 @@ NAME = "trained"
 def check_trained(training: Training, ranks: int, planned: Sequence[range] | None, total: int | None) -> Finding:
     """`planned` is each run's steps where they are known, and `total` what the test says it takes."""
     if problem := _wrong_count(training, ranks, planned, total):
-        return failed(NAME, problem)
+        return problem
     if not training.steps:
         return passed(NAME, "no steps, as the test says")
     for step in training.steps:
@@ -30,21 +30,31 @@ def check_trained(training: Training, ranks: int, planned: Sequence[range] | Non
     return passed(NAME, f"{counted}, all finite; {moved} of {trainable} parameters moved")
 
 
-def _wrong_count(training: Training, ranks: int, planned: Sequence[range] | None, total: int | None) -> str | None:
+def _wrong_count(training: Training, ranks: int, planned: Sequence[range] | None, total: int | None) -> Finding | None:
     for run, by_rank in enumerate(training.steps_by_rank, 1):
         where = f" in run {run}" if len(training.steps_by_rank) > 1 else ""
         counts = {rank: by_rank.get(rank, 0) for rank in range(ranks)}
+        before = sum(step.run < run for step in training.steps)
         due = len(planned[run - 1]) if planned else max(counts.values())
         if wrong := [rank for rank, count in counts.items() if count != due]:
-            return f"{rank_list(wrong)} finished {counts[wrong[0]]} steps{where}, not {due}"
+            return _miscounted(
+                f"{rank_list(wrong)} finished {counts[wrong[0]]} steps{where}, not {due}",
+                before + min(due, *counts.values()),
+            )
         for step, number in zip(training.steps_of_run(run), planned[run - 1] if planned else (), strict=False):
             if step.trainer_step not in (None, number):
-                return f"the trainer took its step {step.trainer_step}{where} where step {number} was due"
+                detail = f"the trainer took its step {step.trainer_step}{where} where step {number} was due"
+                return _miscounted(detail, step.number - 1)
     if total is not None and len(training.steps) != total:
-        return f"it took {len(training.steps)} optimizer steps, but expect.steps is {total}"
+        detail = f"it took {len(training.steps)} optimizer steps, but expect.steps is {total}"
+        return _miscounted(detail, min(total, len(training.steps)))
     if total is None and planned is None and not training.steps:
-        return "it exited 0 without one optimizer step; set expect.steps = 0 if it is meant to train nothing"
+        return _miscounted("it exited 0 without one optimizer step; set expect.steps = 0 if it trains nothing", 0)
     return None
+
+
+def _miscounted(detail: str, right_steps: int) -> Finding:
+    return failed(NAME, detail, Divergence(step=right_steps + 1, quantity="steps"))
 
 
 def _not_finite(step: TrainedStep) -> Divergence | None:

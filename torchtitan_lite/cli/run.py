@@ -102,7 +102,9 @@ def execute(args: argparse.Namespace) -> int:
     selection = select_tests(args)
     _refuse_a_run_of_nothing(selection)
     if args.last_failed:
-        selection = select_tests(args, only={test.name for test in selection.tests} - _settled_names(args.out))
+        settled = _settled_names(args.out)
+        selection = select_tests(args, only={test.name for test in selection.tests} - settled)
+        options = replace(options, passed_earlier=tuple(sorted(settled)))
         if all(test.skip for test in selection.tests):
             print(f"Nothing to run: no selected test failed or was left out in {args.out}.")
             return 0
@@ -154,7 +156,8 @@ def _settled_names(out: Path) -> set[str]:
 
     if not (out / RESULTS).exists():
         return set()
-    return {test.name for test in load_results(out).tests if test.status in ("passed", "flaky", "xfailed")}
+    last = load_results(out)
+    return {*last.passed_earlier, *(test.name for test in last.tests if test.status in ("passed", "flaky", "xfailed"))}
 
 
 def _rerun_command(args: argparse.Namespace) -> tuple[str, ...]:

@@ -125,4 +125,6 @@ class RunResult(Model):
     environment: Environment = Field(default_factory=Environment)
     shard: Shard | None = None
     references: list[ReferenceRun] = []
+    passed_earlier: list[str] = []
+    """The tests that `--last-failed` left out, so that the next one leaves them out too."""
     warnings: list[str] = []

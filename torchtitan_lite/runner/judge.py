@@ -155,11 +155,11 @@ def _add_findings(result: TestResult, findings: Sequence[Finding]) -> None:
     result.comparisons += [finding.comparison for finding in findings if finding.comparison]
     failures = [finding for finding in findings if finding.check.passed is False]
     if failures and result.status == "passed":
-        # The earliest step is nearest to the cause, but a wrong count of steps explains all that follows.
-        diverged = [(finding.divergence.step, finding) for finding in failures if finding.divergence]
-        earliest = min(diverged, key=lambda entry: entry[0])[1] if diverged else failures[0]
-        first = failures[0] if failures[0].check.name == "trained" and not failures[0].divergence else earliest
-        result.status, result.reason, result.divergence = "failed", first.check.detail, earliest.divergence
+        # The earliest step is nearest to the cause. A fault that belongs to no step was there from the start.
+        first = min(failures, key=lambda finding: finding.divergence.step if finding.divergence else 0)
+        divergences = [finding.divergence for finding in failures if finding.divergence]
+        result.status, result.reason = "failed", first.check.detail
+        result.divergence = min(divergences, key=lambda divergence: divergence.step, default=None)
 
 
 def _add_job_failure(result: TestResult, execution: Execution) -> None:

@@ -28,5 +28,6 @@ class RunOptions:
     compile_cache_dir: Path | None = None
     compile_cache_mb: int = DEFAULT_COMPILE_CACHE_MB
     slurm: Mapping[str, str | int] = field(default_factory=dict)
+    passed_earlier: tuple[str, ...] = ()
     rerun: tuple[str, ...] = ()
     """The command that, followed by `--test NAME`, runs one test again."""

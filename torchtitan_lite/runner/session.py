@@ -61,6 +61,7 @@ class Runner:
         tell = _one_at_a_time(listener)
         environment = describe_environment(devices, selection.tests[0].cwd if selection.tests else Path.cwd())
         ledger = Ledger(out, selection, works, devices.kind, environment, options.rerun, tell)
+        ledger.result.passed_earlier = list(options.passed_earlier)
         tell(RunStarted(out, devices.kind, len(selection.tests)))
         if devices.notice:
             tell(Notice(devices.notice))

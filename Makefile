@@ -1,0 +1,27 @@
+PYTHON ?= python3
+VENV ?= .venv
+EXTRAS ?= dev
+OUT ?= outputs
+NGPU ?= 4
+# A version such as 2.11.0. Left empty, it is the newest, or without a GPU the newest CPU build that pip offers.
+TORCH ?=
+
+.PHONY: install run test lint
+
+install: $(VENV)/.installed
+
+run: install
+	$(VENV)/bin/python test_runner.py $(OUT) --ngpu $(NGPU) $(ARGS)
+
+test: install
+	$(VENV)/bin/python -m pytest $(ARGS)
+
+lint: install
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+$(VENV)/.installed: pyproject.toml
+	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python scripts/install.py --extras '$(EXTRAS)' --torch '$(TORCH)'
+	touch $@
