@@ -118,7 +118,7 @@ def _run(selection: "Selection", options: RunOptions) -> int:
     from torchtitan_lite.runner.session import Runner
 
     runner = Runner(options)
-    with _on_stop_signals(runner.interrupt), runner, TerminalReporter(options.verbose) as reporter:
+    with on_stop_signals(runner.interrupt), runner, TerminalReporter(options.verbose) as reporter:
         result = runner.run(selection, reporter)
     publish(result)
     if runner.interrupted:
@@ -172,7 +172,7 @@ def _rerun_command(args: argparse.Namespace) -> tuple[str, ...]:
 
 
 @contextmanager
-def _on_stop_signals(stop: Callable[[], None]) -> Iterator[None]:
+def on_stop_signals(stop: Callable[[], None]) -> Iterator[None]:
     before = {number: signal.signal(number, lambda *_: stop()) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield
