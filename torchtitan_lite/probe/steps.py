@@ -4,6 +4,8 @@ A step ends when every optimizer has stepped once. Where one of them sits a step
 steps for the second time, and that set is expected from then on.
 """
 
+import os
+import time
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -111,6 +113,7 @@ class StepRecorder:
         self._context.write(
             "step",
             step=self._context.steps_done + 1,
+            cpu_seconds=round(time.process_time() + sum(os.times()[2:4]), 4),
             loss=loss,
             rates=list(dict.fromkeys(step.rates)),
             in_backward=step.in_backward,

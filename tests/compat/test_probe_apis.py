@@ -1,0 +1,56 @@
+"""Each of these fails when torch moves a private API that the probe relies on."""
+
+import functools
+import importlib
+
+import numpy as np
+import pytest
+import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp._common_utils import FSDP_WRAPPED_MODULE
+from torch.distributed.tensor import Replicate, Shard
+
+from torchtitan_lite.compat import tensors, training_loop
+
+TARGETS = {name: value for name, value in vars(training_loop).items() if name.isupper() and isinstance(value, tuple)}
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_what_the_probe_intercepts_is_there(name):
+    module, path = TARGETS[name]
+    assert callable(functools.reduce(getattr, path.split("."), importlib.import_module(module)))
+
+
+def test_wrappers_keep_their_modules_under_the_known_names():
+    wrappers = [torch.compile(torch.nn.Linear(1, 1), backend="eager"), checkpoint_wrapper(torch.nn.Linear(1, 1))]
+    names = {name for wrapper in wrappers for name, _ in wrapper.named_children()}
+    assert names | {FSDP_WRAPPED_MODULE} == training_loop.WRAPPER_CHILDREN
+
+
+def test_a_placement_says_which_indices_a_rank_holds():
+    assert tensors.is_sharding(Shard(1)) and not tensors.is_sharding(Replicate())
+    held = [tensors.shard_indices(Shard(1), np.arange(5), 2, piece).tolist() for piece in range(2)]
+    assert held == [[0, 1, 2], [3, 4]]
+
+
+def test_an_autograd_node_tells_its_outputs():
+    output = torch.ones(2, 3, requires_grad=True).bfloat16()
+    assert tensors.node_outputs(output.grad_fn) == [((2, 3), torch.bfloat16)]
+
+
+def test_a_backward_pass_can_be_told():
+    seen, leaf = [], torch.ones(1, requires_grad=True)
+    leaf.register_hook(lambda _: seen.append(tensors.in_backward()))
+    leaf.sum().backward()
+    assert seen == [True] and not tensors.in_backward()
+
+
+def test_tensors_without_values_can_be_told():
+    with torch._subclasses.FakeTensorMode():
+        fake = torch.ones(1)
+    assert tensors.holds_no_values(fake) and not tensors.holds_no_values(torch.ones(1))
+
+
+def test_a_hidden_function_is_not_traced():
+    is_traced = tensors.hidden_from_dynamo(lambda: torch.compiler.is_dynamo_compiling())
+    assert torch.compile(lambda x: (x + 1, is_traced()), backend="eager")(torch.ones(1))[1] is False

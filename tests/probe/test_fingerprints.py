@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from torchtitan_lite.analysis.differences import distance
+from torchtitan_lite.probe.fingerprints import Fingerprinter, Shard
+
+
+def fingerprint(tensor, indices=None):
+    indices = indices or [np.arange(size) for size in tensor.shape]
+    held = tensor[np.ix_(*indices)] if indices else tensor
+    return Fingerprinter().fingerprints([held], [Shard(tuple(tensor.shape), indices, 1)])[0]
+
+
+def random_tensor(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=4), st.data())
+def test_the_shards_of_any_split_add_up_to_the_whole(shape, data):
+    tensor = random_tensor(*shape)
+    dimension = data.draw(st.integers(0, len(shape) - 1))
+    owners = np.array(data.draw(st.lists(st.integers(0, 2), min_size=shape[dimension], max_size=shape[dimension])))
+    parts = []
+    for owner in range(3):
+        indices = [np.arange(size) for size in shape]
+        indices[dimension] = np.flatnonzero(owners == owner)
+        parts.append(fingerprint(tensor, indices))
+    joined = np.r_[np.linalg.norm([part[0] for part in parts]), sum(parts)[1:]]
+    assert joined == pytest.approx(fingerprint(tensor), abs=1e-9)
+
+
+@pytest.mark.parametrize("change", [torch.neg, torch.t, lambda t: t.flip(0), lambda t: t.roll(1, 1)])
+def test_it_sees_what_a_norm_cannot(change):
+    tensor = random_tensor(32, 32)
+    before, after = fingerprint(tensor), fingerprint(change(tensor))
+    assert after[0] == pytest.approx(before[0])
+    assert distance(after, before) > 0.3 * before[0]
+
+
+def test_the_distance_estimates_the_norm_of_the_difference():
+    generator = torch.Generator().manual_seed(1)
+    tensor = random_tensor(16, 24)
+    changes = [1e-3 * torch.randn(16, 24, generator=generator) for _ in range(500)]
+    ratios = [distance(fingerprint(tensor + change), fingerprint(tensor)) / float(change.norm()) for change in changes]
+    assert 0.8 < np.median(ratios) < 1.1 and 0.1 < min(ratios) < max(ratios) < 3
+
+
+def test_stored_fingerprints_keep_their_meaning():
+    """Records of version 1 hold fingerprints, so the hashed vectors must never change."""
+    assert fingerprint(torch.arange(6.0).view(2, 3)) == pytest.approx(
+        [7.4161985, 2.5164082, 2.9983484, 1.8190955, -1.6173232]
+    )
