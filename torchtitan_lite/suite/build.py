@@ -73,7 +73,11 @@ def _definition(entry: Entry, keys: dict[str, Any], source: Source) -> TestDefin
     """Takes from `keys` those that need work; the rest are fields of the definition as they stand."""
     if entry.overrides is not None and entry.runs is not None:
         raise UsageError("give 'overrides' or 'runs', not both; arguments for every run go in 'args'")
-    flavor = ("--model.flavor", keys.pop("model_flavor")) if "model_flavor" in keys else ()
+    written = entry.model_dump(exclude_none=True)
+    flavor: tuple[str, ...] = ()
+    if "model_flavor" in keys:
+        written["model_flavor"] = keys.pop("model_flavor")
+        flavor = ("--model.flavor", written["model_flavor"])
     _check_env(keys.get("env", {}))
     return TestDefinition(
         name=entry.name,
@@ -88,6 +92,7 @@ def _definition(entry: Entry, keys: dict[str, Any], source: Source) -> TestDefin
         tolerance=Tolerance(**keys.pop("tolerance", {})),
         suite_file=source.file,
         suite_line=source.line,
+        written=written,
         **keys,
     )
 

@@ -25,12 +25,12 @@ def suites_in(config_dir: Path) -> list[Path]:
     except OSError as error:
         raise UsageError(f"{config_dir}: cannot list the config folder: {error.strerror}") from None
     # Editors and macOS leave hidden files with the same suffix.
-    suites = [file for file in files if not file.name.startswith(".") and file.is_file() and _is_suite(file)]
+    suites = [file for file in files if not file.name.startswith(".") and file.is_file() and is_suite(file)]
     if not suites:
         raise UsageError(f"{config_dir}: no TOML file here has a [suite] table; name a suite with --suite FILE")
     return suites
 
 
-def _is_suite(file: Path) -> bool:
+def is_suite(file: Path) -> bool:
     """A mistyped suite counts, so that it gets an error and its tests are not dropped in silence."""
     return any(key.lower() in ("suite", "test", "tests") for key in read_toml(file))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torchtitan_lite.suite.limits import DEFAULT_NGPU
 
@@ -97,6 +97,8 @@ class TestDefinition:
     """The name of the entry whose matrix made this test."""
     suite_file: Path | None = None
     suite_line: int | None = None
+    written: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """The entry's own keys, and the `model_flavor` that leads each run."""
 
     @property
     def origin(self) -> str:

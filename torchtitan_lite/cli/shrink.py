@@ -1,0 +1,56 @@
+"""`titan-test shrink`."""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torchtitan_lite.cli.run import add_run_options, on_stop_signals, run_options
+from torchtitan_lite.cli.selection import add_selection_arguments, criteria_from
+from torchtitan_lite.errors import UsageError
+
+if TYPE_CHECKING:
+    from torchtitan_lite.shrink.subject import Subject
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", metavar="TEST", help="a test that fails")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("outputs", "shrink"),
+        metavar="DIR",
+        help="the output folder, which ends up with the smallest failing run (default %(default)s)",
+    )
+    add_selection_arguments(parser)
+    add_run_options(parser)
+
+
+def execute(args: argparse.Namespace) -> int:
+    subject = _subject(args)
+
+    from torchtitan_lite.runner.session import Runner
+    from torchtitan_lite.shrink.trials import Trials
+
+    runner = Runner(run_options(args, args.out))
+    with on_stop_signals(runner.interrupt), runner:
+        is_confirmed = Trials(subject, runner, args.verbose).run()
+    return 130 if runner.interrupted else 0 if is_confirmed else 1
+
+
+def _subject(args: argparse.Namespace) -> Subject:
+    from torchtitan_lite.shrink.subject import Subject
+    from torchtitan_lite.suite.loading import load_tests
+    from torchtitan_lite.suite.selection import select
+
+    tests, criteria = load_tests(args.suite, args.config_dir), criteria_from(args)
+    test, *others = select(tests, replace(criteria, tests=[args.name], shard=None)).tests
+    if others:
+        raise UsageError(f"{args.name!r} names {len(others) + 1} tests; choose one, such as {test.name!r}")
+    if (criteria.tests or criteria.shard) and not select(tests, criteria, only=[test.name]).tests:
+        raise UsageError(f"--test or --shard leaves out {test.name!r}")
+    if test.skip:
+        raise UsageError(f"{test.name!r} is skipped: {test.skip}")
+    return Subject(test.name, tests, criteria)

@@ -1,0 +1,44 @@
+"""The pytest plugin. pytest imports it in every project, so all else is imported only once a suite is used."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from torchtitan_lite.results.run import TestResult
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("titan-test", "distributed training tests").addoption
+    add("--titan-out", type=Path, metavar="DIR", help="the folder for logs and reports (default: a temporary one)")
+    add("--titan-ngpu", type=int, metavar="N", help="the most ranks a test may have, as for `titan-test run`")
+    add("--titan-device", choices=["auto", "cpu", "cuda"], default="auto", help="as for `titan-test run`")
+    add("--titan-launcher", choices=["auto", "warm", "torchrun", "slurm"], default="auto", help="likewise")
+    parser.addini("titan_suites", "globs of the suite files to collect, matched against a path's end", type="args")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "titan: a test of a titan-test suite")
+
+
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
+    if file_path.suffix not in (".toml", ".py"):
+        return None
+    is_listed = any(map(file_path.match, parent.config.getini("titan_suites")))
+    if not is_listed and not (file_path.suffix == ".toml" and parent.session.isinitpath(file_path)):
+        return None
+    from torchtitan_lite.pytest_plugin.items import SuiteFile
+
+    return SuiteFile.from_parent(parent, path=file_path)
+
+
+@pytest.fixture(scope="session")
+def titan_run(pytestconfig: pytest.Config) -> Callable[..., TestResult]:
+    """`titan_run(definition, *references)` runs an OverrideDefinitions on real ranks and returns its TestResult."""
+    from torchtitan_lite.pytest_plugin.bridge import bridge_of
+
+    return bridge_of(pytestconfig).run_definition
