@@ -25,6 +25,10 @@ def load_batch(step: int, rank: int, ranks: int, fault: str | None) -> tuple[tor
     return share, share[:, :4].sin()
 
 
+def batch_loss(model: nn.Module, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return nn.functional.mse_loss(model(inputs), targets)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--compile", action="store_true")
@@ -36,11 +40,11 @@ def main() -> None:
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 4))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
-    forward = torch.compile(model, backend="aot_eager") if args.compile else model
+    forward = torch.compile(batch_loss, backend="aot_eager") if args.compile else batch_loss
 
     for step in range(1, STEPS + 1):
         inputs, targets = load_batch(step, rank, ranks, args.fault)
-        loss = nn.functional.mse_loss(forward(inputs), targets)
+        loss = forward(model, inputs, targets)
         loss.backward()
         for parameter in model.parameters():
             dist.all_reduce(parameter.grad)

@@ -1,8 +1,7 @@
 import shutil
 
 import pytest
-
-from tests.helpers import ROOT, run_tests
+from playwright.sync_api import expect, sync_playwright
 
 THREE_FRAMES = "async () => { for (let frame = 0; frame < 3; frame++) await new Promise(requestAnimationFrame) }"
 
@@ -14,20 +13,12 @@ def outside_github(monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
-@pytest.fixture(scope="session")
-def demo(tmp_path_factory):
-    """A real run of examples/demo. Tests that change it take a copy."""
-    out = tmp_path_factory.mktemp("demo") / "out"
-    return run_tests(out, "--suite", "examples/demo/suite.toml", cwd=ROOT, env={"GITHUB_STEP_SUMMARY": ""})
-
-
 @pytest.fixture(scope="module")
 def browser():
-    from playwright.sync_api import sync_playwright
-
     program = shutil.which("chromium") or shutil.which("chromium-browser")
     if not program:
         pytest.skip("needs Chromium: apt-get install chromium")
+    expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program)
 

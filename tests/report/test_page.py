@@ -1,5 +1,6 @@
 """The pages in Chromium, on made-up results that hold what a real run seldom does."""
 
+import math
 from urllib.parse import urlencode
 
 import pytest
@@ -8,10 +9,10 @@ from playwright.sync_api import expect
 from tests.report.sample import HOSTILE, TRACEBACK, every_kind, hostile, trained, write_output
 from torchtitan_lite.cli.main import main
 from torchtitan_lite.report.files import write_reports
+from torchtitan_lite.results.numerics import Divergence
 from torchtitan_lite.results.run import RunResult
 
 VIEWS = [f"view={name}" for name in ("tests", "coverage", "timeline", "artifacts")]
-expect.set_options(timeout=30_000)
 
 
 def write_page(result, out, log="step done\n"):
@@ -84,6 +85,15 @@ def test_a_long_log_opens_at_its_first_error(visit, tmp_path):
     page.get_by_role("link", name="Logs", exact=True).click()
     expect(page.locator(".first-error")).to_have_attribute("data-line", "501")
     expect(page.locator(".first-error")).to_be_in_viewport()
+
+
+def test_a_difference_with_no_size_is_not_shown_as_no_difference(visit, tmp_path):
+    test = trained("t", "failed", reason="it must be exact", divergence=Divergence(step=9, quantity="lr"))
+    test.comparisons[0].series[2].errors[8:] = [math.inf, math.nan]
+    page = visit(write_page(RunResult(tests=[test]), tmp_path), "test=t")
+    expect(page.locator(".charts.small figcaption").last).to_have_text("lr")
+    expect(page.locator("main")).not_to_contain_text("No difference")
+    expect(visit(tmp_path / "report.html").locator("thead")).not_to_contain_text("Max error")
 
 
 def test_markup_stays_text(visit, tmp_path):

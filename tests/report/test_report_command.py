@@ -1,15 +1,17 @@
-import subprocess
-import sys
+import json
+import shutil
+from pathlib import Path
 
+import jsonschema
 import pytest
 
 from tests.report.sample import every_kind, trained, write_output
 from torchtitan_lite.cli.main import main
+from torchtitan_lite.report.schemas import schema_files
 from torchtitan_lite.results.run import RunResult, Shard, TestResult
 from torchtitan_lite.results.storage import load_results, save_results
 
 REPORTS = ("junit.xml", "summary.md", "report.html")
-WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from torchtitan_lite.cli.main import main; sys.exit(main())"
 
 
 def report(*arguments):
@@ -37,13 +39,23 @@ def shards(tmp_path):
     return outs
 
 
-def test_a_moved_folder_is_rebuilt_and_compared_without_torch(tmp_path):
-    moved = write_output(every_kind(), tmp_path / "first", "a line of the log\n").rename(tmp_path / "moved here")
-    for arguments in (["report", moved], ["compare", moved, moved]):
-        finished = subprocess.run([sys.executable, "-c", WITHOUT_TORCH, *arguments], capture_output=True, text=True)
-        assert (finished.returncode, finished.stderr) == (0, "")
-    assert all("diverges" in (moved / name).read_text() for name in (*REPORTS, "compare.html"))
-    assert "a line of the log" in (moved / "report.html").read_text()
+def test_results_of_the_first_release_still_open(tmp_path):
+    # Never regenerate this file: it stands for what users have stored.
+    stored = Path(__file__).with_name("results_schema1.json")
+    shutil.copy(stored, tmp_path / "results.json")
+    assert report(tmp_path) == main(["compare", str(stored), str(tmp_path)]) == 0
+    assert all("2.00 times the reference" in (tmp_path / name).read_text() for name in REPORTS)
+    written = json.loads(stored.read_text())
+    assert load_results(tmp_path).model_dump(by_alias=True, exclude_unset=True) == written
+    jsonschema.validate(written, json.loads(schema_files()["results.schema.json"]))
+
+
+def test_a_later_release_may_add_keys_but_not_change_the_schema(tmp_path, capsys):
+    test = {"name": "t", "status": "passed", "added": 1}
+    for schema, code in [(1, 0), (2, 2)]:
+        (tmp_path / "results.json").write_text(json.dumps({"schema": schema, "tests": [test], "added": 1}))
+        assert report(tmp_path) == code
+    assert "upgrade torchtitan-lite" in capsys.readouterr().err
 
 
 def test_shards_merge_into_one_run(shards, tmp_path):

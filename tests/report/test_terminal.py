@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.report.sample import HOSTILE, every_kind, hostile
+from tests.report.sample import HOSTILE, every_kind, hostile, trained
 from torchtitan_lite.report.terminal import TerminalReporter
 from torchtitan_lite.results import events
+from torchtitan_lite.results.diagnosis import Diagnosis
+from torchtitan_lite.results.run import RunResult
 
 ROOT = Path(__file__).parents[2]
 REPLAY = [sys.executable, "-c", "from tests.report.test_terminal import *; replay(every_kind())"]
@@ -98,3 +100,12 @@ def test_the_run_goes_on_when_the_reader_leaves():
     finished = subprocess.run(REPLAY, stdout=writer, stderr=subprocess.PIPE, cwd=ROOT)
     os.close(writer)
     assert (finished.returncode, finished.stderr) == (0, b"")
+
+
+def test_a_long_traceback_is_cut_at_a_frame_and_told_once(capsys):
+    frames = "".join(f'  File "f{n}.py", line 1, in f\n    call()\n    ~~~~^^\n' for n in range(9))
+    crash = Diagnosis(kind="crash", summary="it raised", first_error=f"Traceback:\n{frames}Error: a\nin two lines\n")
+    replay(RunResult(tests=[trained(name, "failed", diagnosis=crash) for name in ("first", "second")]))
+    output = capsys.readouterr().out
+    assert 'error       File "f7.py"' in output and "^" not in output
+    assert output.count("in two lines") == 1 and "error     as in first" in output

@@ -94,7 +94,7 @@ def _status(old: TestResult, new: TestResult) -> Iterator[Change]:
     made = {check.name for check in old.checks if check.passed}
     for check in new.checks:
         if check.passed is None and check.name in made and new.status in GOOD:
-            yield Change(new.name, f"check {check.name}", "passed", "not made", "note", check.detail)
+            yield Change(new.name, f"check {check.name}", "passed", "not checked", "note", check.detail)
 
 
 def _numerics(old: TestResult, new: TestResult) -> Iterator[Change]:

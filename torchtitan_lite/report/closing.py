@@ -23,7 +23,7 @@ STATUS_STYLES: dict[Status, str] = {
 }
 GAP = 2
 SHORTEST_NAME = 24
-TRACEBACK_LINES = 8
+TRACEBACK_LINES = 7
 
 # A narrow window loses the last of these first.
 FIGURES: dict[str, Callable[[TestResult], str]] = {
@@ -47,9 +47,9 @@ def print_closing(screen: Screen, result: RunResult, out: Path) -> None:
         screen.line(Text("artifacts  ", "dim"), sizes)
     if (out / REPORT).is_file():
         screen.line(Text("report     ", "dim"), words.one_line(str(out / REPORT)))
-    failures = words.failures(result)
-    for test in failures:
-        _print_failure(screen, test, out)
+    first_with_error: dict[str, str] = {}
+    for test in words.failures(result):
+        _print_failure(screen, test, out, first_with_error)
     worst = words.worst_first(result.tests)[0].status if result.tests else "skipped"
     screen.line()
     screen.line(screen.text(words.one_line(words.headline(result)), f"bold {STATUS_STYLES[worst]}"))
@@ -79,7 +79,7 @@ def _table(screen: Screen, tests: Sequence[TestResult]) -> Table:
     return table
 
 
-def _print_failure(screen: Screen, test: TestResult, out: Path) -> None:
+def _print_failure(screen: Screen, test: TestResult, out: Path, first_with_error: dict[str, str]) -> None:
     def field(label: str, value: str) -> None:
         first, *rest = words.printable(value).strip("\n").split("\n")
         screen.line(Text(f"  {label:<10}", "dim"), first)
@@ -91,8 +91,9 @@ def _print_failure(screen: Screen, test: TestResult, out: Path) -> None:
     field("cause", words.cause(test))
     for failure in words.further_failures(test):
         field("also", failure)
-    if test.diagnosis and test.diagnosis.first_error:
-        field("error", "\n".join(test.diagnosis.first_error.strip().splitlines()[-TRACEBACK_LINES:]))
+    if error := "\n".join(words.error_ending(test, TRACEBACK_LINES)):
+        field("error", f"as in {first_with_error[error]}" if error in first_with_error else error)
+        first_with_error.setdefault(error, words.one_line(test.name))
     if test.folder:
         field("folder", str(out / test.folder))
     for command in words.torchrun_commands(test):

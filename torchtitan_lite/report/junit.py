@@ -7,7 +7,7 @@ from torchtitan_lite.report import words
 from torchtitan_lite.results.run import RunResult, TestResult
 
 SUITE = "titan-test"
-CHECK_WORDS = {True: "passed", False: "FAILED", None: "not made"}
+CHECK_WORDS = {True: "passed", False: "FAILED", None: "skipped"}
 
 
 def render_junit(result: RunResult) -> str:

@@ -44,8 +44,8 @@ def _failure(test: TestResult) -> str:
     blocks = [f"### {words.STATUS_WORDS[test.status].capitalize()}: {_text(test.name)}"]
     blocks.append(f"**Cause:** {_text(words.cause(test))}")
     blocks += [f"**Also:** {_text(failure)}" for failure in words.further_failures(test)]
-    if test.diagnosis and test.diagnosis.first_error:
-        blocks.append(_fenced("text", test.diagnosis.first_error.strip().splitlines()[-TRACEBACK_LINES:]))
+    if error := words.error_ending(test, TRACEBACK_LINES):
+        blocks.append(_fenced("text", error))
     if test.folder:
         blocks.append(f"**Folder:** {_text(test.folder)}")
     if commands := [*filter(None, [test.rerun]), *words.torchrun_commands(test)]:

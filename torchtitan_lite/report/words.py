@@ -1,5 +1,6 @@
 """The wording that all reports share."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -78,7 +79,18 @@ def further_failures(test: TestResult) -> list[str]:
     """The failed checks that the cause does not already tell."""
     told = cause(test)
     failed = [check for check in test.checks if check.passed is False]
-    return [f"{check.name}: {check.detail}" for check in failed if not check.detail or check.detail not in told]
+    untold = [check for check in failed if not check.detail or check.detail not in told]
+    return [f"{check.name}: {check.detail or 'failed'}" for check in untold]
+
+
+def error_ending(test: TestResult, most_lines: int) -> list[str]:
+    """The end of the first error's traceback, from the start of a frame and without the lines of carets."""
+    text = (test.diagnosis and test.diagnosis.first_error) or ""
+    lines = [line for line in text.splitlines() if line.strip(" ^~")]
+    if len(lines) <= most_lines:
+        return lines
+    lines = lines[-most_lines:]
+    return lines[next((index for index, line in enumerate(lines) if line.lstrip().startswith('File "')), 0) :]
 
 
 def torchrun_commands(test: TestResult) -> list[str]:
@@ -140,10 +152,11 @@ def final_loss(test: TestResult) -> str:
 
 
 def largest_error(test: TestResult) -> str:
-    """The largest relative error against any reference; empty when nothing was compared."""
-    errors = [
-        error for one in test.comparisons for series in one.series for error in series.errors if error is not None
-    ]
+    """The largest relative error against any reference; empty when nothing was compared, or it has no size."""
+    if test.divergence and test.divergence.error is None:
+        return ""
+    every = (error for one in test.comparisons for series in one.series for error in series.errors)
+    errors = [error for error in every if error is not None and math.isfinite(error)]
     return "" if not errors else f"{max(errors):.1e}" if max(errors) else "0"
 
 

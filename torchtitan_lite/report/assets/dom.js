@@ -31,7 +31,8 @@ const largest = (values) => values.reduce((most, value) => Math.max(most, value)
 const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const percent = (share) => `${(100 * share).toFixed(1)}%`;
 const figure = (value) => (value == null ? "–" : String(Number(value.toPrecision(7))));
-const small = (value) => (value == null ? "not finite" : value ? value.toExponential(1).replace(".0e", "e").replace("e+0", "") : "0");
+const isPlain = (value) => !value || (value >= 0.01 && value < 1000);
+const small = (value) => (value == null ? "not finite" : isPlain(value) ? String(Number(value.toPrecision(2))) : value.toExponential(1).replace(".0e", "e"));
 const toleranceText = (value) => (value ? small(value) : "bit for bit");
 const color = (index) => `var(${index < 8 ? `--c${index}` : "--rest"})`;
 
@@ -43,6 +44,7 @@ function duration(seconds) {
   const whole = Math.round(seconds), minutes = Math.floor(whole / 60);
   return minutes < 60 ? `${minutes} min ${whole % 60} s` : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
 }
+const wallTime = (seconds) => (seconds < 1 ? `${seconds.toFixed(1)} s` : duration(seconds));
 const micros = (us) => duration(us / 1e6);
 
 function size(bytes) {
@@ -84,7 +86,8 @@ function facts(entries) {
 }
 
 function command(text) {
-  const code = el("pre", text);
+  // A browser would break a line inside `--flag`.
+  const code = el("pre", text.split(/(\s+)/).map((word) => (word.trim() ? el("span", word) : word)));
   const button = el("button", { type: "button", "aria-live": "polite", click: copy }, "Copy");
   async function copy() {
     let copied = true;

@@ -32,7 +32,7 @@ function createOverview(run) {
 
   const filters = [`all ${run.tests.length}`, ...statuses.map((name) => `${name} ${byStatus.get(name).length}`)];
   const node = el("div",
-    el("h1", { tabindex: -1 }, run.tally.map(([name, text], index) => [index > 0 && ", ", el(`span.${name}.${index ? "" : "toned"}`, text)])),
+    el("h1", { tabindex: -1 }, run.tally.map(([name, text], index) => [index > 0 && ", ", el(`span.${name}.${!index || TONES[name] === "bad" ? "toned" : ""}`, text)])),
     meta(...run.facts),
     el("div.tally", statuses.map((name) => el(`span.${name}`, { title: name, style: { flex: byStatus.get(name).length } }))),
     notices(run.warnings),
@@ -71,7 +71,7 @@ function testTable(tests) {
     any("checks") && ["Checks", "number.optional", (test) => test.checks],
     any("error") && ["Max error", "number.optional", (test) => test.error && small(Number(test.error)), (test) => Number(test.error)],
     any("compile") && ["Compile", "number.optional", (test) => test.compile > 0 && duration(test.compile), (test) => test.compile],
-    ["Time", "number", (test) => test.seconds > 0 && duration(test.seconds), (test) => test.seconds],
+    ["Time", "number", (test) => test.seconds > 0 && wallTime(test.seconds), (test) => test.seconds],
   ], tests);
 }
 

@@ -6,15 +6,14 @@ function testView(entry, previous, next) {
     el("nav.row.spread", el("a", { href: "#" }, "← All tests"), meta(step(previous, "Previous", "prev"), step(next, "Next", "next"))),
     el("h1", { tabindex: -1 }, entry.name, " ", badge(entry.status)),
     entry.description && el("p", entry.description),
-    meta(plural(entry.ngpu, "rank"), entry.seconds > 0 && duration(entry.seconds), entry.source, [...new Set([...entry.features, ...entry.tags])].join(", ")),
     guarded(() => testPanels(entry, embedded(`test-${entry.index}`))));
 }
 
 function testPanels(entry, { test, logs, files, step_count: stepCount }) {
+  const checks = { Checks: () => checksPanel(test) }, training = { Training: () => trainingPanel(test, stepCount) };
   const parts = {
     Diagnosis: () => diagnosisPanel(test),
-    Checks: () => checksPanel(test),
-    Training: () => trainingPanel(test, stepCount),
+    ...(test.divergence ? { ...training, ...checks } : { ...checks, ...training }),
     Compile: () => compilePanel(test),
     "Cache waits": () => cacheWaitsPanel(test),
     Profile: () => profilePanel(test),
@@ -32,11 +31,28 @@ function testPanels(entry, { test, logs, files, step_count: stepCount }) {
     panel.focus({ preventScroll: true });
   };
   return [
+    guarded(() => particulars(entry, test)),
     guarded(() => verdictCard(entry, test)),
     notices(test.warnings),
     panels.length > 1 && el("nav.tabs.sticky", { "aria-label": "Parts of this test" },
       panels.map((panel) => el("a", { href: testAddress(entry), click: jump(panel) }, panel.ariaLabel))),
     panels,
+  ];
+}
+
+function particulars(entry, { jobs, peak_memory_mb: memory, collectives_per_step: collectives }) {
+  // A flag and its values read as one override.
+  const chips = (job) => job.overrides.join(" ").split(/ (?=--)/).map((text) => el("span.chip", text));
+  return [
+    meta(
+      plural(entry.ngpu, "rank"),
+      entry.seconds > 0 && wallTime(entry.seconds),
+      memory > 0 && `peak memory ${size(memory * 1e6)}`,
+      collectives > 0 && `${plural(collectives, "collective")} a step`,
+      entry.source,
+      [...new Set([...entry.features, ...entry.tags])].join(", ")),
+    jobs.map((job, index) => job.overrides.length > 0 &&
+      el("div.row.overrides", el("span.muted", jobs.length > 1 ? `Run ${index + 1}` : "Overrides"), chips(job))),
   ];
 }
 
@@ -50,8 +66,8 @@ function verdictCard(entry, { divergence, attempts, culprit_ranks: culprits, dia
       "First bad step": divergence?.step,
       Quantity: divergence?.quantity,
       Parameter: divergence?.parameter,
-      Error: divergence && small(divergence.error),
-      Tolerance: divergence && toleranceText(divergence.tolerance),
+      Error: divergence?.error != null && small(divergence.error),
+      Tolerance: divergence?.error != null && toleranceText(divergence.tolerance),
       Kind: diagnosis?.kind.replaceAll("_", " "),
       Culprit: blamed.length > 0 && rankList(blamed),
       Phase: diagnosis?.phase,
@@ -62,13 +78,16 @@ function verdictCard(entry, { divergence, attempts, culprit_ranks: culprits, dia
 
 function diagnosisPanel({ diagnosis }) {
   if (!diagnosis) return null;
-  const { first_error: firstError, stacks, collectives, culprit_ranks: culprits } = diagnosis;
-  if (!firstError && !stacks.length && !collectives.length) return null;
+  const { kind, first_error: firstError, collectives, culprit_ranks: culprits } = diagnosis;
   const blamed = (group) => group.ranks.some((rank) => culprits.includes(rank));
+  // The traceback of a crash is the culprit's stack.
+  const stacks = diagnosis.stacks.filter((group) => !(kind === "crash" && firstError?.startsWith("Traceback") && blamed(group)));
+  if (!firstError && !stacks.length && !collectives.length) return null;
+  const shortened = (frame) => frame.replace(/^.*\/((site|dist)-packages|lib\/python3\.\d+)\//, "");
   const isLibrary = (frame) => /(site|dist)-packages\/|\/lib\/python3|^<frozen|^torch\/|torchtitan_lite\/(probe|launch|compat)\//.test(frame);
   const group = (one) => el("div",
     el("p", el("b", rankList(one.ranks)), " ", blamed(one) && badge("bad", "culprit")),
-    el("pre", one.frames.map((frame) => el(isLibrary(frame) ? "span.muted" : "b", frame))));
+    el("pre", one.frames.map((frame) => el(isLibrary(frame) ? "span.muted" : "b", { title: frame }, shortened(frame)))));
   return [
     firstError && [el("h3", "First error"), el("pre", firstError.trimEnd())],
     collectives.length > 0 && [el("h3", "Each rank's last collective"), table([
@@ -86,35 +105,24 @@ function diagnosisPanel({ diagnosis }) {
   ];
 }
 
-function checksPanel(test) {
-  const outcome = (check) => (check.passed ? badge("passed") : check.passed === false ? badge("failed") : badge("neutral", "not made"));
-  const figures = facts({
-    "Peak memory": test.peak_memory_mb && `${test.peak_memory_mb.toFixed(0)} MB`,
-    "Collectives per step": test.collectives_per_step,
-  });
-  if (!test.checks.length) return figures;
-  return [
-    el("div.stacked", table([
-      ["Result", "tight", outcome],
-      ["Check", "tight", (check) => el("b", check.name)],
-      ["Detail", "prose", (check) => check.detail],
-    ], test.checks.toSorted((a, b) => (b.passed === false) - (a.passed === false)))),
-    figures,
-  ];
+function checksPanel({ checks }) {
+  const outcome = (check) => (check.passed ? badge("passed") : check.passed === false ? badge("failed") : badge("neutral", "not checked"));
+  return checks.length > 0 && el("div.stacked", table([
+    ["Result", "tight", outcome],
+    ["Check", "tight", (check) => el("b", check.name)],
+    ["Detail", "prose", (check) => check.detail.replace(/^not checked: /, "")],
+  ], checks.toSorted((a, b) => (b.passed === false) - (a.passed === false))));
 }
 
 function reproducePanel({ rerun, jobs }) {
   if (!rerun && !jobs.length) return null;
   const exits = (job) => job.exit_codes.some(Boolean) && `exit codes ${job.exit_codes.map((code) => code ?? "–").join(", ")}`;
-  // A flag and its values read as one override.
-  const overrides = (job) => job.overrides.join(" ").split(/ (?=--)/).filter(Boolean);
   return [
     rerun && [el("h3", "With its checks"), command(rerun)],
     jobs.map((job, index) => [
       el("h3", jobs.length > 1 ? `Run ${index + 1} of ${jobs.length} under plain torchrun` : "Under plain torchrun"),
-      el("div.row", el("span.muted", job.overrides.length ? "Overrides" : "No overrides"), overrides(job).map((text) => el("span.chip", text))),
       job.command && command(job.command),
-      meta(job.launcher && `ran under the ${job.launcher} launcher`, job.seconds > 0 && duration(job.seconds), exits(job)),
+      meta(job.launcher && `ran under the ${job.launcher} launcher`, job.seconds > 0 && wallTime(job.seconds), exits(job)),
     ]),
   ];
 }

@@ -29,14 +29,14 @@ function comparisonView(test, comparison, badStep) {
     overlayChart("Gradient norm", (step) => step.grad_norm, ...runs, badStep));
   if (!comparison) return curves;
   const measured = comparison.series.filter((series) => series.errors.some((error) => error != null));
-  const exact = measured.filter((series) => !series.errors.some(Boolean));
+  const exact = measured.filter((series) => series.errors.every((error) => error === 0));
   const steps = test.steps.map((step) => step.step);
   const beyond = (row) => row.error == null || row.error > row.tolerance;
   const worst = comparison.worst_parameters.filter((row) => row.error !== 0);
   return [
     curves,
     measured.length > 0 && el("h3", `Relative error against ${comparison.reference}`),
-    el("div.charts.small", measured.filter((series) => !exact.includes(series)).map((series) => errorChart(series, steps))),
+    el("div.charts.small", measured.filter((series) => !exact.includes(series)).map((series) => errorChart(series, steps, test.divergence?.quantity === series.quantity ? badStep : null))),
     exact.length > 0 && el("p.muted", `No difference at any step: ${exact.map((series) => series.quantity).join(", ")}.`),
     worst.length > 0 && [el("h3", "Worst parameters"), table([
       ["Parameter", "mono", (row) => row.parameter],
@@ -49,24 +49,25 @@ function comparisonView(test, comparison, badStep) {
 }
 
 /** Errors span many powers of ten and may be exactly 0, so the axis is logarithmic with 0 as its floor. */
-function errorChart({ quantity, tolerance, errors }, steps) {
-  const powers = [...errors, tolerance].filter((error) => error > 0).map(Math.log10);
+function errorChart({ quantity, tolerance, errors }, steps, knownBadStep) {
+  const powers = [...errors, tolerance || largest(errors) || 1].filter((error) => error > 0).map(Math.log10);
   const top = Math.floor(Math.max(...powers)) + 1, lowest = Math.floor(Math.min(...powers));
   const stride = Math.ceil((top - lowest) / 4), ticks = [];
   for (let power = top; power > lowest - stride; power -= stride) ticks.unshift(power);
   const hasZero = errors.includes(0) || !tolerance;
   if (hasZero) ticks.unshift(ticks[0] - stride);
   const place = (error) => (error == null ? null : error > 0 ? Math.log10(error) : ticks[0]);
-  const bad = errors.findIndex((error) => error > tolerance);
+  // An error that is not finite is stored as null.
+  const bad = errors.findIndex((error, index) => error > tolerance || steps[index] === knownBadStep);
   return lineChart({
     title: quantity,
-    note: `up to ${small(largest(errors))} of ${small(tolerance)} allowed`,
+    note: `${errors.some(Boolean) ? `up to ${small(largest(errors))}, ` : ""}tolerance ${small(tolerance)}`,
     steps,
     height: 150,
     badStep: steps[bad],
     lines: [
       { label: "error", values: steps.map((_, index) => place(errors[index])), paint: bad < 0 ? "good" : "bad", text: (index) => (errors[index] == null ? "–" : small(errors[index])) },
-      { label: "tolerance", values: steps.map(() => place(tolerance)), paint: "muted", dash: [3, 4], text: () => small(tolerance) },
+      { label: "tolerance", values: steps.map(() => place(tolerance)), paint: "muted", dash: [3, 4], text: () => "" },
     ],
     y: {
       scale: { range: () => [ticks[0] - stride / 8, top] },
