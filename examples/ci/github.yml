@@ -1,0 +1,46 @@
+# Copy to .github/workflows/. It expects suite.toml, and a requirements.txt that includes torchtitan-lite.
+name: Training tests
+on: [pull_request]
+permissions:
+  contents: read
+
+jobs:
+  plan:
+    runs-on: ubuntu-latest
+    outputs:
+      matrix: ${{ steps.plan.outputs.matrix }}
+    steps:
+      - uses: actions/checkout@v5
+      - { name: Install, run: pip install -r requirements.txt }
+      - id: plan
+        run: |
+          shards=$(titan-test list --suite suite.toml --github-matrix 3)
+          echo "matrix=$shards" >> "$GITHUB_OUTPUT"
+
+  shard:
+    needs: plan
+    runs-on: ubuntu-latest # For GPUs, pick a runner by size, such as: gpu-${{ matrix.ngpu }}
+    strategy:
+      fail-fast: false
+      matrix: ${{ fromJSON(needs.plan.outputs.matrix) }}
+    steps:
+      - uses: actions/checkout@v5
+      - { name: Install, run: pip install -r requirements.txt }
+      - run: titan-test run shards/${{ matrix.index }} --suite suite.toml --shard ${{ matrix.shard }} --ngpu ${{ matrix.ngpu }}
+      - if: always()
+        uses: actions/upload-artifact@v5
+        with: { name: "shard-${{ matrix.index }}", path: shards, overwrite: true }
+
+  merge:
+    needs: [plan, shard]
+    if: always() && needs.plan.result == 'success'
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v5
+      - { name: Install, run: pip install -r requirements.txt }
+      - uses: actions/download-artifact@v6
+        with: { pattern: "shard-*", path: shards, merge-multiple: true }
+      - run: titan-test report shards/* --into outputs
+      - if: always()
+        uses: actions/upload-artifact@v5
+        with: { name: report, path: outputs, overwrite: true }
