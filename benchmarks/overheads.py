@@ -1,0 +1,65 @@
+"""What the runner costs besides the jobs: `python -m benchmarks.overheads [probe] [commands] [memory]`."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from benchmarks.speed import spread
+
+COMMAND = [sys.executable, "-m", "torchtitan_lite"]
+TIMED_STEPS = Path(__file__).with_name("timed_steps.py")
+ROUNDS = 5
+
+
+def probe(folder: Path) -> None:
+    """The same script with and without the probe, in turns."""
+    suite, figure = folder / "suite.toml", folder / "step_seconds"
+    suite.write_text(f"[suite]\nscript = '{TIMED_STEPS}'\nargs = ['{figure}']\n[[test]]\nname = 'timed'\nngpu = 1\n")
+    plain, probed = [], []
+    for _ in range(ROUNDS):
+        subprocess.run([sys.executable, TIMED_STEPS, figure], check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+        plain.append(float(figure.read_text()))
+        subprocess.run([*COMMAND, "run", folder / "out", "--suite", suite], check=True, capture_output=True)
+        probed.append(float(figure.read_text()))
+    added = [100 * (after / before - 1) for before, after in zip(plain, probed, strict=True)]
+    print(f"The probe adds {spread(added, 1)} % to steps of {spread([1000 * s for s in plain], 0)} ms")
+
+
+def commands(folder: Path) -> None:
+    for words in (["list"], ["--help"], ["run", "--help"], ["run", "out", "--override", "--training.stepz 3"]):
+        seconds = []
+        for _ in range(ROUNDS):
+            start = time.perf_counter()
+            subprocess.run([*COMMAND, *words], cwd=folder, capture_output=True)
+            seconds.append(time.perf_counter() - start)
+        print(f"titan-test {' '.join(words)}: {spread(seconds, 2)} s")
+
+
+def memory(folder: Path) -> None:
+    """Apart from the timing, because reading each process's PSS takes CPU time."""
+    for state in ("empty", "warm"):
+        peak, words = 0, ["run", folder / "out", "--device", "cpu", "--compile-cache", folder / "cache"]
+        with psutil.Popen([*COMMAND, *words], stdout=subprocess.DEVNULL) as runner:
+            while runner.poll() is None:
+                peak = max(peak, sum(map(_pss, [runner, *runner.children(recursive=True)])))
+                time.sleep(0.5)
+        print(f"Peak PSS of the main job, {state} cache: {peak / 1e9:.2f} GB (exit code {runner.returncode})")
+
+
+def _pss(process: psutil.Process) -> int:
+    with contextlib.suppress(psutil.Error):
+        return int(process.memory_full_info().pss)
+    return 0
+
+
+if __name__ == "__main__":
+    measures = {"probe": probe, "commands": commands, "memory": memory}
+    for name in sys.argv[1:] or measures:
+        with tempfile.TemporaryDirectory() as scratch:
+            measures[name](Path(scratch))

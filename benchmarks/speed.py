@@ -1,0 +1,89 @@
+"""The checked main job against the same jobs under serial torchrun: `python -m benchmarks.speed [--rounds N]`."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from benchmarks.time_spent import time_spent
+from torchtitan_lite.cli.selection import add_selection_arguments, select_tests
+from torchtitan_lite.launch.command import torchrun_command
+from torchtitan_lite.runner.jobs import build_jobs
+from torchtitan_lite.runner.machine import Devices, describe_environment, usable_cores
+from torchtitan_lite.runner.options import RunOptions
+from torchtitan_lite.runner.plan import Work, plan_work
+from torchtitan_lite.suite.model import Selection
+
+STATES = ("empty", "warm")
+
+
+def run_baseline(selection: Selection, out: Path, cache: Path, compiling: bool) -> float:
+    """One after another, with no probe, no references and no checks."""
+    options = RunOptions(out)
+    works: list[Work] = [w for w in plan_work(selection, out) if w.is_selected and w.compiles == compiling]
+    commands = [torchrun_command(job) for work in works for job in build_jobs(work, options, Devices("cpu"))]
+    cache.mkdir(exist_ok=True)
+    # torch keeps its precompiled headers under TMPDIR, and they are part of the cache's state.
+    env = {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TMPDIR": str(cache)}
+    env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    start = time.perf_counter()
+    for command in commands:
+        subprocess.run(command, shell=True, env=os.environ | env, check=True, capture_output=True)
+    return time.perf_counter() - start
+
+
+def run_ours(flags: Sequence[str], out: Path, cache: Path) -> tuple[float, dict[str, float]]:
+    command = [sys.executable, "-m", "torchtitan_lite", "run", out, "--device", "cpu", "--compile-cache", cache, *flags]
+    start, idle_before, runner_cpu = time.perf_counter(), psutil.cpu_times().idle, 0.0
+    with psutil.Popen(command, stdout=subprocess.DEVNULL) as runner:
+        os.waitid(os.P_PID, runner.pid, os.WEXITED | os.WNOWAIT)
+        seconds, runner_cpu = time.perf_counter() - start, sum(runner.cpu_times()[:2])
+        if runner.wait():
+            raise SystemExit("the main job failed, so its time says nothing")
+    return seconds, time_spent(out, seconds, runner_cpu, psutil.cpu_times().idle - idle_before)
+
+
+def spread(values: Sequence[float], digits: int) -> str:
+    return f"{median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    rounds, flags = parser.parse_known_args()
+    add_selection_arguments(selector := argparse.ArgumentParser())
+    selection = select_tests(selector.parse_args(flags))
+    baseline, ours, parts = defaultdict(list), defaultdict(list), defaultdict(list)
+    for number in range(1, rounds.rounds + 1):
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            # A job that compiles nothing never touches the cache, so one timing serves both states.
+            eager = run_baseline(selection, folder / "eager", folder / "their-cache", compiling=False)
+            for state in STATES:
+                compiled = run_baseline(selection, folder / f"compiled-{state}", folder / "their-cache", compiling=True)
+                seconds, spent = run_ours(flags, folder / f"ours-{state}", folder / "our-cache")
+                baseline[state].append(eager + compiled)
+                ours[state].append(seconds)
+                parts[state].append(spent)
+                print(f"round {number}, {state}: {eager + compiled:.0f} s against {seconds:.0f} s", file=sys.stderr)
+    environment = describe_environment(Devices("cpu"), Path.cwd())
+    print(f"torch {environment.torch}, {usable_cores()} cores; median (least to most) of {rounds.rounds} rounds\n")
+    print("| Compile cache | Serial torchrun, s | Ours, s | Times faster |\n|---|---|---|---|")
+    for state in STATES:
+        ratios = [theirs / seconds for theirs, seconds in zip(baseline[state], ours[state], strict=True)]
+        print(f"| {state} | {spread(baseline[state], 0)} | {spread(ours[state], 0)} | {spread(ratios, 2)} |")
+    print("\n| Where our time goes, s | Empty cache | Warm cache |\n|---|---|---|")
+    for part in parts["warm"][0]:
+        print(f"| {part} | {' | '.join(f'{median(spent[part] for spent in parts[s]):.1f}' for s in STATES)} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""Every fault of the catalogue, on real ranks of the built-in trainer."""
+
+import pytest
+
+from benchmarks.faults.catalogue import FAULTS, failed_checks, first_step, suite_text
+from tests.helpers import run_suite
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return run_suite(tmp_path_factory.mktemp("faults"), suite_text(FAULTS))
+
+
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
+def test_it_fails_the_right_check_at_the_right_step(run, fault):
+    result = run[fault.name]
+    assert {code for job in result.jobs for code in job.exit_codes} == {0}, result.reason
+    assert result.status == "failed"
+    assert fault.check in failed_checks(result), result.reason
+    assert first_step(result) == fault.step, result.reason
+
+
+@pytest.mark.parametrize(
+    "name, words",
+    [
+        ("gradients_summed", "every gradient is 2.00 times the reference, which is the data-parallel degree"),
+        ("gradients_summed_bfloat16", "every gradient is 2.00 times the reference"),
+        ("microbatches_not_averaged", "which is the number of microbatches"),
+        ("norm_gradients_not_reduced", "only the norm weights differ"),
+        ("clipped_per_stage", "the gradients agree before clipping"),
+        ("same_data_on_every_rank", "points at the data or the forward pass"),
+        ("optimizer_not_restored", "points at the optimizer's state or settings; this is the first step of run 2"),
+        ("position_counted_from_the_resume", "this is the first step of run 3"),
+        ("one_gradient_off_float32", "only layers.3.attention.wv.weight differs"),
+        ("export_in_another_dtype", "is bfloat16, but float32 was asked for"),
+    ],
+)
+def test_a_failure_explains_itself(run, name, words):
+    assert words in run[name].reason
+
+
+def test_a_divergence_has_its_figures(run):
+    divergence = run["one_gradient_off_float32"].divergence
+    assert (divergence.quantity, divergence.parameter) == ("gradient", "layers.3.attention.wv.weight")
+    assert divergence.tolerance < divergence.error < 3e-3
+
+
+def test_the_run_exits_1_and_keeps_a_failed_tests_checkpoints(run):
+    assert run.process.returncode == 1
+    assert (run.out / "optimizer_not_restored" / "checkpoint" / "step-4" / ".metadata").exists()
+
+
+def test_tests_share_their_reference(run):
+    folders = {run[name].comparisons[0].folder for name in ("gradients_summed", "clipped_per_stage", "ends_early")}
+    assert len(folders) == 1
+    assert not any(test.name.startswith("one-rank") for test in run.result.tests)
