@@ -1,0 +1,24 @@
+"""Suites of the tiny trainer."""
+
+import json
+from pathlib import Path
+
+PROGRAMS = Path(__file__).parent / "programs"
+
+
+def suite(*tests):
+    return f"[suite]\nscript = {json.dumps(str(PROGRAMS / 'train.py'))}\nngpu = 1\n" + "".join(tests)
+
+
+def entry(name, words="", *lines, runs=1):
+    return "\n".join(["[[test]]", f'name = "{name}"', f"runs = {[[words]] * runs}", "reference = false", *lines, ""])
+
+
+def dumps(run, name):
+    return sorted((run.out / name / "compile_trace").rglob("dedicated_log_torch_trace_rank_*.log"))
+
+
+def cache_counts(test):
+    """Hits and misses, over all ranks."""
+    frames = [frame for rank in test.compile.ranks for frame in rank.frames]
+    return sum(frame.cache_hits for frame in frames), sum(frame.cache_misses for frame in frames)

@@ -1,0 +1,95 @@
+"""Whatever ends a run, no finished test is lost."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+
+import psutil
+import pytest
+
+from tests.helpers import COMMAND, run_tests, titan_test
+from tests.runner.tiny_suite import HEAD, entry, statuses
+from torchtitan_lite.errors import UsageError
+from torchtitan_lite.results.storage import load_results
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def is_gone(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+@pytest.fixture
+def halfway(tmp_path):
+    """A runner with one test passed and one in the middle of its job, and that job's process id."""
+
+    def has_a_verdict():
+        with contextlib.suppress(UsageError):
+            return statuses(load_results(tmp_path / "out"))["quick"] == "passed"
+
+    pid_file = tmp_path / "pid"
+    (tmp_path / "suite.toml").write_text(HEAD + entry("quick") + entry("slow", f"wait-unless go {pid_file}"))
+    words = ["run", "out", "--suite", "suite.toml", "--device", "cpu"]
+    with subprocess.Popen([*COMMAND, *words], cwd=tmp_path, stdout=subprocess.DEVNULL) as runner:
+        try:
+            wait_for(lambda: has_a_verdict() and pid_file.exists() and pid_file.read_text())
+            yield runner, int(pid_file.read_text())
+        finally:
+            runner.kill()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stops_the_ranks_and_writes_all_reports(halfway, tmp_path, number):
+    runner, rank = halfway
+    runner.send_signal(number)
+    assert runner.wait(120) == 130
+    assert is_gone(rank)
+    assert statuses(load_results(tmp_path / "out")) == {"quick": "passed", "slow": "interrupted"}
+    assert all("slow" in (tmp_path / "out" / name).read_text() for name in ("junit.xml", "summary.md", "report.html"))
+
+
+def test_after_kill_9_last_failed_picks_up_what_never_ran(halfway, tmp_path):
+    runner, rank = halfway
+    second = titan_test("run", "out", "--suite", "suite.toml", "--device", "cpu", cwd=tmp_path)
+    assert second.returncode == 2 and "in use by another runner" in second.stderr
+
+    runner.kill()
+    wait_for(lambda: is_gone(rank))
+    assert statuses(load_results(tmp_path / "out")) == {"quick": "passed", "slow": "interrupted"}
+
+    (tmp_path / "go").touch()
+    again = run_tests(tmp_path / "out", "--suite", "suite.toml", "--last-failed", cwd=tmp_path)
+    assert statuses(again.result) == {"slow": "passed"}
+    last = titan_test("run", "out", "--suite", "suite.toml", "--last-failed", cwd=tmp_path)
+    assert last.returncode == 0 and "Nothing to run" in last.stdout
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="mounting a small disk needs root")
+def test_a_full_disk_loses_no_finished_test(tmp_path):
+    (tmp_path / "disk").mkdir()
+    (tmp_path / "fill.py").write_text(
+        "import contextlib, pathlib, time\n"
+        "while '\"passed\"' not in pathlib.Path('disk/out/results.json').read_text():\n"
+        "    time.sleep(0.05)\n"
+        "with contextlib.suppress(OSError):\n"
+        "    pathlib.Path('disk/ballast').write_bytes(bytes(4_000_000))\n"
+    )
+    (tmp_path / "a.toml").write_text(HEAD + entry("quick"))
+    (tmp_path / "b.toml").write_text('[suite]\nscript = "fill.py"\nngpu = 1\n' + entry("fills"))
+    script = 'mount -t tmpfs -o size=2m none disk && "$@"; status=$?; cp disk/out/results.json .; exit $status'
+    words = ["run", "disk/out", "--suite", "a.toml", "--suite", "b.toml", "--device", "cpu"]
+    process = subprocess.run(
+        ["unshare", "--mount", "sh", "-c", script, "sh", *COMMAND, *words], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert process.returncode == 1 and "Traceback" not in process.stderr, process.stderr
+    assert "No space left on device" in process.stdout
+    assert statuses(load_results(tmp_path))["quick"] == "passed"
