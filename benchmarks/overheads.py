@@ -1,4 +1,4 @@
-"""What the runner costs besides the jobs: `python -m benchmarks.overheads [probe] [commands] [memory]`."""
+"""What the runner costs besides the jobs: `python -m benchmarks.overheads [start] [probe] [commands] [memory]`."""
 
 import contextlib
 import os
@@ -15,6 +15,32 @@ from benchmarks.speed import spread
 COMMAND = [sys.executable, "-m", "torchtitan_lite"]
 TIMED_STEPS = Path(__file__).with_name("timed_steps.py")
 ROUNDS = 5
+EMPTY_JOBS = 20
+EMPTY_JOB = "import torch.distributed as dist\ndist.init_process_group('gloo')\ndist.destroy_process_group()\n"
+
+
+def start(folder: Path) -> None:
+    """Ranks that only join their group. Ours is the time that each further test adds to a run, with its verdict."""
+    (folder / "empty.py").write_text(EMPTY_JOB)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node", "4", "empty.py"]
+
+    def ours(tests: int) -> float:
+        entries = "".join(f"[[test]]\nname = 'empty{number}'\n" for number in range(tests))
+        (folder / "suite.toml").write_text("[suite]\nscript = 'empty.py'\nexpect = { steps = 0 }\n" + entries)
+        return _timed([*COMMAND, "run", "out", "--suite", "suite.toml", "--jobs", "1", "--device", "cpu"], folder)
+
+    cold, warm = [], []
+    for _ in range(ROUNDS):
+        cold.append(_timed(torchrun, folder))
+        warm.append((ours(1 + EMPTY_JOBS) - ours(1)) / EMPTY_JOBS)
+    ratios = [theirs / seconds for theirs, seconds in zip(cold, warm, strict=True)]
+    print(f"An empty job: torchrun {spread(cold, 1)} s, warm {spread(warm, 3)} s, {spread(ratios, 0)} times faster")
+
+
+def _timed(command: list[str], folder: Path) -> float:
+    began = time.perf_counter()
+    subprocess.run(command, cwd=folder, check=True, capture_output=True)
+    return time.perf_counter() - began
 
 
 def probe(folder: Path) -> None:
@@ -35,9 +61,9 @@ def commands(folder: Path) -> None:
     for words in (["list"], ["--help"], ["run", "--help"], ["run", "out", "--override", "--training.stepz 3"]):
         seconds = []
         for _ in range(ROUNDS):
-            start = time.perf_counter()
+            began = time.perf_counter()
             subprocess.run([*COMMAND, *words], cwd=folder, capture_output=True)
-            seconds.append(time.perf_counter() - start)
+            seconds.append(time.perf_counter() - began)
         print(f"titan-test {' '.join(words)}: {spread(seconds, 2)} s")
 
 
@@ -59,7 +85,7 @@ def _pss(process: psutil.Process) -> int:
 
 
 if __name__ == "__main__":
-    measures = {"probe": probe, "commands": commands, "memory": memory}
+    measures = {"start": start, "probe": probe, "commands": commands, "memory": memory}
     for name in sys.argv[1:] or measures:
         with tempfile.TemporaryDirectory() as scratch:
             measures[name](Path(scratch))

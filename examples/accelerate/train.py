@@ -28,7 +28,9 @@ def main() -> None:
 
     torch.manual_seed(0)
     model = LlamaForCausalLM(CONFIG)
-    counting = (torch.randint(CONFIG.vocab_size, (STEPS * SEQUENCES_PER_STEP, 1)) + torch.arange(16)) % CONFIG.vocab_size
+    counting = (
+        torch.randint(CONFIG.vocab_size, (STEPS * SEQUENCES_PER_STEP, 1)) + torch.arange(16)
+    ) % CONFIG.vocab_size
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     schedule = get_linear_schedule_with_warmup(optimizer, num_warmup_steps=2, num_training_steps=STEPS)
     model, optimizer, loader, schedule = accelerator.prepare(

@@ -89,6 +89,8 @@ def test_a_rank_that_ended_while_it_waited_counts_as_an_error():
 def test_the_password_reaches_no_output_and_no_cache_entry(run):
     assert PASSWORD not in run.process.stdout + run.process.stderr
     files = [path for folder in (run.out, run.out.parent / "cache") for path in folder.rglob("*") if path.is_file()]
-    contents = {path: gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes() for path in files}
+    contents = {
+        path: gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes() for path in files
+    }
     assert [path for path, content in contents.items() if PASSWORD.encode() in content] == []
     assert any(b"redis://:***@" in content for content in contents.values())

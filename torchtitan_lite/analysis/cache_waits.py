@@ -21,7 +21,9 @@ def summarize_cache_waits(records: Sequence[JobRecords]) -> tuple[list[CacheWait
                 warnings.append(f"rank {rank} ended while it waited for the remote cache; that wait has no time")
             for call in calls:
                 cache, operation = call["cache"], call["operation"]
-                wait = waits.setdefault((rank, cache, operation), CacheWait(rank=rank, cache=cache, operation=operation))
+                wait = waits.setdefault(
+                    (rank, cache, operation), CacheWait(rank=rank, cache=cache, operation=operation)
+                )
                 wait.count += 1
                 wait.seconds += call["seconds"]
                 wait.longest_seconds = max(wait.longest_seconds, call["seconds"])

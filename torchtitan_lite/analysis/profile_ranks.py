@@ -119,7 +119,10 @@ def _timeline(activity: Activity, split: _Split, origin: int) -> list[Span]:
     middles = (np.arange(_SLICES) + 0.5) * width
     states: list[tuple[str, int | None]] = [("compute", None)] * _SLICES
     layers = [
-        *((one.start, one.end, ("forward" if one.is_forward else "backward", one.stage)) for one in activity.stage_work),
+        *(
+            (one.start, one.end, ("forward" if one.is_forward else "backward", one.stage))
+            for one in activity.stage_work
+        ),
         *((start, end, ("waiting", None)) for start, end in split.waiting),
         *((start, end, ("communication", None)) for start, end in split.communication),
     ]

@@ -1,6 +1,7 @@
 """One compile cache for all ranks and runs."""
 
 import fcntl
+import math
 import os
 import re
 import shutil
@@ -16,8 +17,6 @@ from typing import IO
 from torchtitan_lite.compat.inductor_cache import HEADERS_VARIABLE
 from torchtitan_lite.errors import UsageError
 
-DEFAULT_LIMIT_MB = 2000
-
 _VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 _MARK = ".titan-test-cache"
 # Inductor puts paths into the compiler's command line without quotes.
@@ -30,7 +29,7 @@ class CompileCache:
     A folder is ours when it was empty as we first came to it, and the user's `TORCHINDUCTOR_CACHE_DIR` never is.
     """
 
-    def __init__(self, folder: Path | None = None, enabled: bool = True, limit_mb: float = DEFAULT_LIMIT_MB) -> None:
+    def __init__(self, folder: Path | None = None, enabled: bool = True, limit_mb: float = math.inf) -> None:
         users = _users_folder() if folder is None else None
         self.folder = (folder or users or _default_folder()).absolute()
         self.warnings: list[str] = []

@@ -17,8 +17,6 @@ RECORDS_VERSION = 1
 class ProbeSettings:
     profile: bool = False
     deterministic: bool = False
-    measure_memory: bool = False
-    """A budget needs the peak, so measure it even where that slows the job."""
     record_state: bool = False
     """Also record checksums of the optimizer and random state, which an exact resume is held to."""
     hooks: tuple[str, ...] = ()

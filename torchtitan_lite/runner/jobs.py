@@ -48,7 +48,6 @@ def build_jobs(work: Work, options: RunOptions, devices: Devices, gpus: Sequence
     probe = ProbeSettings(
         profile=test.profile,
         deterministic=test.deterministic,
-        measure_memory=test.expect.max_peak_memory_mb is not None,
         record_state=work.records_state,
         hooks=test.hooks,
     )

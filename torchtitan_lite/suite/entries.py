@@ -90,7 +90,7 @@ class ExpectTable(Table):
     max_cache_wait_seconds: Amount | None = None
     """Time that any one rank waits for the remote compile cache."""
     max_peak_memory_mb: Amount | None = None
-    """Peak tensor memory on any one rank."""
+    """Peak memory on any one rank: the allocator's on a GPU, resident pages on the CPU."""
     max_collectives_per_step: Count | None = None
     """Collectives in one step on any one rank."""
     max_artifact_mb: Amount | None = None

@@ -1,0 +1,57 @@
+"""Each of these fails when torch moves a private API of its distributed packages."""
+
+import inspect
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.pipelining import schedules
+
+from torchtitan_lite.compat import c10d, ring_attention, training
+
+
+@pytest.fixture
+def group(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield dist.group.WORLD
+    dist.destroy_process_group()
+
+
+def test_a_collective_is_counted_and_recorded(group):
+    before = c10d.counters(group)["gloo"]
+    dist.all_reduce(torch.ones(2, 3))
+    assert (list(c10d.groups()), c10d.groups_made()) == ([(group, [0])], 1)
+    assert c10d.counters(group) == {"gloo": before + 1}
+    last = c10d.recorded_collectives()[-1]
+    assert (last["operation"], last["elements"], last["dtype"]) == ("all_reduce", 6, "float")
+
+
+def test_a_fake_world_takes_fake_tensors():
+    training.join_fake_process_group(3, 64)
+    try:
+        with training.fake_tensor_mode():
+            dist.all_reduce(huge := torch.ones(2**40))
+        assert (dist.get_rank(), dist.get_world_size(), huge.numel()) == (3, 64, 2**40)
+    finally:
+        dist.destroy_process_group()
+
+
+def test_ring_attention_takes_its_arguments_in_our_order():
+    ring = ring_attention._ring()
+    forward, backward = (
+        list(inspect.signature(function).parameters)
+        for function in (ring._templated_ring_attention, ring._templated_ring_attention_backward)
+    )
+    assert forward[:7] == ["group", "seq_dim", "op", "query", "key", "value", "is_causal"]
+    assert backward[3:11] == ["grad_out", "grad_out_name", "query", "key", "value", "out", "logsumexp", "is_causal"]
+
+
+def test_a_schedule_can_be_given_as_actions():
+    assert schedules._Action.from_str("2I1").microbatch_index == 1
+    assert callable(schedules._PipelineScheduleRuntime._prepare_schedule_with_comms)
+
+
+def test_the_allocators_history_can_be_recorded():
+    assert "max_entries" in str(inspect.signature(torch.cuda.memory._record_memory_history))
+    assert callable(torch.cuda.memory._dump_snapshot)

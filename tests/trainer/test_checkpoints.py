@@ -1,0 +1,69 @@
+"""A save that is cut short never replaces a good checkpoint."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import DEBUG_MODEL, run_suite
+from torchtitan_lite.errors import UsageError
+from torchtitan_lite.trainer.checkpoint_folder import MANIFEST, CheckpointFolder
+
+SUITE = f"""
+[suite]
+config = '{DEBUG_MODEL}'
+ngpu = 2
+reference = false
+args = ["--training.steps 4 --checkpoint.enable_checkpoint --checkpoint.interval 2 --checkpoint.keep_latest_k 1"]
+
+[[test]]
+name = "whole"
+
+[[test]]
+name = "killed"
+hooks = ["hooks.py:die_in_the_second_save"]
+"""
+HOOKS = """
+import os, signal
+from torch.distributed.checkpoint import FileSystemWriter
+
+def die_in_the_second_save(info):
+    if info.step == 3:
+        FileSystemWriter.finish = lambda *args, **kwargs: os.kill(os.getpid(), signal.SIGKILL)
+"""
+VERSION_1 = """{"step": 2, "weights_only": false, "dtype": "float32", "device": "cpu", "data_position": 16,
+"layout": {"pp": 1, "dp_replicate": 1, "dp_shard": 2, "cp": 1, "tp": 1}, "schedule_position": 2, "version": 1}"""
+
+
+def test_a_job_killed_while_it_saves_goes_on_under_its_plain_torchrun_command(tmp_path):
+    (tmp_path / "hooks.py").write_text(HOOKS)
+    run = run_suite(tmp_path, SUITE)
+    folder = run.out / "killed" / "checkpoint"
+    assert run["killed"].status == "failed"
+    assert sorted(os.listdir(folder)) == ["step-2", "step-4.partial"]
+
+    env = {**os.environ, "PATH": os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]}
+    again = subprocess.run(run["killed"].jobs[0].command, shell=True, env=env, capture_output=True, text=True)
+    assert again.returncode == 0, again.stderr
+    assert "Resuming from" in again.stdout and "step 2  loss" not in again.stdout
+    assert f"step 4  loss {run['whole'].steps[-1].loss:.6f}" in again.stdout
+    assert os.listdir(folder) == ["step-4"]
+
+
+def test_a_checkpoint_that_was_being_replaced_comes_back(tmp_path):
+    for name in ("step-2.replaced", "step-2.partial"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "origin").write_text(name)
+    CheckpointFolder(tmp_path).recover()
+    assert os.listdir(tmp_path) == ["step-2"]
+    assert (tmp_path / "step-2" / "origin").read_text() == "step-2.replaced"
+
+
+def test_a_manifest_of_version_1_opens_and_a_later_one_is_refused(tmp_path):
+    (tmp_path / "step-2").mkdir()
+    (file := tmp_path / "step-2" / MANIFEST).write_text(VERSION_1)
+    assert CheckpointFolder(tmp_path).manifest(2).data_position == 16
+    file.write_text(VERSION_1.replace('"version": 1', '"version": 99'))
+    with pytest.raises(UsageError, match="version 99"):
+        CheckpointFolder(tmp_path).manifest(2)
