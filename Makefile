@@ -3,6 +3,7 @@ VENV ?= .venv
 EXTRAS ?= dev
 OUT ?= outputs
 NGPU ?= 4
+WORKERS ?= 2
 # A version such as 2.11.0. Left empty, it is the newest, or without a GPU the newest CPU build that pip offers.
 TORCH ?=
 
@@ -14,7 +15,7 @@ run: install
 	$(VENV)/bin/python test_runner.py $(OUT) --ngpu $(NGPU) $(ARGS)
 
 test: install
-	$(VENV)/bin/python -m pytest $(ARGS)
+	$(VENV)/bin/python -m pytest -n $(WORKERS) --dist loadfile $(ARGS)
 
 lint: install
 	$(VENV)/bin/ruff check .

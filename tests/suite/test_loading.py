@@ -216,7 +216,7 @@ def test_a_suite_loads_the_same_however_it_was_saved(write, save):
 def test_the_config_folder_is_the_local_one_else_the_packaged_one(write, tmp_path):
     assert {test.cwd for test in load_tests()} == {packaged_config_dir()}
     write("[training]\nsteps = 3", "train_configs/job.toml")
-    with pytest.raises(UsageError, match="no TOML file here has a .suite. table"):
+    with pytest.raises(UsageError, match=r"no TOML file here has a \[suite\] table"):
         load_tests()
     write('[suite]\nconfig = "job.toml"\n[[test]]\nname = "b"', "train_configs/b.toml")
     write('[suite]\nconfig = "debug_model.toml"\n[[test]]\nname = "a"', "train_configs/a.toml")

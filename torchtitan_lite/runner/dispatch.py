@@ -21,6 +21,7 @@ from torchtitan_lite.runner.judge import Judge, Judged
 from torchtitan_lite.runner.ledger import Ledger
 from torchtitan_lite.runner.machine import Devices, default_jobs
 from torchtitan_lite.runner.options import RunOptions
+from torchtitan_lite.runner.order import priorities
 from torchtitan_lite.runner.plan import Work
 
 
@@ -48,13 +49,15 @@ class Dispatcher:
         self._judges = ThreadPoolExecutor(1, "titan-judge")
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._outstanding = 0
+        self._priorities: dict[Work, float] = {}
         self._awaiting: dict[Work, Execution] = {}
         self._verdicts: dict[Work, Judged] = {}
         self._attempts: dict[Work, list[Attempt]] = defaultdict(list)
 
     def run(self, works: Sequence[Work]) -> None:
+        self._priorities = priorities(works)
         for work in works:
-            self._scheduler.add(work, work.test.ngpu, work.priority)
+            self._scheduler.add(work, work.test.ngpu, self._priorities[work])
         with self._runners, self._judges:
             try:
                 while self._start_work():
@@ -154,7 +157,7 @@ class Dispatcher:
         kept = output_folder.set_aside(work.folder, len(attempts) + 1).relative_to(work.folder)
         folder = f"{work.relative_folder}/{kept.as_posix()}"
         attempts.append(Attempt(status=result.status, reason=result.reason, seconds=result.seconds, folder=folder))
-        self._scheduler.add(work, work.test.ngpu, work.priority)
+        self._scheduler.add(work, work.test.ngpu, self._priorities[work])
 
 
 def _settle_status(work: Work, judged: Judged) -> None:

@@ -60,8 +60,8 @@ def default_jobs(options: RunOptions, devices: Devices) -> int:
         return len(devices.pool)
     if options.launcher == "slurm":
         return 8
-    # Ranks wait for each other, so one more job than fills the cores keeps them busy.
-    return max(2, usable_cores() // options.ngpu + 1)
+    # Ranks wait for each other, so it takes more jobs than fill the cores to keep them busy.
+    return max(1, usable_cores() // options.ngpu) + 2
 
 
 def describe_environment(devices: Devices, project: Path) -> Environment:

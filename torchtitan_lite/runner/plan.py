@@ -5,7 +5,6 @@ from pathlib import Path
 
 from torchtitan_lite.folders import REFERENCES
 from torchtitan_lite.runner.references import one_rank_reference, unbroken_run, why_not_derived
-from torchtitan_lite.suite.cost import estimated_cost
 from torchtitan_lite.suite.model import Selection, TestDefinition
 from torchtitan_lite.suite.trainer_runs import TrainerRun, trainer_runs
 
@@ -39,11 +38,6 @@ class Work:
     @property
     def compiles(self) -> bool:
         return any(run.config.training.compile for run in self.runs)
-
-    @property
-    def priority(self) -> float:
-        """Longest first, but a one-rank reference before anything, so that verdicts come as the tests end."""
-        return float("inf") if self.is_derived and self.test.ngpu == 1 else estimated_cost(self.test)
 
 
 def plan_work(selection: Selection, out: Path) -> list[Work]:
