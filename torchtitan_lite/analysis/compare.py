@@ -14,14 +14,14 @@ GOOD = ("passed", "flaky")
 
 Figure = Callable[[TestResult], float | None]
 COUNTS: dict[str, Figure] = {
-    "recompiles": lambda test: test.compile and test.compile.recompiles,
-    "graph breaks": lambda test: test.compile and test.compile.graph_breaks,
+    "recompiles": lambda test: test.compile.recompiles if test.compile else None,
+    "graph breaks": lambda test: test.compile.graph_breaks if test.compile else None,
     "collectives per step": lambda test: test.collectives_per_step,
 }
 # Each with its unit, and the share and the amount by which it must move to be worth a line.
 NOISY: dict[str, tuple[Figure, str, float, float]] = {
     "time": (lambda test: test.seconds, "s", 0.2, 1.0),
-    "compile time": (lambda test: test.compile and test.compile.seconds, "s", 0.2, 1.0),
+    "compile time": (lambda test: test.compile.seconds if test.compile else None, "s", 0.2, 1.0),
     "peak memory": (lambda test: test.peak_memory_mb, "MB", 0.05, 0.5),
 }
 
@@ -52,7 +52,7 @@ class RunComparison:
 def compare_runs(old: RunResult, new: RunResult) -> RunComparison:
     earlier, later = ({test.name: test for test in run.tests} for run in (old, new))
     pairs = [(earlier[name], test) for name, test in later.items() if name in earlier]
-    changes = []
+    changes: list[Change] = []
     for before, after in pairs:
         changes += _status(before, after)
         # A run that broke off, or one on another kind of device, is no yardstick.

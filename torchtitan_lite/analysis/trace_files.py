@@ -44,7 +44,8 @@ def find_tlparse() -> str | None:
 def _write_html(folder: Path) -> None:
     if tlparse := find_tlparse():
         folder = folder.absolute()
-        command = [tlparse, folder, "--all-ranks-html", "--no-browser", "--overwrite", "-o", folder / TLPARSE_FOLDER]
+        pages = str(folder / TLPARSE_FOLDER)
+        command = [tlparse, str(folder), "--all-ranks-html", "--no-browser", "--overwrite", "-o", pages]
         with suppress(OSError, subprocess.TimeoutExpired):
             subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TLPARSE_SECONDS)
 

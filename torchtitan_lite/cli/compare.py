@@ -34,5 +34,5 @@ def execute(args: argparse.Namespace) -> int:
     if warnings := write_each(folder, {PAGE: lambda: render_comparison(comparison, runs)}):
         print(f"warning: {warnings[0]}", file=sys.stderr)
     else:
-        screen.line(f"page: {folder / PAGE}")
+        screen.say(f"page: {folder / PAGE}")
     return 1 if comparison.having("regression") else 0

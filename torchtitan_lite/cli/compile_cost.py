@@ -36,26 +36,26 @@ def execute(args: argparse.Namespace) -> int:
     screen = Screen()
     failed = []
     with measure(args.benchmarks, names, args.count, args.timeout) as (key, measurements):
-        screen.line(f"counting {key}")
+        screen.say(f"counting {key}")
         known = expected.counts.setdefault(key, {})
         for one in measurements:
             counts = known.get(one.name, {})
             problems = [one.error] if one.error else too_steep(one.points)
             if not args.update:
                 problems += over_expected(one.points, counts, expected.margin)
-            screen.line(screen.text(f"{one.name}: {'FAILED' if problems else 'ok'}", "bold"))
+            screen.say(screen.text(f"{one.name}: {'FAILED' if problems else 'ok'}", "bold"))
             for point in one.points:
-                screen.line(f"  {_describe(point, counts, expected.margin)}")
+                screen.say(f"  {_describe(point, counts, expected.margin)}")
             for problem in problems:
-                screen.line(f"  {one_line(problem)}")
+                screen.say(f"  {one_line(problem)}")
             if problems:
                 failed.append(one.name)
             else:
                 known[one.name] = {point.size: point.cost for point in one.points}
     if args.update and known:
         save_expected(path, expected)
-        screen.line(f"wrote {path}" + (", without the counts of what failed" if failed else ""))
-    screen.line(f"failed: {', '.join(failed)}" if failed else "passed")
+        screen.say(f"wrote {path}" + (", without the counts of what failed" if failed else ""))
+    screen.say(f"failed: {', '.join(failed)}" if failed else "passed")
     return 1 if failed else 0
 
 

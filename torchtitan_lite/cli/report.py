@@ -48,7 +48,7 @@ def execute(args: argparse.Namespace) -> int:
 
     screen = Screen()
     for warning in result.warnings:
-        screen.line("warning: ", " ".join(warning.split()))
+        screen.say("warning: ", " ".join(warning.split()))
     publish(result)
     print_closing(screen, result, out)
     for problem in unwritten:

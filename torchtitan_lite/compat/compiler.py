@@ -66,16 +66,16 @@ def remote_wait_counters() -> dict[str, dict[str, int]]:
     c10d = torch._C._distributed_c10d
 
     class Request(c10d._Request):  # type: ignore[name-defined]
-        def body(self) -> str:
-            return ""
+        def body(self) -> bytes:
+            return b""
 
         def params(self) -> dict[str, str]:
             return {}
 
     class Response(c10d._Response):  # type: ignore[name-defined]
-        content = "{}"
+        content: str | bytes = "{}"
 
-        def set_content(self, content: str, content_type: str) -> None:
+        def set_content(self, content: str | bytes, content_type: str) -> None:
             self.content = content
 
         def set_status(self, status: int) -> None:

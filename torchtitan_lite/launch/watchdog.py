@@ -30,9 +30,11 @@ Ending = Literal["ended", "crash", "stall", "deadline", "interrupted"]
 class RunningJob(Protocol):
     started: bool
     """The job's own time has begun."""
-    queued: bool
-    """It waits for resources, which may take any time."""
     warnings: list[str]
+
+    @property
+    def queued(self) -> bool:
+        """It waits for resources, which may take any time."""
 
     def wait(self, seconds: float) -> bool:
         """Whether every process is gone. It returns early when they go."""

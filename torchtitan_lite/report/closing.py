@@ -40,19 +40,19 @@ FIGURES: dict[str, Callable[[TestResult], str]] = {
 def print_closing(screen: Screen, result: RunResult, out: Path) -> None:
     """The table, the sizes, and last what a reader of a red run needs first."""
     if result.tests:
-        screen.line()
+        screen.say()
         screen.show(_table(screen, result.tests))
-    screen.line()
+    screen.say()
     if sizes := words.sizes_line(result):
-        screen.line(Text("artifacts  ", "dim"), sizes)
+        screen.say(Text("artifacts  ", "dim"), sizes)
     if (out / REPORT).is_file():
-        screen.line(Text("report     ", "dim"), words.one_line(str(out / REPORT)))
+        screen.say(Text("report     ", "dim"), words.one_line(str(out / REPORT)))
     first_with_error: dict[str, str] = {}
     for test in words.failures(result):
         _print_failure(screen, test, out, first_with_error)
     worst = words.worst_first(result.tests)[0].status if result.tests else "skipped"
-    screen.line()
-    screen.line(screen.text(words.one_line(words.headline(result)), f"bold {STATUS_STYLES[worst]}"))
+    screen.say()
+    screen.say(screen.text(words.one_line(words.headline(result)), f"bold {STATUS_STYLES[worst]}"))
 
 
 def _table(screen: Screen, tests: Sequence[TestResult]) -> Table:
@@ -82,12 +82,12 @@ def _table(screen: Screen, tests: Sequence[TestResult]) -> Table:
 def _print_failure(screen: Screen, test: TestResult, out: Path, first_with_error: dict[str, str]) -> None:
     def field(label: str, value: str) -> None:
         first, *rest = words.printable(value).strip("\n").split("\n")
-        screen.line(Text(f"  {label:<10}", "dim"), first)
+        screen.say(Text(f"  {label:<10}", "dim"), first)
         for line in rest:
-            screen.line(Text(f"  {'|':>8}  ", "dim"), line)
+            screen.say(Text(f"  {'|':>8}  ", "dim"), line)
 
-    screen.line()
-    screen.line(screen.text(f"{test.status.upper()} {words.one_line(test.name)}", STATUS_STYLES[test.status]))
+    screen.say()
+    screen.say(screen.text(f"{test.status.upper()} {words.one_line(test.name)}", STATUS_STYLES[test.status]))
     field("cause", words.cause(test))
     for failure in words.further_failures(test):
         field("also", failure)

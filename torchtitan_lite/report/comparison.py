@@ -27,16 +27,16 @@ def verdict(comparison: RunComparison) -> str:
 def print_comparison(screen: Screen, comparison: RunComparison) -> None:
     for effect, (title, style) in reversed(SECTIONS.items()):
         if changes := comparison.having(effect):
-            screen.line(screen.text(title, style))
+            screen.say(screen.text(title, style))
             for change in changes:
                 detail = f" ({change.detail})" if change.detail else ""
-                screen.line(
+                screen.say(
                     "  ", words.one_line(f"{change.test}: {change.figure} {change.old} -> {change.new}{detail}")
                 )
-            screen.line()
+            screen.say()
     for caveat in comparison.caveats:
-        screen.line(screen.text(words.one_line(caveat), "yellow"))
-    screen.line(screen.text(verdict(comparison), "bold red" if comparison.having("regression") else "bold green"))
+        screen.say(screen.text(words.one_line(caveat), "yellow"))
+    screen.say(screen.text(verdict(comparison), "bold red" if comparison.having("regression") else "bold green"))
 
 
 def render_comparison(comparison: RunComparison, runs: Sequence[tuple[str, RunResult]]) -> str:

@@ -32,7 +32,7 @@ class Screen(Console):
         safe = printable(words).replace("##[", "## [")
         return Text(safe.encode(self.encoding, "backslashreplace").decode(self.encoding), style)
 
-    def line(self, *parts: str | Text) -> None:
+    def say(self, *parts: str | Text) -> None:
         """Print one line and leave its wrapping to the terminal, so that it can be copied whole."""
         text = Text.assemble(*(self.text(part) if isinstance(part, str) else part for part in parts))
         # They also take a line that starts with `::` for one.

@@ -42,7 +42,7 @@ def _facts(result: RunResult) -> list[str | None]:
     environment = result.environment
     return [
         words.duration(result.seconds),
-        result.shard and f"shard {result.shard.index} of {result.shard.count}",
+        f"shard {result.shard.index} of {result.shard.count}" if result.shard else None,
         f"{result.device} ({environment.device_name})" if environment.device_name else result.device,
         environment.torch and f"torch {environment.torch}",
         environment.python and f"Python {environment.python}",

@@ -61,7 +61,7 @@ class TerminalReporter:
             case events.RankOutput(name, rank, line) if self._verbose:
                 prefix = self._screen.text(f"[{words.one_line(name)} rank {rank}] ", "dim")
                 for part in words.printable(line).rstrip("\n").split("\n"):
-                    self._screen.line(prefix, part)
+                    self._screen.say(prefix, part)
             case events.Verdict(result):
                 self._verdict(result)
             case events.RunFinished(out, result):
@@ -96,7 +96,7 @@ class TerminalReporter:
             self._say("warning", "yellow", f"{test.name}: {warning}")
 
     def _say(self, label: str, style: str, text: str) -> None:
-        self._screen.line(Text(label.ljust(LABEL_WIDTH - 1), style), " ", words.one_line(text, 2000))
+        self._screen.say(Text(label.ljust(LABEL_WIDTH - 1), style), " ", words.one_line(text, 2000))
 
     def _progress(self) -> Group:
         """Called from the thread that redraws, so it reads copies."""

@@ -19,20 +19,20 @@ def print_profile(screen: Screen, summary: ProfileSummary, top: int) -> None:
         rows.append(row + (_times(op.self_device_us, op.device_us, summary.self_device_us) if on_device else []))
     print_columns(screen, header + (["self device", "share", "total device"] if on_device else []), rows)
     if len(summary.ops) > top:
-        screen.line(f"and {len(summary.ops) - top:,} more; --top 0 shows all")
+        screen.say(f"and {len(summary.ops) - top:,} more; --top 0 shows all")
     device = f", {_time(summary.self_device_us)} on the device" if on_device else ""
-    screen.line(f"self time in all: {_time(summary.self_cpu_us)} on the CPU{device}")
+    screen.say(f"self time in all: {_time(summary.self_cpu_us)} on the CPU{device}")
     if summary.ranks:
-        screen.line()
+        screen.say()
         print_columns(
             screen,
             ["rank", "compute", "communication", "waiting"],
             ([str(r.rank), *map(_time, (r.compute_us, r.communication_us, r.waiting_us))] for r in summary.ranks),
         )
     if summary.straggler is not None:
-        screen.line(f"straggler: rank {summary.straggler}, by {_time(summary.straggler_delay_us or 0)} a step")
+        screen.say(f"straggler: rank {summary.straggler}, by {_time(summary.straggler_delay_us or 0)} a step")
     if summary.pipeline_idle_share is not None:
-        screen.line(f"pipeline idle share: {summary.pipeline_idle_share:.1%}")
+        screen.say(f"pipeline idle share: {summary.pipeline_idle_share:.1%}")
 
 
 def print_compile(screen: Screen, summary: CompileSummary) -> None:
@@ -40,10 +40,10 @@ def print_compile(screen: Screen, summary: CompileSummary) -> None:
     for rank in summary.ranks:
         name = "a process with no rank" if rank.rank is None else f"rank {rank.rank}"
         run = f", run {rank.run}" if several_runs else ""
-        screen.line(screen.text(f"{name}{run}: {rank.seconds:.3f} s of compiling", "bold"))
+        screen.say(screen.text(f"{name}{run}: {rank.seconds:.3f} s of compiling", "bold"))
         _print_rank(screen, rank)
-        screen.line()
-    screen.line(
+        screen.say()
+    screen.say(
         f"largest over the ranks: {summary.seconds:.3f} s of compiling, {summary.unattributed_seconds:.3f} s "
         f"unattributed, {plural(summary.recompiles, 'recompile')}, {plural(summary.graph_breaks, 'graph break')}"
     )
@@ -55,7 +55,7 @@ def print_columns(screen: Screen, header: Sequence[str], rows: Iterable[Sequence
     first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
     for row in table:
         line = "  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)])
-        screen.line(screen.text(line.rstrip(), "bold" if row is header else ""))
+        screen.say(screen.text(line.rstrip(), "bold" if row is header else ""))
 
 
 def _print_rank(screen: Screen, rank: RankCompile) -> None:
@@ -63,19 +63,19 @@ def _print_rank(screen: Screen, rank: RankCompile) -> None:
         source = f" ({frame.source})" if frame.source else ""
         cache = f", cache hits {frame.cache_hits}, misses {frame.cache_misses}"
         cache *= bool(frame.cache_hits or frame.cache_misses)
-        screen.line(one_line(f"[{frame.compile_id}] {frame.name}{source}: {frame.seconds:.3f} s{cache}"))
+        screen.say(one_line(f"[{frame.compile_id}] {frame.name}{source}: {frame.seconds:.3f} s{cache}"))
         if frame.phases:
-            screen.line(f"    {_by_name(frame.phases)}")
+            screen.say(f"    {_by_name(frame.phases)}")
         if frame.error:
-            screen.line(f"    failed: {one_line(frame.error)}")
+            screen.say(f"    failed: {one_line(frame.error)}")
     for recompile in rank.recompiles:
         step = f" at step {recompile.step}" if recompile.step else ""
-        screen.line(one_line(f"recompile of {recompile.frame}{step}: {recompile.guard}"))
+        screen.say(one_line(f"recompile of {recompile.frame}{step}: {recompile.guard}"))
     for graph_break in rank.graph_breaks:
-        screen.line(one_line(f"graph break at {graph_break.source or 'an unknown line'}: {graph_break.reason}"))
+        screen.say(one_line(f"graph break at {graph_break.source or 'an unknown line'}: {graph_break.reason}"))
     for title, seconds in (("unattributed", rank.unattributed), ("at run time, apart from compiling", rank.runtime)):
         if seconds:
-            screen.line(f"{title}: {_by_name(seconds)}")
+            screen.say(f"{title}: {_by_name(seconds)}")
 
 
 def _by_name(seconds: Mapping[str, float]) -> str:

@@ -54,12 +54,12 @@ class Trials:
             self._failures[case] = result
         verdict = "fails" if is_same else "fails another way" if symptom else "passes"
         overrides = " ".join(map(_spelled, case.overrides)) or "no overrides"
-        self._screen.line(f"{verdict:<19}{words.plural(case.ngpu, 'rank')}, {words.one_line(overrides)}")
+        self._screen.say(f"{verdict:<19}{words.plural(case.ngpu, 'rank')}, {words.one_line(overrides)}")
         return is_same
 
     def _stream(self, event: Event) -> None:
         if self._verbose and isinstance(event, RankOutput):
-            self._screen.line(f"[{event.name} rank {event.rank}] {words.one_line(event.line)}")
+            self._screen.say(f"[{event.name} rank {event.rank}] {words.one_line(event.line)}")
 
     def _conclude(self, smallest: Case, is_confirmed: bool) -> None:
         whole, result = self._subject.whole, self._failures[smallest]
@@ -72,7 +72,7 @@ class Trials:
             lines.append("It did not fail this way when run again, so the failure comes and goes.")
         lines += ["", *self._subject.entry(smallest).split("\n"), "", *words.torchrun_commands(result)]
         for line in lines:
-            self._screen.line(line)
+            self._screen.say(line)
 
 
 def _size(case: Case) -> str:
