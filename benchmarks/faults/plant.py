@@ -67,9 +67,9 @@ def clipped_per_stage(original: Original, squared_share: Tensor, world: Any) -> 
 @breaks("parallel.tensor:reduce_partial_gradients")
 def norm_gradients_not_reduced(original: Original, parameters: list[Any]) -> None:
     for parameter in parameters:
-        parameter.grad = DTensor.from_local(
-            parameter.grad.to_local(), parameter.device_mesh, parameter.placements, run_check=False
-        )
+        if parameter.grad.placements[0].is_partial() and parameter.dim() == 1:
+            parameter.grad = DTensor.from_local(parameter.grad.to_local(), parameter.device_mesh, parameter.placements)
+    original(parameters)
 
 
 @breaks("data:local_samples")

@@ -27,7 +27,7 @@ def test_it_fails_the_right_check_at_the_right_step(run, fault):
         ("gradients_summed_bfloat16", "every gradient is 2.00 times the reference"),
         ("microbatches_not_averaged", "which is the number of microbatches"),
         ("norm_gradients_not_reduced", "only the norm weights differ"),
-        ("clipped_per_stage", "the gradients agree before clipping"),
+        ("clipped_per_stage", "given a gradient of norm 0.7071; clipping should leave 0.5"),
         ("same_data_on_every_rank", "points at the data or the forward pass"),
         ("optimizer_not_restored", "points at the optimizer's state or settings; this is the first step of run 2"),
         ("position_counted_from_the_resume", "this is the first step of run 3"),

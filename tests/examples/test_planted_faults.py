@@ -8,9 +8,12 @@ from tests.helpers import ROOT, run_suite
 
 EXAMPLE = ROOT / "examples" / "ddp"
 MAKES_OPTIMIZER = "    optimizer = torch.optim.AdamW("
+# It waits, because a Python callback on gloo's thread can deadlock with the end of the process group.
 SUMMING_HOOK = """\
     def summed(_, bucket):
-        return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
+        dist.all_reduce(bucket.buffer())
+        (done := torch.futures.Future()).set_result(bucket.buffer())
+        return done
 
     model.register_comm_hook(None, summed)
 """

@@ -91,7 +91,7 @@ def test_a_difference_with_no_size_is_not_shown_as_no_difference(visit, tmp_path
     test = trained("t", "failed", reason="it must be exact", divergence=Divergence(step=9, quantity="lr"))
     test.comparisons[0].series[2].errors[8:] = [math.inf, math.nan]
     page = visit(write_page(RunResult(tests=[test]), tmp_path), "test=t")
-    expect(page.locator(".charts.small figcaption").last).to_have_text("lr")
+    expect(page.locator(".charts.small figcaption").last).to_have_text("lr tolerance 0")
     expect(page.locator("main")).not_to_contain_text("No difference")
     expect(visit(tmp_path / "report.html").locator("thead")).not_to_contain_text("Max error")
 

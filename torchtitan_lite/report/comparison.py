@@ -30,9 +30,7 @@ def print_comparison(screen: Screen, comparison: RunComparison) -> None:
             screen.say(screen.text(title, style))
             for change in changes:
                 detail = f" ({change.detail})" if change.detail else ""
-                screen.say(
-                    "  ", words.one_line(f"{change.test}: {change.figure} {change.old} -> {change.new}{detail}")
-                )
+                screen.say("  ", words.one_line(f"{change.test}: {change.figure} {change.old} -> {change.new}{detail}"))
             screen.say()
     for caveat in comparison.caveats:
         screen.say(screen.text(words.one_line(caveat), "yellow"))

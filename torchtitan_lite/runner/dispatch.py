@@ -93,6 +93,8 @@ class Dispatcher:
         except Exception as error:  # One test's trouble, such as a full disk, must not stop the rest.
             execution.error = _explain("run", error)
         finally:
+            # It may have waited first, for the warm server or in a queue.
+            execution.started = max(execution.started, self._ledger.elapsed - execution.seconds)
             self._inbox.put(partial(self._executed, work, execution))
 
     def _executed(self, work: Work, execution: Execution) -> None:
