@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import sys
 
 import numpy as np
 import pytest
@@ -49,6 +50,20 @@ def test_tensors_without_values_can_be_told():
     with torch._subclasses.FakeTensorMode():
         fake = torch.ones(1)
     assert tensors.holds_no_values(fake) and not tensors.holds_no_values(torch.ones(1))
+
+
+def test_a_stack_shows_optimizer_steps_and_module_calls():
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+    assert (optimizer.step(training_loop.open_optimizer_steps), training_loop.open_optimizer_steps()) == (1, 0)
+    module = torch.nn.Module()
+    module.forward = lambda: training_loop.is_module_call(sys._getframe(1))
+    assert module() and not module.forward()
+
+
+def test_a_buffer_that_is_not_saved_can_be_told():
+    module = torch.nn.BatchNorm1d(1)
+    module.register_buffer("cache", torch.ones(1), persistent=False)
+    assert [training_loop.is_persistent(module, name) for name in ("running_mean", "cache")] == [True, False]
 
 
 def test_a_hidden_function_is_not_traced():

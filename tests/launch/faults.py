@@ -18,6 +18,8 @@ class Expected(NamedTuple):
 FAULTS = {
     "sleep": Expected("timeout", "hang", [1], "rank 1 never reached all_reduce 5; it is in faulty.py:"),
     "spin": Expected("timeout", "hang", [1], "ranks 0, 2 and 3 wait there"),
+    "spin_in_module": Expected("timeout", "hang", [1], "rank 1 never reached all_reduce 5; it is in faulty.py:"),
+    "nccl_timeout": Expected("failed", "hang", [1], "rank 1 never reached all_reduce 5; it is in faulty.py:"),
     "hold_gil": Expected("timeout", "hang", [1], "rank 1 never reached all_reduce 5; it is in faulty.py:"),
     "stop": Expected("timeout", "hang", [1], "it is stopped by a signal in faulty.py:"),
     "raise": Expected("failed", "crash", [1], "rank 1 raised ValueError in faulty.py:"),

@@ -6,7 +6,7 @@ from tests.helpers import run_suite
 from tests.launch.faults import FAULTS, PROGRAMS, STALL_SECONDS, entry, fault_entry
 
 UNDER_TORCHRUN = ("sleep", "segfault", "size")
-SLOW_BUT_HEALTHY = ("quiet", "long_compile", "long_checkpoint")
+SLOW_BUT_HEALTHY = ("quiet", "long_compile", "long_checkpoint", "long_evaluation")
 
 
 @pytest.fixture(scope="module")
@@ -20,6 +20,7 @@ def warm(tmp_path_factory):
         entry("in_rank_0", "faulty.py", "sleep", 0, stall_timeout=STALL_SECONDS),
         entry("size_of_two", "faulty.py", "size", ngpu=2),
         entry("missing_of_two", "faulty.py", "missing", ngpu=2),
+        entry("wipe", "habits.py", "wipe", "{output_dir}", ngpu=1),
         entry("cuda_memory", "habits.py", "cuda_memory", ngpu=1),
     ]
     return run_suite(tmp_path_factory.mktemp("warm"), "".join(entries), "--launcher", "warm", "--jobs", 14)
@@ -75,6 +76,10 @@ def test_a_crash_shows_its_first_cause_once_and_no_victim(warm):
     assert diagnosis.first_error.count("ValueError: the batch is empty") == 1
     assert "Connection" not in diagnosis.first_error + diagnosis.summary
     assert "torchtitan_lite" not in diagnosis.first_error
+
+
+def test_a_job_that_deletes_its_folder_is_told_so(warm):
+    assert warm["wipe"].status == "failed" and "give it a subfolder" in warm["wipe"].reason
 
 
 def test_cudas_out_of_memory_error_is_named_as_such(warm):

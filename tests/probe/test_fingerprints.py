@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from torchtitan_lite.analysis.differences import distance
 from torchtitan_lite.probe.fingerprints import Fingerprinter, Shard
+from torchtitan_lite.probe.projection import projection_vectors
 
 
 def fingerprint(tensor, indices=None):
@@ -54,3 +55,14 @@ def test_stored_fingerprints_keep_their_meaning():
     assert fingerprint(torch.arange(6.0).view(2, 3)) == pytest.approx(
         [7.4161985, 2.5164082, 2.9983484, 1.8190955, -1.6173232]
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_large_tensor_is_read_in_parts_with_the_same_result(dtype):
+    tensor = random_tensor(2500, 1000).to(dtype)
+    shard = Fingerprinter().shard_of(tensor)
+    rows, columns = projection_vectors(shard.shape, shard.indices)
+    whole = np.r_[tensor.double().norm(), ((tensor.double().numpy() @ columns) * rows).sum(0)]
+    [found], [checksum] = Fingerprinter().fingerprints_and_checksums([tensor], [shard])
+    assert distance(found, whole) < 1e-6 * whole[0]
+    assert checksum == tensor.view(torch.int32 if dtype == torch.float32 else torch.int16).sum(dtype=torch.int32)

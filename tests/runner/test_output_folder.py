@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.helpers import run_suite, run_tests, titan_test
+from tests.helpers import DEBUG_MODEL, run_suite, run_tests, titan_test
 from tests.runner.tiny_suite import HEAD, entry
 
 
@@ -37,3 +37,18 @@ def test_what_a_job_wrote_is_cleared_before_it_runs_again(tmp_path):
     assert (tmp_path / "out/writes/state").exists()
     run_suite(tmp_path, HEAD + entry("writes"))
     assert not (tmp_path / "out/writes/state").exists()
+
+
+def test_a_rerun_of_one_test_does_not_make_last_failed_forget_the_others(tmp_path):
+    run_suite(tmp_path, HEAD + entry("fine") + entry("broken", "fail"))
+    run_tests(tmp_path / "out", "--suite", "suite.toml", "--test", "broken", cwd=tmp_path)
+    process = titan_test("run", "out", "--suite", "suite.toml", "--last-failed", "--dry-run", cwd=tmp_path)
+    assert "# broken" in process.stdout and "# fine" not in process.stdout
+
+
+def test_an_old_checkpoint_outside_the_tests_folder_is_refused(tmp_path):
+    (tmp_path / "old" / "step-4").mkdir(parents=True)
+    overrides = f"--checkpoint.enable_checkpoint --checkpoint.folder {tmp_path}/old"
+    (tmp_path / "suite.toml").write_text(f"[[test]]\nname = 't'\nconfig = '{DEBUG_MODEL}'\noverrides = ['{overrides}']")
+    process = titan_test("run", "out", "--suite", "suite.toml", "--device", "cpu", cwd=tmp_path)
+    assert process.returncode == 2 and "would resume from an old checkpoint" in process.stderr

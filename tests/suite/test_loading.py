@@ -105,8 +105,8 @@ def test_a_python_suite_skips_a_config_that_opts_out_and_keeps_its_prints_off_st
     [
         ("def build_test_list(:", "suite.py:2: not valid Python"),
         ("def build_test_list():\n    return 1 / 0", "suite.py:3: ZeroDivisionError"),
-        ("raise SystemExit(0)", "suite.py:2: SystemExit"),
-        ("x = 1", "defines no build_test_list"),
+        ("raise SystemExit(0)\ndef build_test_list(): pass", "suite.py:2: SystemExit"),
+        ("raise SystemExit('the script ran')", "defines no build_test_list"),
         ("def build_test_list(): pass", "gave NoneType"),
         ("def build_test_list(): return []", "returned no test"),
         ("def build_test_list(): return [3]", "is not torchtitan_lite.OverrideDefinitions"),

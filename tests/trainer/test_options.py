@@ -18,6 +18,15 @@ args = ["--training.steps 4"]
 name = "plain"
 
 [[test]]
+name = "idle_option"
+overrides = ["--checkpoint.async_mode async"]
+
+[[test]]
+name = "profiled_in_backward"
+profile = true
+overrides = ["--optimizer.early_step_in_backward --training.max_norm 0"]
+
+[[test]]
 name = "outputs"
 ngpu = 2
 overrides = [
@@ -54,7 +63,7 @@ overrides = ["--experimental.pipeline_parallel_degree 2 --experimental.pipeline_
 [[test]]
 name = "reduce_in_bfloat16"
 ngpu = 2
-overrides = ["--training.mixed_precision_param bfloat16 --training.mixed_precision_reduce bfloat16"]
+overrides = ["--training.mixed_precision_reduce bfloat16"]
 
 [[test]]
 name = "go_back"
@@ -134,6 +143,15 @@ def test_the_log_traces_and_snapshots_follow_their_options(run):
 def test_the_users_text_is_learnt_in_either_format(run):
     assert run["txt"].steps == run["jsonl"].steps
     assert run["txt"].steps[-1].loss < 0.7 * run["txt"].steps[0].loss
+
+
+def test_an_option_without_its_feature_gets_a_warning(run):
+    assert run["idle_option"].warnings == ["checkpoint.async_mode has no effect without checkpoint.enable_checkpoint"]
+    assert run["plain"].warnings == []
+
+
+def test_an_optimizer_that_steps_in_backward_can_be_profiled(run):
+    assert "aten::mm" in [op.name for op in run["profiled_in_backward"].profile.ops]
 
 
 def test_the_seed_and_the_warm_up_change_what_is_trained(run):

@@ -3,7 +3,7 @@
 import re
 import signal
 
-from torchtitan_lite.analysis.evidence import RankEvidence
+from torchtitan_lite.analysis.evidence import RankEvidence, end_of_log
 from torchtitan_lite.analysis.sentences import Finding, at, named
 from torchtitan_lite.folders import JobFolders
 
@@ -16,8 +16,11 @@ _OUT_OF_MEMORY = re.compile(
 
 def first_causes(ranks: list[RankEvidence]) -> list[RankEvidence]:
     """The ranks that failed by themselves, earliest first."""
-    causes = [rank for rank in ranks if rank.failed and not rank.is_victim]
-    return sorted(causes, key=lambda rank: rank.error.get("time") or rank.process.get("time") or float("inf"))
+    return earliest_first([rank for rank in ranks if rank.failed and not rank.is_victim])
+
+
+def earliest_first(ranks: list[RankEvidence]) -> list[RankEvidence]:
+    return sorted(ranks, key=lambda rank: rank.error.get("time") or rank.process.get("time") or float("inf"))
 
 
 def explain_crash(causes: list[RankEvidence], folders: JobFolders) -> Finding:
@@ -27,7 +30,9 @@ def explain_crash(causes: list[RankEvidence], folders: JobFolders) -> Finding:
     if first.error and first.error["type"] != "SystemExit":
         detail = first.error["traceback"]
         exception, _, text = message.partition(": ")
-        reason = f": {text.strip().splitlines()[0][:500]}" if text.strip() else ""
+        # A line that ends in a colon only announces the next.
+        headline = re.sub(r":\n\s*", ": ", text.strip()).partition("\n")[0]
+        reason = f": {headline[:500]}" if headline else ""
         what = f"raised {exception.splitlines()[0]}{at(first)}{reason}"
     else:
         detail = log_tail(folders, first.rank)
@@ -60,11 +65,6 @@ def _how_it_exited(rank: RankEvidence, log: str) -> str:
 
 
 def log_tail(folders: JobFolders, rank: int) -> str:
-    try:
-        with folders.log(rank).open("rb") as log:
-            start = log.seek(max(0, log.seek(0, 2) - _TAIL_BYTES))
-            lines = log.read().decode("utf-8", "replace").splitlines()
-    except OSError:
-        return ""
+    lines = end_of_log(folders, rank, _TAIL_BYTES).decode("utf-8", "replace").splitlines()
     noise = re.compile(r"torchtitan_lite/(launch|probe)/|^Extension modules:")
-    return "\n".join(line for line in lines[bool(start) :] if not noise.search(line)).strip()
+    return "\n".join(line for line in lines if not noise.search(line)).strip()

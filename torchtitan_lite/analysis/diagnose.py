@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from torchtitan_lite.analysis.crashes import explain_crash, first_causes, log_tail
+from torchtitan_lite.analysis.crashes import earliest_first, explain_crash, first_causes, log_tail
 from torchtitan_lite.analysis.evidence import RankEvidence
 from torchtitan_lite.analysis.hangs import explain_standstill, explain_waits
 from torchtitan_lite.analysis.mismatches import collective_mismatch, message_mismatch
@@ -12,9 +12,7 @@ from torchtitan_lite.analysis.sentences import UNDECIDED, Finding, named, when
 from torchtitan_lite.folders import JobFolders
 from torchtitan_lite.results.diagnosis import Diagnosis, LastCollective, StackGroup
 
-_FROM_THE_BACKEND = re.compile(
-    r"gloo::EnforceNotMet|op\.preamble\.length|Watchdog caught collective|mismatch between coll"
-)
+_FROM_THE_BACKEND = re.compile(r"gloo::EnforceNotMet|op\.preamble\.length|mismatch between coll")
 # At its deadline a job that has stood still for this long is treated as hung, and not as slow.
 _STANDSTILL_SECONDS = 5.0
 
@@ -59,12 +57,10 @@ def _explain_failure(folders: JobFolders, ranks: list[RankEvidence]) -> Finding:
         # The backend ends whichever rank notices the trouble, and that need not be the one that made it.
         records = read_job_records(folders)
         found = collective_mismatch(ranks, records) or message_mismatch(ranks)
-        if found is None and "Watchdog" in (crash.first_error or ""):
-            found = explain_waits(ranks, records)
         return replace(found or Finding("mismatch", f"{crash.summary}; {UNDECIDED}"), first_error=crash.first_error)
     if found := _explain_disagreement(folders, ranks):
         return found
-    victims = sorted((rank for rank in ranks if rank.failed), key=lambda rank: rank.error["time"])
+    victims = earliest_first([rank for rank in ranks if rank.failed])
     crash = explain_crash(victims, folders)
     quitters = [rank.rank for rank in ranks if rank.exit_code == 0 and rank.phase != "teardown"]
     if quitters:

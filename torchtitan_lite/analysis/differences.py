@@ -6,11 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from torchtitan_lite.analysis.training import Fingerprints, Training, global_norm
-from torchtitan_lite.probe.projection import Floats
+from torchtitan_lite.probe.projection import PROJECTIONS, Floats
 
 # A gradient far below the others is mostly rounding from the sums that made it, so its error is taken
 # relative to this share of the global norm.
 GRADIENT_FLOOR = 1e-3
+# The same for an update, as a share of the weights' norm: their fingerprints are stored in float32.
+UPDATE_FLOOR = 5e-5
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,17 @@ def weight_errors(
     typical_value = global_norm(reference) / math.sqrt(max(sum(sizes.values()), 1))
     scales = {name: max(reference[name][0], typical_value * math.sqrt(sizes[name])) for name in names}
     return {name: _share(distance(weights[name], reference[name]), scales[name]) for name in names}
+
+
+def update_error(ours: tuple[Fingerprints, Fingerprints], reference: tuple[Fingerprints, Fingerprints]) -> float:
+    """Each pair is the weights before and after. The error is relative to the reference's move, over all parameters."""
+    names = [name for name in reference[1] if all(name in weights for weights in (*ours, reference[0]))]
+    our_move, their_move = (
+        np.array([after[name][1:] - before[name][1:] for name in names]) for before, after in (ours, reference)
+    )
+    floor = UPDATE_FLOOR * math.sqrt(PROJECTIONS) * global_norm(reference[1])
+    error = float(np.linalg.norm(our_move - their_move))
+    return math.inf if math.isnan(error) else _share(error, max(float(np.linalg.norm(their_move)), floor))
 
 
 def driven_by_rounding(reference: Training, noise: float) -> set[str]:

@@ -10,9 +10,12 @@ from torchtitan_lite.probe.liveness_files import LiveFolder
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Broken pipe.*gloo|gloo.*(Broken pipe|Read error|Connection refused"
     r"|Socket closed|Socket unexpectedly closed|Timed out waiting|pair closure|connectFullMesh)|ncclRemoteError"
-    r"|remote process exited|NCCL communicator was aborted|DistNetworkError|DistStoreError",
+    r"|remote process exited|NCCL communicator was aborted|Watchdog caught collective|DistNetworkError|DistStoreError",
     re.IGNORECASE | re.DOTALL,
 )
+# NCCL's watchdog aborts the rank that waits, and leaves only a line in its log.
+_NCCL_GAVE_UP = re.compile(rb"Watchdog caught collective operation timeout|ncclRemoteError")
+_LAST_WORDS_BYTES = 1 << 16
 _FAULTHANDLER_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _LIBRARY = re.compile(r"[/\\](site|dist)-packages[/\\]|[/\\]lib(64)?[/\\]python3|^<|torchtitan_lite[/\\](launch|probe)")
 _PROBE = re.compile(r"torchtitan_lite[/\\](launch|probe|compat)[/\\]|runpy(\.py|>)$|[/\\]wrapt[/\\]")
@@ -35,6 +38,7 @@ class RankEvidence:
     snapshot: dict[str, Any]
     error: dict[str, Any]
     stack_text: str = ""
+    aborted_by_nccl: bool = False
 
     @property
     def exit_code(self) -> int | None:
@@ -61,6 +65,8 @@ class RankEvidence:
     @property
     def is_victim(self) -> bool:
         """It failed only because a peer went away or never came."""
+        if self.aborted_by_nccl:
+            return True
         if not _LOST_PEER.search(self.error.get("traceback", "")):
             return False
         # A download in a data loader can lose its connection too.
@@ -133,7 +139,18 @@ def read_evidence(folders: JobFolders, world_size: int) -> list[RankEvidence]:
             read(rank, "progress"),
             read(rank, "snapshot"),
             read(rank, "error"),
-            live.stack_text(f"rank{rank}"),
+            stack := live.stack_text(f"rank{rank}"),
+            "error: Aborted" in stack and bool(_NCCL_GAVE_UP.search(end_of_log(folders, rank, _LAST_WORDS_BYTES))),
         )
         for rank in range(world_size)
     ]
+
+
+def end_of_log(folders: JobFolders, rank: int, size: int) -> bytes:
+    """Whole lines only."""
+    try:
+        with folders.log(rank).open("rb") as log:
+            start = log.seek(max(0, log.seek(0, 2) - size))
+            return log.read().partition(b"\n")[2] if start else log.read()
+    except OSError:
+        return b""

@@ -1,6 +1,7 @@
 """Puts the ranks' step records together into what the job as a whole trained."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ from torchtitan_lite.results.numerics import Step
 
 Fingerprints = dict[str, Floats]
 """By parameter: the norm of the whole tensor, then its projections."""
+
+_USES_OF_TF32 = {"matmul": re.compile(""), "conv": re.compile(r"\.conv\.|^Conv"), "rnn": re.compile(r"\.rnn\.|Rnn")}
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ class TrainedStep:
     copies: dict[Piece, list[Copy]]
     state: dict[str, list[int]]
     """Checksums of the optimizer and random state by rank, where they were recorded."""
+    buffers: Fingerprints
+    """The first rank's, where they were recorded."""
 
     @property
     def grad_norm(self) -> float:
@@ -67,6 +72,9 @@ class Training:
     steps_by_rank: list[dict[int, int]] = field(default_factory=list)
     """For each run, how many steps each rank finished."""
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    buffer_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    never_stepped: list[str] = field(default_factory=list)
+    """Parameters that ask for a gradient, and that no optimizer stepped."""
     precision: str = "float32"
     """The coarsest that was seen."""
 
@@ -101,6 +109,12 @@ def read_training(jobs: Sequence[JobRecords], replicas: bool = True) -> Training
         for index, records_of_step in enumerate(zip(*stepping.values(), strict=False), 1):
             by_rank = dict(zip(stepping, records_of_step, strict=True))
             training.steps.append(_join(len(training.steps) + 1, run, by_rank, pieces, reports[index]))
+    ranks = [records for job in jobs for records in job.values()]
+    for step in (step for records in ranks for step in records["step"]):
+        training.buffer_shapes |= {name: tuple(buffer["shape"]) for name, buffer in step["buffers"].items()}
+    stepped = {parameter["name"] for records in ranks for parameter in parameter_records(records)}
+    others = {name for records in ranks for model in records["model"] for name in model["not_in_an_optimizer"]}
+    training.never_stepped = sorted(others - stepped)
     return training
 
 
@@ -140,6 +154,7 @@ def _join(
         clipped_grad_norm=global_norm({**gradients, **_add_up(rows("clipped_norms"))}),
         copies=dict(copies),
         state=dict(state),
+        buffers={name: unpack(buffer["fingerprint"]) for name, buffer in by_rank[min(by_rank)]["buffers"].items()},
     )
 
 
@@ -172,8 +187,11 @@ def _precision(ranks: Sequence[RankRecords]) -> str:
     graphs = [graph for records in ranks for graph in records["graph"]]
     seen = {dtype for graph in graphs for dtype in graph["dtypes"]}
     seen |= {parameter["dtype"] for records in ranks for parameter in parameter_records(records)}
-    seen |= {"tf32" for graph in graphs if graph["tf32"]}
     classes = {name for records in ranks for model in records["model"] for name in model["modules"]}
+    # Compiled code hides its operators, and a functional call has no module, so both are asked.
+    names = classes | {node for graph in graphs for node in graph["nodes"]}
+    if any(_USES_OF_TF32[kind].search(name) for graph in graphs for kind in graph["tf32"] for name in names):
+        seen.add("tf32")
     if any(name.endswith(".Float8Linear") for name in classes):
         return "float8"
     return next((precision for precision in ("bfloat16", "float16", "tf32") if precision in seen), "float32")

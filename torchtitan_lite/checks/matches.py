@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 from torchtitan_lite.analysis import differences
 from torchtitan_lite.analysis.differences import Difference, relative, worst
@@ -13,7 +14,7 @@ from torchtitan_lite.checks.tolerances import EXACT, Limits
 from torchtitan_lite.results.numerics import Comparison, Divergence, ErrorSeries, ParameterError
 
 _WORST_SHOWN = 10
-_LIMIT_OF = {"starting_weights": "weights", "clipped_grad_norm": "grad_norm"}
+_LIMIT_OF = {"starting_weights": "weights", "clipped_grad_norm": "grad_norm", "buffers": "weights"}
 _PLOTTED = ("loss", "grad_norm", "lr", "gradient", "clipped_grad_norm", "weights")
 _IN_WORDS = {
     "starting_weights": "starting value",
@@ -21,6 +22,8 @@ _IN_WORDS = {
     "grad_norm": "gradient norm",
     "clipped_grad_norm": "gradient norm after clipping",
     "weights": "value",
+    "buffers": "value",
+    "update": "update of the weights",
     "optimizer_state": "optimizer state",
     "random_state": "random state",
 }
@@ -88,18 +91,19 @@ def _different_models(training: Training, reference: Training) -> tuple[str, str
 
 
 def _pairs(training: Training, reference: Training, left_out: set[str], exact: bool) -> Iterator[_StepPair]:
+    our_weights: Fingerprints = {}
     their_weights: Fingerprints = {}
     for ours, theirs in zip(training.steps, reference.steps, strict=False):
         pair = _StepPair(ours, theirs)
-        their_weights = their_weights | theirs.starting_weights
         for quantity, our_rows, their_rows in [
-            ("starting_weights", ours.starting_weights, their_weights),
+            ("starting_weights", ours.starting_weights, their_weights | theirs.starting_weights),
             ("weights", ours.weights, theirs.weights),
         ]:
             errors = differences.weight_errors(our_rows, their_rows, reference.shapes)
             pair.by_parameter[quantity] = {name: error for name, error in errors.items() if name not in left_out}
         pair.by_parameter["gradient"] = differences.gradient_errors(ours.gradients, theirs.gradients)
-        their_weights |= theirs.weights
+        their_buffers = theirs.buffers if training.steps_by_rank[1:] else {}
+        pair.by_parameter["buffers"] = differences.weight_errors(ours.buffers, their_buffers, reference.buffer_shapes)
         found = [
             worst("starting_weights", pair.by_parameter["starting_weights"]),
             Difference("lr", differences.rate_error(ours.rates, theirs.rates)),
@@ -112,6 +116,15 @@ def _pairs(training: Training, reference: Training, left_out: set[str], exact: b
         found.append(worst("weights", pair.by_parameter["weights"]))
         if exact:
             found += _bitwise(ours, theirs) if found[-1].error == 0 else []
+        elif ours.starts_run and our_weights:
+            # What a resume loses can be small beside the weights, but not beside one step's change in them.
+            kept = {name: row for name, row in theirs.weights.items() if name not in left_out}
+            error = differences.update_error((our_weights, ours.weights), (their_weights, kept))
+            found.append(Difference("update", error))
+        if pair.by_parameter["buffers"]:
+            found.append(worst("buffers", pair.by_parameter["buffers"]))
+        our_weights |= ours.weights
+        their_weights |= theirs.weights
         pair.differences = {difference.quantity: difference for difference in found}
         yield pair
 
@@ -138,10 +151,11 @@ def _verdict(
     degrees: Mapping[str, int],
     left_out: set[str],
 ) -> Finding:
-    for pair in pairs:
+    for before, pair in pairwise([None, *pairs]):
+        assert pair is not None
         for difference in pair.differences.values():
             if difference.error > (limit := _limit(difference.quantity, limits)):
-                pattern = _pattern(pair, difference, limits, degrees)
+                pattern = _creeping(before, difference, limit) or _pattern(pair, difference, limits, degrees)
                 divergence = Divergence(
                     step=pair.ours.number,
                     quantity="weights" if difference.quantity == "starting_weights" else difference.quantity,
@@ -162,12 +176,19 @@ def _verdict(
         return passed(name, f"{ours} steps equal {reference.name} bit for bit: {state}")
     largest = {
         quantity: max(pair.differences[quantity].error for pair in pairs if quantity in pair.differences)
-        for quantity in ("loss", "grad_norm", "gradient", "weights")
-        if quantity in pairs[0].differences
+        for quantity in ("loss", "grad_norm", "gradient", "weights", "update", "buffers")
+        if any(quantity in pair.differences for pair in pairs)
     }
-    figures = ", ".join(f"{quantity} {error:.1e} (limit {limits[quantity]:g})" for quantity, error in largest.items())
+    figures = ", ".join(f"{what} {error:.1e} (limit {_limit(what, limits):g})" for what, error in largest.items())
     note = f"; weights left out because their gradient is only rounding: {', '.join(sorted(left_out))}"
     return passed(name, f"{ours} steps match {reference.name}; largest errors: {figures}{note if left_out else ''}")
+
+
+def _creeping(before: _StepPair | None, difference: Difference, limit: float) -> str | None:
+    earlier = before.differences.get(difference.quantity) if before else None
+    if earlier is None or earlier.error < limit / 10 or difference.error > 3 * limit:
+        return None
+    return f"it was {earlier.error:.1e} a step before; a small fault grows so, and rounding too at a high learning rate"
 
 
 def _sentence(difference: Difference, divergence: Divergence, reference: Reference) -> str:
@@ -199,6 +220,10 @@ def _pattern(pair: _StepPair, difference: Difference, limits: Limits, degrees: M
         notes.append(f"{norms}; the gradients agree before clipping")
     elif quantity == "weights":
         notes.append("the gradients and the learning rate agree, which points at the optimizer's state or settings")
+    elif quantity == "update":
+        notes.append("this points at weights or optimizer state that were not restored")
+    elif quantity == "buffers":
+        notes.append("it is a buffer, and the parameters agree")
     elif quantity == "loss":
         notes.append("the gradients agree, so only the reported loss is off")
     if ours.starts_run and ours.run > 1:

@@ -9,11 +9,11 @@ Limits = dict[str, float]
 
 # From the finest precision to the coarsest.
 DEFAULTS: dict[str, Limits] = {
-    "float32": {"lr": 1e-6, "loss": 1e-5, "grad_norm": 1e-5, "gradient": 2e-4, "weights": 2e-4},
-    "tf32": {"lr": 1e-6, "loss": 2e-3, "grad_norm": 2e-2, "gradient": 0.1, "weights": 5e-2},
-    "float16": {"lr": 1e-6, "loss": 2e-3, "grad_norm": 2e-2, "gradient": 0.1, "weights": 5e-2},
-    "bfloat16": {"lr": 1e-6, "loss": 2e-3, "grad_norm": 2e-2, "gradient": 0.1, "weights": 5e-2},
-    "float8": {"lr": 1e-6, "loss": 1e-2, "grad_norm": 0.1, "gradient": 0.5, "weights": 0.2},
+    "float32": {"lr": 1e-6, "loss": 1e-5, "grad_norm": 1e-5, "gradient": 2e-4, "weights": 2e-4, "update": 0.02},
+    "tf32": {"lr": 1e-6, "loss": 2e-3, "grad_norm": 2e-2, "gradient": 0.1, "weights": 5e-2, "update": 0.5},
+    "float16": {"lr": 1e-6, "loss": 2e-3, "grad_norm": 2e-2, "gradient": 0.1, "weights": 5e-2, "update": 0.5},
+    "bfloat16": {"lr": 1e-6, "loss": 2e-3, "grad_norm": 2e-2, "gradient": 0.1, "weights": 5e-2, "update": 0.5},
+    "float8": {"lr": 1e-6, "loss": 1e-2, "grad_norm": 0.1, "gradient": 0.5, "weights": 0.2, "update": 0.5},
 }
 EXACT: Limits = dict.fromkeys(DEFAULTS["float32"], 0.0)
 

@@ -1,7 +1,7 @@
 """It trained: every rank finished every step, all values are finite, and the weights moved."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -28,6 +28,17 @@ def check_trained(training: Training, ranks: int, planned: Sequence[range] | Non
         return failed(NAME, f"no weight changed in {len(training.steps)} steps")
     counted = f"{len(training.steps)} steps on every rank"
     return passed(NAME, f"{counted}, all finite; {moved} of {trainable} parameters moved")
+
+
+def doubts(training: Training, has_a_plan: bool) -> Iterator[str]:
+    """What is often a slip, but may be meant."""
+    if names := training.never_stepped:
+        more = f" and {len(names) - 3} more" if names[3:] else ""
+        yield f"no optimizer steps {', '.join(names[:3])}{more}, though requires_grad is set"
+    if training.steps and not has_a_plan:
+        for run in range(1, len(training.steps_by_rank) + 1):
+            if not training.steps_of_run(run):
+                yield f"run {run} took no optimizer step, so it tests no resume"
 
 
 def _wrong_count(training: Training, ranks: int, planned: Sequence[range] | None, total: int | None) -> Finding | None:

@@ -5,7 +5,7 @@ import math
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -108,6 +108,10 @@ def execute(args: argparse.Namespace) -> int:
         if all(test.skip for test in selection.tests):
             print(f"Nothing to run: no selected test failed or was left out in {args.out}.")
             return 0
+    elif selection.shard is None:
+        with suppress(UsageError):  # Earlier results that cannot be read are no obstacle to a new run.
+            others = _settled_names(args.out) - {test.name for test in selection.tests}
+            options = replace(options, passed_earlier=tuple(sorted(others)))
     return _print_commands(selection, options) if args.dry_run else _run(selection, options)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torchtitan_lite.analysis.trace_input import Progress
 from torchtitan_lite.errors import UsageError
+from torchtitan_lite.folders import RECORDS, RESULTS
 
 _QUIET_BELOW_BYTES = 8 << 20
 
@@ -23,6 +24,8 @@ def trace_files(path: Path, subfolder: str, find: Callable[[Path], list[Path]], 
         if len(tests) > 1:
             raise UsageError(f"{path}: holds the traces of {len(tests)} tests; name one, such as {tests[0]}")
         path = tests[0] / subfolder
+    elif (path / RESULTS).exists() or (path / RECORDS).is_dir():
+        raise UsageError(f"{path}: no test here left a {what}")
     if files := find(path):
         return files
     raise UsageError(f"{path}: holds no {what}")

@@ -8,6 +8,7 @@ from torchtitan_lite.compat.compiler import forget_traced_strings
 
 # What a first compile imports, and what hashing a graph does.
 LATE_MODULES = (
+    "networkx",
     "torch._inductor.compile_fx",
     "torch._inductor.codegen.cpp",
     "torch._inductor.codegen.wrapper",

@@ -1,9 +1,15 @@
-"""Runs a pipeline schedule that is given as a table."""
+"""Private places in torch's pipelines that the built-in trainer needs."""
 
 from collections.abc import Iterable
 from typing import Any
 
-from torch.distributed.pipelining import schedules
+from torch.distributed.pipelining import PipelineStage, schedules
+
+
+class Stage(PipelineStage):
+    def _get_init_p2p_neighbors_ops(self) -> list[Any]:
+        """torch 2.11 also greets a neighbour on the same rank, at the turn of a V, and gloo cannot send to itself."""
+        return [op for op in super()._get_init_p2p_neighbors_ops() if op.group_peer != self.group_rank]
 
 
 def schedule_from_rows(rows: Iterable[Iterable[object]], *args: Any, **kwargs: Any) -> Any:

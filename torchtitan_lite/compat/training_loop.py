@@ -1,5 +1,10 @@
 """Private places in torch where the probe watches a training loop."""
 
+import sys
+import traceback
+from types import FrameType
+from typing import Any
+
 from torchtitan_lite.compat.interception import Target
 
 DUMMY_STEP: Target = ("torch.distributed.checkpoint.state_dict", "_init_optim_state")
@@ -10,3 +15,21 @@ SCHEDULE_CREATED: Target = ("torch.distributed.pipelining.schedules", "_Pipeline
 
 # The names under which torch.compile, the checkpoint wrapper and the first FSDP keep the module that they wrap.
 WRAPPER_CHILDREN = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+
+
+def is_persistent(module: Any, buffer_name: str) -> bool:
+    return buffer_name not in module._non_persistent_buffers_set
+
+
+def open_optimizer_steps() -> int:
+    """The calls of `Optimizer.step` that this thread is inside."""
+    stack = traceback.walk_stack(sys._getframe())
+    return sum(_is_in(frame, "torch.optim.optimizer", "wrapper") for frame, _ in stack)
+
+
+def is_module_call(frame: FrameType) -> bool:
+    return _is_in(frame, "torch.nn.modules.module", "_call_impl")
+
+
+def _is_in(frame: FrameType, module: str, function: str) -> bool:
+    return frame.f_code.co_name == function and frame.f_globals.get("__name__") == module

@@ -1,6 +1,7 @@
 """Pays the compiler's fixed costs once, in the server that forks the jobs that compile."""
 
 from torchtitan_lite.compat import compiler_state, inductor_cache
+from torchtitan_lite.launch.environment import has_gpu_driver
 
 WARM_UP = f"{__name__}:warm_up"
 
@@ -12,12 +13,13 @@ def warm_up() -> None:
     inductor_cache.mend_damaged_entries()
     compiler_state.load_compiler()
     # Any compile starts CUDA where there are GPUs, and no fork could use it afterwards.
-    if torch.cuda.device_count():
+    if has_gpu_driver():
         return
 
     def tiny(x: torch.Tensor) -> torch.Tensor:
         return torch.relu(x @ x)
 
     # The product needs no kernel of its own, so this builds the headers and little else.
+    # It has no gradient: a backward pass may start autograd's threads, after which no fork can run one.
     with compiler_state.leaving_no_trace():
-        torch.compile(tiny, fullgraph=True)(torch.ones(4, 4, requires_grad=True)).sum().backward()
+        torch.compile(tiny, fullgraph=True)(torch.ones(4, 4))

@@ -11,6 +11,12 @@ _READ_AT_START = re.compile(
     r"|MALLOC_|GLIBC_|GLOG_|LC_).*|LANG|CXX"
 )
 _READ_LATER = re.compile(r"TORCH_NCCL_.*|TORCH_HOME|PYTHONUNBUFFERED")
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+
+
+def has_gpu_driver() -> bool:
+    """Asking torch could start the driver, and no fork could use it afterwards."""
+    return any(map(os.path.exists, _GPU_DRIVERS))
 
 
 def base_environment(extra: Mapping[str, str]) -> dict[str, str]:

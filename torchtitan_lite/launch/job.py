@@ -60,6 +60,8 @@ class JobOutcome:
     exit_codes: tuple[int | None, ...] = ()
     diagnosis: Diagnosis | None = None
     warnings: tuple[str, ...] = ()
+    lingers: bool = False
+    """A process outlived its kill, as one that is stuck in a driver does."""
 
 
 class Launcher(Protocol):

@@ -14,6 +14,7 @@ import pkgutil
 import signal
 import socket
 import sys
+from collections.abc import Iterator
 from functools import partial
 
 from torchtitan_lite.launch import node, processes
@@ -34,15 +35,23 @@ def main(descriptor: str, *preload: str) -> None:
 
 def import_for_forks(preload: tuple[str, ...]) -> None:
     gc.disable()  # Nearly all that the imports make stays alive.
-    # By default, asking whether CUDA is available starts the driver, which no fork can use afterwards.
+    for name in (*_ALWAYS, *preload):
+        # A job that needs the module will show the error in its own log.
+        with _sparing_the_driver(), contextlib.suppress(Exception):
+            importlib.import_module(name)
+    _freeze()
+
+
+@contextlib.contextmanager
+def _sparing_the_driver() -> Iterator[None]:
+    """By default, asking whether CUDA is available starts the driver, which no fork can use afterwards."""
     asked = "PYTORCH_NVML_BASED_CUDA_CHECK" in os.environ
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-    for name in (*_ALWAYS, *preload):
-        with contextlib.suppress(Exception):  # A job that needs the module will show the error in its own log.
-            importlib.import_module(name)
-    if not asked:
-        del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
-    _freeze()
+    try:
+        yield
+    finally:
+        if not asked:
+            del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
 
 
 def _freeze() -> None:
@@ -89,7 +98,8 @@ def _warm_up(functions: list[str]) -> list[str]:
     warnings = []
     for name in functions:
         try:
-            pkgutil.resolve_name(name)()
+            with _sparing_the_driver():
+                pkgutil.resolve_name(name)()
         except Exception as error:
             warnings.append(f"the warm-up {name} failed, so this job may have been slower: {error!r:.300}")
     gc.collect()

@@ -96,7 +96,8 @@ class _Watchdog:
             return JobOutcome("interrupted", launcher, seconds, codes, None, warnings)
         diagnosis = self._diagnose(ending, ranks, idle)
         timed_out = ending in ("stall", "deadline") and diagnosis.kind != "infrastructure"
-        return JobOutcome("timeout" if timed_out else "failed", launcher, seconds, codes, diagnosis, warnings)
+        status: Literal["timeout", "failed"] = "timeout" if timed_out else "failed"
+        return JobOutcome(status, launcher, seconds, codes, diagnosis, warnings, not self._gone)
 
     def _follow(self) -> Ending:
         while not self._running.started:
@@ -194,6 +195,11 @@ class _Watchdog:
         diagnosis = self._running.trouble()
         if diagnosis is None and not self._running.started:
             diagnosis = self._own_failure("the launcher could not start the job")
+        if diagnosis is None and not self._live.path.exists():
+            summary = (
+                "the job deleted the runner's records in {output_dir}; give it a subfolder, as in {output_dir}/out"
+            )
+            diagnosis = Diagnosis(kind="crash", summary=summary)
         if diagnosis is None and ending == "ended" and not any(rank.failed for rank in ranks):
             diagnosis = self._own_failure("the launcher's own process ended before the ranks did")
         if diagnosis is None:

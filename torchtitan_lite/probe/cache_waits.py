@@ -1,6 +1,7 @@
 """Times each get and put on a remote compile cache."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -22,12 +23,15 @@ class _Timer:
     def __init__(self, context: ProbeContext) -> None:
         self._context = context
         self._remote_calls = 0
-        self._local_calls = 0
+        self._local_seconds: dict[str, list[float]] = defaultdict(list)
 
     def call(self, operation: str, original: Callable[..., Any], cache: Any, *args: Any, **kwargs: Any) -> Any:
         if not compiler.is_remote(cache):
-            self._local_calls += 1
-            return original(cache, *args, **kwargs)
+            start = time.perf_counter()
+            try:
+                return original(cache, *args, **kwargs)
+            finally:
+                self._local_seconds[operation].append(time.perf_counter() - start)
         self._remote_calls += 1
         name = type(cache).__name__
         write = partial(self._context.write, "cache_wait", cache=name, operation=operation)
@@ -47,7 +51,11 @@ class _Timer:
         return value
 
     def write_torch_counters(self) -> None:
-        # torch's counters mix in the local autotuning cache, and are absent from a build without torch.distributed.
-        if self._remote_calls and not self._local_calls:
-            with suppress(AttributeError, RuntimeError, ValueError):
-                self._context.write("cache_counters", counters=compiler.remote_wait_counters())
+        if not self._remote_calls:
+            return
+        with suppress(AttributeError, RuntimeError, ValueError):  # A build without torch.distributed has none.
+            counters = compiler.remote_wait_counters()
+            for operation, counter in counters.items():  # torch mixes in the local autotuning cache.
+                counter["total_calls"] -= len(self._local_seconds[operation])
+                counter["total_time_us"] -= round(1e6 * sum(self._local_seconds[operation]))
+            self._context.write("cache_counters", counters=counters)

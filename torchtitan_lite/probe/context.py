@@ -19,6 +19,7 @@ class ProbeSettings:
     deterministic: bool = False
     record_state: bool = False
     """Also record checksums of the optimizer and random state, which an exact resume is held to."""
+    record_buffers: bool = False
     hooks: tuple[str, ...] = ()
 
 

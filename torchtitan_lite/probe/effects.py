@@ -97,13 +97,14 @@ class EffectWatcher:
                 shapes=sorted(self._shapes),
                 stages=sorted(self._stages),
                 schedules=sorted(self._schedules),
-                tf32=self._context.device == "cuda" and self._uses_tf32(),
+                tf32=_allowed_tf32() if self._context.device == "cuda" else [],
             )
         self._context.write("effects", step=step, counts=self._counts)
         self._counts.clear()
 
-    def _uses_tf32(self) -> bool:
-        backends: Any = torch.backends
-        convolves = any(name.startswith("Convolution") for name in self._nodes)
-        settings = [backends.cuda.matmul, *([backends.cudnn.conv] if convolves else [])]
-        return any(setting.fp32_precision == "tf32" for setting in settings)
+
+def _allowed_tf32() -> list[str]:
+    """The kinds of operator that may use it. cuDNN's do by default."""
+    backends: Any = torch.backends
+    settings = {"matmul": backends.cuda.matmul, "conv": backends.cudnn.conv, "rnn": backends.cudnn.rnn}
+    return [kind for kind, setting in settings.items() if setting.fp32_precision == "tf32"]

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any, cast
 
 import numpy as np
@@ -14,6 +15,8 @@ from torchtitan_lite.probe.projection import WIDTH, Floats, Indices, projection_
 
 # Up to this size the cost is per call, not per element, so like tensors are stacked and done together.
 SMALL_TENSOR = 1 << 15
+# A large tensor is read in runs of rows, so that the probe's copies stay out of the job's peak memory.
+_MOST_AT_ONCE = 1 << 20
 _SAME_WIDTH_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -72,14 +75,15 @@ class Fingerprinter:
     def norms(self, tensors: Sequence[torch.Tensor], shards: Sequence[Shard]) -> Floats:
         norms = np.zeros(len(tensors))
         for positions, _, stack in _stacks(tensors, shards):
-            norms[positions] = _norms(_widened(stack)).cpu().numpy()
+            norms[positions] = _joined([_norms(_widened(run)) for run in _runs(stack)]).cpu().numpy()
         return norms
 
 
 def checksums(stack: torch.Tensor) -> Indices:
     """For each tensor of a stack, the sum of its bit patterns, modulo 2**32."""
     bits = stack.flatten(1).contiguous().view(_SAME_WIDTH_INTEGER[min(stack.element_size(), 4)])
-    return bits.sum(1, dtype=torch.int32).cpu().numpy().astype(np.int64)
+    sums = [run.sum(1, dtype=torch.int32) for run in bits.split(_MOST_AT_ONCE, 1)]
+    return reduce(torch.add, sums).cpu().numpy().astype(np.int64)
 
 
 def gradient_of(parameter: torch.Tensor) -> torch.Tensor | None:
@@ -139,8 +143,19 @@ def _norms(stack: torch.Tensor) -> torch.Tensor:
 
 
 def _fingerprint(stack: torch.Tensor, shard: Shard) -> Floats:
-    stack = _widened(stack)
-    rows, columns = shard.vectors(stack)
+    norms, projections, start = [], [], 0
     with torch.autocast(stack.device.type, enabled=False):
-        projections = ((stack @ columns) * rows).sum(1)
-    return torch.cat([_norms(stack)[:, None], projections], dim=1).cpu().numpy()
+        for run in map(_widened, _runs(stack)):
+            rows, columns = shard.vectors(run)
+            norms.append(_norms(run))
+            projections.append(((run @ columns) * rows[start : start + run.size(1)]).sum(1))
+            start += run.size(1)
+    return torch.cat([_joined(norms)[:, None], reduce(torch.add, projections)], dim=1).cpu().numpy()
+
+
+def _runs(stack: torch.Tensor) -> Sequence[torch.Tensor]:
+    return stack.split(max(1, _MOST_AT_ONCE // stack.size(2)), 1)
+
+
+def _joined(norms: Sequence[torch.Tensor]) -> torch.Tensor:
+    return reduce(torch.hypot, norms)

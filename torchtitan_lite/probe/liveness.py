@@ -18,6 +18,7 @@ from typing import Any
 
 import psutil
 
+from torchtitan_lite.compat.training_loop import is_module_call
 from torchtitan_lite.probe.context import ProbeContext
 from torchtitan_lite.probe.liveness_files import SNAPSHOT_REQUEST, STACK_SIGNAL, LiveFolder
 
@@ -107,12 +108,22 @@ class Reporter:
             "collectives": count_collectives(),
             "modules": len(sys.modules),
             "mebibytes": _mebibytes_moved() if phase == CHECKPOINT else 0,
+            "in_model": self._place_in_model(),
             **self._ending,
         }
         if progress != self._reported:
             self._reported = progress
             last_words = describe_collectives(False) if self._ending else {}
             self._live.write(f"{self._name}.progress", **progress, **last_words)
+
+    def _place_in_model(self) -> int:
+        """It keeps changing in an evaluation loop, which takes no step. A rank that spins in a module keeps its own."""
+        frame = sys._current_frames().get(self._main_thread)
+        stack = list(traceback.walk_stack(frame)) if frame else []
+        calls = [depth for depth, (at, _) in enumerate(stack) if is_module_call(at)]
+        if not calls or not calls[0]:
+            return 0
+        return hash((stack[calls[0] - 1][0].f_code, *(line for _, line in stack[calls[0] :])))
 
 
 def _mebibytes_moved() -> int:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from torchtitan_lite.compat.training_loop import WRAPPER_CHILDREN
+from torchtitan_lite.compat.training_loop import WRAPPER_CHILDREN, is_persistent
 
 _DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
@@ -36,10 +36,23 @@ def find_homes() -> dict[int, Home]:
     return homes
 
 
-def named_parameters(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+def named_parameters(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """Like the module's own method, but without wrappers' names. A tied parameter comes once for each name."""
-    for name, parameter in nn.Module.named_parameters(module, recurse=False):
-        yield prefix + name, parameter
+    for prefix, module in _modules(model):
+        for name, parameter in nn.Module.named_parameters(module, recurse=False):
+            yield prefix + name, parameter
+
+
+def saved_buffers(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Those that belong in a checkpoint, such as a batch norm's running mean."""
+    for prefix, module in _modules(model):
+        for name, buffer in nn.Module.named_buffers(module, recurse=False):
+            if is_persistent(module, name):
+                yield prefix + name, buffer
+
+
+def _modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    yield prefix, module
     for name, child in module.named_children():
         is_wrapped = name in WRAPPER_CHILDREN or (name == "module" and isinstance(module, _DATA_PARALLEL))
-        yield from named_parameters(child, prefix if is_wrapped else f"{prefix}{name}.")
+        yield from _modules(child, prefix if is_wrapped else f"{prefix}{name}.")

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from torchtitan_lite.compat.tensors import holds_no_values, local_tensor
+from torchtitan_lite.compat.tensors import holds_no_values, is_dtensor, local_tensor
 from torchtitan_lite.probe.context import ProbeContext
 from torchtitan_lite.probe.fingerprints import Fingerprinter, Shard
-from torchtitan_lite.probe.naming import Home, find_homes, named_parameters
+from torchtitan_lite.probe.naming import Home, find_homes, named_parameters, saved_buffers
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +52,12 @@ class ParameterRegistry:
     def optimized_ids(self) -> set[int]:
         return {id(parameter) for optimizer in self.optimizers for parameter in parameters_of(optimizer)}
 
+    def buffers(self) -> dict[str, torch.Tensor]:
+        """Those of the largest model that is trained."""
+        largest = max(self._models, key=lambda model: sum(p.numel() for p in model.parameters()), default=None)
+        buffers = saved_buffers(largest) if largest is not None else ()
+        return {name: b for name, b in buffers if b.is_floating_point() and not b.is_sparse and not is_dtensor(b)}
+
     def track(self, tensors: Sequence[torch.Tensor]) -> list[Tracked]:
         if unknown := [tensor for tensor in tensors if id(tensor) not in self._by_id]:
             if self._homes_are_stale or any(id(tensor) not in self._homes for tensor in unknown):
@@ -68,9 +74,14 @@ class ParameterRegistry:
                 continue
             self._models.add(model)
             classes = {type(module) for module in model.modules()}
-            self._context.write("model", modules=sorted(f"{kind.__module__}.{kind.__name__}" for kind in classes))
             taken = self.optimized_ids() | self._by_id.keys()
-            frozen = {id(p): p for _, p in named_parameters(model) if not p.requires_grad and id(p) not in taken}
+            rest = {name: parameter for name, parameter in named_parameters(model) if id(parameter) not in taken}
+            self._context.write(
+                "model",
+                modules=sorted(f"{kind.__module__}.{kind.__name__}" for kind in classes),
+                not_in_an_optimizer=[name for name, parameter in rest.items() if parameter.requires_grad],
+            )
+            frozen = {id(parameter): parameter for parameter in rest.values() if not parameter.requires_grad}
             self.frozen += self._register([tensor for tensor in frozen.values() if not holds_no_values(tensor)])
 
     def _register(self, tensors: Sequence[torch.Tensor]) -> list[Tracked]:

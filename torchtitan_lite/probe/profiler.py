@@ -20,6 +20,7 @@ def install(context: ProbeContext) -> None:
     profiler = _Profiler(context)
     context.step_listeners.append(profiler.after_step)
     context.exit_listeners.append(profiler.save)
+    intercept(("torch.autograd", "backward"), profiler.after_backward)
     intercept(compiler.PROFILER_STARTS, profiler.give_way)
     # torch marks the work of only some schedules, and its marks include the wait for the input.
     for target, letter in ((STAGE_FORWARD, "F"), (compiler.STAGE_BACKWARD, "B"), (compiler.STAGE_WEIGHT_BACKWARD, "W")):
@@ -37,9 +38,21 @@ class _Profiler:
     def __init__(self, context: ProbeContext) -> None:
         self._context = context
         self._profile: Any = None
+        self._put_off: int | None = None
+
+    def after_backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if self._put_off is not None:
+            step, self._put_off = self._put_off, None
+            self.after_step(step)
+        return result
 
     def after_step(self, step: int) -> None:
-        if step == 1:
+        from torchtitan_lite.compat.tensors import in_backward
+
+        if in_backward():  # torch drops a profiler that is started there.
+            self._put_off = step
+        elif step == 1:
             self._context.write("profile")
             if not compiler.profiler_is_on():
                 self._start()

@@ -67,6 +67,12 @@ class StepRecorder:
         self._losses.clear()
         self._unclipped.clear()
 
+    def abandon_update(self) -> None:
+        """An optimizer raised after `before_update`, and the script goes on."""
+        self._step.optimizers.pop()
+        if not self._step.optimizers:
+            self._step = OpenStep(starting_weights=self._step.starting_weights)
+
     @torch.no_grad()
     def before_clipping(self, parameters: Sequence[torch.Tensor]) -> None:
         fresh = [p for p in parameters if p.grad is not None and id(p) not in self._unclipped]
@@ -123,6 +129,7 @@ class StepRecorder:
             weights=_table(step.weights),
             checksums=_table(step.checksums, "<i4"),
             state=_state_checksums(step.optimizers) if self._context.settings.record_state else None,
+            buffers=self._buffers() if self._context.settings.record_buffers and self._context.rank == 0 else {},
         )
         self._context.finish_step()
         if self._context.settings.hooks:
@@ -140,6 +147,17 @@ class StepRecorder:
         self._reported = (at, set(metrics) | (last_names if at == last_at else set()))
         values = {name: _number(name, value) for name, value in metrics.items()}
         self._context.write("metrics", step=at, trainer_step=trainer_step, values=values)
+
+    def _buffers(self) -> dict[str, dict[str, Any]]:
+        buffers = self.registry.buffers()
+        rows = self._fingerprinter.fingerprints(
+            list(buffers.values()), [self._fingerprinter.shard_of(buffer) for buffer in buffers.values()]
+        )
+        return {
+            name: {"shape": buffer.shape, "fingerprint": pack(row)}
+            for (name, buffer), row in zip(buffers.items(), rows, strict=True)
+            if np.isfinite(row).all()  # A mask may hold infinities.
+        }
 
     def _record_starting_weights(self, tracked: Sequence[Tracked]) -> None:
         new = [entry for entry in tracked if entry.number not in self._started]

@@ -25,6 +25,8 @@ _CLIPPERS = [
     ("torch.nn.utils.clip_grad", "clip_grad_value_"),
 ]
 
+_NO_REAL_LIMIT = 1e6
+
 Original = Callable[..., Any]
 
 
@@ -91,7 +93,7 @@ class TrainingHooks:
         return original(*args, **kwargs)
 
     def _clip(self, original: Original, parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and not self._muted:
+        if not torch.compiler.is_compiling() and not self._muted and not _only_measures(*args, **kwargs):
             parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
             if not any(map(holds_no_values, parameters[:1])):
                 self._recorder.before_clipping(parameters)
@@ -107,6 +109,8 @@ class TrainingHooks:
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # An optimizer that wraps another, or calls its base class, makes one step and not two.
+        if self._depth and training_loop.open_optimizer_steps() == 1:
+            self._recover_from_an_exception()
         self._depth += 1
         if self._depth > 1 or self._muted or _changes_nothing(optimizer):
             return None
@@ -126,6 +130,12 @@ class TrainingHooks:
             return args, {**kwargs, "closure": observed_closure}
         return (args[0], observed_closure, *args[2:]), kwargs
 
+    def _recover_from_an_exception(self) -> None:
+        """torch calls no hook after a step that raised."""
+        if self._recording:
+            self._recorder.abandon_update()
+        self._depth, self._recording = 0, False
+
     def _gradients_ready(self, optimizer: Optimizer) -> None:
         self._recording = True
         self._recorder.before_update(optimizer)
@@ -135,6 +145,11 @@ class TrainingHooks:
         if self._depth == 0 and self._recording:
             self._recording = False
             self._recorder.after_update(optimizer)
+
+
+def _only_measures(max_norm: Any = None, *_: Any, **__: Any) -> bool:
+    """Scripts clip to a huge norm just to log it, also before their gradients are reduced or unscaled."""
+    return isinstance(max_norm, int | float) and max_norm >= _NO_REAL_LIMIT
 
 
 def _listed(value: Any) -> list[Any]:

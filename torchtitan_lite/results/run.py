@@ -126,5 +126,5 @@ class RunResult(Model):
     shard: Shard | None = None
     references: list[ReferenceRun] = []
     passed_earlier: list[str] = []
-    """The tests that `--last-failed` left out, so that the next one leaves them out too."""
+    """Tests that this run left out and that passed in this folder before, so `--last-failed` leaves them out too."""
     warnings: list[str] = []

@@ -98,6 +98,11 @@ class Dispatcher:
             self._inbox.put(partial(self._executed, work, execution))
 
     def _executed(self, work: Work, execution: Execution) -> None:
+        if self._equipment.devices.pool and any(outcome.lingers for outcome in execution.outcomes):
+            self._ledger.warn(
+                f"the run stops, because processes of {work.test.name} cannot be killed and hold its GPUs"
+            )
+            self._equipment.cancel.set()
         self._scheduler.release(work)
         self._listener(WorkEnded(work.test.name))
         self._awaiting[work] = execution

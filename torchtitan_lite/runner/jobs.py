@@ -49,6 +49,7 @@ def build_jobs(work: Work, options: RunOptions, devices: Devices, gpus: Sequence
         profile=test.profile,
         deterministic=test.deterministic,
         record_state=work.records_state,
+        record_buffers=work.records_buffers,
         hooks=test.hooks,
     )
     return [

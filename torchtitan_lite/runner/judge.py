@@ -14,7 +14,7 @@ from torchtitan_lite.checks.finding import Finding, failed, not_checked
 from torchtitan_lite.checks.matches import Reference, check_matches, check_seen_loss
 from torchtitan_lite.checks.replicas import check_replicas
 from torchtitan_lite.checks.tolerances import EXACT, limits_for
-from torchtitan_lite.checks.trained import check_trained
+from torchtitan_lite.checks.trained import check_trained, doubts
 from torchtitan_lite.checks.user_checks import run_user_checks
 from torchtitan_lite.folders import CHECKPOINT, JobFolders
 from torchtitan_lite.results.run import FAILURES, TestResult
@@ -22,6 +22,7 @@ from torchtitan_lite.runner import artifacts
 from torchtitan_lite.runner.jobs import Execution
 from torchtitan_lite.runner.options import RunOptions
 from torchtitan_lite.runner.plan import Work
+from torchtitan_lite.trainer.config import idle_options
 
 
 @dataclass
@@ -93,7 +94,9 @@ class Judge:
             yield failed(name, f"its reference, {needed.label}, failed ({where}): {judged.result.reason}")
             return
         reference = Reference(needed.label, judged.training, needed.relative_folder)
-        limits = limits_for([training.precision, judged.training.precision], work.test.tolerance)
+        # The dtype in which gradients travel leaves no mark that the probe could see.
+        reduced_in = [run.config.training.mixed_precision_reduce for run in (*work.runs, *needed.runs)]
+        limits = limits_for([training.precision, judged.training.precision, *reduced_in], work.test.tolerance)
         exact = name == "resume" and self.device == "cpu"
         yield check_matches(name, training, reference, EXACT if exact else limits, _degrees(work))
         if seen_loss := check_seen_loss(training, reference, limits):
@@ -142,6 +145,8 @@ def _add_figures(
     result.peak_memory_mb = seen.peak_memory_mb
     result.collectives_per_step = max(counts, default=None)
     warnings = [warning for outcome in execution.outcomes for warning in outcome.warnings]
+    warnings += [warning for run in work.runs for warning in idle_options(run.config)]
+    warnings += doubts(training, has_a_plan=bool(work.runs)) if execution.finished else []
     result.warnings = list(dict.fromkeys([*warnings, *seen.warnings]))
 
 

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Literal
 
 from torchtitan_lite.errors import UsageError
+from torchtitan_lite.launch.environment import has_gpu_driver
 from torchtitan_lite.launch.scheduler import visible_gpus
 from torchtitan_lite.results.run import Environment
 from torchtitan_lite.runner.options import RunOptions
 
-_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 _LIST_GPUS = "import torch\nfor i in range(torch.cuda.device_count()): print(torch.cuda.get_device_name(i))"
 
 
@@ -43,7 +43,7 @@ def choose_devices(options: RunOptions, gpu_names: list[str]) -> Devices:
 
 def find_gpus() -> list[str]:
     """The names of the GPUs that torch may use."""
-    if not any(map(os.path.exists, _GPU_DRIVERS)) or not visible_gpus(os.environ, 1):
+    if not has_gpu_driver() or not visible_gpus(os.environ, 1):
         return []
     answer = subprocess.run([sys.executable, "-c", _LIST_GPUS], capture_output=True, text=True, errors="replace")
     if answer.returncode:

@@ -25,6 +25,7 @@ class Work:
     why_no_reference: str | None = None
     unbroken: "Work | None" = None
     records_state: bool = False
+    records_buffers: bool = False
     dependents: list["Work"] = field(default_factory=list)
 
     @property
@@ -60,6 +61,9 @@ def plan_work(selection: Selection, out: Path) -> list[Work]:
         test = work.test
         if test.matches:
             work.reference = works[test.matches, False]
+            # Statistics such as a batch norm's depend on the number of ranks, so only a resume is held to them.
+            if len(test.runs) > 1 and test.ngpu == work.reference.test.ngpu:
+                work.records_buffers = work.reference.records_buffers = True
         elif test.expect.steps != 0 and (not work.runs or any(run.steps for run in work.runs)):
             work.why_no_reference = why_not_derived(test, work.runs)
             if work.why_no_reference is None:

@@ -21,6 +21,7 @@ from torchtitan_lite.runner.machine import choose_devices, describe_environment,
 from torchtitan_lite.runner.options import RunOptions
 from torchtitan_lite.runner.plan import Work, plan_work
 from torchtitan_lite.suite.model import Selection
+from torchtitan_lite.trainer.checkpoint_folder import CheckpointFolder
 
 _PROBE_PRELOAD = "torchtitan_lite.probe.training_hooks"
 _TRAINER_PRELOAD = "torchtitan_lite.trainer.preload"
@@ -85,6 +86,7 @@ class Runner:
         is_local = self._options.launcher != "slurm"
         for work in works:
             output_folder.refuse_foreign_folder(work.folder)
+            _refuse_old_checkpoints(work)
             if is_local and work.test.nnodes > 1:
                 raise UsageError(f"test {work.test.name!r} spans {work.test.nnodes} nodes, and needs --launcher slurm")
             if work.test.remote_cache and not work.test.program.python and (problem := missing_redis()):
@@ -102,6 +104,18 @@ class Runner:
             self._launcher = open_launcher(self._options.launcher, preload, self._cache.env, self._options.slurm)
             self._resources.enter_context(closing(self._launcher))
         return self._launcher
+
+
+def _refuse_old_checkpoints(work: Work) -> None:
+    """Outside a test's folder the runner deletes nothing, so the job would resume from an earlier run."""
+    for run in work.runs:
+        folder, settings = run.checkpoint_folder.resolve(), run.config.checkpoint
+        takes_the_latest = settings.enable_checkpoint and settings.load_step < 0
+        if takes_the_latest and not folder.is_relative_to(work.folder.resolve()) and CheckpointFolder(folder).steps():
+            raise UsageError(
+                f"{work.test.origin}: it would resume from an old checkpoint in {folder}; "
+                "remove that, or name its step in checkpoint.load_step"
+            )
 
 
 def _one_at_a_time(listener: Listener) -> Listener:

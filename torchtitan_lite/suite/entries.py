@@ -112,6 +112,8 @@ class ToleranceTable(Table):
     """Each parameter's value."""
     lr: Amount | None = None
     """Each step's learning rate."""
+    update: Amount | None = None
+    """How far the weights move from the end of one run to the end of the next one's first step."""
 
 
 class Settings(Table):

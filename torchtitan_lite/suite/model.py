@@ -54,6 +54,7 @@ class Tolerance:
     gradient: float | None = None
     weights: float | None = None
     lr: float | None = None
+    update: float | None = None
 
 
 @dataclass(frozen=True)

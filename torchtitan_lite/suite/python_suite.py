@@ -91,6 +91,9 @@ def _as_toml(value: Any, depth: int = 0) -> Any:
 
 def _call_build_test_list(path: Path) -> Any:
     source = read_text(path)
+    missing = UsageError(f"{path}: it defines no build_test_list(); for a training script, run `titan-test init` on it")
+    if "build_test_list" not in source and "import *" not in source:
+        raise missing  # Before a training script gets to run inside the runner.
     module = ModuleType(_MODULE_NAME)
     module.__file__ = str(path)
     search_path = list(sys.path)
@@ -107,7 +110,7 @@ def _call_build_test_list(path: Path) -> Any:
     finally:
         sys.path[:] = search_path
         sys.modules.pop(_MODULE_NAME, None)
-    raise UsageError(f"{path}: it defines no build_test_list(); for a training script, run `titan-test init` on it")
+    raise missing
 
 
 def _describe(error: BaseException, path: Path) -> str:

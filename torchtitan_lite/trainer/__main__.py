@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from torchtitan_lite.errors import UsageError
-from torchtitan_lite.trainer.config import describe_options, load_job_config
+from torchtitan_lite.trainer.config import describe_options, idle_options, load_job_config
 from torchtitan_lite.trainer.validate import check_job, missing_requirement
 
 
@@ -20,6 +20,8 @@ def main(argv: Sequence[str]) -> int:
         degrees = check_job(config, int(os.environ.get("WORLD_SIZE", 1)))
         if reason := missing_requirement(config):
             raise UsageError(reason)
+        for warning in idle_options(config):
+            print(f"warning: {warning}", file=sys.stderr)
         from torchtitan_lite.trainer.train import run_job  # Late, so that a bad option is named at once.
 
         run_job(config, degrees)

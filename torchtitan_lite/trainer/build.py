@@ -37,7 +37,7 @@ def _prepare(model: Llama, config: JobConfig, world: World) -> None:
     for layer, block in model.layers.items():
         weights.materialize(block, f"layers.{layer}", shape, training.seed, world.device)
         if config.float8.enable_float8_linear:
-            transforms.apply_float8(block, world.device)
+            transforms.apply_float8(block, config, world)
         if world.tp_mesh is not None:
             tensor.split_block(block, world.tp_mesh)
         transforms.checkpoint_and_compile(block, int(layer), config)

@@ -12,7 +12,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from torchtitan_lite.errors import UsageError, did_you_mean
 from torchtitan_lite.files import read_toml
-from torchtitan_lite.trainer.options import REFUSED, JobConfig
+from torchtitan_lite.trainer.options import REFUSED, TUNED_BY, JobConfig
 
 MAX_INTEGER = 2**63 - 1
 _INPUT_PATHS = ("training.dataset_path", "experimental.pipeline_parallel_schedule_csv")
@@ -70,6 +70,21 @@ def group_overrides(words: Sequence[str]) -> list[list[str]]:
         else:
             groups[-1].append(word)
     return groups
+
+
+def idle_options(config: JobConfig) -> list[str]:
+    """A warning for each option that is set while the feature that it tunes is off."""
+
+    def is_set(name: str) -> bool:
+        return bool(attrgetter(name)(config) != attrgetter(name)(_DEFAULTS))
+
+    return [
+        f"{name} has no effect without {switch}"
+        for switch, names in TUNED_BY.items()
+        if not is_set(switch)
+        for name in names
+        if is_set(name)
+    ]
 
 
 def describe_options() -> str:

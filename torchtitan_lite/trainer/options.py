@@ -153,6 +153,20 @@ class JobConfig:
     memory_estimation: MemoryEstimation = MemoryEstimation()
 
 
+# By the option that turns a feature on. Intervals and folders are left out, since job configs set them in advance.
+TUNED_BY = {
+    "checkpoint.enable_checkpoint": (
+        "checkpoint.async_mode",
+        "checkpoint.model_weights_only",
+        "checkpoint.keep_latest_k",
+    ),
+    "experimental.pipeline_parallel_degree": tuple(
+        f"experimental.pipeline_parallel_{key}" for key in ("schedule", "schedule_csv", "microbatches", "split_points")
+    ),
+    "experimental.context_parallel_degree": ("experimental.context_parallel_rotate_method",),
+    "memory_estimation.enabled": ("memory_estimation.world_size",),
+}
+
 # Options that torchtitan has and this trainer does not.
 REFUSED = {
     "model.tokenizer_path": "the tokenizer is byte-level and needs no file",

@@ -10,13 +10,19 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
+from torchtitan_lite.trainer.flavors import model_shape
 from torchtitan_lite.trainer.options import ActivationCheckpoint, JobConfig
+from torchtitan_lite.trainer.parallel.world import World
 
 
-def apply_float8(block: nn.Module, device: torch.device) -> None:
+def apply_float8(block: nn.Module, config: JobConfig, world: World) -> None:
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
-    native = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+    shape, degrees = model_shape(config.model), world.degrees
+    tokens = degrees.batch_size // degrees.microbatches * config.training.seq_len // degrees.cp
+    widths = (width // degrees.tp for width in (shape.dim, shape.hidden_dim, shape.n_kv_heads * shape.head_dim))
+    fits_the_kernel = all(size % 16 == 0 for size in (tokens, *widths))
+    native = fits_the_kernel and world.device.type == "cuda" and torch.cuda.get_device_capability() >= (8, 9)
     # A rank scales by the largest value in its own samples. Powers of two make the rounding the same for any scale.
     convert_to_float8_training(block, config=Float8LinearConfig(emulate=not native, round_scales_to_power_of_2=True))
 

@@ -20,9 +20,26 @@ def planted(name):
     return fault == name and rank == guilty
 
 
+def abort_as_nccls_watchdog_does():
+    os.write(2, f"[Rank {rank}] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=5)\n".encode())
+    ctypes.CDLL(None).abort()
+
+
+class Spinning(torch.nn.Module):
+    def forward(self):
+        while True:
+            torch.ones(1).sum()
+
+
 def misbehave():
     if planted("sleep"):
         time.sleep(3600)
+    if fault == "nccl_timeout":
+        if rank == guilty:
+            time.sleep(3600)
+        threading.Timer(4, abort_as_nccls_watchdog_does).start()
+    if planted("spin_in_module"):
+        Spinning()()
     if planted("spin"):
         while True:
             pass

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -56,6 +57,13 @@ class Slice:
         return write_slowly()
 
 
+def evaluate():
+    model = torch.nn.TransformerEncoderLayer(64, 4).eval()
+    end = time.monotonic() + LONG
+    while time.monotonic() < end:
+        model(torch.ones(64, 8, 64))
+
+
 def leak():
     token = os.environ["HUB_TOKEN"]
     os.write(1, f"logging in with {token[:5]}".encode())
@@ -98,6 +106,8 @@ HABITS = {
     "sockets": list_sockets,
     "long_compile": lambda: torch.compile(lambda x: x + 1, backend=slow_compiler)(torch.ones(1)),
     "long_checkpoint": lambda: torch.save([Slice() for _ in range(LONG)], os.devnull),
+    "long_evaluation": evaluate,
+    "wipe": lambda: shutil.rmtree(file),
     "leak": leak,
     "flood": flood,
     "cuda_memory": die_of_cuda_memory,

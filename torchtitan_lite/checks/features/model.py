@@ -1,6 +1,7 @@
 """The model ran compiled, recomputed and in the precision that was asked for."""
 
 from torchtitan_lite.checks.features.seen import Judgement, SeenRun, holds, lacks
+from torchtitan_lite.trainer.flavors import model_shape
 
 _NORM_MODULES = {"fused_rmsnorm": "torch.nn.modules.normalization.RMSNorm", "layernorm": "LayerNorm"}
 
@@ -29,6 +30,8 @@ def activation_checkpointing(seen: SeenRun) -> Judgement | None:
             return lacks(f"activation checkpointing is on, but rank {without[0]} compiled no checkpointed region")
         return holds("every rank's graph has a checkpointed region")
     every = int(settings.selective_ac_option) if settings.mode == "selective" and not per_operator else 1
+    if every > (layers := model_shape(seen.config.model).n_layers):
+        return lacks(f"activation checkpointing of one block in {every} reaches none of the {layers} blocks")
     for rank in seen.graphs:
         due = sum((layer + 1) % every == 0 for layer in seen.layers(rank)) * seen.passes_due
         count = min(seen.counts(rank, "per_operator_recomputations" if per_operator else "recomputations"))

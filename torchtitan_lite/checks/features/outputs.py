@@ -44,6 +44,8 @@ def memory_estimate(seen: SeenRun) -> Judgement | None:
         return None
     # A rank holds at least its shard of the float32 weights, of their gradients and of Adam's two moments.
     floor = 16 * seen.parameter_count * seen.degrees.dp_replicate / seen.degrees.world_size / 2**20
+    if seen.config.training.enable_cpu_offload and seen.device != "cpu":
+        floor = 0.0
     peaks = []
     for rank, kinds in seen.ranks.items():
         peak = next((report["values"].get("estimated_peak_mib") for report in kinds["metrics"]), None)

@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.pipelining import PipelineStage
 from torch.distributed.pipelining.schedules import get_schedule_class
 
-from torchtitan_lite.compat.pipeline_schedule import schedule_from_rows
+from torchtitan_lite.compat.pipeline_schedule import Stage, schedule_from_rows
 from torchtitan_lite.trainer.data import Batch
 from torchtitan_lite.trainer.flavors import model_shape
 from torchtitan_lite.trainer.options import JobConfig
@@ -37,7 +36,7 @@ class Pipeline:
         self._schedule.step(*inputs, target=targets if self._stages[-1].is_last else None, return_outputs=False)
 
 
-def _build_stage(part: nn.Module, index: int, config: JobConfig, world: World) -> PipelineStage:
+def _build_stage(part: nn.Module, index: int, config: JobConfig, world: World) -> Stage:
     """Given the shapes that go in and out, torch skips the trial pass that would find them."""
     assert world.pp_mesh is not None
     degrees, shape, training = world.degrees, model_shape(config.model), config.training
@@ -50,7 +49,7 @@ def _build_stage(part: nn.Module, index: int, config: JobConfig, world: World) -
     tokens = torch.empty(samples, positions, dtype=torch.long, device="meta")
     hidden = activations(positions // degrees.tp, shape.dim)
     logits = activations(positions, shape.vocab_size // (degrees.tp if training.enable_loss_parallel else 1))
-    return PipelineStage(
+    return Stage(
         part,
         index,
         degrees.stages,
