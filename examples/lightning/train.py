@@ -34,7 +34,8 @@ class Autoencoder(lightning.LightningModule):
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("--max-steps", type=int, default=8)
+    parser.add_argument("--max-epochs", type=int, default=2)
+    parser.add_argument("--max-steps", type=int, default=-1)
     parser.add_argument("--save-to", metavar="FILE")
     parser.add_argument("--ckpt-path", metavar="FILE", help="resume from this checkpoint")
     args = parser.parse_args()
@@ -44,6 +45,7 @@ def main() -> None:
         accelerator="cuda" if torch.cuda.is_available() else "cpu",
         strategy="ddp",
         devices=int(os.environ["LOCAL_WORLD_SIZE"]),
+        max_epochs=args.max_epochs,
         max_steps=args.max_steps,
         gradient_clip_val=0.1,
         logger=False,
