@@ -170,7 +170,7 @@ def test_a_lost_node_is_no_failure_of_the_test(cluster, tmp_path):
         wait_until(lambda: not cluster.job_of("vanished"), "the job to end")
         cluster.command("scontrol", "update", "NodeName=node2", "State=DOWN", "Reason=planted")
         run = running.finish()
-    cluster.command("scontrol", "update", "NodeName=node2", "State=RESUME")
+    cluster.command("scontrol", "update", "NodeName=node2", "State=IDLE")
     assert_not_the_tests_fault(run["vanished"], "lost a node: node2 stopped answering")
     assert_not_the_tests_fault(run["down"], "lost a node")
 

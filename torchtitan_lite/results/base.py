@@ -7,4 +7,5 @@ class Model(BaseModel):
     JSON has no NaN or infinity: they are written as null, so a figure that may not be finite is optional.
     """
 
-    model_config = ConfigDict(extra="ignore", defer_build=True, populate_by_name=True, use_attribute_docstrings=True)
+    # No defer_build: a late build reads its caller's frame, which can crash Python 3.13.0, and threads would race.
+    model_config = ConfigDict(extra="ignore", populate_by_name=True, use_attribute_docstrings=True)

@@ -40,8 +40,8 @@ def _reason(value: Any) -> Any:
 
 
 def _setting(value: Any) -> Any:
-    if type(value) not in (str, int):
-        raise ValueError("should be a string or a whole number")
+    if type(value) not in (str, int, bool):
+        raise ValueError("should be a string, a whole number, true or false")
     return value
 
 
@@ -171,7 +171,7 @@ class Settings(Table):
     """Functions, named like hooks, called with the test's result. They add to the suite's."""
     expect: ExpectTable | None = None
     tolerance: ToleranceTable | None = None
-    slurm: dict[Filled, Annotated[Text | int, BeforeValidator(_setting)]] | None = None
+    slurm: dict[Filled, Annotated[Text | int | bool, BeforeValidator(_setting)]] | None = None
     """Resources for `--launcher slurm`, such as partition, account and time."""
 
 
