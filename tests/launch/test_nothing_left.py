@@ -134,3 +134,8 @@ def test_a_dead_warm_server_is_replaced(tmp_path):
         (tmp_path / "gate.go").touch()
         run = running.finish()
     assert [(test.status, test.warnings) for test in run.result.tests] == [("passed", [])] * 2
+
+
+def test_a_late_gloo_worker_does_not_deadlock_the_end_of_a_job(tmp_path):
+    run = run_suite(tmp_path, "".join(entry(f"late{number}", "late_worker.py", ngpu=2) for number in range(3)))
+    assert [test.status for test in run.result.tests] == ["passed"] * 3

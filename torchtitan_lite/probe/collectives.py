@@ -15,6 +15,7 @@ import wrapt
 
 from torchtitan_lite.probe import liveness
 from torchtitan_lite.probe.context import ProbeContext
+from torchtitan_lite.probe.gloo_threads import let_workers_finish
 
 _HISTORY = 256
 ANY_PEER = -1
@@ -166,6 +167,7 @@ class _Traffic:
         self.total()
         with self._context.in_phase(liveness.TEARDOWN):
             yield
+            let_workers_finish()
         self._destroyed = set(self._members) - {group.group_name for group, _ in self._c10d.groups()}
 
     def record_step(self, step: int) -> None:
