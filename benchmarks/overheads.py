@@ -44,17 +44,21 @@ def _timed(command: list[str], folder: Path) -> float:
 
 
 def probe(folder: Path) -> None:
-    """The same script with and without the probe, in turns."""
+    """The same script with and without the probe, in turns.
+
+    A shared machine's speed drifts by more than the probe costs. So the forward pass, in which the probe has no hook,
+    is the clock.
+    """
     suite, figure = folder / "suite.toml", folder / "step_seconds"
     suite.write_text(f"[suite]\nscript = '{TIMED_STEPS}'\nargs = ['{figure}']\n[[test]]\nname = 'timed'\nngpu = 1\n")
     plain, probed = [], []
     for _ in range(ROUNDS):
         subprocess.run([sys.executable, TIMED_STEPS, figure], check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
-        plain.append(float(figure.read_text()))
+        plain.append([float(word) for word in figure.read_text().split()])
         subprocess.run([*COMMAND, "run", folder / "out", "--suite", suite], check=True, capture_output=True)
-        probed.append(float(figure.read_text()))
-    added = [100 * (after / before - 1) for before, after in zip(plain, probed, strict=True)]
-    print(f"The probe adds {spread(added, 1)} % to steps of {spread([1000 * s for s in plain], 0)} ms")
+        probed.append([float(word) for word in figure.read_text().split()])
+    added = [100 * (after[1] / before[1] - 1) for before, after in zip(plain, probed, strict=True)]
+    print(f"The probe adds {spread(added, 1)} % to steps of {spread([1000 * step for step, _ in plain], 0)} ms")
 
 
 def commands(folder: Path) -> None:

@@ -1,4 +1,7 @@
-"""Trains a transformer of 1.8 million parameters, and writes its median step time into the file that it is given."""
+"""Trains a transformer of 1.8 million parameters, and writes two medians into the file that it is given.
+
+They are a step's seconds, and those over the seconds of its own forward pass.
+"""
 
 import sys
 import time
@@ -12,12 +15,15 @@ torch.manual_seed(0)
 model = nn.TransformerEncoder(nn.TransformerEncoderLayer(192, 4, 768, 0.0, batch_first=True), num_layers=4)
 optimizer = torch.optim.AdamW(model.parameters())
 inputs = torch.randn(8, 96, 192)
-seconds = []
+seconds, in_forward_passes = [], []
 for _ in range(40):
     start = time.perf_counter()
-    (model(inputs) - inputs).square().mean().backward()
+    loss = (model(inputs) - inputs).square().mean()
+    forward = time.perf_counter() - start
+    loss.backward()
     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()
     seconds.append(time.perf_counter() - start)
-Path(sys.argv[1]).write_text(str(median(seconds)))
+    in_forward_passes.append(seconds[-1] / forward)
+Path(sys.argv[1]).write_text(f"{median(seconds)} {median(in_forward_passes)}")

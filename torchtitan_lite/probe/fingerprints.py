@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, cast
@@ -39,6 +40,7 @@ class Shard:
         key = (like.device, like.dtype)
         if key not in self._vectors:
             rows, columns = projection_vectors(self.shape, self.indices)
+            columns = np.asfortranarray(columns)  # In this order the narrow product is three times as fast.
             self._vectors[key] = torch.from_numpy(rows).to(like.device), torch.from_numpy(columns).to(like)
         return self._vectors[key]
 
@@ -144,7 +146,8 @@ def _norms(stack: torch.Tensor) -> torch.Tensor:
 
 def _fingerprint(stack: torch.Tensor, shard: Shard) -> Floats:
     norms, projections, start = [], [], 0
-    with torch.autocast(stack.device.type, enabled=False):
+    device = stack.device.type
+    with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
         for run in map(_widened, _runs(stack)):
             rows, columns = shard.vectors(run)
             norms.append(_norms(run))
@@ -154,7 +157,8 @@ def _fingerprint(stack: torch.Tensor, shard: Shard) -> Floats:
 
 
 def _runs(stack: torch.Tensor) -> Sequence[torch.Tensor]:
-    return stack.split(max(1, _MOST_AT_ONCE // stack.size(2)), 1)
+    rows = max(1, _MOST_AT_ONCE // stack.size(2))
+    return stack.split(rows, 1) if stack.size(1) > rows else [stack]
 
 
 def _joined(norms: Sequence[torch.Tensor]) -> torch.Tensor:
