@@ -55,7 +55,8 @@ def probe(folder: Path) -> None:
     for _ in range(ROUNDS):
         subprocess.run([sys.executable, TIMED_STEPS, figure], check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
         plain.append([float(word) for word in figure.read_text().split()])
-        subprocess.run([*COMMAND, "run", folder / "out", "--suite", suite], check=True, capture_output=True)
+        words = ["run", folder / "out", "--suite", suite, "--launcher", "torchrun"]  # A new interpreter on both sides.
+        subprocess.run([*COMMAND, *words], check=True, capture_output=True)
         probed.append([float(word) for word in figure.read_text().split()])
     added = [100 * (after[1] / before[1] - 1) for before, after in zip(plain, probed, strict=True)]
     print(f"The probe adds {spread(added, 1)} % to steps of {spread([1000 * step for step, _ in plain], 0)} ms")

@@ -28,7 +28,7 @@ class Shard:
     shape: tuple[int, ...]
     indices: list[Indices]
     pieces: int
-    _vectors: dict[tuple[torch.device, torch.dtype], tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
+    _vectors: dict[tuple[torch.device, torch.dtype], tuple[Floats, torch.Tensor]] = field(default_factory=dict)
 
     @property
     def ranges(self) -> list[list[list[int]]]:
@@ -36,12 +36,12 @@ class Shard:
         runs = (np.split(held, np.flatnonzero(np.diff(held) != 1) + 1) for held in self.indices)
         return [[[int(run[0]), int(run[-1]) + 1] for run in dimension if len(run)] for dimension in runs]
 
-    def vectors(self, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def vectors(self, like: torch.Tensor) -> tuple[Floats, torch.Tensor]:
         key = (like.device, like.dtype)
         if key not in self._vectors:
             rows, columns = projection_vectors(self.shape, self.indices)
             columns = np.asfortranarray(columns)  # In this order the narrow product is three times as fast.
-            self._vectors[key] = torch.from_numpy(rows).to(like.device), torch.from_numpy(columns).to(like)
+            self._vectors[key] = rows, torch.from_numpy(columns).to(like)
         return self._vectors[key]
 
 
@@ -77,14 +77,15 @@ class Fingerprinter:
     def norms(self, tensors: Sequence[torch.Tensor], shards: Sequence[Shard]) -> Floats:
         norms = np.zeros(len(tensors))
         for positions, _, stack in _stacks(tensors, shards):
-            norms[positions] = _joined([_norms(_widened(run)) for run in _runs(stack)]).cpu().numpy()
+            norms[positions] = np.sqrt(sum(_squared_norms(_widened(run)) for run in _runs(stack)))
         return norms
 
 
 def checksums(stack: torch.Tensor) -> Indices:
     """For each tensor of a stack, the sum of its bit patterns, modulo 2**32."""
     bits = stack.flatten(1).contiguous().view(_SAME_WIDTH_INTEGER[min(stack.element_size(), 4)])
-    sums = [run.sum(1, dtype=torch.int32) for run in bits.split(_MOST_AT_ONCE, 1)]
+    runs = bits.split(_MOST_AT_ONCE, 1) if bits.size(1) > _MOST_AT_ONCE else [bits]
+    sums = [run.sum(1, dtype=torch.int32) for run in runs]
     return reduce(torch.add, sums).cpu().numpy().astype(np.int64)
 
 
@@ -131,7 +132,7 @@ def _widened(stack: torch.Tensor) -> torch.Tensor:
     if stack.is_complex():
         stack = stack.real + stack.imag
     # A large float32 tensor on the CPU is read in place. On a GPU, TF32 could spoil a float32 product.
-    in_place = stack.is_cpu and stack.dtype == torch.float32 and stack[0].numel() > SMALL_TENSOR
+    in_place = stack.is_cpu and stack.dtype == torch.float32 and stack.size(1) * stack.size(2) > SMALL_TENSOR
     return stack if in_place and _float32_products_are_exact() else stack.double()
 
 
@@ -139,27 +140,27 @@ def _float32_products_are_exact() -> bool:
     return cast(Any, torch.backends.mkldnn).matmul.fp32_precision in ("none", "ieee")
 
 
-def _norms(stack: torch.Tensor) -> torch.Tensor:
+def _squared_norms(run: torch.Tensor) -> Floats:
     # By row first: one float32 sum over millions of elements is off by more than the tolerances.
-    return torch.linalg.vector_norm(torch.linalg.vector_norm(stack, dim=2).double(), dim=1)
+    # What is left is small, and numpy's calls cost less than torch's.
+    by_row = torch.linalg.vector_norm(run, dim=2).cpu().numpy()
+    return np.einsum("tr,tr->t", by_row, by_row, dtype=np.float64)
 
 
 def _fingerprint(stack: torch.Tensor, shard: Shard) -> Floats:
-    norms, projections, start = [], [], 0
-    device = stack.device.type
+    sums, start, device = np.zeros((len(stack), WIDTH)), 0, stack.device.type
     with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
         for run in map(_widened, _runs(stack)):
             rows, columns = shard.vectors(run)
-            norms.append(_norms(run))
-            projections.append(((run @ columns) * rows[start : start + run.size(1)]).sum(1))
+            sums[:, 0] += _squared_norms(run)
+            by_row = (run @ columns).cpu().numpy()
+            with np.errstate(invalid="ignore"):  # The tensor may hold infinities of both signs.
+                sums[:, 1:] += np.einsum("trp,rp->tp", by_row, rows[start : start + run.size(1)])
             start += run.size(1)
-    return torch.cat([_joined(norms)[:, None], reduce(torch.add, projections)], dim=1).cpu().numpy()
+    sums[:, 0] **= 0.5
+    return sums
 
 
 def _runs(stack: torch.Tensor) -> Sequence[torch.Tensor]:
     rows = max(1, _MOST_AT_ONCE // stack.size(2))
     return stack.split(rows, 1) if stack.size(1) > rows else [stack]
-
-
-def _joined(norms: Sequence[torch.Tensor]) -> torch.Tensor:
-    return reduce(torch.hypot, norms)
