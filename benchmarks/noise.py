@@ -3,6 +3,7 @@
 With no folder given, it first runs the whole matrix under three seeds, and then the pairs that the matrix leaves out.
 """
 
+import re
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from torchtitan_lite.results.storage import load_results
 
-QUANTITIES = ("loss", "grad_norm", "gradient", "weights")
+QUANTITIES = ("loss", "grad_norm", "gradient", "weights", "update")
 SEEDS = (0, 1, 2)
 
 
@@ -31,6 +32,11 @@ def main(folders: Sequence[Path]) -> int:
             key = precision, "grad_norm" if series.quantity == "clipped_grad_norm" else series.quantity
             error = max(error for error in series.errors if error is not None)
             largest[key] = max(largest.get(key, (0.0, 0.0, "")), (error, series.tolerance, test.name))
+        # The update is compared at one step only, so it has no series.
+        for check in test.checks:
+            if found := re.search(r"update (\S+) \(limit (\S+?)\)", check.detail):
+                key = precision, "update"
+                largest[key] = max(largest.get(key, (0.0, 0.0, "")), (float(found[1]), float(found[2]), test.name))
     print("| Precision | Quantity | Tolerance | Largest error | In |\n|---|---|---|---|---|")
     for (precision, quantity), (error, tolerance, name) in sorted(largest.items()):
         if quantity in QUANTITIES:
