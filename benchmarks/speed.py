@@ -36,7 +36,9 @@ def run_baseline(selection: Selection, out: Path, cache: Path, compiling: bool) 
     env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     start = time.perf_counter()
     for command in commands:
-        subprocess.run(command, shell=True, env=os.environ | env, check=True, capture_output=True)
+        job = subprocess.run(command, shell=True, env=os.environ | env, capture_output=True, text=True)
+        if job.returncode:
+            print(f"a baseline job failed, and its time still counts: {command}\n{job.stderr[-3000:]}", file=sys.stderr)
     return time.perf_counter() - start
 
 

@@ -13,9 +13,9 @@ from typing import Any
 
 import wrapt
 
+from torchtitan_lite.compat.gloo_threads import let_workers_finish
 from torchtitan_lite.probe import liveness
 from torchtitan_lite.probe.context import ProbeContext
-from torchtitan_lite.probe.gloo_threads import let_workers_finish
 
 _HISTORY = 256
 ANY_PEER = -1

@@ -8,6 +8,7 @@ from contextlib import closing
 import torch.distributed as dist
 
 import torchtitan_lite
+from torchtitan_lite.compat.gloo_threads import let_workers_finish
 from torchtitan_lite.compat.training import join_fake_process_group
 from torchtitan_lite.trainer import randomness
 from torchtitan_lite.trainer.checkpoint import Checkpointer
@@ -37,6 +38,7 @@ def run_job(config: JobConfig, degrees: Degrees) -> None:
     log.info("%s: %s %s on %s; %s", config.job.description, config.model.name, config.model.flavor, device, layout)
     (report_estimate if config.memory_estimation.enabled else train)(config, world)
     dist.destroy_process_group()
+    let_workers_finish()
 
 
 def train(config: JobConfig, world: World) -> None:

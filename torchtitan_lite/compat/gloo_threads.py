@@ -1,7 +1,8 @@
-"""Keeps a job from deadlocking as it ends, on a machine with more ranks than cores.
+"""Keeps a job from deadlocking or aborting as it ends, on a machine with more ranks than cores.
 
 A gloo worker needs the interpreter's lock to drop its last operation. When DDP is the last to hold the group, it joins
 that worker while it has the lock. So a worker that has not had its turn on a core by then hangs the rank.
+One that asks for the lock while the interpreter shuts down aborts it.
 """
 
 import contextlib
