@@ -4,33 +4,20 @@ import contextlib
 import os
 import signal
 import subprocess
-import time
 
 import psutil
 import pytest
 
 from tests.helpers import COMMAND, run_tests, titan_test
+from tests.launch.running import is_alive, wait_until
 from tests.runner.tiny_suite import HEAD, entry, statuses
 from torchtitan_lite.errors import UsageError
 from torchtitan_lite.results.storage import load_results
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 300
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def is_gone(pid):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    return True
-
-
 @pytest.fixture
 def halfway(tmp_path):
-    """A runner with one test passed and one in the middle of its job, and that job's process id."""
+    """A runner with one test passed and one in the middle of its job, and that job's process."""
 
     def has_a_verdict():
         with contextlib.suppress(UsageError):
@@ -41,8 +28,8 @@ def halfway(tmp_path):
     words = ["run", "out", "--suite", "suite.toml", "--device", "cpu"]
     with subprocess.Popen([*COMMAND, *words], cwd=tmp_path, stdout=subprocess.DEVNULL) as runner:
         try:
-            wait_for(lambda: has_a_verdict() and pid_file.exists() and pid_file.read_text())
-            yield runner, int(pid_file.read_text())
+            wait_until(lambda: has_a_verdict() and pid_file.exists() and pid_file.read_text(), "the second job")
+            yield runner, psutil.Process(int(pid_file.read_text()))
         finally:
             runner.kill()
 
@@ -52,7 +39,7 @@ def test_a_signal_stops_the_ranks_and_writes_all_reports(halfway, tmp_path, numb
     runner, rank = halfway
     runner.send_signal(number)
     assert runner.wait(120) == 130
-    assert is_gone(rank)
+    assert not is_alive(rank)
     assert statuses(load_results(tmp_path / "out")) == {"quick": "passed", "slow": "interrupted"}
     assert all("slow" in (tmp_path / "out" / name).read_text() for name in ("junit.xml", "summary.md", "report.html"))
 
@@ -63,7 +50,7 @@ def test_after_kill_9_last_failed_picks_up_what_never_ran(halfway, tmp_path):
     assert second.returncode == 2 and "in use by another runner" in second.stderr
 
     runner.kill()
-    wait_for(lambda: is_gone(rank))
+    wait_until(lambda: not is_alive(rank), "the rank to end")
     assert statuses(load_results(tmp_path / "out")) == {"quick": "passed", "slow": "interrupted"}
 
     (tmp_path / "go").touch()

@@ -92,7 +92,8 @@ def parameter_records(records: RankRecords) -> list[Record]:
 
 def read_training(jobs: Sequence[JobRecords], replicas: bool = True) -> Training:
     """With `replicas` off, parameters of one name on different ranks are different parameters."""
-    training = Training(precision=_precision([records for job in jobs for records in job.values()]))
+    ranks = [records for job in jobs for records in job.values()]
+    training = Training(precision=_precision(ranks))
     for run, job in enumerate(jobs, 1):
         training.steps_by_rank.append({rank: len(records["step"]) for rank, records in job.items()})
         pieces: dict[int, list[Piece]] = defaultdict(list)
@@ -109,7 +110,6 @@ def read_training(jobs: Sequence[JobRecords], replicas: bool = True) -> Training
         for index, records_of_step in enumerate(zip(*stepping.values(), strict=False), 1):
             by_rank = dict(zip(stepping, records_of_step, strict=True))
             training.steps.append(_join(len(training.steps) + 1, run, by_rank, pieces, reports[index]))
-    ranks = [records for job in jobs for records in job.values()]
     for step in (step for records in ranks for step in records["step"]):
         training.buffer_shapes |= {name: tuple(buffer["shape"]) for name, buffer in step["buffers"].items()}
     stepped = {parameter["name"] for records in ranks for parameter in parameter_records(records)}

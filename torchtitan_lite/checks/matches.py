@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 
 from torchtitan_lite.analysis import differences
 from torchtitan_lite.analysis.differences import Difference, relative, worst
@@ -151,8 +150,7 @@ def _verdict(
     degrees: Mapping[str, int],
     left_out: set[str],
 ) -> Finding:
-    for before, pair in pairwise([None, *pairs]):
-        assert pair is not None
+    for before, pair in zip([None, *pairs], pairs, strict=False):
         for difference in pair.differences.values():
             if difference.error > (limit := _limit(difference.quantity, limits)):
                 pattern = _creeping(before, difference, limit) or _pattern(pair, difference, limits, degrees)
