@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.faults.catalogue import FAULTS, caught_as_planned, failed_checks, first_step, suite_text
-from torchtitan_lite.results.run import TestResult
+from torchtitan_lite.results.model import TestResult
 from torchtitan_lite.results.storage import load_results
 
 

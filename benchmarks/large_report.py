@@ -16,9 +16,9 @@ from pathlib import Path
 
 from playwright.sync_api import Browser, sync_playwright
 
+from torchtitan_lite.core.text import size
 from torchtitan_lite.report.html import render_html
-from torchtitan_lite.report.words import size
-from torchtitan_lite.results.run import RunResult
+from torchtitan_lite.results.model import RunResult
 from torchtitan_lite.results.storage import load_results
 
 LIMIT_SECONDS = 2.0

@@ -5,7 +5,8 @@ from pathlib import Path
 from statistics import fmean
 
 from torchtitan_lite.analysis.records import read_job_records
-from torchtitan_lite.folders import JobFolders
+from torchtitan_lite.core.folders import JobFolders
+from torchtitan_lite.core.records import StepRecord
 from torchtitan_lite.results.storage import load_results
 from torchtitan_lite.runner.machine import usable_cores
 
@@ -14,7 +15,7 @@ def ranks_of(folder: Path) -> Iterator[tuple[float, float]]:
     """For each rank of each job, its CPU seconds in training steps and those before them."""
     for run in range(1, len(list(folder.glob("records/run*"))) + 1):
         for records in read_job_records(JobFolders(folder, run)).values():
-            if len(clock := [step["cpu_seconds"] for step in records["step"]]) > 1:
+            if len(clock := [step.cpu_seconds for step in records.all(StepRecord)]) > 1:
                 # The first step counts as a later one, and what it costs beyond that as start-up.
                 steps = (clock[-1] - clock[0]) * len(clock) / (len(clock) - 1)
                 yield steps, clock[-1] - steps

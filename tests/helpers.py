@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchtitan_lite.results.run import RunResult
+from torchtitan_lite.results.model import RunResult
 from torchtitan_lite.results.storage import load_results
 
 ROOT = Path(__file__).parent.parent

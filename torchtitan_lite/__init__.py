@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torchtitan_lite.compile_cost.definition import CompileBenchmark
     from torchtitan_lite.probe.api import StepInfo, log_metrics
-    from torchtitan_lite.results.run import TestResult
+    from torchtitan_lite.results.model import TestResult
     from torchtitan_lite.suite.definitions import OverrideDefinitions
 
 __all__ = ["CompileBenchmark", "OverrideDefinitions", "StepInfo", "TestResult", "log_metrics"]
@@ -19,7 +19,7 @@ _HOMES = {
     "CompileBenchmark": "compile_cost.definition",
     "OverrideDefinitions": "suite.definitions",
     "StepInfo": "probe.api",
-    "TestResult": "results.run",
+    "TestResult": "results.model",
     "log_metrics": "probe.api",
 }
 

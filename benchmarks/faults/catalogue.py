@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torchtitan_lite.results.run import TestResult
+from torchtitan_lite.results.model import TestResult
 
 HERE = Path(__file__).parent
 PP = "--experimental.pipeline_parallel_degree 2"

@@ -11,7 +11,8 @@ from tests.observe.redis_servers import PASSWORD, frozen_server, redis_server, s
 from tests.observe.suites import entry, suite
 from torchtitan_lite.analysis.cache_waits import summarize_cache_waits
 from torchtitan_lite.analysis.records import read_job_records
-from torchtitan_lite.folders import JobFolders
+from torchtitan_lite.core.folders import JobFolders
+from torchtitan_lite.core.records import CacheCountersRecord
 
 DELAY = 0.4
 
@@ -58,8 +59,8 @@ def test_a_slow_cache_is_named(run):
 
 def test_waits_agree_with_torchs_own_counters(run):
     records = read_job_records(JobFolders(run.out / "slow"))
-    [record] = records[0]["cache_counters"]
-    theirs, ours = record["counters"]["get"], gets(run["slow"].cache_waits).values()
+    [record] = records[0].all(CacheCountersRecord)
+    theirs, ours = record.counters["get"], gets(run["slow"].cache_waits).values()
     assert theirs["total_calls"] == sum(wait.count for wait in ours) > 0
     assert theirs["total_time_us"] / 1e6 == pytest.approx(sum(wait.seconds for wait in ours), rel=0.2)
     assert summarize_cache_waits([records])[1] == []

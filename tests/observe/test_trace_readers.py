@@ -17,7 +17,7 @@ from torchtitan_lite.analysis.compile_log import read_records
 from torchtitan_lite.analysis.compile_summary import summarize_compile_files
 from torchtitan_lite.analysis.profile_summary import summarize_profile_files
 from torchtitan_lite.analysis.trace_input import TraceInput
-from torchtitan_lite.errors import UsageError
+from torchtitan_lite.core.errors import UsageError
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 values = st.sampled_from(["X", "B", "E", "cpu_op", "kernel", "gloo:all_reduce", "PP:0F", "\ud800", -1, 1e30, [], {}])

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torchtitan_lite.analysis.differences import distance
+from torchtitan_lite.core.fingerprints import projection_vectors
 from torchtitan_lite.probe.fingerprints import Fingerprinter, Shard
-from torchtitan_lite.probe.projection import projection_vectors
 
 
 def fingerprint(tensor, indices=None):

@@ -2,18 +2,33 @@
 
 from pathlib import Path
 
-from torchtitan_lite.results.compile import (
+from torchtitan_lite.results.model import (
+    Attempt,
     CacheWait,
+    Check,
+    Comparison,
     CompiledFrame,
     CompileSummary,
+    Diagnosis,
+    Divergence,
+    Environment,
+    ErrorSeries,
     GraphBreak,
+    JobResult,
+    LastCollective,
+    OperatorTime,
+    ParameterError,
+    ProfileSummary,
     RankCompile,
+    RankTime,
     Recompile,
+    ReferenceRun,
+    RunResult,
+    Span,
+    StackGroup,
+    Step,
+    TestResult,
 )
-from torchtitan_lite.results.diagnosis import Diagnosis, LastCollective, StackGroup
-from torchtitan_lite.results.numerics import Check, Comparison, Divergence, ErrorSeries, ParameterError, Step
-from torchtitan_lite.results.profile import OperatorTime, ProfileSummary, RankTime, Span
-from torchtitan_lite.results.run import Attempt, Environment, JobResult, ReferenceRun, RunResult, TestResult
 from torchtitan_lite.results.storage import save_results
 
 HOSTILE = (

@@ -9,14 +9,14 @@ from junitparser import JUnitXml
 from markdown_it import MarkdownIt
 
 from tests.report.sample import HOSTILE, every_kind, hostile, trained, write_output
-from torchtitan_lite.files import read_toml
+from torchtitan_lite.core.files import read_toml
+from torchtitan_lite.core.text import one_line
 from torchtitan_lite.report.files import write_reports
 from torchtitan_lite.report.github import publish
 from torchtitan_lite.report.junit import render_junit
 from torchtitan_lite.report.schemas import schema_files
 from torchtitan_lite.report.summary import render_summary
-from torchtitan_lite.report.words import one_line
-from torchtitan_lite.results.run import RunResult, TestResult
+from torchtitan_lite.results.model import RunResult, TestResult
 
 ROOT = Path(__file__).parents[2]
 

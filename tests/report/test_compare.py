@@ -3,8 +3,7 @@ import pytest
 from tests.report.sample import compiled, every_kind, steps, trained, write_output
 from torchtitan_lite.analysis.compare import compare_runs
 from torchtitan_lite.cli.main import main
-from torchtitan_lite.results.numerics import Check
-from torchtitan_lite.results.run import RunResult
+from torchtitan_lite.results.model import Check, RunResult
 
 
 def base(status="passed", **changes):

@@ -9,8 +9,7 @@ from playwright.sync_api import expect
 from tests.report.sample import HOSTILE, TRACEBACK, every_kind, hostile, trained, write_output
 from torchtitan_lite.cli.main import main
 from torchtitan_lite.report.files import write_reports
-from torchtitan_lite.results.numerics import Divergence
-from torchtitan_lite.results.run import RunResult
+from torchtitan_lite.results.model import Divergence, RunResult
 
 VIEWS = [f"view={name}" for name in ("tests", "coverage", "timeline", "artifacts")]
 

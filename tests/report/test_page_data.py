@@ -7,7 +7,7 @@ from torchtitan_lite.report.artifacts import file_groups
 from torchtitan_lite.report.html import render_html
 from torchtitan_lite.report.logs import read_logs
 from torchtitan_lite.report.thinning import MOST_STEPS, thinned
-from torchtitan_lite.results.run import RunResult
+from torchtitan_lite.results.model import RunResult
 
 
 def first_log(out, text):

@@ -8,7 +8,7 @@ import pytest
 from tests.report.sample import every_kind, trained, write_output
 from torchtitan_lite.cli.main import main
 from torchtitan_lite.report.schemas import schema_files
-from torchtitan_lite.results.run import RunResult, Shard, TestResult
+from torchtitan_lite.results.model import RunResult, Shard, TestResult
 from torchtitan_lite.results.storage import load_results, save_results
 
 REPORTS = ("junit.xml", "summary.md", "report.html")

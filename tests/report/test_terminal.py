@@ -10,8 +10,7 @@ import pytest
 from tests.report.sample import HOSTILE, every_kind, hostile, trained
 from torchtitan_lite.report.terminal import TerminalReporter
 from torchtitan_lite.results import events
-from torchtitan_lite.results.diagnosis import Diagnosis
-from torchtitan_lite.results.run import RunResult
+from torchtitan_lite.results.model import Diagnosis, RunResult
 
 ROOT = Path(__file__).parents[2]
 REPLAY = [sys.executable, "-c", "from tests.report.test_terminal import *; replay(every_kind())"]

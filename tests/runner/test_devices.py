@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import titan_test
-from torchtitan_lite.errors import UsageError
+from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.results.storage import load_results
 from torchtitan_lite.runner.machine import choose_devices
 from torchtitan_lite.runner.options import RunOptions

@@ -11,7 +11,7 @@ import pytest
 from tests.helpers import COMMAND, run_tests, titan_test
 from tests.launch.running import is_alive, wait_until
 from tests.runner.tiny_suite import HEAD, entry, statuses
-from torchtitan_lite.errors import UsageError
+from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.results.storage import load_results
 
 

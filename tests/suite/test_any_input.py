@@ -8,12 +8,12 @@ import tomli
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchtitan_lite.errors import UsageError
+from torchtitan_lite.core.arguments import split_words
+from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.suite.entries import Entry
 from torchtitan_lite.suite.loading import load_tests
 from torchtitan_lite.suite.selection import Criteria, select
-from torchtitan_lite.suite.words import split_words
-from torchtitan_lite.suite.writing import override_strings, toml_value
+from torchtitan_lite.suite.toml_suite import override_strings, toml_value
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=250)
 

@@ -5,14 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from torchtitan_lite.errors import UsageError
-from torchtitan_lite.suite import limits
+from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.suite import model as limits
 from torchtitan_lite.suite.arguments import job_arguments
 from torchtitan_lite.suite.config_dir import packaged_config_dir
-from torchtitan_lite.suite.entries import ExpectTable, ToleranceTable
+from torchtitan_lite.suite.entries import ExpectTable, ToleranceTable, suite_json_schema
 from torchtitan_lite.suite.loading import load_tests
 from torchtitan_lite.suite.model import Expect, Program, Tolerance
-from torchtitan_lite.suite.schema import suite_json_schema
 
 SCRIPT = 'script = "train.py"'
 

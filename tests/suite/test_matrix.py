@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchtitan_lite.errors import UsageError
-from torchtitan_lite.suite.pairwise import pairwise_rows
+from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.suite.matrix import pairwise_rows
 from torchtitan_lite.suite.selection import Criteria, select
 
 GRID = """

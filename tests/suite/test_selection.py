@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from torchtitan_lite.cli.selection import add_selection_arguments, select_tests, selection_flags
-from torchtitan_lite.errors import UsageError
+from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.suite.selection import Criteria, select
 
 SUITE = """

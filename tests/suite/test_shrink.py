@@ -7,8 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.helpers import titan_test
-from torchtitan_lite.results.diagnosis import Diagnosis
-from torchtitan_lite.results.run import TestResult
+from torchtitan_lite.results.model import Diagnosis, TestResult
 from torchtitan_lite.results.storage import load_results
 from torchtitan_lite.shrink.search import Case, shrink
 from torchtitan_lite.shrink.subject import Subject

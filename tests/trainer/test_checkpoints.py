@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.helpers import DEBUG_MODEL, run_suite
-from torchtitan_lite.errors import UsageError
+from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.trainer.checkpoint_folder import MANIFEST, CheckpointFolder
 
 SUITE = f"""

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.helpers import DEBUG_MODEL, ROOT
-from torchtitan_lite.errors import UsageError
+from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.trainer.config import OPTIONS, load_job_config
 from torchtitan_lite.trainer.options import REFUSED
 from torchtitan_lite.trainer.validate import DoesNotFit, check_job

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchtitan_lite.errors import UsageError
+from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.trainer.schedule_csv import read_schedule
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=300)

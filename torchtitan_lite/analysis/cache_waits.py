@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from torchtitan_lite.analysis.records import JobRecords, RankRecords
-from torchtitan_lite.report.words import rank_list
-from torchtitan_lite.results.compile import CacheWait
+from torchtitan_lite.core.records import CacheCallRecord, CacheCountersRecord, CacheWaitRecord
+from torchtitan_lite.core.text import rank_list
+from torchtitan_lite.results.model import CacheWait
 
 
 def summarize_cache_waits(records: Sequence[JobRecords]) -> tuple[list[CacheWait], list[str]]:
@@ -15,22 +16,22 @@ def summarize_cache_waits(records: Sequence[JobRecords]) -> tuple[list[CacheWait
     warnings = []
     for job in records:
         for rank, kinds in job.items():
-            calls = list(kinds["cache_wait"])
-            if len(kinds["cache_call"]) > len(calls):
-                calls.append({**kinds["cache_call"][-1], "seconds": 0.0, "outcome": "error", "error": "no answer"})
+            calls = list(kinds.all(CacheWaitRecord))
+            if len(begun := kinds.all(CacheCallRecord)) > len(calls):
+                calls.append(CacheWaitRecord(begun[-1].cache, begun[-1].operation, 0.0, "error", "no answer"))
                 warnings.append(f"rank {rank} ended while it waited for the remote cache; that wait has no time")
             for call in calls:
-                cache, operation = call["cache"], call["operation"]
+                cache, operation = call.cache, call.operation
                 wait = waits.setdefault(
                     (rank, cache, operation), CacheWait(rank=rank, cache=cache, operation=operation)
                 )
                 wait.count += 1
-                wait.seconds += call["seconds"]
-                wait.longest_seconds = max(wait.longest_seconds, call["seconds"])
-                wait.hits += call["outcome"] == "hit"
-                wait.misses += call["outcome"] == "miss"
-                wait.errors += call["outcome"] == "error"
-            errors.update(call["error"] for call in calls if call["outcome"] == "error")
+                wait.seconds += call.seconds
+                wait.longest_seconds = max(wait.longest_seconds, call.seconds)
+                wait.hits += call.outcome == "hit"
+                wait.misses += call.outcome == "miss"
+                wait.errors += call.outcome == "error"
+            errors.update(call.error for call in calls if call.outcome == "error")
             warnings += _disagreements(rank, kinds)
     if errors:
         failed, total = errors.total(), sum(wait.count for wait in waits.values())
@@ -44,9 +45,9 @@ def summarize_cache_waits(records: Sequence[JobRecords]) -> tuple[list[CacheWait
 def _disagreements(rank: int, kinds: RankRecords) -> list[str]:
     """Ours is the outer clock, and a rank can lose its core between the two, so only gross differences count."""
     warnings = []
-    for record in kinds["cache_counters"]:
-        for operation, counter in record["counters"].items():
-            ours = [call["seconds"] for call in kinds["cache_wait"] if call["operation"] == operation]
+    for record in kinds.all(CacheCountersRecord):
+        for operation, counter in record.counters.items():
+            ours = [call.seconds for call in kinds.all(CacheWaitRecord) if call.operation == operation]
             count, seconds = counter["total_calls"], counter["total_time_us"] / 1e6
             if count != len(ours) or abs(sum(ours) - seconds) > 0.5 + 0.2 * seconds:
                 warnings.append(

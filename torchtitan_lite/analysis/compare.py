@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from torchtitan_lite.results.run import FAILURES, RunResult, TestResult
+from torchtitan_lite.results.model import FAILURES, RunResult, TestResult
 
 Effect = Literal["regression", "improvement", "note"]
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torchtitan_lite.analysis.trace_input import MAX_RECORD_BYTES, TraceInput
-from torchtitan_lite.errors import UsageError
+from torchtitan_lite.core.errors import UsageError
 
 _RECORD_END = re.compile(rb"\n(?=[^\t])")
 _HEADER = re.compile(rb'(?:\xef\xbb\xbf)?[VIWEC]\d{4} [\d:.]+ +\d+ [^\]\n]{0,4096}\] (?=\{"(\w+)")')

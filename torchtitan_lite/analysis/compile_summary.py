@@ -6,10 +6,10 @@ from pathlib import Path
 
 from torchtitan_lite.analysis.compile_trace import read_compile_trace
 from torchtitan_lite.analysis.trace_input import Progress, find_files
-from torchtitan_lite.errors import UsageError
-from torchtitan_lite.folders import ATTEMPTS, COMPILE_TRACE
-from torchtitan_lite.report.words import rank_list
-from torchtitan_lite.results.compile import CompileSummary, RankCompile
+from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.folders import ATTEMPTS, COMPILE_TRACE
+from torchtitan_lite.core.text import rank_list
+from torchtitan_lite.results.model import CompileSummary, RankCompile
 
 TLPARSE_FOLDER = "tlparse"
 

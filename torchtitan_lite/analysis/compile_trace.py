@@ -10,8 +10,8 @@ from typing import Any
 from torchtitan_lite.analysis.compile_log import LogRecord, read_records
 from torchtitan_lite.analysis.compile_time import CompileClock, Metric, largest_first
 from torchtitan_lite.analysis.trace_input import Progress, TraceInput, rank_in_name, run_of
-from torchtitan_lite.errors import UsageError
-from torchtitan_lite.results.compile import CompiledFrame, GraphBreak, RankCompile, Recompile
+from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.results.model import CompiledFrame, GraphBreak, RankCompile, Recompile
 
 _LONGEST_TEXT = 500
 _MOST_LINES_BEFORE_A_RECORD = 10_000

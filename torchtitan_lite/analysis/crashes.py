@@ -4,8 +4,9 @@ import re
 import signal
 
 from torchtitan_lite.analysis.evidence import RankEvidence, end_of_log
-from torchtitan_lite.analysis.sentences import Finding, at, named
-from torchtitan_lite.folders import JobFolders
+from torchtitan_lite.analysis.sentences import Finding, at
+from torchtitan_lite.core.folders import JobFolders
+from torchtitan_lite.core.text import rank_list
 
 _TAIL_BYTES = 6000
 _OUT_OF_MEMORY = re.compile(
@@ -38,13 +39,15 @@ def explain_crash(causes: list[RankEvidence], folders: JobFolders) -> Finding:
         detail = log_tail(folders, first.rank)
         what = _how_it_exited(first, detail)
     if first.process.get("out_of_memory"):
-        summary = f"{named(alike)} ran out of memory and {'was' if len(alike) == 1 else 'were'} killed by the system"
+        summary = (
+            f"{rank_list(alike)} ran out of memory and {'was' if len(alike) == 1 else 'were'} killed by the system"
+        )
         return Finding("out_of_memory", summary, alike, detail or None)
     if _OUT_OF_MEMORY.search(message):
-        return Finding("out_of_memory", f"{named(alike)} ran out of memory: {what}", alike, detail)
+        return Finding("out_of_memory", f"{rank_list(alike)} ran out of memory: {what}", alike, detail)
     return Finding(
         "crash",
-        named(alike, what, what.replace("was ", "were ", 1) if not first.error else what),
+        rank_list(alike, what, what.replace("was ", "were ", 1) if not first.error else what),
         alike,
         detail or None,
     )

@@ -8,9 +8,10 @@ from torchtitan_lite.analysis.evidence import RankEvidence
 from torchtitan_lite.analysis.hangs import explain_standstill, explain_waits
 from torchtitan_lite.analysis.mismatches import collective_mismatch, message_mismatch
 from torchtitan_lite.analysis.records import read_job_records
-from torchtitan_lite.analysis.sentences import UNDECIDED, Finding, named, when
-from torchtitan_lite.folders import JobFolders
-from torchtitan_lite.results.diagnosis import Diagnosis, LastCollective, StackGroup
+from torchtitan_lite.analysis.sentences import UNDECIDED, Finding, when
+from torchtitan_lite.core.folders import JobFolders
+from torchtitan_lite.core.text import rank_list
+from torchtitan_lite.results.model import Diagnosis, LastCollective, StackGroup
 
 _FROM_THE_BACKEND = re.compile(r"gloo::EnforceNotMet|op\.preamble\.length|mismatch between coll")
 # At its deadline a job that has stood still for this long is treated as hung, and not as slow.
@@ -64,7 +65,7 @@ def _explain_failure(folders: JobFolders, ranks: list[RankEvidence]) -> Finding:
     crash = explain_crash(victims, folders)
     quitters = [rank.rank for rank in ranks if rank.exit_code == 0 and rank.phase != "teardown"]
     if quitters:
-        return Finding("crash", f"{named(quitters)} exited with code 0 while the others still needed it", quitters)
+        return Finding("crash", f"{rank_list(quitters)} exited with code 0 while the others still needed it", quitters)
     if len(ranks) == 1:
         return crash
     return Finding("crash", f"{crash.summary}; {UNDECIDED}", [], crash.first_error)
@@ -98,7 +99,7 @@ def _last_collectives(rank: RankEvidence) -> list[LastCollective]:
                     rank=rank.rank,
                     operation=call["operation"],
                     sequence=call["sequence"],
-                    group=named(rank.members(channel)),
+                    group=rank_list(rank.members(channel)),
                     sizes=f"{call['elements']} {call['dtype']}" if call["dtype"] else "",
                     finished=call["finished"],
                 )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from torchtitan_lite.analysis.training import Fingerprints, Training, global_norm
-from torchtitan_lite.probe.projection import PROJECTIONS, Floats
+from torchtitan_lite.core.fingerprints import PROJECTIONS, Floats
 
 # A gradient far below the others is mostly rounding from the sums that made it, so its error is taken
 # relative to this share of the global norm.

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torchtitan_lite.folders import JobFolders
-from torchtitan_lite.probe.liveness_files import LiveFolder
+from torchtitan_lite.core.folders import JobFolders
+from torchtitan_lite.core.live import LiveFolder
 
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Broken pipe.*gloo|gloo.*(Broken pipe|Read error|Connection refused"

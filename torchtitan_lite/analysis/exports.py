@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from torchtitan_lite.probe.projection import WIDTH, Floats, projection_vectors
+from torchtitan_lite.core.fingerprints import WIDTH, Floats, projection_vectors
 
 METADATA = ".metadata"
 _NUMPY_TYPES = {"float32": "<f4", "float16": "<f2", "bfloat16": "<u2", "float64": "<f8"}

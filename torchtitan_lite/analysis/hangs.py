@@ -3,8 +3,9 @@
 from torchtitan_lite.analysis.evidence import RankEvidence
 from torchtitan_lite.analysis.mismatches import drift
 from torchtitan_lite.analysis.records import JobRecords
-from torchtitan_lite.analysis.sentences import UNDECIDED, Finding, at, named, whereabouts
+from torchtitan_lite.analysis.sentences import UNDECIDED, Finding, at, whereabouts
 from torchtitan_lite.analysis.waits import Wait, find_waits, is_blocked, shortest_cycle
+from torchtitan_lite.core.text import rank_list
 
 
 def explain_waits(ranks: list[RankEvidence], records: JobRecords) -> Finding | None:
@@ -22,7 +23,7 @@ def explain_waits(ranks: list[RankEvidence], records: JobRecords) -> Finding | N
         return _absent(awaited, waits)
     if drifted := drift(records, {wait.channel for wait in waits if wait.channel}):
         stuck = [wait.waiter for wait in waits if wait.operation == waits[0].operation]
-        ending = f"{named(stuck, 'was', 'were')} left waiting in {waits[0].operation}{at(ranks[stuck[0]])}"
+        ending = f"{rank_list(stuck, 'was', 'were')} left waiting in {waits[0].operation}{at(ranks[stuck[0]])}"
         return Finding("mismatch", f"{drifted.summary}; {ending}", drifted.culprits)
     if left:
         return _left_too_soon(left, ranks, waits)
@@ -43,8 +44,8 @@ def explain_standstill(ranks: list[RankEvidence]) -> Finding:
     if not done and len(ranks) > 1:
         return Finding("hang", f"{whereabouts(stuck)}; {UNDECIDED}")
     culprits = [rank.rank for rank in stuck]
-    others = f"; {named(done, 'has', 'have')} finished" if done else ""
-    return Finding("hang", f"{named(culprits, 'does', 'do')} not finish; {whereabouts(stuck)}{others}", culprits)
+    others = f"; {rank_list(done, 'has', 'have')} finished" if done else ""
+    return Finding("hang", f"{rank_list(culprits, 'does', 'do')} not finish; {whereabouts(stuck)}{others}", culprits)
 
 
 def _awaited(ranks: list[RankEvidence], waits: list[Wait]) -> list[RankEvidence]:
@@ -57,14 +58,14 @@ def _absent(absent: list[RankEvidence], waits: list[Wait]) -> Finding:
     culprits = [rank.rank for rank in absent]
     direct = [wait for wait in waits if wait.peer in culprits]
     if not direct:
-        return Finding("hang", f"{named(culprits, 'does', 'do')} not go on; {whereabouts(absent)}", culprits)
+        return Finding("hang", f"{rank_list(culprits, 'does', 'do')} not go on; {whereabouts(absent)}", culprits)
     needs = direct[0].needs
     late = {wait.peer for wait in direct if wait.needs == needs}
     there = {wait.waiter for wait in direct if wait.needs == needs}
     gone = all(not rank.alive for rank in absent)
     verbs = ("was left waiting", "were left waiting") if gone else ("waits", "wait")
     where = "there" if direct[0].operation == needs else "for it"
-    summary = f"{named(late)} never reached {needs}; {whereabouts(absent)}; {named(there, *verbs)} {where}"
+    summary = f"{rank_list(late)} never reached {needs}; {whereabouts(absent)}; {rank_list(there, *verbs)} {where}"
     return Finding("crash" if gone else "hang", summary, culprits)
 
 
@@ -82,7 +83,7 @@ def _left_too_soon(left: list[RankEvidence], ranks: list[RankEvidence], waits: l
     if 2 * len(gone) < len(group) or (2 * len(gone) == len(group) and cut_short) or behind or in_training:
         return _absent(left, waits)
     stayed = sorted({wait.waiter for wait in direct if wait.operation == first.operation})
-    summary = f"{named(stayed)} called {first.operation}{at(waiter)}, but {named(gone)} finished without it"
+    summary = f"{rank_list(stayed)} called {first.operation}{at(waiter)}, but {rank_list(gone)} finished without it"
     if 2 * len(gone) > len(group):
         return Finding("mismatch", summary, stayed)
     return Finding("mismatch", f"{summary}; {UNDECIDED}")

@@ -7,7 +7,9 @@ from typing import Any
 
 from torchtitan_lite.analysis.evidence import RankEvidence
 from torchtitan_lite.analysis.records import JobRecords
-from torchtitan_lite.analysis.sentences import Finding, at, group_words, named
+from torchtitan_lite.analysis.sentences import Finding, at, group_words
+from torchtitan_lite.core.records import CollectivesRecord
+from torchtitan_lite.core.text import rank_list
 
 # In the others, ranks may rightly give different amounts.
 _SAME_SIZE = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce")
@@ -42,7 +44,7 @@ def collective_mismatch(ranks: list[RankEvidence], records: JobRecords) -> Findi
             continue
         members = ranks[min(signatures)].members(channel)
         told = ", but ".join(
-            f"{named(side)} called {signature}{at(ranks[side[0]])}"
+            f"{rank_list(side)} called {signature}{at(ranks[side[0]])}"
             for signature, side in sorted(sides.items(), key=lambda item: len(item[1]))
         )
         summary = f"collective {sequence}{group_words(channel, members, len(ranks))} does not match: {told}"
@@ -89,7 +91,7 @@ def drift(records: JobRecords, channels: Iterable[str]) -> Finding | None:
     """
     for channel in sorted(channels):
         totals = {
-            rank: [record.get("so_far", {}).get(channel, 0) for record in own["collectives"]]
+            rank: [record.so_far.get(channel, 0) for record in own.all(CollectivesRecord)]
             for rank, own in records.items()
         }
         totals = {rank: series for rank, series in totals.items() if any(series)}
@@ -109,8 +111,8 @@ def drift(records: JobRecords, channels: Iterable[str]) -> Finding | None:
             difference = made[odd[0]] - made[others[0]]
             what = "a collective" if abs(difference) == 1 else f"{abs(difference)} collectives"
             summary = (
-                f"{named(odd)} {'added' if difference > 0 else 'skipped'} {what} in step {agreed + 1} "
-                f"({made[odd[0]]} against {made[others[0]]} on {named(others)})"
+                f"{rank_list(odd)} {'added' if difference > 0 else 'skipped'} {what} in step {agreed + 1} "
+                f"({made[odd[0]]} against {made[others[0]]} on {rank_list(others)})"
             )
             return Finding("mismatch", summary, odd)
     return None

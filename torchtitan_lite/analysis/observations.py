@@ -8,8 +8,8 @@ from torchtitan_lite.analysis.cache_waits import summarize_cache_waits
 from torchtitan_lite.analysis.compile_summary import summarize_compile
 from torchtitan_lite.analysis.profile_summary import summarize_profiles
 from torchtitan_lite.analysis.records import JobRecords
-from torchtitan_lite.results.compile import CacheWait, CompileSummary
-from torchtitan_lite.results.profile import ProfileSummary
+from torchtitan_lite.core.records import MemoryRecord, ProfileRecord
+from torchtitan_lite.results.model import CacheWait, CompileSummary, ProfileSummary
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,11 @@ def observe(test_dir: Path, records: Sequence[JobRecords]) -> Observations:
     profile = summarize_profiles(test_dir)
     for summary in (compiled, profile):
         warnings += summary.warnings if summary else []
-    if profile is None and any(kinds["profile"] for job in records for kinds in job.values()):
+    if profile is None and any(kinds.all(ProfileRecord) for job in records for kinds in job.values()):
         warnings.append("no profile was taken: it needs a second optimizer step, and no profiler of the script's own")
     return Observations(compiled, waits, profile, peak_memory_mb(records), warnings)
 
 
 def peak_memory_mb(records: Sequence[JobRecords]) -> float | None:
-    peaks = [sample["peak_bytes"] for job in records for kinds in job.values() for sample in kinds["memory"]]
+    peaks = [sample.peak_bytes for job in records for kinds in job.values() for sample in kinds.all(MemoryRecord)]
     return round(max(peaks) / 1e6, 3) if peaks else None

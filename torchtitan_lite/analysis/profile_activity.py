@@ -52,7 +52,7 @@ def rank_activity(events: Events, rank: int) -> Activity:
     start = events.start + events.epoch_ns
     end = start + events.duration
     is_device = events.kind == Kind.DEVICE
-    is_nccl = is_device & events.named(_NCCL)
+    is_nccl = is_device & events.rank_list(_NCCL)
     busy = _union(start[is_device & ~is_nccl], end[is_device & ~is_nccl]) if is_device.any() else None
 
     def transfer(index: int, blocked: list[tuple[int, int]]) -> Transfer:
@@ -62,7 +62,7 @@ def rank_activity(events: Events, rank: int) -> Activity:
     transfers = [transfer(i, _gaps(busy, int(start[i]), int(end[i]))) for i in np.flatnonzero(is_nccl).tolist()]
     if gloo := np.flatnonzero(events.kind == Kind.GLOO).tolist():
         is_call = (events.kind == Kind.OPERATOR) & np.isin(events.thread, _program_threads(events))
-        is_math = is_call & events.named(_ARITHMETIC)
+        is_math = is_call & events.rank_list(_ARITHMETIC)
         math = _union(start[is_math], end[is_math])
         signs_of_life = np.sort(np.concatenate([start[is_call], end[is_call]]))
         # Python between operators leaves no event. But a rank that waits gives no sign of life until the transfer ends.
@@ -71,7 +71,7 @@ def rank_activity(events: Events, rank: int) -> Activity:
             transfers.append(transfer(index, _gaps(math, int(quiet_from), int(end[index]))))
 
     stage_work = []
-    for index in np.flatnonzero(events.named(_PIPELINE_WORK) & (events.kind == Kind.OPERATOR)).tolist():
+    for index in np.flatnonzero(events.rank_list(_PIPELINE_WORK) & (events.kind == Kind.OPERATOR)).tolist():
         stage, letter, word = _PIPELINE_WORK.match(events.names[events.name[index]]).groups()  # type: ignore[union-attr]
         is_forward = (letter or word).startswith("F")
         stage_work.append(StageWork(int(start[index]), int(end[index]), is_forward, int(stage) if stage else None))
@@ -81,8 +81,8 @@ def rank_activity(events: Events, rank: int) -> Activity:
 
 def _program_threads(events: Events) -> np.ndarray:
     """All but gloo's workers, whose operators copy a collective's data. Sends and receives start on the caller's."""
-    collectives = (events.kind == Kind.GLOO) & ~events.named(re.compile(r"gloo:(send|recv)"))
-    callers = events.thread[events.named(re.compile(r"c10d::"))]
+    collectives = (events.kind == Kind.GLOO) & ~events.rank_list(re.compile(r"gloo:(send|recv)"))
+    callers = events.thread[events.rank_list(re.compile(r"c10d::"))]
     return np.setdiff1d(events.thread, np.setdiff1d(events.thread[collectives], callers))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from torchtitan_lite.analysis.profile_json import ChromeTrace
 from torchtitan_lite.analysis.trace_input import Progress, TraceInput, rank_in_name
-from torchtitan_lite.errors import UsageError
+from torchtitan_lite.core.errors import UsageError
 
 
 class Kind(IntEnum):
@@ -61,7 +61,7 @@ class Events:
     steps: int | None
     warnings: list[str]
 
-    def named(self, pattern: Any) -> np.ndarray:
+    def rank_list(self, pattern: Any) -> np.ndarray:
         """Which events have a name that the compiled pattern matches."""
         return np.array([bool(pattern.match(name)) for name in self.names], dtype=bool)[self.name]
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchtitan_lite.analysis.trace_input import MAX_RECORD_BYTES, TraceInput
-from torchtitan_lite.errors import UsageError
+from torchtitan_lite.core.errors import UsageError
 
 _SEPARATORS = re.compile(r"[\s,:]*")
 _decode = json.JSONDecoder(strict=False).raw_decode

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from torchtitan_lite.analysis.profile_events import Events, Kind
-from torchtitan_lite.results.profile import OperatorTime
+from torchtitan_lite.results.model import OperatorTime
 
 _BATCH = 1 << 16
 

@@ -7,7 +7,7 @@ from statistics import fmean, median
 import numpy as np
 
 from torchtitan_lite.analysis.profile_activity import Activity
-from torchtitan_lite.results.profile import RankTime, Span
+from torchtitan_lite.results.model import RankTime, Span
 
 _SLICES = 400
 # A straggler holds up every other rank for this share of the time, and for this long in a step.

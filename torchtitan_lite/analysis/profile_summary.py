@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from torchtitan_lite.analysis.trace_input import Progress, find_files, run_of
-from torchtitan_lite.errors import UsageError
-from torchtitan_lite.folders import ATTEMPTS, PROFILE_TRACE
-from torchtitan_lite.results.profile import ProfileSummary
+from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.folders import ATTEMPTS, PROFILE_TRACE
+from torchtitan_lite.results.model import ProfileSummary
 
 _OPERATORS_IN_RESULTS = 50
 

@@ -1,12 +1,11 @@
 """The pieces of a diagnosis's sentence."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from torchtitan_lite.analysis.evidence import RankEvidence
-from torchtitan_lite.results.diagnosis import DiagnosisKind
+from torchtitan_lite.core.text import rank_list
+from torchtitan_lite.results.model import DiagnosisKind
 
-_MOST_NAMED = 8
 UNDECIDED = "the evidence does not show which rank is at fault"
 
 
@@ -16,16 +15,6 @@ class Finding:
     summary: str
     culprits: list[int] = field(default_factory=list)
     first_error: str | None = None
-
-
-def named(ranks: Iterable[int], one: str = "", several: str | None = None) -> str:
-    """Such as "ranks 0, 2 and 3", followed by the verb that fits their number."""
-    words = [str(rank) for rank in sorted(set(ranks))]
-    if len(words) == 1:
-        return f"rank {words[0]} {one}".rstrip()
-    if len(words) > _MOST_NAMED:
-        words[_MOST_NAMED - 1 :] = [f"{len(words) - _MOST_NAMED + 1} more"]
-    return f"ranks {', '.join(words[:-1])} and {words[-1]} {one if several is None else several}".rstrip()
 
 
 def at(rank: RankEvidence) -> str:
@@ -39,7 +28,7 @@ def whereabouts(ranks: list[RankEvidence]) -> str:
         states.setdefault(_state(rank), []).append(rank.rank)
     if len(ranks) == 1:
         return f"it {next(iter(states))}"
-    return ", ".join(named(group, state, state.replace("is ", "are ", 1)) for state, group in states.items())
+    return ", ".join(rank_list(group, state, state.replace("is ", "are ", 1)) for state, group in states.items())
 
 
 def _state(rank: RankEvidence) -> str:
@@ -53,7 +42,7 @@ def _state(rank: RankEvidence) -> str:
 
 
 def group_words(channel: str, members: list[int], world_size: int) -> str:
-    return "" if channel.startswith("0/") or len(members) == world_size else f" among {named(members)}"
+    return "" if channel.startswith("0/") or len(members) == world_size else f" among {rank_list(members)}"
 
 
 def when(phase: str, steps_done: int) -> str:

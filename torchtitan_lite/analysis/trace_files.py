@@ -1,20 +1,19 @@
 """Makes a finished test's traces small, and a failed one's easy to open."""
 
-import gzip
 import hashlib
 import re
 import shutil
 import subprocess
 import sysconfig
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from torchtitan_lite.analysis.compile_log import LogRecord, read_records
 from torchtitan_lite.analysis.compile_summary import TLPARSE_FOLDER, compile_trace_files
 from torchtitan_lite.analysis.trace_input import TraceInput, find_files
-from torchtitan_lite.errors import UsageError
-from torchtitan_lite.folders import COMPILE_TRACE, PROFILE_TRACE
+from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.files import compress, replacing
+from torchtitan_lite.core.folders import COMPILE_TRACE, PROFILE_TRACE
 
 _TLPARSE_SECONDS = 120
 # Every setting that went into a cache key, 70 kB a time. The cache's own record has it; the spans repeat it.
@@ -26,7 +25,7 @@ def tidy_traces(test_dir: Path, failed: bool) -> None:
     """Compile traces stay plain text, because tlparse reads nothing else. A file that fails here stays as it was."""
     for path in find_files(test_dir / PROFILE_TRACE, (".json",)):
         with suppress(OSError):
-            _compress(path)
+            compress(path)
     traces = compile_trace_files(test_dir / COMPILE_TRACE)
     if failed:
         for folder in {path.parent for path in traces}:
@@ -50,25 +49,9 @@ def _write_html(folder: Path) -> None:
             subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TLPARSE_SECONDS)
 
 
-@contextmanager
-def _draft_of(path: Path) -> Iterator[Path]:
-    draft = path.with_name(f".{path.name}.draft")
-    try:
-        yield draft
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _compress(path: Path) -> None:
-    with _draft_of(Path(f"{path}.gz")) as draft, path.open("rb") as plain, gzip.open(draft, "wb", 5) as packed:
-        shutil.copyfileobj(plain, packed)
-    path.unlink()
-
-
 def _drop_repeats(path: Path) -> None:
     if path.suffix == ".log":
-        with _draft_of(path) as draft, draft.open("wb") as file:
+        with replacing(path) as draft, draft.open("wb") as file:
             file.writelines(_slimmed(record) + b"\n" for record in read_records(TraceInput(path)))
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from torchtitan_lite.errors import UsageError
+from torchtitan_lite.core.errors import UsageError
 
 Progress = Callable[[int], None]
 """Given the number of the file's bytes that were just read."""

@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from torchtitan_lite.results.numerics import Check
-from torchtitan_lite.results.run import TestResult
+from torchtitan_lite.results.model import Check, TestResult
 from torchtitan_lite.suite.model import Expect
 
 _NO_COMPILE = "the test left no compile trace, so nothing was compiled"

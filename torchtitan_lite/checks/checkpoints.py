@@ -7,7 +7,8 @@ from torchtitan_lite.analysis.exports import METADATA, DamagedExport, read_expor
 from torchtitan_lite.analysis.records import JobRecords
 from torchtitan_lite.analysis.training import TrainedStep, Training
 from torchtitan_lite.checks.finding import Finding, failed, not_checked, passed
-from torchtitan_lite.results.numerics import Divergence
+from torchtitan_lite.core.records import SaveRecord
+from torchtitan_lite.results.model import Divergence
 from torchtitan_lite.suite.trainer_runs import TrainerRun
 from torchtitan_lite.trainer.checkpoint_folder import CheckpointFolder
 from torchtitan_lite.trainer.flavors import model_shape
@@ -30,7 +31,7 @@ def check_checkpoints(
         later = [other for other in runs[number:] if other.checkpoint_folder == run.checkpoint_folder]
         if any(run.steps[-1] in other.saves or run.steps[-1] not in other.leaves for other in later):
             yield not_checked("export", f"a later run replaced the export of run {number}")
-        elif steps := training.steps_of_run(number):
+        elif steps := training.steps_of_job(number):
             yield _check_export(run, steps[-1])
 
 
@@ -38,7 +39,7 @@ def _wrong_saves(runs: Sequence[TrainerRun], records: Sequence[JobRecords]) -> I
     for run, job in zip(runs, records, strict=True):
         by_clock = run.config.checkpoint.interval_type != "steps"
         for rank, kinds in job.items():
-            seen = sorted({run.steps.start - 1 + save["steps_done"] for save in kinds["save"]})
+            seen = sorted({run.steps.start - 1 + save.steps_done for save in kinds.all(SaveRecord)})
             if not set(run.saves) <= set(seen) or (seen != run.saves and not by_clock):
                 yield f"rank {rank} saved after steps {seen}, but checkpoints were due after {run.saves}"
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from torchtitan_lite.results.numerics import Check, Comparison, Divergence
+from torchtitan_lite.results.model import Check, Comparison, Divergence
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from torchtitan_lite.analysis.training import Fingerprints, TrainedStep, Trainin
 from torchtitan_lite.checks.finding import Finding, failed, not_checked, passed
 from torchtitan_lite.checks.patterns import common_factor, times_the_reference, which_parameters
 from torchtitan_lite.checks.tolerances import EXACT, Limits
-from torchtitan_lite.results.numerics import Comparison, Divergence, ErrorSeries, ParameterError
+from torchtitan_lite.results.model import Comparison, Divergence, ErrorSeries, ParameterError
 
 _WORST_SHOWN = 10
 _LIMIT_OF = {"starting_weights": "weights", "clipped_grad_norm": "grad_norm", "buffers": "weights"}
@@ -115,7 +115,7 @@ def _pairs(training: Training, reference: Training, left_out: set[str], exact: b
         found.append(worst("weights", pair.by_parameter["weights"]))
         if exact:
             found += _bitwise(ours, theirs) if found[-1].error == 0 else []
-        elif ours.starts_run and our_weights:
+        elif ours.is_first_of_job and our_weights:
             # What a resume loses can be small beside the weights, but not beside one step's change in them.
             kept = {name: row for name, row in theirs.weights.items() if name not in left_out}
             error = differences.update_error((our_weights, ours.weights), (their_weights, kept))
@@ -129,8 +129,8 @@ def _pairs(training: Training, reference: Training, left_out: set[str], exact: b
 
 
 def _bitwise(ours: TrainedStep, theirs: TrainedStep) -> Iterator[Difference]:
-    for piece, copies in theirs.copies.items():
-        if [copy.checksum for copy in ours.copies.get(piece, [])] != [copy.checksum for copy in copies]:
+    for piece, copies in theirs.replicas.items():
+        if [copy.checksum for copy in ours.replicas.get(piece, [])] != [copy.checksum for copy in copies]:
             yield Difference("weights", math.inf, piece.name)
             break
     for kind, checksums in theirs.state.items():
@@ -224,8 +224,8 @@ def _pattern(pair: _StepPair, difference: Difference, limits: Limits, degrees: M
         notes.append("it is a buffer, and the parameters agree")
     elif quantity == "loss":
         notes.append("the gradients agree, so only the reported loss is off")
-    if ours.starts_run and ours.run > 1:
-        notes.append(f"this is the first step of run {ours.run}")
+    if ours.is_first_of_job and ours.job > 1:
+        notes.append(f"this is the first step of run {ours.job}")
     return "; ".join(notes) or None
 
 

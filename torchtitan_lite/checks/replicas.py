@@ -1,10 +1,10 @@
 """Replicas agree: copies of a parameter on different ranks stay equal, bit for bit."""
 
 from torchtitan_lite.analysis.differences import distance
-from torchtitan_lite.analysis.training import Copy, Training
+from torchtitan_lite.analysis.training import Replica, Training
 from torchtitan_lite.checks.finding import Finding, failed, passed
 from torchtitan_lite.checks.patterns import which_parameters
-from torchtitan_lite.results.numerics import Divergence
+from torchtitan_lite.results.model import Divergence
 
 NAME = "replicas"
 
@@ -16,8 +16,8 @@ def check_replicas(training: Training) -> Finding | None:
     """Nothing when no parameter has a second copy."""
     replicated = set()
     for step in training.steps:
-        apart: dict[str, tuple[float, Copy, Copy]] = {}
-        for piece, (first, *others) in step.copies.items():
+        apart: dict[str, tuple[float, Replica, Replica]] = {}
+        for piece, (first, *others) in step.replicas.items():
             for other in others:
                 replicated.add(piece.name)
                 error = distance(other.fingerprint, first.fingerprint) / max(first.fingerprint[0], 1e-30)

@@ -7,8 +7,8 @@ import numpy as np
 
 from torchtitan_lite.analysis.training import TrainedStep, Training
 from torchtitan_lite.checks.finding import Finding, failed, passed
-from torchtitan_lite.report.words import rank_list
-from torchtitan_lite.results.numerics import Divergence
+from torchtitan_lite.core.text import rank_list
+from torchtitan_lite.results.model import Divergence
 
 NAME = "trained"
 
@@ -37,7 +37,7 @@ def doubts(training: Training, has_a_plan: bool) -> Iterator[str]:
         yield f"no optimizer steps {', '.join(names[:3])}{more}, though requires_grad is set"
     if training.steps and not has_a_plan:
         for run in range(1, len(training.steps_by_rank) + 1):
-            if not training.steps_of_run(run):
+            if not training.steps_of_job(run):
                 yield f"run {run} took no optimizer step, so it tests no resume"
 
 
@@ -45,14 +45,14 @@ def _wrong_count(training: Training, ranks: int, planned: Sequence[range] | None
     for run, by_rank in enumerate(training.steps_by_rank, 1):
         where = f" in run {run}" if len(training.steps_by_rank) > 1 else ""
         counts = {rank: by_rank.get(rank, 0) for rank in range(ranks)}
-        before = sum(step.run < run for step in training.steps)
+        before = sum(step.job < run for step in training.steps)
         due = len(planned[run - 1]) if planned else max(counts.values())
         if wrong := [rank for rank, count in counts.items() if count != due]:
             return _miscounted(
                 f"{rank_list(wrong)} finished {counts[wrong[0]]} steps{where}, not {due}",
                 before + min(due, *counts.values()),
             )
-        for step, number in zip(training.steps_of_run(run), planned[run - 1] if planned else (), strict=False):
+        for step, number in zip(training.steps_of_job(run), planned[run - 1] if planned else (), strict=False):
             if step.trainer_step not in (None, number):
                 detail = f"the trainer took its step {step.trainer_step}{where} where step {number} was due"
                 return _miscounted(detail, step.number - 1)

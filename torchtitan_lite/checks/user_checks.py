@@ -3,9 +3,9 @@
 import sys
 from collections.abc import Iterator
 
-from torchtitan_lite.callables import load_callable, short_name
 from torchtitan_lite.checks.finding import Finding, failed, passed
-from torchtitan_lite.results.run import TestResult
+from torchtitan_lite.core.callables import load_callable, short_name
+from torchtitan_lite.results.model import TestResult
 from torchtitan_lite.suite.model import TestDefinition
 
 

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from torchtitan_lite.errors import UsageError
+from torchtitan_lite.core.errors import UsageError
 
 PAGE = "compare.html"
 

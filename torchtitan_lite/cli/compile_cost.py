@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torchtitan_lite.compile_cost.gate import over_expected, too_steep
 from torchtitan_lite.compile_cost.measuring import Point, measure
-from torchtitan_lite.errors import UsageError
+from torchtitan_lite.core.errors import UsageError
 
 DEFAULT_FILE = Path("compile_cost.json")
 _LONGEST_TIMEOUT = 86_400
@@ -25,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     from torchtitan_lite.compile_cost.expected import Expected, load_expected, save_expected
+    from torchtitan_lite.core.text import one_line
     from torchtitan_lite.report.console import Screen
-    from torchtitan_lite.report.words import one_line
 
     path = args.expected or DEFAULT_FILE
     _refuse_bad_flags(args, path)

@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 
 from torchtitan_lite.cli.trace_paths import reading_progress, trace_files, warn
-from torchtitan_lite.errors import UsageError
-from torchtitan_lite.folders import COMPILE_TRACE
+from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.folders import COMPILE_TRACE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

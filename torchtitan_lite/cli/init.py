@@ -5,8 +5,8 @@ import os
 import shlex
 from pathlib import Path
 
-from torchtitan_lite.errors import UsageError, did_you_mean
-from torchtitan_lite.suite.writing import override_strings, toml_value
+from torchtitan_lite.core.errors import UsageError, did_you_mean
+from torchtitan_lite.suite.toml_suite import override_strings, toml_value
 
 TEMPLATE = """\
 # Tests for titan-test. Paths are relative to this file, and the ranks start in its folder.

@@ -6,8 +6,8 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from torchtitan_lite.cli.selection import add_selection_arguments, count_up_to, criteria_from, select_tests
-from torchtitan_lite.errors import UsageError
-from torchtitan_lite.suite.limits import MAX_SHARDS
+from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.suite.model import MAX_SHARDS
 
 if TYPE_CHECKING:
     from torchtitan_lite.suite.model import Selection, TestDefinition

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from torchtitan_lite.errors import UsageError, did_you_mean
+from torchtitan_lite.core.errors import UsageError, did_you_mean
 
 # Each command is a module with `add_arguments(parser)` and `execute(args)`, imported only when it is used.
 COMMANDS = {

@@ -7,11 +7,11 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torchtitan_lite.errors import UsageError
-from torchtitan_lite.folders import RESULTS
+from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.folders import RESULTS
 
 if TYPE_CHECKING:
-    from torchtitan_lite.results.run import RunResult
+    from torchtitan_lite.results.model import RunResult
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,8 +26,8 @@ def execute(args: argparse.Namespace) -> int:
     from torchtitan_lite.report.console import Screen
     from torchtitan_lite.report.files import write_reports
     from torchtitan_lite.report.github import publish
+    from torchtitan_lite.results.output_folder import hold_output_folder
     from torchtitan_lite.results.storage import load_results, save_results
-    from torchtitan_lite.runner.output_folder import hold_output_folder
 
     if len(args.outs) > 1 and args.into is None:
         raise UsageError("several output folders need --into DIR, the folder to merge them into")

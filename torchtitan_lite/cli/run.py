@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from torchtitan_lite.cli.selection import add_selection_arguments, count_up_to, select_tests, selection_flags
-from torchtitan_lite.errors import UsageError
+from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.runner import options as defaults
 from torchtitan_lite.runner.options import RunOptions
 
@@ -118,7 +118,7 @@ def execute(args: argparse.Namespace) -> int:
 def _run(selection: "Selection", options: RunOptions) -> int:
     from torchtitan_lite.report.github import publish
     from torchtitan_lite.report.terminal import TerminalReporter
-    from torchtitan_lite.results.run import FAILURES
+    from torchtitan_lite.results.model import FAILURES
     from torchtitan_lite.runner.session import Runner
 
     runner = Runner(options)
@@ -155,7 +155,7 @@ def _refuse_a_run_of_nothing(selection: "Selection") -> None:
 
 
 def _settled_names(out: Path) -> set[str]:
-    from torchtitan_lite.folders import RESULTS
+    from torchtitan_lite.core.folders import RESULTS
     from torchtitan_lite.results.storage import load_results
 
     if not (out / RESULTS).exists():

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torchtitan_lite.suite.limits import DEFAULT_NGPU, MAX_RANKS, MAX_SHARDS
+from torchtitan_lite.suite.model import DEFAULT_NGPU, MAX_RANKS, MAX_SHARDS
 
 if TYPE_CHECKING:
     from torchtitan_lite.suite.model import Selection

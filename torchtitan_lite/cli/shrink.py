@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from torchtitan_lite.cli.run import add_run_options, on_stop_signals, run_options
 from torchtitan_lite.cli.selection import add_selection_arguments, criteria_from
-from torchtitan_lite.errors import UsageError
+from torchtitan_lite.core.errors import UsageError
 
 if TYPE_CHECKING:
     from torchtitan_lite.shrink.subject import Subject

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from torchtitan_lite.analysis.trace_input import Progress
-from torchtitan_lite.errors import UsageError
-from torchtitan_lite.folders import RECORDS, RESULTS
+from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.folders import RECORDS, RESULTS
 
 _QUIET_BELOW_BYTES = 8 << 20
 
@@ -57,7 +57,7 @@ def reading_progress(files: Sequence[Path]) -> Iterator[Progress | None]:
 
 
 def warn(warnings: Sequence[str]) -> None:
-    from torchtitan_lite.report.words import one_line
+    from torchtitan_lite.core.text import one_line
 
     for warning in warnings:
         print(f"warning: {one_line(warning)}", file=sys.stderr)

@@ -5,8 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
-from torchtitan_lite.errors import UsageError
-from torchtitan_lite.files import read_text, write_atomically
+from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.files import read_text, write_atomically
 
 
 class Expected(BaseModel):

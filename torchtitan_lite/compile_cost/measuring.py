@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torchtitan_lite.errors import UsageError
+from torchtitan_lite.core.errors import UsageError
 
 _REPEATABLE = {
     "PYTHONHASHSEED": "0",

@@ -15,12 +15,12 @@ from typing import Any
 
 import torch
 
-from torchtitan_lite.callables import load_callable
 from torchtitan_lite.compat.compiler import find_backend
 from torchtitan_lite.compat.instruction_counter import count_instructions
 from torchtitan_lite.compile_cost import benchmarks as built_in
 from torchtitan_lite.compile_cost.definition import CompileBenchmark
-from torchtitan_lite.errors import UsageError, did_you_mean
+from torchtitan_lite.core.callables import load_callable
+from torchtitan_lite.core.errors import UsageError, did_you_mean
 
 Send = Callable[..., None]
 

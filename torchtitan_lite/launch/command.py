@@ -4,8 +4,8 @@ import os
 import re
 import shlex
 
+from torchtitan_lite.core.secrets import is_secret, redact
 from torchtitan_lite.launch.job import Job
-from torchtitan_lite.launch.secrets import is_secret, redact
 
 
 def torchrun_command(job: Job) -> str:

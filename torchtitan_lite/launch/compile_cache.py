@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO
 
 from torchtitan_lite.compat.inductor_cache import HEADERS_VARIABLE
-from torchtitan_lite.errors import UsageError
+from torchtitan_lite.core.errors import UsageError
 
 _VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 _MARK = ".titan-test-cache"

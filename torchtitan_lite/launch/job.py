@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
 
-from torchtitan_lite.folders import JobFolders
+from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.probe.context import ProbeSettings
-from torchtitan_lite.results.diagnosis import Diagnosis
+from torchtitan_lite.results.model import Diagnosis
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ import socket
 import time
 from collections.abc import Callable
 
+from torchtitan_lite.core.live import SNAPSHOT_REQUEST, STACK_SIGNAL, STOP_REQUEST
+from torchtitan_lite.core.secrets import secret_values
 from torchtitan_lite.launch import processes
 from torchtitan_lite.launch.logs import BoundedLog
-from torchtitan_lite.launch.secrets import secret_values
 from torchtitan_lite.launch.spec import JobSpec
-from torchtitan_lite.probe.liveness_files import SNAPSHOT_REQUEST, STACK_SIGNAL, STOP_REQUEST
 
 _POLL_SECONDS = 0.1
 _STACK_SECONDS = 2.0

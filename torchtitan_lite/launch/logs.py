@@ -4,7 +4,7 @@ import contextlib
 from collections import deque
 from pathlib import Path
 
-from torchtitan_lite.launch.secrets import hide
+from torchtitan_lite.core.secrets import hide
 
 HEAD_BYTES = 4 * 2**20
 TAIL_BYTES = 4 * 2**20

@@ -10,12 +10,13 @@ from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Any
 
+from torchtitan_lite.core.live import STOP_REQUEST
+from torchtitan_lite.core.records import Record
+from torchtitan_lite.core.secrets import redact
 from torchtitan_lite.launch import interpreter
-from torchtitan_lite.launch.secrets import redact
 from torchtitan_lite.launch.spec import JobSpec
 from torchtitan_lite.probe import liveness
 from torchtitan_lite.probe.context import ProbeContext
-from torchtitan_lite.probe.liveness_files import STOP_REQUEST
 
 _LONGEST_ERROR = 20_000
 
@@ -27,9 +28,9 @@ class _RankContext(ProbeContext):
         self.pid = os.getpid()
         super().__init__(*args)
 
-    def write(self, kind: str, **fields: Any) -> None:
+    def write(self, record: Record) -> None:
         if os.getpid() == self.pid:
-            super().write(kind, **fields)
+            super().write(record)
 
     def finish_step(self) -> None:
         if os.getpid() == self.pid:

@@ -11,16 +11,16 @@ import threading
 import time
 from collections.abc import Mapping
 
-from torchtitan_lite.errors import UsageError
+from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.live import HEARTBEAT
+from torchtitan_lite.core.secrets import redact
 from torchtitan_lite.launch.environment import job_environment
 from torchtitan_lite.launch.job import Job, JobControl, JobOutcome
 from torchtitan_lite.launch.local import BOOT, borrowed_libraries
-from torchtitan_lite.launch.secrets import redact
 from torchtitan_lite.launch.slurm_node import enter_node
 from torchtitan_lite.launch.spec import JobSpec
 from torchtitan_lite.launch.watchdog import not_started, prepare_folders, watch
-from torchtitan_lite.probe.liveness_files import HEARTBEAT
-from torchtitan_lite.results.diagnosis import Diagnosis
+from torchtitan_lite.results.model import Diagnosis
 
 _SPARE_MINUTES = 10
 _LONGEST_PAUSE = 10.0

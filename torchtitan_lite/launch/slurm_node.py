@@ -8,11 +8,11 @@ import subprocess
 import sys
 import time
 
+from torchtitan_lite.core.live import HEARTBEAT, STOP_REQUEST
 from torchtitan_lite.launch import node
 from torchtitan_lite.launch.keeper import Keeper
 from torchtitan_lite.launch.server import import_for_forks
 from torchtitan_lite.launch.spec import JobSpec
-from torchtitan_lite.probe.liveness_files import HEARTBEAT, STOP_REQUEST
 
 _SPEC = "TITAN_TEST_JOB"
 # Above the minute for which NFS clients may show an old file.

@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torchtitan_lite.folders import JobFolders
+from torchtitan_lite.core.folders import JobFolders
+from torchtitan_lite.core.live import LiveFolder
 from torchtitan_lite.probe.context import ProbeSettings
-from torchtitan_lite.probe.liveness_files import LiveFolder
 
 if TYPE_CHECKING:
     from torchtitan_lite.launch.job import Job

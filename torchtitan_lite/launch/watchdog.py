@@ -8,12 +8,12 @@ from typing import Any, Literal, Protocol
 
 from torchtitan_lite.analysis.diagnose import diagnose
 from torchtitan_lite.analysis.evidence import RankEvidence, read_evidence
+from torchtitan_lite.core.live import SNAPSHOT_REQUEST, STOP_REQUEST, LiveFolder
+from torchtitan_lite.core.secrets import redact
 from torchtitan_lite.launch.job import Job, JobControl, JobOutcome
 from torchtitan_lite.launch.logs import LogFollower
-from torchtitan_lite.launch.secrets import redact
 from torchtitan_lite.probe.liveness import LAUNCH
-from torchtitan_lite.probe.liveness_files import SNAPSHOT_REQUEST, STOP_REQUEST, LiveFolder
-from torchtitan_lite.results.diagnosis import Diagnosis
+from torchtitan_lite.results.model import Diagnosis
 
 _POLL_SECONDS = 0.2
 _SNAPSHOT_SECONDS = 3.0

@@ -9,6 +9,7 @@ from typing import Any
 
 from torchtitan_lite.compat import compiler
 from torchtitan_lite.compat.interception import intercept
+from torchtitan_lite.core.records import CacheCallRecord, CacheCountersRecord, CacheWaitRecord
 from torchtitan_lite.probe.context import ProbeContext
 
 
@@ -34,20 +35,20 @@ class _Timer:
                 self._local_seconds[operation].append(time.perf_counter() - start)
         self._remote_calls += 1
         name = type(cache).__name__
-        write = partial(self._context.write, "cache_wait", cache=name, operation=operation)
+        write, wait = self._context.write, partial(CacheWaitRecord, name, operation)
         # A rank that is killed while it waits leaves only this record.
-        self._context.write("cache_call", cache=name, operation=operation)
+        write(CacheCallRecord(name, operation))
         start = time.perf_counter()
         try:
             value = original(cache, *args, **kwargs)
         except Exception as error:
-            write(seconds=time.perf_counter() - start, outcome="error", error=type(error).__name__)
+            write(wait(time.perf_counter() - start, "error", type(error).__name__))
             raise
         seconds = time.perf_counter() - start
         if compiler.lost_connection(cache):
-            write(seconds=seconds, outcome="error", error="ConnectionError")
+            write(wait(seconds, "error", "ConnectionError"))
         else:
-            write(seconds=seconds, outcome="stored" if operation == "put" else "miss" if value is None else "hit")
+            write(wait(seconds, "stored" if operation == "put" else "miss" if value is None else "hit"))
         return value
 
     def write_torch_counters(self) -> None:
@@ -58,4 +59,4 @@ class _Timer:
             for operation, counter in counters.items():  # torch mixes in the local autotuning cache.
                 counter["total_calls"] -= len(self._local_seconds[operation])
                 counter["total_time_us"] -= round(1e6 * sum(self._local_seconds[operation]))
-            self._context.write("cache_counters", counters=counters)
+            self._context.write(CacheCountersRecord(counters))

@@ -14,6 +14,7 @@ from typing import Any
 import wrapt
 
 from torchtitan_lite.compat.gloo_threads import let_workers_finish
+from torchtitan_lite.core.records import CollectivesRecord
 from torchtitan_lite.probe import liveness
 from torchtitan_lite.probe.context import ProbeContext
 
@@ -173,8 +174,8 @@ class _Traffic:
     def record_step(self, step: int) -> None:
         total = self.total()
         count, self._total_before_step = total - self._total_before_step, total
-        first = {"by_op": self._first_step_by_operation(count)} if step == 1 else {}
-        self._context.write("collectives", step=step, count=count, so_far=dict(self._counts), **first)
+        by_operation = self._first_step_by_operation(count) if step == 1 else {}
+        self._context.write(CollectivesRecord(step, count, dict(self._counts), by_operation))
 
     def _first_step_by_operation(self, count: int) -> dict[str, int]:
         counts = self._by_operation.copy()

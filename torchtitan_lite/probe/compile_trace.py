@@ -11,7 +11,7 @@ import wrapt
 
 from torchtitan_lite.compat import compiler
 from torchtitan_lite.compat.interception import intercept
-from torchtitan_lite.launch.secrets import hide, secret_values
+from torchtitan_lite.core.secrets import hide, secret_values
 from torchtitan_lite.probe.context import ProbeContext
 
 _MOST_HELD_RECORDS = 1000

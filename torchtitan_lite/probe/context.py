@@ -6,11 +6,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
-from torchtitan_lite.folders import JobFolders
-
-RECORDS_VERSION = 1
+from torchtitan_lite.core.folders import JobFolders
+from torchtitan_lite.core.records import RECORDS_VERSION, Record, StartRecord
 
 
 @dataclass(frozen=True)
@@ -38,11 +36,12 @@ class ProbeContext:
         self._lock = threading.RLock()
         folders.records.mkdir(parents=True, exist_ok=True)
         self._file = folders.record_file(rank).open("w", encoding="utf-8")
-        self.write("start", version=RECORDS_VERSION, rank=rank)
+        self.write(StartRecord(RECORDS_VERSION, rank))
 
-    def write(self, kind: str, **fields: Any) -> None:
+    def write(self, record: Record) -> None:
         """Append a record and flush it, so that it outlives a crash."""
-        line = json.dumps({"kind": kind, "time": time.time(), **fields}, separators=(",", ":"))
+        fields = {"kind": record.kind, "time": time.time(), **vars(record)}
+        line = json.dumps(fields, separators=(",", ":"), default=vars)
         with self._lock:
             self._file.write(line + "\n")
             self._file.flush()

@@ -11,6 +11,7 @@ import torch
 from torchtitan_lite.compat import training_loop
 from torchtitan_lite.compat.interception import Target, intercept
 from torchtitan_lite.compat.tensors import node_outputs
+from torchtitan_lite.core.records import EffectsRecord, GraphRecord, SaveRecord
 from torchtitan_lite.probe.context import ProbeContext
 
 _COUNTED: list[tuple[Target, str]] = [
@@ -68,7 +69,7 @@ class EffectWatcher:
 
     def _save(self, in_background: bool, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if threading.current_thread() is threading.main_thread():
-            self._context.write("save", steps_done=self._context.steps_done, in_background=in_background)
+            self._context.write(SaveRecord(self._context.steps_done, in_background))
         return original(*args, **kwargs)
 
     def _read_graph(self, roots: Iterable[Any]) -> None:
@@ -90,8 +91,7 @@ class EffectWatcher:
 
     def _write(self, step: int) -> None:
         if step == 1:
-            self._context.write(
-                "graph",
+            graph = GraphRecord(
                 nodes=self._nodes,
                 dtypes=sorted(self._dtypes),
                 shapes=sorted(self._shapes),
@@ -99,7 +99,8 @@ class EffectWatcher:
                 schedules=sorted(self._schedules),
                 tf32=_allowed_tf32() if self._context.device == "cuda" else [],
             )
-        self._context.write("effects", step=step, counts=self._counts)
+            self._context.write(graph)
+        self._context.write(EffectsRecord(step, self._counts))
         self._counts.clear()
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from torchtitan_lite.compat.tensors import is_dtensor, is_sharding, local_tensor, shard_indices
-from torchtitan_lite.probe.projection import WIDTH, Floats, Indices, projection_vectors
+from torchtitan_lite.core.fingerprints import WIDTH, Floats, Indices, projection_vectors
 
 # Up to this size the cost is per call, not per element, so like tensors are stacked and done together.
 SMALL_TENSOR = 1 << 15

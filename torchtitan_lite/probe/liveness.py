@@ -19,8 +19,8 @@ from typing import Any
 import psutil
 
 from torchtitan_lite.compat.training_loop import is_module_call
+from torchtitan_lite.core.live import SNAPSHOT_REQUEST, STACK_SIGNAL, LiveFolder
 from torchtitan_lite.probe.context import ProbeContext
-from torchtitan_lite.probe.liveness_files import SNAPSHOT_REQUEST, STACK_SIGNAL, LiveFolder
 
 LAUNCH = "launch"
 CHECKPOINT = "checkpoint"

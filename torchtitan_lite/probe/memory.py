@@ -6,6 +6,7 @@ import sys
 
 import wrapt
 
+from torchtitan_lite.core.records import MemoryRecord
 from torchtitan_lite.probe.context import ProbeContext
 
 _STATUS_FIELD = re.compile(rb"^(VmHWM|VmRSS|RssFile):\s+(\d+) kB", re.MULTILINE)
@@ -19,7 +20,7 @@ def install(context: ProbeContext) -> None:
         nonlocal peak
         if (figure := gauge.peak_bytes()) > peak:
             peak = figure
-            context.write("memory", peak_bytes=peak)
+            context.write(MemoryRecord(peak))
 
     # Every step, because a trainer may reset the allocator's peak, and a rank may be killed.
     context.step_listeners.append(sample)

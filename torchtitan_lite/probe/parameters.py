@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchtitan_lite.compat.tensors import holds_no_values, is_dtensor, local_tensor
+from torchtitan_lite.core.records import ModelRecord, ParameterShard, ParametersRecord
 from torchtitan_lite.probe.context import ProbeContext
 from torchtitan_lite.probe.fingerprints import Fingerprinter, Shard
 from torchtitan_lite.probe.naming import Home, find_homes, named_parameters, saved_buffers
@@ -76,11 +77,11 @@ class ParameterRegistry:
             classes = {type(module) for module in model.modules()}
             taken = self.optimized_ids() | self._by_id.keys()
             rest = {name: parameter for name, parameter in named_parameters(model) if id(parameter) not in taken}
-            self._context.write(
-                "model",
+            record = ModelRecord(
                 modules=sorted(f"{kind.__module__}.{kind.__name__}" for kind in classes),
                 not_in_an_optimizer=[name for name, parameter in rest.items() if parameter.requires_grad],
             )
+            self._context.write(record)
             frozen = {id(parameter): parameter for parameter in rest.values() if not parameter.requires_grad}
             self.frozen += self._register([tensor for tensor in frozen.values() if not holds_no_values(tensor)])
 
@@ -92,7 +93,7 @@ class ParameterRegistry:
             self._by_id[id(tensor)] = self.by_name[tracked.name] = tracked
             added.append(tracked)
         if added:
-            self._context.write("parameters", parameters=[_describe(tracked) for tracked in added])
+            self._context.write(ParametersRecord([_describe(tracked) for tracked in added]))
         return added
 
     def _free_name(self, tensor: torch.Tensor, number: int) -> str:
@@ -113,12 +114,12 @@ class ParameterRegistry:
         self.frozen = [tracked for tracked in self.frozen if id(tracked.tensor) in self._by_id]
 
 
-def _describe(tracked: Tracked) -> dict[str, object]:
-    return {
-        "name": tracked.name,
-        "shape": tracked.shard.shape,
-        "ranges": tracked.shard.ranges,
-        "pieces": tracked.shard.pieces,
-        "dtype": str(tracked.tensor.dtype).removeprefix("torch."),
-        "device": local_tensor(tracked.tensor).device.type,
-    }
+def _describe(tracked: Tracked) -> ParameterShard:
+    return ParameterShard(
+        name=tracked.name,
+        shape=tracked.shard.shape,
+        ranges=tracked.shard.ranges,
+        pieces=tracked.shard.pieces,
+        dtype=str(tracked.tensor.dtype).removeprefix("torch."),
+        device=local_tensor(tracked.tensor).device.type,
+    )

@@ -1,7 +1,5 @@
 """Profiles a few steps of any trainer. The first step is left out, since it is mostly set-up."""
 
-import gzip
-import shutil
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,6 +7,8 @@ from typing import Any
 from torchtitan_lite.compat import compiler
 from torchtitan_lite.compat.interception import intercept
 from torchtitan_lite.compat.training_loop import STAGE_FORWARD
+from torchtitan_lite.core.files import compress
+from torchtitan_lite.core.records import ProfileRecord
 from torchtitan_lite.probe.context import ProbeContext
 
 PROFILED_STEPS = 3
@@ -53,7 +53,7 @@ class _Profiler:
         if in_backward():  # torch drops a profiler that is started there.
             self._put_off = step
         elif step == 1:
-            self._context.write("profile")
+            self._context.write(ProfileRecord())
             if not compiler.profiler_is_on():
                 self._start()
         elif step == 1 + PROFILED_STEPS:
@@ -86,6 +86,4 @@ class _Profiler:
         plain = folder / f"rank{self._context.rank}_steps2-{step}.json"
         profile.export_chrome_trace(str(plain))
         # torch's own compression, at level 9, takes several times as long for a tenth less.
-        with plain.open("rb") as source, gzip.open(f"{plain}.gz", "wb", compresslevel=5) as target:
-            shutil.copyfileobj(source, target)
-        plain.unlink()
+        compress(plain)

@@ -16,11 +16,12 @@ import torch
 from torch.optim import Optimizer
 
 from torchtitan_lite.compat.tensors import in_backward, local_tensor
+from torchtitan_lite.core.fingerprints import Floats, pack
+from torchtitan_lite.core.records import BufferFingerprint, MetricsRecord, OptimizerRecord, ParameterTable, StepRecord
 from torchtitan_lite.probe.api import StepInfo
 from torchtitan_lite.probe.context import ProbeContext
 from torchtitan_lite.probe.fingerprints import Fingerprinter, checksums, gradient_of
 from torchtitan_lite.probe.parameters import ParameterRegistry, Tracked, parameters_of
-from torchtitan_lite.probe.projection import Floats, pack
 from torchtitan_lite.probe.user_hooks import UserHooks
 
 
@@ -116,8 +117,7 @@ class StepRecorder:
         self._record_weights(self.registry.frozen)
         step, self._step = self._step, OpenStep()
         loss = sum(float(loss) for loss in step.losses) if step.losses else None
-        self._context.write(
-            "step",
+        record = StepRecord(
             step=self._context.steps_done + 1,
             cpu_seconds=round(time.process_time() + sum(os.times()[2:4]), 4),
             loss=loss,
@@ -131,6 +131,7 @@ class StepRecorder:
             state=_state_checksums(step.optimizers) if self._context.settings.record_state else None,
             buffers=self._buffers() if self._context.settings.record_buffers and self._context.rank == 0 else {},
         )
+        self._context.write(record)
         self._context.finish_step()
         if self._context.settings.hooks:
             parameters: Any = {name: tracked.tensor for name, tracked in self.registry.by_name.items()}
@@ -146,15 +147,15 @@ class StepRecorder:
         at = done + 1 if self._backward_ran or self._step.optimizers or done == 0 or repeats else done
         self._reported = (at, set(metrics) | (last_names if at == last_at else set()))
         values = {name: _number(name, value) for name, value in metrics.items()}
-        self._context.write("metrics", step=at, trainer_step=trainer_step, values=values)
+        self._context.write(MetricsRecord(at, trainer_step, values))
 
-    def _buffers(self) -> dict[str, dict[str, Any]]:
+    def _buffers(self) -> dict[str, BufferFingerprint]:
         buffers = self.registry.buffers()
         rows = self._fingerprinter.fingerprints(
             list(buffers.values()), [self._fingerprinter.shard_of(buffer) for buffer in buffers.values()]
         )
         return {
-            name: {"shape": buffer.shape, "fingerprint": pack(row)}
+            name: BufferFingerprint(buffer.shape, pack(row))
             for (name, buffer), row in zip(buffers.items(), rows, strict=True)
             if np.isfinite(row).all()  # A mask may hold infinities.
         }
@@ -185,7 +186,7 @@ class StepRecorder:
         if type(optimizer) not in self._described:
             self._described.add(type(optimizer))
             fused = all(group.get("fused") for group in optimizer.param_groups)
-            self._context.write("optimizer", name=type(optimizer).__name__, fused=fused)
+            self._context.write(OptimizerRecord(type(optimizer).__name__, fused))
 
 
 def _gradients(parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -203,13 +204,13 @@ def _number(name: str, value: SupportsFloat) -> float:
         raise TypeError(f"log_metrics: {name} must be one number, not {value!r:.80}") from None
 
 
-def _table(rows: Mapping[int, Any], dtype: str = "<f4") -> dict[str, Any] | None:
+def _table(rows: Mapping[int, Any], dtype: str = "<f4") -> ParameterTable | None:
     if not rows:
         return None
     numbers = sorted(rows)
     values = np.array([rows[number] for number in numbers]).reshape(len(numbers), -1)
     listed = None if numbers[-1] == len(numbers) - 1 else numbers
-    return {"parameters": listed, "width": values.shape[1], "values": pack(values, dtype)}
+    return ParameterTable(listed, values.shape[1], pack(values, dtype))
 
 
 def _state_checksums(optimizers: Sequence[Optimizer]) -> dict[str, int]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from torchtitan_lite.callables import load_callable, short_name
+from torchtitan_lite.core.callables import load_callable, short_name
 from torchtitan_lite.probe.api import StepInfo
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from torchtitan_lite.results.run import TestResult
+    from torchtitan_lite.results.model import TestResult
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

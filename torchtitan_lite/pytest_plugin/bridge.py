@@ -13,17 +13,16 @@ from pathlib import Path
 
 import pytest
 
-from torchtitan_lite.errors import UsageError
+from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.report.files import write_reports
-from torchtitan_lite.results.run import FAILURES, RunResult, TestResult
+from torchtitan_lite.results.model import FAILURES, RunResult, TestResult
 from torchtitan_lite.results.storage import save_results
 from torchtitan_lite.runner.options import RunOptions
 from torchtitan_lite.runner.session import Runner
 from torchtitan_lite.suite.config_dir import default_config_dir
 from torchtitan_lite.suite.definitions import OverrideDefinitions
-from torchtitan_lite.suite.limits import DEFAULT_NGPU, MAX_RANKS
 from torchtitan_lite.suite.loading import check_together
-from torchtitan_lite.suite.model import Selection, TestDefinition
+from torchtitan_lite.suite.model import DEFAULT_NGPU, MAX_RANKS, Selection, TestDefinition
 from torchtitan_lite.suite.python_suite import from_definition
 from torchtitan_lite.suite.selection import Criteria, select
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import pytest
 
-from torchtitan_lite.errors import UsageError
+from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.text import one_line, printable
 from torchtitan_lite.pytest_plugin.bridge import bridge_of, with_pytest_flags
 from torchtitan_lite.report import words
-from torchtitan_lite.results.run import TestResult
+from torchtitan_lite.results.model import TestResult
 from torchtitan_lite.suite.config_dir import is_suite
 from torchtitan_lite.suite.loading import load_tests
 from torchtitan_lite.suite.model import TestDefinition
@@ -49,9 +50,9 @@ class SuiteTest(pytest.Item):
     def runtest(self) -> None:
         result = bridge_of(self.config).run(self._candidates.whole(only=[self._test.name]))
         notes = [f"{check.name}: {check.detail}" for check in result.checks] + result.warnings
-        self.add_report_section("call", "checks", words.printable("\n".join(notes)))
+        self.add_report_section("call", "checks", printable("\n".join(notes)))
         if result.status == "xfailed":
-            pytest.xfail(words.one_line(words.cause(result)))
+            pytest.xfail(one_line(words.cause(result)))
         if result.status != "passed":
             pytest.fail(_explain(result), pytrace=False)
 
@@ -70,4 +71,4 @@ def _explain(result: TestResult) -> str:
         lines.append(result.diagnosis.first_error.strip())
     lines.append(f"folder: {result.output_dir}")
     lines += [f"torchrun: {command}" for command in words.torchrun_commands(result)]
-    return words.printable("\n".join(lines))
+    return printable("\n".join(lines))

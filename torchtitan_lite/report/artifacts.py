@@ -5,8 +5,8 @@ import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torchtitan_lite import folders
-from torchtitan_lite.results.run import TestResult
+from torchtitan_lite.core import folders
+from torchtitan_lite.results.model import TestResult
 
 MOST_FILES = 16
 MISSING = "not in this copy of the output folder"

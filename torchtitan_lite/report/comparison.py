@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 
 from torchtitan_lite.analysis.compare import Effect, RunComparison
+from torchtitan_lite.core import text
+from torchtitan_lite.core.text import one_line, plural
 from torchtitan_lite.report import words
 from torchtitan_lite.report.console import Screen
 from torchtitan_lite.report.page import render_page, to_json
 from torchtitan_lite.report.thinning import spread_out
-from torchtitan_lite.results.run import RunResult, TestResult
+from torchtitan_lite.results.model import RunResult, TestResult
 
 MOST_CHARTS = 20
 SECTIONS: dict[Effect, tuple[str, str]] = {
@@ -20,8 +22,8 @@ SECTIONS: dict[Effect, tuple[str, str]] = {
 def verdict(comparison: RunComparison) -> str:
     regressed = {change.test for change in comparison.having("regression")}
     if regressed:
-        return f"{words.plural(len(regressed), 'test')} regressed"
-    return f"No regression in {words.plural(len(comparison.pairs), 'test')}"
+        return f"{plural(len(regressed), 'test')} regressed"
+    return f"No regression in {plural(len(comparison.pairs), 'test')}"
 
 
 def print_comparison(screen: Screen, comparison: RunComparison) -> None:
@@ -30,10 +32,10 @@ def print_comparison(screen: Screen, comparison: RunComparison) -> None:
             screen.say(screen.text(title, style))
             for change in changes:
                 detail = f" ({change.detail})" if change.detail else ""
-                screen.say("  ", words.one_line(f"{change.test}: {change.figure} {change.old} -> {change.new}{detail}"))
+                screen.say("  ", one_line(f"{change.test}: {change.figure} {change.old} -> {change.new}{detail}"))
             screen.say()
     for caveat in comparison.caveats:
-        screen.say(screen.text(words.one_line(caveat), "yellow"))
+        screen.say(screen.text(one_line(caveat), "yellow"))
     screen.say(screen.text(verdict(comparison), "bold red" if comparison.having("regression") else "bold green"))
 
 
@@ -57,6 +59,7 @@ def render_comparison(comparison: RunComparison, runs: Sequence[tuple[str, RunRe
         sections={effect: title for effect, (title, _) in SECTIONS.items()},
         runs=runs,
         words=words,
+        text=text,
     )
 
 

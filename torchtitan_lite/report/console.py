@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from torchtitan_lite.report.words import printable
+from torchtitan_lite.core.text import printable
 
 PIPE_WIDTH = 120
 

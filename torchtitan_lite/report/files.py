@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from torchtitan_lite.files import write_atomically
-from torchtitan_lite.folders import JUNIT, REPORT, SUMMARY
+from torchtitan_lite.core.files import write_atomically
+from torchtitan_lite.core.folders import JUNIT, REPORT, SUMMARY
 from torchtitan_lite.report.html import render_html
 from torchtitan_lite.report.junit import render_junit
 from torchtitan_lite.report.summary import render_summary
-from torchtitan_lite.results.run import RunResult
+from torchtitan_lite.results.model import RunResult
 
 
 def write_reports(result: RunResult, out: Path) -> list[str]:

@@ -4,10 +4,11 @@ import os
 import sys
 from pathlib import Path
 
+from torchtitan_lite.core.text import printable
 from torchtitan_lite.report import words
 from torchtitan_lite.report.console import Screen
 from torchtitan_lite.report.summary import render_summary
-from torchtitan_lite.results.run import RunResult, TestResult
+from torchtitan_lite.results.model import RunResult, TestResult
 
 LEVELS = {"failed": "error", "timeout": "error", "flaky": "warning"}
 _MESSAGE_ESCAPES = {"%": "%25", "\n": "%0A"}
@@ -50,4 +51,4 @@ def _in_workspace(file: str) -> str:
 
 
 def _escape(text: str, escapes: dict[str, str]) -> str:
-    return words.printable(text).translate(str.maketrans(escapes))
+    return printable(text).translate(str.maketrans(escapes))

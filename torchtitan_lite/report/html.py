@@ -3,12 +3,13 @@
 from dataclasses import asdict
 from pathlib import Path, PurePath
 
+from torchtitan_lite.core.text import duration, rank_list
 from torchtitan_lite.report import words
 from torchtitan_lite.report.artifacts import file_groups
 from torchtitan_lite.report.logs import Log, read_logs
 from torchtitan_lite.report.page import render_page, to_json
 from torchtitan_lite.report.thinning import thinned
-from torchtitan_lite.results.run import RunResult, TestResult
+from torchtitan_lite.results.model import RunResult, TestResult
 
 SCRIPTS = ("overview.js", "test.js", "training.js", "performance.js", "files.js", "report.js")
 
@@ -41,7 +42,7 @@ def _overview(result: RunResult) -> dict[str, object]:
 def _facts(result: RunResult) -> list[str | None]:
     environment = result.environment
     return [
-        words.duration(result.seconds),
+        duration(result.seconds),
         f"shard {result.shard.index} of {result.shard.count}" if result.shard else None,
         f"{result.device} ({environment.device_name})" if environment.device_name else result.device,
         environment.torch and f"torch {environment.torch}",
@@ -67,7 +68,7 @@ def _entry(test: TestResult, index: int) -> dict[str, object]:
         "cause": words.cause(test),
         "warning": test.warnings[0] if test.warnings else "",
         "source": source,
-        "where": [step, words.rank_list(test.culprit_ranks) if test.culprit_ranks else None, source],
+        "where": [step, rank_list(test.culprit_ranks) if test.culprit_ranks else None, source],
         "rerun": test.rerun,
         "checks": words.check_count(test),
         "error": words.largest_error(test),

@@ -3,8 +3,9 @@
 from pathlib import PurePath
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from torchtitan_lite.core.text import one_line, printable
 from torchtitan_lite.report import words
-from torchtitan_lite.results.run import RunResult, TestResult
+from torchtitan_lite.results.model import RunResult, TestResult
 
 SUITE = "titan-test"
 CHECK_WORDS = {True: "passed", False: "FAILED", None: "skipped"}
@@ -13,7 +14,7 @@ CHECK_WORDS = {True: "passed", False: "FAILED", None: "skipped"}
 def render_junit(result: RunResult) -> str:
     suite = Element("testsuite", name=SUITE, time=f"{result.seconds:.3f}")
     if result.started_at:
-        suite.set("timestamp", words.one_line(result.started_at[:19]))
+        suite.set("timestamp", one_line(result.started_at[:19]))
     properties = SubElement(suite, "properties")
     for name, value in {"device": result.device, **result.environment.model_dump()}.items():
         if value:
@@ -30,8 +31,8 @@ def render_junit(result: RunResult) -> str:
 
 
 def _case(test: TestResult, run_failed: bool) -> Element:
-    group = words.one_line(PurePath(test.suite_file).stem) if test.suite_file else SUITE
-    case = Element("testcase", name=words.one_line(test.name), classname=group, time=f"{test.seconds:.3f}")
+    group = one_line(PurePath(test.suite_file).stem) if test.suite_file else SUITE
+    case = Element("testcase", name=one_line(test.name), classname=group, time=f"{test.seconds:.3f}")
     message = words.cause(test) or test.status
     match test.status:
         case "failed":
@@ -72,6 +73,4 @@ def _explanation(test: TestResult) -> str:
 
 
 def _add(parent: Element, tag: str, text: str = "", **attributes: str) -> None:
-    SubElement(parent, tag, {key: words.one_line(value) for key, value in attributes.items()}).text = (
-        words.printable(text) or None
-    )
+    SubElement(parent, tag, {key: one_line(value) for key, value in attributes.items()}).text = printable(text) or None

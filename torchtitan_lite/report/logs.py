@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
-from torchtitan_lite.launch.secrets import hide, secret_values
+from torchtitan_lite.core.secrets import hide, secret_values
+from torchtitan_lite.core.text import printable
 from torchtitan_lite.report.artifacts import MISSING, inside
-from torchtitan_lite.report.words import printable
-from torchtitan_lite.results.run import TestResult
+from torchtitan_lite.results.model import TestResult
 
 PAGE_BYTES = 1_200_000
 # For each log of a test that went wrong, and of any other.

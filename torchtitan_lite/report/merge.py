@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchtitan_lite.errors import UsageError
+from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.report.artifacts import inside
-from torchtitan_lite.results.run import RunResult
-from torchtitan_lite.runner import output_folder
+from torchtitan_lite.results import output_folder
+from torchtitan_lite.results.model import RunResult
 
 MOST_NAMED = 20
 SETTINGS: dict[str, Callable[[RunResult], str | None]] = {

@@ -10,7 +10,7 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from torchtitan_lite.report.words import printable
+from torchtitan_lite.core.text import printable
 
 ASSETS = Path(__file__).with_name("assets")
 SHARED_SCRIPTS = ("dom.js", "charts.js")

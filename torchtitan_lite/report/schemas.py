@@ -4,8 +4,8 @@ import json
 import sys
 from pathlib import Path
 
-from torchtitan_lite.results.run import RunResult
-from torchtitan_lite.suite.schema import suite_json_schema
+from torchtitan_lite.results.model import RunResult
+from torchtitan_lite.suite.entries import suite_json_schema
 
 
 def schema_files() -> dict[str, str]:

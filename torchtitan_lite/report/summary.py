@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterable
 
+from torchtitan_lite.core.text import duration, one_line, printable
 from torchtitan_lite.report import words
-from torchtitan_lite.results.run import RunResult, TestResult
+from torchtitan_lite.results.model import RunResult, TestResult
 
 # GitHub drops a step summary of more than 1 MiB, whole.
 FAILURES_BYTES = 500_000
@@ -54,8 +55,8 @@ def _failure(test: TestResult) -> str:
 
 
 def _row(test: TestResult) -> str:
-    took = words.duration(test.seconds) if test.seconds else ""
-    note = words.one_line(words.cause(test) or "; ".join(test.warnings), 200)
+    took = duration(test.seconds) if test.seconds else ""
+    note = one_line(words.cause(test) or "; ".join(test.warnings), 200)
     cells = [test.name, test.status, str(test.ngpu), took, words.check_count(test), words.largest_error(test), note]
     return f"| {' | '.join(map(_text, cells))} |"
 
@@ -70,10 +71,10 @@ def _within(budget: int, blocks: Iterable[str], ending: str) -> Iterable[str]:
 
 
 def _text(text: str) -> str:
-    return _MARKUP.sub(r"\\\g<0>", words.one_line(text)).translate(_ENTITIES)
+    return _MARKUP.sub(r"\\\g<0>", one_line(text)).translate(_ENTITIES)
 
 
 def _fenced(language: str, lines: list[str]) -> str:
-    body = words.printable("\n".join(lines))
+    body = printable("\n".join(lines))
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", body))])
     return f"{fence}{language}\n{body}\n{fence}"

@@ -7,11 +7,12 @@ from rich.console import Group
 from rich.live import Live
 from rich.text import Text
 
+from torchtitan_lite.core.text import duration, one_line, plural, printable
 from torchtitan_lite.report import words
 from torchtitan_lite.report.closing import STATUS_STYLES, print_closing
 from torchtitan_lite.report.console import Screen
 from torchtitan_lite.results import events
-from torchtitan_lite.results.run import TestResult
+from torchtitan_lite.results.model import TestResult
 
 BAR_WIDTH = 20
 LABEL_WIDTH = 8
@@ -53,14 +54,14 @@ class TerminalReporter:
                 self._running[name] = _Work(ngpu)
                 if not self._live:
                     kind = "reference, " if is_reference else ""
-                    self._say("start", "dim", f"{name} ({kind}{words.plural(ngpu, 'rank')})")
+                    self._say("start", "dim", f"{name} ({kind}{plural(ngpu, 'rank')})")
             case events.WorkProgressed(name, phase, step) if name in self._running:
                 self._running[name] = replace(self._running[name], phase=phase, step=step)
             case events.WorkEnded(name):
                 self._running.pop(name, None)
             case events.RankOutput(name, rank, line) if self._verbose:
-                prefix = self._screen.text(f"[{words.one_line(name)} rank {rank}] ", "dim")
-                for part in words.printable(line).rstrip("\n").split("\n"):
+                prefix = self._screen.text(f"[{one_line(name)} rank {rank}] ", "dim")
+                for part in printable(line).rstrip("\n").split("\n"):
                     self._screen.say(prefix, part)
             case events.Verdict(result):
                 self._verdict(result)
@@ -71,7 +72,7 @@ class TerminalReporter:
     def _start(self, event: events.RunStarted) -> None:
         self._total = event.tests
         self._started = time.monotonic()
-        self._say("run", "bold", f"{words.plural(event.tests, 'test')} on {event.device}, into {event.out}")
+        self._say("run", "bold", f"{plural(event.tests, 'test')} on {event.device}, into {event.out}")
         if self._screen.can_redraw:
             self._live = Live(
                 console=self._screen, get_renderable=self._progress, transient=True, redirect_stderr=False
@@ -89,14 +90,14 @@ class TerminalReporter:
         self._verdicts.append(test)
         self._running.pop(test.name, None)
         count = f"[{len(self._verdicts):>{len(str(self._total))}}/{self._total}]"
-        took = f" ({words.duration(test.seconds)})" if test.seconds else ""
-        why = f": {words.one_line(cause, 400)}" if (cause := words.cause(test)) else ""
+        took = f" ({duration(test.seconds)})" if test.seconds else ""
+        why = f": {one_line(cause, 400)}" if (cause := words.cause(test)) else ""
         self._say(test.status, STATUS_STYLES[test.status], f"{count} {test.name}{took}{why}")
         for warning in test.warnings:
             self._say("warning", "yellow", f"{test.name}: {warning}")
 
     def _say(self, label: str, style: str, text: str) -> None:
-        self._screen.say(Text(label.ljust(LABEL_WIDTH - 1), style), " ", words.one_line(text, 2000))
+        self._screen.say(Text(label.ljust(LABEL_WIDTH - 1), style), " ", one_line(text, 2000))
 
     def _progress(self) -> Group:
         """Called from the thread that redraws, so it reads copies."""
@@ -104,14 +105,14 @@ class TerminalReporter:
         filled = BAR_WIDTH * len(verdicts) // max(self._total, 1)
         bar = "#" * filled + "-" * (BAR_WIDTH - filled) + " " if self._screen.width >= 70 else ""
         so_far = f"  {words.tally(verdicts)}" if verdicts else ""
-        lines = [Text(f"{bar}{len(verdicts)}/{self._total}  {words.duration(now - self._started)}{so_far}", "bold")]
+        lines = [Text(f"{bar}{len(verdicts)}/{self._total}  {duration(now - self._started)}{so_far}", "bold")]
         room = max(self._screen.height - 4, 1)
         for name, work in running[:room]:
             step = f"step {work.step}, " if work.step else ""
-            state = f"  {step}{work.phase}, {words.plural(work.ngpu, 'rank')}"
+            state = f"  {step}{work.phase}, {plural(work.ngpu, 'rank')}"
             lines.append(
-                Text(f"{words.duration(now - work.started):>11}  ", "dim")
-                + self._screen.text(words.one_line(name))
+                Text(f"{duration(now - work.started):>11}  ", "dim")
+                + self._screen.text(one_line(name))
                 + self._screen.text(state.replace("\n", " "), "dim")
             )
         if len(running) > room:

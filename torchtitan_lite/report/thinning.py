@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from torchtitan_lite.results.numerics import Comparison, Step
-from torchtitan_lite.results.run import TestResult
+from torchtitan_lite.results.model import Comparison, Step, TestResult
 
 MOST_STEPS = 400
 MOST_OPERATORS = 100

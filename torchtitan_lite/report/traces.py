@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from torchtitan_lite.core.text import one_line, plural
 from torchtitan_lite.report.console import Screen
-from torchtitan_lite.report.words import one_line, plural
-from torchtitan_lite.results.compile import CompileSummary, RankCompile
-from torchtitan_lite.results.profile import ProfileSummary
+from torchtitan_lite.results.model import CompileSummary, ProfileSummary, RankCompile
 
 _LONGEST_NAME = 56
 

@@ -3,10 +3,10 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from itertools import groupby
+from collections.abc import Sequence
 
-from torchtitan_lite.results.run import FAILURES, RunResult, Status, TestResult
+from torchtitan_lite.core.text import duration, size
+from torchtitan_lite.results.model import FAILURES, RunResult, Status, TestResult
 
 # Worst first, the order in which reports list tests.
 STATUS_WORDS: dict[Status, str] = {
@@ -18,48 +18,6 @@ STATUS_WORDS: dict[Status, str] = {
     "xfailed": "failed as expected",
     "skipped": "skipped",
 }
-
-_STYLES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-# Control characters, the marks that reorder text, and what XML and UTF-8 cannot hold.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-
-
-def printable(text: str) -> str:
-    """The text without its colours, and with every other control character spelled out."""
-    lines = _STYLES.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
-    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), lines)
-
-
-def one_line(text: str, limit: int = 1000) -> str:
-    line = " ".join(printable(text).split())
-    return line if len(line) <= limit else line[: limit - 3] + "..."
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def duration(seconds: float) -> str:
-    if seconds < 59.95:
-        return f"{seconds:.1f} s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes} min {rest:02} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60:02} min"
-
-
-def size(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.{1 if count < 99.95 and unit != 'B' else 0}f} {unit}"
-        count /= 1000
-    return f"{count:.1f} TB"
-
-
-def rank_list(ranks: Iterable[int]) -> str:
-    """Such as "rank 2" or "ranks 0, 2-5"."""
-    ordered = sorted(set(ranks))
-    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])]
-    parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
-    return f"rank{'' if len(ordered) == 1 else 's'} {', '.join(parts)}"
 
 
 def cause(test: TestResult) -> str:

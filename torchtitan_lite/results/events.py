@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchtitan_lite.results.run import RunResult, TestResult
+from torchtitan_lite.results.model import RunResult, TestResult
 
 
 @dataclass(frozen=True)

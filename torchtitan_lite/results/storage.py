@@ -5,10 +5,10 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from torchtitan_lite.errors import UsageError
-from torchtitan_lite.files import read_text, write_atomically
-from torchtitan_lite.folders import RESULTS
-from torchtitan_lite.results.run import SCHEMA, RunResult
+from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.files import read_text, write_atomically
+from torchtitan_lite.core.folders import RESULTS
+from torchtitan_lite.results.model import SCHEMA, RunResult
 
 MAX_RESULTS_BYTES = 1024**3
 

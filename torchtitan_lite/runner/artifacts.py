@@ -4,8 +4,8 @@ import gzip
 from collections import Counter
 from pathlib import Path
 
-from torchtitan_lite import folders
-from torchtitan_lite.runner import output_folder
+from torchtitan_lite.core import folders
+from torchtitan_lite.results import output_folder
 from torchtitan_lite.runner.plan import Work
 
 _KINDS = {

@@ -5,8 +5,8 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from torchtitan_lite.launch.secrets import hide, secret_values
-from torchtitan_lite.results.run import TestResult
+from torchtitan_lite.core.secrets import hide, secret_values
+from torchtitan_lite.results.model import TestResult
 from torchtitan_lite.suite.model import TestDefinition
 from torchtitan_lite.suite.trainer_runs import TrainerRun
 

@@ -12,9 +12,9 @@ from queue import SimpleQueue
 from torchtitan_lite.launch.compile_cache import CompileCache
 from torchtitan_lite.launch.job import JobControl, Launcher
 from torchtitan_lite.launch.scheduler import Scheduler
+from torchtitan_lite.results import output_folder
 from torchtitan_lite.results.events import Listener, RankOutput, WorkEnded, WorkProgressed, WorkStarted
-from torchtitan_lite.results.run import FAILURES, Attempt, TestResult
-from torchtitan_lite.runner import output_folder
+from torchtitan_lite.results.model import FAILURES, Attempt, TestResult
 from torchtitan_lite.runner.describe import blank_result
 from torchtitan_lite.runner.jobs import Execution, build_jobs, run_jobs
 from torchtitan_lite.runner.judge import Judge, Judged

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from torchtitan_lite.folders import JobFolders
+from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.launch.command import torchrun_command
 from torchtitan_lite.launch.compile_cache import CompileCache, remote_cache_env
 from torchtitan_lite.launch.compiler_warm_up import WARM_UP
 from torchtitan_lite.launch.job import Job, JobControl, JobOutcome, Launcher
 from torchtitan_lite.probe.context import ProbeSettings
-from torchtitan_lite.results.run import JobResult
+from torchtitan_lite.results.model import JobResult
 from torchtitan_lite.runner.machine import Devices
 from torchtitan_lite.runner.options import DEFAULT_STALL_TIMEOUT, DEFAULT_TIMEOUT, RunOptions
 from torchtitan_lite.runner.plan import Work

@@ -16,8 +16,9 @@ from torchtitan_lite.checks.replicas import check_replicas
 from torchtitan_lite.checks.tolerances import EXACT, limits_for
 from torchtitan_lite.checks.trained import check_trained, doubts
 from torchtitan_lite.checks.user_checks import run_user_checks
-from torchtitan_lite.folders import CHECKPOINT, JobFolders
-from torchtitan_lite.results.run import FAILURES, TestResult
+from torchtitan_lite.core.folders import CHECKPOINT, JobFolders
+from torchtitan_lite.core.records import CollectivesRecord
+from torchtitan_lite.results.model import FAILURES, TestResult
 from torchtitan_lite.runner import artifacts
 from torchtitan_lite.runner.jobs import Execution
 from torchtitan_lite.runner.options import RunOptions
@@ -137,7 +138,9 @@ def _add_figures(
     result: TestResult, work: Work, execution: Execution, records: Sequence[JobRecords], training: Training
 ) -> None:
     seen = observe(work.folder, records)
-    counts = [record["count"] for job in records for rank in job.values() for record in _steady(rank["collectives"])]
+    counts = [
+        record.count for job in records for rank in job.values() for record in _steady(rank.all(CollectivesRecord))
+    ]
     result.status = "passed"
     result.reason = None
     result.steps = [step.as_result() for step in training.steps]
@@ -150,7 +153,7 @@ def _add_figures(
     result.warnings = list(dict.fromkeys([*warnings, *seen.warnings]))
 
 
-def _steady(steps: Sequence[dict[str, int]]) -> Sequence[dict[str, int]]:
+def _steady(steps: Sequence[CollectivesRecord]) -> Sequence[CollectivesRecord]:
     """A job's first step also holds its set-up."""
     return steps[1:] or steps
 

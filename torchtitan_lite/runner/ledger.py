@@ -6,7 +6,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from torchtitan_lite.results.events import Listener, Notice, Verdict
-from torchtitan_lite.results.run import Environment, ReferenceRun, RunResult, TestResult
+from torchtitan_lite.results.model import Environment, ReferenceRun, RunResult, TestResult
 from torchtitan_lite.results.storage import save_results
 from torchtitan_lite.runner.describe import blank_result, without_secrets
 from torchtitan_lite.runner.plan import Work

@@ -9,10 +9,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Literal
 
-from torchtitan_lite.errors import UsageError
+from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.launch.environment import has_gpu_driver
 from torchtitan_lite.launch.scheduler import visible_gpus
-from torchtitan_lite.results.run import Environment
+from torchtitan_lite.results.model import Environment
 from torchtitan_lite.runner.options import RunOptions
 
 _LIST_GPUS = "import torch\nfor i in range(torch.cuda.device_count()): print(torch.cuda.get_device_name(i))"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import median
 
 from torchtitan_lite.runner.plan import Work
-from torchtitan_lite.suite.cost import estimated_cost
+from torchtitan_lite.suite.shards import estimated_cost
 from torchtitan_lite.trainer.flavors import model_shape
 
 _FAKE_LAYER_COST = 0.25

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torchtitan_lite.folders import REFERENCES
+from torchtitan_lite.core.folders import REFERENCES
 from torchtitan_lite.runner.references import one_rank_reference, unbroken_run, why_not_derived
 from torchtitan_lite.suite.model import Selection, TestDefinition
 from torchtitan_lite.suite.trainer_runs import TrainerRun, trainer_runs

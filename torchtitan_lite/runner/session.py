@@ -6,15 +6,15 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
-from torchtitan_lite.errors import UsageError
+from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.launch.compile_cache import CompileCache, missing_compiler, missing_redis
 from torchtitan_lite.launch.job import Launcher
 from torchtitan_lite.launch.launchers import open_launcher
 from torchtitan_lite.launch.slurm import sbatch_options
 from torchtitan_lite.report.files import write_reports
+from torchtitan_lite.results import output_folder
 from torchtitan_lite.results.events import Event, Listener, Notice, RunFinished, RunStarted, Verdict
-from torchtitan_lite.results.run import RunResult
-from torchtitan_lite.runner import output_folder
+from torchtitan_lite.results.model import RunResult
 from torchtitan_lite.runner.dispatch import Dispatcher, Equipment
 from torchtitan_lite.runner.ledger import Ledger
 from torchtitan_lite.runner.machine import choose_devices, describe_environment, find_gpus

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from torchtitan_lite.errors import UsageError
-from torchtitan_lite.launch.secrets import redact
+from torchtitan_lite.core.arguments import group_options
+from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.secrets import redact
 from torchtitan_lite.shrink.search import Case, Override
 from torchtitan_lite.suite.loading import matches_chain
 from torchtitan_lite.suite.model import Selection, TestDefinition
 from torchtitan_lite.suite.selection import Criteria, select
-from torchtitan_lite.suite.words import group_options
-from torchtitan_lite.suite.writing import override_strings, toml_value
+from torchtitan_lite.suite.toml_suite import override_strings, toml_value
 
 _NOT_COPIED = frozenset(
     {"name", "description", "ngpu", "overrides", "runs", "matrix", "matrix_exclude", "matrix_cover", "xfail"}

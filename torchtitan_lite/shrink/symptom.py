@@ -2,8 +2,7 @@
 
 import re
 
-from torchtitan_lite.results.diagnosis import Diagnosis
-from torchtitan_lite.results.run import FAILURES, TestResult
+from torchtitan_lite.results.model import FAILURES, Diagnosis, TestResult
 
 Symptom = tuple[object, ...]
 

@@ -2,16 +2,17 @@
 
 from contextlib import suppress
 
-from torchtitan_lite.errors import UsageError
+from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.text import one_line, plural
 from torchtitan_lite.report import words
 from torchtitan_lite.report.console import Screen
 from torchtitan_lite.results.events import Event, RankOutput
-from torchtitan_lite.results.run import TestResult
+from torchtitan_lite.results.model import TestResult
 from torchtitan_lite.runner.session import Runner
 from torchtitan_lite.shrink.search import Case, Override, shrink
 from torchtitan_lite.shrink.subject import Subject
 from torchtitan_lite.shrink.symptom import Symptom, symptom_of
-from torchtitan_lite.suite.writing import override_strings
+from torchtitan_lite.suite.toml_suite import override_strings
 
 
 class _Interrupted(Exception):
@@ -54,16 +55,16 @@ class Trials:
             self._failures[case] = result
         verdict = "fails" if is_same else "fails another way" if symptom else "passes"
         overrides = " ".join(map(_spelled, case.overrides)) or "no overrides"
-        self._screen.say(f"{verdict:<19}{words.plural(case.ngpu, 'rank')}, {words.one_line(overrides)}")
+        self._screen.say(f"{verdict:<19}{plural(case.ngpu, 'rank')}, {one_line(overrides)}")
         return is_same
 
     def _stream(self, event: Event) -> None:
         if self._verbose and isinstance(event, RankOutput):
-            self._screen.say(f"[{event.name} rank {event.rank}] {words.one_line(event.line)}")
+            self._screen.say(f"[{event.name} rank {event.rank}] {one_line(event.line)}")
 
     def _conclude(self, smallest: Case, is_confirmed: bool) -> None:
         whole, result = self._subject.whole, self._failures[smallest]
-        lines = ["", f"From {_size(whole)} to {_size(smallest)}: {words.one_line(words.cause(result))}"]
+        lines = ["", f"From {_size(whole)} to {_size(smallest)}: {one_line(words.cause(result))}"]
         if shared := self._subject.shared:
             lines.append(f"Kept because its reference has them too: {' '.join(map(_spelled, shared))}")
         if self._runner.interrupted:
@@ -76,7 +77,7 @@ class Trials:
 
 
 def _size(case: Case) -> str:
-    return f"{words.plural(len(case.overrides), 'override')} on {words.plural(case.ngpu, 'rank')}"
+    return f"{plural(len(case.overrides), 'override')} on {plural(case.ngpu, 'rank')}"
 
 
 def _spelled(override: Override) -> str:

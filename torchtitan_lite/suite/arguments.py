@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from torchtitan_lite.errors import UsageError
+from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.suite.model import TestDefinition
 
 _PLACEHOLDER = re.compile(r"\{(output_dir|ngpu)\}")

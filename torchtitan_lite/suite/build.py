@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torchtitan_lite.errors import UsageError
+from torchtitan_lite.core.arguments import split_words
+from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.suite.config_dir import packaged_config_dir
 from torchtitan_lite.suite.entries import Entry, Settings
-from torchtitan_lite.suite.limits import MAX_TESTS
 from torchtitan_lite.suite.matrix import expand_matrix
-from torchtitan_lite.suite.model import Expect, Program, TestDefinition, Tolerance, place
+from torchtitan_lite.suite.model import MAX_TESTS, Expect, Program, TestDefinition, Tolerance, place
 from torchtitan_lite.suite.names import check_name
-from torchtitan_lite.suite.words import split_words
 
 PROGRAM_KEYS = ("config", "script", "module")
 _ADDED_LISTS = ("tags", "hooks", "checks")

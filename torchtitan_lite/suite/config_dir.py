@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from torchtitan_lite.errors import UsageError
-from torchtitan_lite.files import read_toml
+from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.files import read_toml
 
 FOLDER = "train_configs"
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from torchtitan_lite.suite.limits import DEFAULT_NGPU
+from torchtitan_lite.suite.model import DEFAULT_NGPU
 
 DEFAULT_FLAVOR = "debugmodel"
 

@@ -1,10 +1,12 @@
 """A suite file as it is written. The docstrings of the keys go into the published JSON Schema."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WithJsonSchema
 
-from torchtitan_lite.suite import limits
+from torchtitan_lite.core.errors import UsageError, did_you_mean
+from torchtitan_lite.suite.model import MAX_MATRIX_AXES, MAX_RANKS, MAX_RUNS, MAX_SECONDS, MAX_TESTS, MAX_TEXT_LENGTH
 
 SUITE_VERSION = 1
 
@@ -53,20 +55,20 @@ def _axis(value: Any) -> Any:
         raise ValueError("holds a table where an override string belongs; exclusions go in 'matrix_exclude'")
     if any(type(choice) not in (str, int) for choice in choices):
         raise ValueError("each choice should be one string of overrides")
-    if any(isinstance(choice, int) and not 1 <= choice <= limits.MAX_RANKS for choice in choices):
-        raise ValueError(f"takes override strings, or numbers of ranks from 1 to {limits.MAX_RANKS}")
+    if any(isinstance(choice, int) and not 1 <= choice <= MAX_RANKS for choice in choices):
+        raise ValueError(f"takes override strings, or numbers of ranks from 1 to {MAX_RANKS}")
     return value
 
 
-Text = Annotated[str, Field(max_length=limits.MAX_TEXT_LENGTH), AfterValidator(_without_nul)]
+Text = Annotated[str, Field(max_length=MAX_TEXT_LENGTH), AfterValidator(_without_nul)]
 Filled = Annotated[Text, AfterValidator(_filled)]
 _ONE_OR_MANY = WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]})
 Texts = Annotated[list[Text], BeforeValidator(_as_list), _ONE_OR_MANY]
 Names = Annotated[list[Filled], BeforeValidator(_as_list), _ONE_OR_MANY]
 Scalar = Annotated[Text, BeforeValidator(_as_text), WithJsonSchema({"type": ["string", "number"]})]
 Reason = Annotated[Filled, BeforeValidator(_reason)]
-Ranks = Annotated[int, Field(ge=1, le=limits.MAX_RANKS)]
-Seconds = Annotated[float, Field(gt=0, le=limits.MAX_SECONDS)]
+Ranks = Annotated[int, Field(ge=1, le=MAX_RANKS)]
+Seconds = Annotated[float, Field(gt=0, le=MAX_SECONDS)]
 Count = Annotated[int, Field(ge=0)]
 Amount = Annotated[float, Field(ge=0)]
 Axis = Annotated[list[Text | Ranks] | dict[Filled, Text | Ranks], BeforeValidator(_axis)]
@@ -147,7 +149,7 @@ class Settings(Table):
     """Seconds without progress after which a job counts as hung."""
     matches: Filled | None = None
     """The name of a test that this one must train the same as."""
-    resume_at: Annotated[list[Annotated[int, Field(ge=1)]], Field(max_length=limits.MAX_RUNS)] | None = None
+    resume_at: Annotated[list[Annotated[int, Field(ge=1)]], Field(max_length=MAX_RUNS)] | None = None
     """Steps at which the built-in trainer stops and resumes. The result must equal the unbroken run."""
     reference: bool | None = None
     """False turns off the one-rank run that the built-in trainer is compared with."""
@@ -189,9 +191,9 @@ class Entry(Settings):
     """Unique, and the name of the test's output folder."""
     overrides: Texts | None = None
     """Arguments of the test's one run. Each string is split into words as a shell would split it."""
-    runs: Annotated[list[list[Text]], Field(min_length=1, max_length=limits.MAX_RUNS)] | None = None
+    runs: Annotated[list[list[Text]], Field(min_length=1, max_length=MAX_RUNS)] | None = None
     """Instead of `overrides`: one list of overrides for each of several jobs in a row that share `{output_dir}`."""
-    matrix: Annotated[dict[Filled, Axis], Field(min_length=1, max_length=limits.MAX_MATRIX_AXES)] | None = None
+    matrix: Annotated[dict[Filled, Axis], Field(min_length=1, max_length=MAX_MATRIX_AXES)] | None = None
     """Axes of override strings, which expand into tests. The axis `ngpu` takes numbers of ranks."""
     matrix_exclude: list[dict[Filled, Scalar]] | None = None
     """Combinations to leave out: each is a table from axes to a label or an override string."""
@@ -203,5 +205,72 @@ class SuiteFile(Table):
     """A suite of distributed training tests for titan-test."""
 
     suite: SuiteTable | None = None
-    test: Annotated[list[Entry], Field(min_length=1, max_length=limits.MAX_TESTS)]
+    test: Annotated[list[Entry], Field(min_length=1, max_length=MAX_TESTS)]
     """The tests."""
+
+
+if TYPE_CHECKING:
+    from pydantic_core import ErrorDetails
+
+T = TypeVar("T", bound=Table)
+
+_SUBTABLES: dict[object, type[Table]] = {"expect": ExpectTable, "tolerance": ToleranceTable}
+_KINDS = {
+    "bool_type": "true or false",
+    "dict_type": "a table",
+    "float_type": "a number",
+    "int_type": "a whole number",
+    "list_type": "a list",
+    "model_type": "a table",
+    "string_type": "a string",
+}
+_GIVEN = {bool: "true or false", dict: "a table", float: "a fraction", int: "a number", list: "a list", str: "a string"}
+
+
+def parse_table(model: type[T], data: Any, locate: Callable[[str], str]) -> T:
+    """`locate` turns the key at fault into the start of the message."""
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        problems = error.errors()
+    # A mistyped key also shows up as a missing one, and is the better thing to report.
+    problem = next((each for each in problems if each["type"] == "extra_forbidden"), problems[0])
+    key = str(problem["loc"][0]) if problem["loc"] else ""
+    raise UsageError(f"{locate(key)}: {_explain(problem, model)}")
+
+
+def _explain(problem: "ErrorDetails", model: type[Table]) -> str:
+    """Values are never quoted: `env` and `remote_cache` may hold secrets."""
+    path, kind = problem["loc"], problem["type"]
+    if kind == "extra_forbidden":
+        return _unknown_key(path, model)
+    if kind == "missing":
+        return f"the key {path[-1]!r} is missing"
+    # pydantic adds the branches of a union to the path.
+    keys = [part for part in path if isinstance(part, str) and "[" not in part][:2]
+    subject = repr(".".join(keys)) if keys else "it"
+    if path and isinstance(path[-1], int):
+        subject = f"item {path[-1] + 1} of {subject}"
+    if kind in _KINDS:
+        given = type(problem["input"])
+        hint = "; write one list of overrides for each run" if keys == ["runs"] else ""
+        return f"{subject} should be {_KINDS[kind]}, not {_GIVEN.get(given, given.__name__)}{hint}"
+    message = problem["msg"].removeprefix("Value error, ").replace(" after validation", "")
+    first, _, rest = message.partition(" ")
+    return f"{subject} {rest if first in ('Input', 'List', 'String', 'Dictionary') else message}"
+
+
+def _unknown_key(path: tuple[int | str, ...], model: type[Table]) -> str:
+    key = str(path[-1])
+    if len(path) > 1:
+        return f"unknown key {key!r} in {path[0]!r}{did_you_mean(key, _SUBTABLES[path[0]].model_fields)}"
+    if model is SuiteTable and key in Entry.model_fields:
+        return f"the key {key!r} belongs in a [[test]]"
+    for name, table in _SUBTABLES.items():
+        if key in table.model_fields:
+            return f"unknown key {key!r}; did you mean {name} = {{ {key} = ... }}?"
+    return f"unknown key {key!r}{did_you_mean(key, model.model_fields)}"
+
+
+def suite_json_schema() -> dict[str, Any]:
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **SuiteFile.model_json_schema()}

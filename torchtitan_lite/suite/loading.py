@@ -4,11 +4,10 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from torchtitan_lite.errors import UsageError, did_you_mean
+from torchtitan_lite.core.errors import UsageError, did_you_mean
 from torchtitan_lite.suite.build import check_count
 from torchtitan_lite.suite.config_dir import default_config_dir, suites_in
-from torchtitan_lite.suite.limits import MAX_MATCHES_CHAIN
-from torchtitan_lite.suite.model import TestDefinition
+from torchtitan_lite.suite.model import MAX_MATCHES_CHAIN, TestDefinition
 from torchtitan_lite.suite.names import check_unique
 from torchtitan_lite.suite.python_suite import load_python_suite
 from torchtitan_lite.suite.toml_suite import load_toml_suite

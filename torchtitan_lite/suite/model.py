@@ -1,14 +1,27 @@
-"""The one model that TOML and Python suites load into."""
+"""The model that TOML and Python suites both load into, and the limits on a suite."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from torchtitan_lite.suite.limits import DEFAULT_NGPU
+DEFAULT_NGPU = 4
+
+MAX_TESTS = 100_000
+MAX_RANKS = 4096
+MAX_RUNS = 100
+MAX_MATRIX_TESTS = 10_000
+MAX_MATRIX_AXES = 32
+MAX_PAIRWISE_PAIRS = 20_000
+MAX_MATCHES_CHAIN = 100
+MAX_NAME_BYTES = 200
+MAX_TEXT_LENGTH = 100_000
+MAX_SECONDS = 30 * 24 * 3600
+MAX_SHARDS = 256  # GitHub Actions starts no more jobs from one matrix.
+
 
 if TYPE_CHECKING:
-    from torchtitan_lite.results.run import Shard
+    from torchtitan_lite.results.model import Shard
 
 TRAINER_MODULE = "torchtitan_lite.trainer"
 

@@ -3,10 +3,9 @@
 import unicodedata
 from collections.abc import Iterable
 
-from torchtitan_lite.errors import UsageError
-from torchtitan_lite.folders import RESERVED_NAMES
-from torchtitan_lite.suite.limits import MAX_NAME_BYTES
-from torchtitan_lite.suite.model import TestDefinition, place
+from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.folders import RESERVED_NAMES
+from torchtitan_lite.suite.model import MAX_NAME_BYTES, TestDefinition, place
 
 EVERY_TEST = "all"
 _FORBIDDEN = '/\\,:*?"<>|'

@@ -11,13 +11,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from torchtitan_lite.errors import UsageError
-from torchtitan_lite.files import read_text, read_toml
+from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.files import read_text, read_toml
 from torchtitan_lite.suite.build import PROGRAM_KEYS, Source, build_tests, check_count
 from torchtitan_lite.suite.definitions import DEFAULT_FLAVOR, OverrideDefinitions
-from torchtitan_lite.suite.entries import Entry, SuiteTable
+from torchtitan_lite.suite.entries import Entry, SuiteTable, parse_table
 from torchtitan_lite.suite.model import TestDefinition, place
-from torchtitan_lite.suite.parsing import parse_table
 
 DEFAULT_CONFIG = "debug_model.toml"
 _MODULE_NAME = "titan_test_suite"

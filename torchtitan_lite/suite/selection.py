@@ -4,14 +4,13 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import filter as filter_by_glob
 
-from torchtitan_lite.errors import UsageError, did_you_mean
-from torchtitan_lite.suite.limits import DEFAULT_NGPU
+from torchtitan_lite.core.arguments import split_words
+from torchtitan_lite.core.errors import UsageError, did_you_mean
 from torchtitan_lite.suite.loading import matches_chain
-from torchtitan_lite.suite.model import Selection, TestDefinition
+from torchtitan_lite.suite.model import DEFAULT_NGPU, Selection, TestDefinition
 from torchtitan_lite.suite.names import EVERY_TEST
 from torchtitan_lite.suite.shards import assign_shards, selection_digest
 from torchtitan_lite.suite.validation import validated
-from torchtitan_lite.suite.words import split_words
 
 _MOST_PROBLEMS = 10
 
@@ -59,7 +58,7 @@ class Candidates:
         return self._selection(self._chosen, only)
 
     def shards(self, count: int, only: Collection[str] | None = None) -> list[Selection]:
-        from torchtitan_lite.results.run import Shard
+        from torchtitan_lite.results.model import Shard
 
         tests = [self._tests[name] for name in self._chosen]
         shards = assign_shards(tests, count, self._criteria.seconds)

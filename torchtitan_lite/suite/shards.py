@@ -1,4 +1,4 @@
-"""Splitting a selection the same way on every machine."""
+"""Splits a selection into shards of about equal cost, the same way on every machine."""
 
 import hashlib
 import heapq
@@ -8,9 +8,38 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from torchtitan_lite.suite.cost import estimated_cost
-from torchtitan_lite.suite.limits import DEFAULT_NGPU
-from torchtitan_lite.suite.model import TestDefinition
+from torchtitan_lite.core.arguments import group_options
+from torchtitan_lite.suite.model import DEFAULT_NGPU, TestDefinition
+
+# In units of one rank training a small model for ten steps.
+_START = 0.5
+_COMPILE = 5.0
+_USUAL_STEPS = 10
+_MOST_STEPS = 100_000
+_SLOWER = {"tensor_parallel_degree": 2.0, "context_parallel_degree": 1.5}
+
+
+def estimated_cost(test: TestDefinition) -> float:
+    """Above 0. Only the ratios between tests mean anything."""
+    runs = sum(_run_cost((*test.program.args, *words)) for words in test.runs)
+    if test.resume_at:
+        runs = 2 * runs + _START * len(test.resume_at)
+    return test.ngpu * runs
+
+
+def _run_cost(words: Sequence[str]) -> float:
+    options = {}
+    for first, *values in group_options(words):
+        option, equals, attached = first.partition("=")
+        name = option.rpartition(".")[2].lstrip("-").replace("-", "_")
+        options[name] = (attached if equals else "".join(values[:1]) or "true").lower()
+    steps = options.get("steps", "")
+    training = min(float(steps), _MOST_STEPS) / _USUAL_STEPS if steps.isdecimal() else 1.0
+    for name, factor in _SLOWER.items():
+        if options.get(name, "1") != "1":
+            training *= factor
+    compiles = options.get("compile", "false") not in ("false", "0", "no", "off")
+    return _START + training + _COMPILE * compiles
 
 
 def recorded_seconds(results: Path) -> dict[str, float]:

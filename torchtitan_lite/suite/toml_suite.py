@@ -1,16 +1,19 @@
-"""Suites written in TOML."""
+"""Reads suites written in TOML, and writes entries back."""
 
+import json
 import re
+import shlex
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torchtitan_lite.errors import UsageError, did_you_mean
-from torchtitan_lite.files import parse_toml, read_text
+from torchtitan_lite.core.arguments import group_options
+from torchtitan_lite.core.errors import UsageError, did_you_mean
+from torchtitan_lite.core.files import parse_toml, read_text
 from torchtitan_lite.suite.build import Source, build_tests, check_count
-from torchtitan_lite.suite.entries import SUITE_VERSION, Entry, SuiteTable
+from torchtitan_lite.suite.entries import SUITE_VERSION, Entry, SuiteTable, parse_table
 from torchtitan_lite.suite.model import TestDefinition, place
-from torchtitan_lite.suite.parsing import parse_table
 
 _TEST_HEADER = re.compile(r"""\s*\[\[\s*["']?test["']?\s*\]\]""")
 _SUITE_HEADER = re.compile(r"""\s*\[\s*["']?suite["']?\s*\]""")
@@ -78,3 +81,28 @@ class _Lines:
             if start > 1 and number > start and _TEST_HEADER.match(line):
                 break
         return start
+
+
+def toml_value(value: object) -> str:
+    """A string, number, boolean, list or table, on one line."""
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{_key(key)} = {toml_value(item)}" for key, item in value.items()) + " }"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(toml_value, value))}]"
+    # JSON's escapes are TOML's too, but JSON lets DEL through.
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def override_strings(words: Sequence[str]) -> list[str]:
+    """One string for each option and its values. Splitting them gives the words back."""
+    return [" ".join(map(_quoted, group)) for group in group_options(words)]
+
+
+def _key(key: str) -> str:
+    return key if key.isascii() and key.isidentifier() else toml_value(key)
+
+
+def _quoted(word: str) -> str:
+    """No shell reads this, so braces and the like need no quotes."""
+    plain = word and not any(character.isspace() or character in "'\"\\" for character in word)
+    return word if plain else shlex.quote(word)

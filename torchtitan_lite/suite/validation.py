@@ -10,7 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torchtitan_lite.errors import UsageError, did_you_mean
+from torchtitan_lite.core.errors import UsageError, did_you_mean
 from torchtitan_lite.suite.arguments import job_arguments
 from torchtitan_lite.suite.model import TestDefinition
 

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from torchtitan_lite.errors import UsageError
+from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.trainer.config import describe_options, idle_options, load_job_config
 from torchtitan_lite.trainer.validate import check_job, missing_requirement
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from torchtitan_lite.errors import UsageError
+from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.trainer import randomness
 from torchtitan_lite.trainer.checkpoint_folder import CheckpointFolder, Manifest
 from torchtitan_lite.trainer.data import Samples

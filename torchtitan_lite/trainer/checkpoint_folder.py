@@ -6,8 +6,8 @@ import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from torchtitan_lite.errors import UsageError
-from torchtitan_lite.files import read_text
+from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.files import read_text
 
 MANIFEST = "trainer.json"
 MANIFEST_VERSION = 1

@@ -10,8 +10,8 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, get_args, get_origin
 
-from torchtitan_lite.errors import UsageError, did_you_mean
-from torchtitan_lite.files import read_toml
+from torchtitan_lite.core.errors import UsageError, did_you_mean
+from torchtitan_lite.core.files import read_toml
 from torchtitan_lite.trainer.options import REFUSED, TUNED_BY, JobConfig
 
 MAX_INTEGER = 2**63 - 1

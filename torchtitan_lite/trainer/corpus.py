@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 
-from torchtitan_lite.errors import UsageError
-from torchtitan_lite.files import read_text
+from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.files import read_text
 from torchtitan_lite.trainer.config import file_stamp
 from torchtitan_lite.trainer.options import Training
 

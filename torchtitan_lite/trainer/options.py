@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from torchtitan_lite import folders
+from torchtitan_lite.core import folders
 
 ScheduleName = Literal[
     "1F1B",

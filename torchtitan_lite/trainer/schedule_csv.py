@@ -7,8 +7,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from torchtitan_lite.errors import UsageError
-from torchtitan_lite.files import read_text
+from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.files import read_text
 from torchtitan_lite.trainer.config import file_stamp
 
 MAX_SCHEDULE_BYTES = 4 * 2**20

@@ -6,7 +6,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from torchtitan_lite.errors import UsageError
+from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.trainer.corpus import load_tokens
 from torchtitan_lite.trainer.flavors import model_shape
 from torchtitan_lite.trainer.options import JobConfig

@@ -7,8 +7,7 @@ from torchtitan_lite.analysis.training import Training
 from torchtitan_lite.checks.features import layout, model, outputs, update
 from torchtitan_lite.checks.features.seen import Judgement, SeenRun
 from torchtitan_lite.checks.finding import Finding
-from torchtitan_lite.results.compile import CompileSummary
-from torchtitan_lite.results.numerics import Check
+from torchtitan_lite.results.model import Check, CompileSummary
 from torchtitan_lite.suite.trainer_runs import TrainerRun
 
 _OF_A_RUN_THAT_TRAINS = {
@@ -45,7 +44,7 @@ def check_features(
     judgements: dict[str, list[tuple[int, Judgement]]] = {}
     for number, (run, ranks) in enumerate(zip(runs, records, strict=True), 1):
         compiles = [rank for rank in (compiled.ranks if compiled else []) if rank.run == number]
-        seen = SeenRun(run, ranks, training.steps_of_run(number), compiles, device)
+        seen = SeenRun(run, ranks, training.steps_of_job(number), compiles, device)
         for name, judge in ({**_OF_A_RUN_THAT_TRAINS, **_OF_ANY_RUN} if seen.steps else _OF_ANY_RUN).items():
             if judgement := judge(seen):
                 judgements.setdefault(name, []).append((number, judgement))

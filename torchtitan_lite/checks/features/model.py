@@ -11,7 +11,7 @@ def compiled(seen: SeenRun) -> Judgement | None:
         return None
     frames = {rank.rank: len(rank.frames) for rank in seen.compiles}
     for rank, graph in seen.graphs.items():
-        ran = sum(count for name, count in graph["nodes"].items() if name.startswith("CompiledFunction"))
+        ran = sum(count for name, count in graph.nodes.items() if name.startswith("CompiledFunction"))
         if not frames.get(rank):
             return lacks(f"training.compile is on, but rank {rank} compiled no graph")
         if ran < (due := len(seen.layers(rank)) * seen.passes_due):
@@ -45,7 +45,7 @@ def dtype(seen: SeenRun) -> Judgement:
     wanted = seen.config.training.mixed_precision_param
     for rank, graph in seen.graphs.items():
         # Losses and norms are taken in float32 under any precision.
-        coarse = [name for name in graph["dtypes"] if name in ("bfloat16", "float16")]
+        coarse = [name for name in graph.dtypes if name in ("bfloat16", "float16")]
         if (coarse or ["float32"]) != [wanted]:
             return lacks(f"rank {rank} computed in {' and '.join(coarse) or 'float32'}, not in {wanted}")
     return holds(f"computed in {wanted}")
@@ -55,7 +55,7 @@ def float8(seen: SeenRun) -> Judgement | None:
     if not seen.config.float8.enable_float8_linear:
         return None
     for rank, graph in seen.graphs.items():
-        multiplied = seen.config.training.compile or any("float8" in name.lower() for name in graph["nodes"])
+        multiplied = seen.config.training.compile or any("float8" in name.lower() for name in graph.nodes)
         if not multiplied or not any(name.endswith(".Float8Linear") for name in seen.modules(rank)):
             return lacks(f"float8 is on, but rank {rank} ran no float8 linear layer")
     return holds("the blocks' linear layers multiplied in float8")

@@ -3,13 +3,14 @@
 import math
 
 from torchtitan_lite.checks.features.seen import Judgement, SeenRun, holds, lacks, unseen
+from torchtitan_lite.core.records import MetricsRecord, SaveRecord
 
 
 def async_checkpoint(seen: SeenRun) -> Judgement | None:
     if seen.config.checkpoint.async_mode != "async" or not seen.run.saves:
         return None
     for rank, kinds in seen.ranks.items():
-        if not kinds["save"] or not all(save["in_background"] for save in kinds["save"]):
+        if not kinds.all(SaveRecord) or not all(save.in_background for save in kinds.all(SaveRecord)):
             return lacks(f"checkpoint.async_mode is async, but rank {rank} did not save in the background")
     return holds("every save ran in the background")
 
@@ -48,7 +49,7 @@ def memory_estimate(seen: SeenRun) -> Judgement | None:
         floor = 0.0
     peaks = []
     for rank, kinds in seen.ranks.items():
-        peak = next((report["values"].get("estimated_peak_mib") for report in kinds["metrics"]), None)
+        peak = next((report.values.get("estimated_peak_mib") for report in kinds.all(MetricsRecord)), None)
         if peak is None:
             return lacks(f"rank {rank} reported no memory estimate")
         if not floor <= peak < math.inf:

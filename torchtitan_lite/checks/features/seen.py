@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from torchtitan_lite.analysis.records import JobRecords, Record
-from torchtitan_lite.analysis.training import TrainedStep, parameter_records
-from torchtitan_lite.results.compile import RankCompile
+from torchtitan_lite.analysis.records import JobRecords
+from torchtitan_lite.analysis.training import TrainedStep
+from torchtitan_lite.core.records import CollectivesRecord, EffectsRecord, GraphRecord, ModelRecord, ParameterShard
+from torchtitan_lite.results.model import RankCompile
 from torchtitan_lite.suite.trainer_runs import TrainerRun
 from torchtitan_lite.trainer.config import JobConfig
 from torchtitan_lite.trainer.flavors import model_shape
@@ -49,13 +50,13 @@ class SeenRun:
         return self.run.degrees
 
     @property
-    def graphs(self) -> dict[int, Record]:
+    def graphs(self) -> dict[int, GraphRecord]:
         """By rank, the autograd graphs of the first step."""
-        return {rank: kinds["graph"][0] for rank, kinds in self.ranks.items() if kinds["graph"]}
+        return {rank: kinds.all(GraphRecord)[0] for rank, kinds in self.ranks.items() if kinds.all(GraphRecord)}
 
     @property
-    def parameters(self) -> list[tuple[int, Record]]:
-        return [(rank, parameter) for rank, kinds in self.ranks.items() for parameter in parameter_records(kinds)]
+    def parameters(self) -> list[tuple[int, ParameterShard]]:
+        return [(rank, parameter) for rank, kinds in self.ranks.items() for parameter in kinds.parameters]
 
     @property
     def passes_due(self) -> int:
@@ -68,16 +69,16 @@ class SeenRun:
 
     def modules(self, rank: int) -> set[str]:
         """The model's classes, each with its module's name in front."""
-        return {name for model in self.ranks[rank]["model"] for name in model["modules"]}
+        return {name for model in self.ranks[rank].all(ModelRecord) for name in model.modules}
 
     def counts(self, rank: int, event: str) -> set[int]:
         """The different numbers of times that an event came in a step."""
-        return {effects["counts"].get(event, 0) for effects in self.ranks[rank]["effects"]}
+        return {effects.counts.get(event, 0) for effects in self.ranks[rank].all(EffectsRecord)}
 
     def traffic(self, rank: int) -> Mapping[str, int]:
         """The first step's collectives, sends and receives."""
-        return Counter(next((record["by_op"] for record in self.ranks[rank]["collectives"]), {}))
+        return Counter(next((record.by_op for record in self.ranks[rank].all(CollectivesRecord)), {}))
 
     def layers(self, rank: int) -> set[int]:
-        names = (parameter["name"].split(".") for parameter in parameter_records(self.ranks[rank]))
+        names = (parameter.name.split(".") for parameter in self.ranks[rank].parameters)
         return {int(name[1]) for name in names if name[0] == "layers"}

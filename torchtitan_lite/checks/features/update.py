@@ -3,6 +3,7 @@
 import math
 
 from torchtitan_lite.checks.features.seen import Judgement, SeenRun, holds, lacks, unseen
+from torchtitan_lite.core.records import OptimizerRecord, StepRecord
 
 _CLIPPING_ROUNDING = 1e-3
 
@@ -11,9 +12,9 @@ def optimizer(seen: SeenRun) -> Judgement:
     settings = seen.config.optimizer
     wanted = _in_words(settings.name, settings.fused, settings.early_step_in_backward)
     for rank, kinds in seen.ranks.items():
-        in_backward = any(step["in_backward"] for step in kinds["step"])
-        for record in kinds["optimizer"]:
-            if (ran := _in_words(record["name"], record["fused"], in_backward)) != wanted:
+        in_backward = any(step.in_backward for step in kinds.all(StepRecord))
+        for record in kinds.all(OptimizerRecord):
+            if (ran := _in_words(record.name, record.fused, in_backward)) != wanted:
                 return lacks(f"rank {rank} stepped {ran}, not {wanted}")
     return holds(f"stepped {wanted}")
 
@@ -36,8 +37,8 @@ def cpu_offload(seen: SeenRun) -> Judgement | None:
     if not seen.config.training.enable_cpu_offload:
         return None
     for rank, parameter in seen.parameters:
-        if parameter["device"] != "cpu":
-            return lacks(f"offload is on, but rank {rank} keeps {parameter['name']} on {parameter['device']}")
+        if parameter.device != "cpu":
+            return lacks(f"offload is on, but rank {rank} keeps {parameter.name} on {parameter.device}")
     if seen.device == "cpu":
         return unseen("the ranks run on the CPU, where the parameters lie with or without offload")
     return holds("the parameters lie on the CPU")

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from torchtitan_lite.errors import UsageError
+from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.trainer.options import JobConfig
 from torchtitan_lite.trainer.validate import Degrees
 

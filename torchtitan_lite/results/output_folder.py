@@ -11,9 +11,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from torchtitan_lite import folders
-from torchtitan_lite.errors import UsageError
-from torchtitan_lite.files import write_atomically
+from torchtitan_lite.core import folders
+from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.files import write_atomically
 from torchtitan_lite.results.storage import load_results
 
 MARKER = ".titan-test.json"

@@ -8,6 +8,10 @@ class UsageError(Exception):
     """Bad usage or input. The command prints the message, with no traceback, and exits 2."""
 
 
+class DamagedEvidence(Exception):
+    """A file that a verdict rests on is missing or cannot be read. The test fails with this message."""
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """The end of a message that offers the nearest right names, or nothing when none is near."""
     by_folded = {choice.casefold(): choice for choice in choices}

@@ -19,8 +19,8 @@ import signal
 from pathlib import Path
 from typing import Any
 
-from torchtitan_lite.files import write_atomically
-from torchtitan_lite.folders import JobFolders
+from torchtitan_lite.core.files import write_atomically
+from torchtitan_lite.core.folders import JobFolders
 
 LIVE_VERSION = 1
 SNAPSHOT_REQUEST = "snapshot"

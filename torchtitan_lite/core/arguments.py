@@ -1,10 +1,10 @@
-"""Override strings and their words."""
+"""Command-line arguments: splitting override strings, and grouping each option with its values."""
 
 import re
 import shlex
 from collections.abc import Iterable, Sequence
 
-from torchtitan_lite.errors import UsageError
+from torchtitan_lite.core.errors import UsageError
 
 _OPTION = re.compile(r"--?[^\W\d]")
 

@@ -1,0 +1,1 @@
+"""What every layer shares. Ranks import all of it but `manifest`, which needs pydantic."""

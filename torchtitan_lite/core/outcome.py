@@ -1,0 +1,45 @@
+"""How a job ended, as its launcher saw it. What that means, and which rank is at fault, is decided in `analysis`."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+Ending = Literal["exited", "crash", "stall", "deadline", "interrupted"]
+
+
+class LauncherFailure(BaseModel):
+    """The launcher or the machines failed, and not the program."""
+
+    kind: Literal["infrastructure", "out_of_memory"] = "infrastructure"
+    summary: str
+    output: str | None = None
+    """What the launcher's own processes printed."""
+
+
+class JobOutcome(BaseModel):
+    """Stored as `outcome.json` beside the job's records, so it holds no secrets."""
+
+    model_config = ConfigDict(frozen=True)
+
+    version: Literal[1] = 1
+    ending: Ending
+    """`exited` when every process ended by itself. The others say why the watchdog ended the job."""
+    launcher: str
+    started: float = 0.0
+    """Seconds from the start of the run. The runner fills it in."""
+    seconds: float = 0.0
+    """Without any time spent in a queue."""
+    idle_seconds: float = 0.0
+    """For how long no rank had made progress."""
+    timeout: float = 0.0
+    exit_codes: tuple[int | None, ...] = ()
+    """By rank. None for a rank that ran until the watchdog ended the job."""
+    failure: LauncherFailure | None = None
+    warnings: tuple[str, ...] = ()
+    unkillable: bool = False
+    """A process outlived its kill, as one that is stuck in a driver does."""
+
+    @property
+    def finished(self) -> bool:
+        """Whether every rank exited with code 0."""
+        return self.ending != "interrupted" and self.failure is None and set(self.exit_codes) == {0}

@@ -1,0 +1,54 @@
+"""Numbers, ranks and untrusted text, as messages and reports show them."""
+
+import re
+from collections.abc import Iterable
+from itertools import groupby
+
+_MOST_RANKS_LISTED = 8
+_STYLES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+# Control characters, the marks that reorder text, and what XML and UTF-8 cannot hold.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """The text without its colours, and with every other control character spelled out."""
+    lines = _STYLES.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), lines)
+
+
+def one_line(text: str, limit: int = 1000) -> str:
+    line = " ".join(printable(text).split())
+    return line if len(line) <= limit else line[: limit - 3] + "..."
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.95:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest:02} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60:02} min"
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.{1 if count < 99.95 and unit != 'B' else 0}f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"
+
+
+def rank_list(ranks: Iterable[int], singular: str = "", plural: str | None = None) -> str:
+    """Such as "rank 2" or "ranks 0, 2-5 and 7", followed by the form of a verb that fits."""
+    ordered = sorted(set(ranks))
+    if len(ordered) == 1:
+        return f"rank {ordered[0]} {singular}".rstrip()
+    spans = [[rank for _, rank in span] for _, span in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])]
+    parts = [part for span in spans for part in ([span] if len(span) > 3 else [[rank] for rank in span])]
+    names = [f"{part[0]}-{part[-1]}" if part[1:] else str(part[0]) for part in parts]
+    if len(parts) > _MOST_RANKS_LISTED:
+        names[_MOST_RANKS_LISTED - 1 :] = [f"{sum(map(len, parts[_MOST_RANKS_LISTED - 1 :]))} more"]
+    listed = " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+    return f"ranks {listed} {singular if plural is None else plural}".rstrip()

@@ -1,0 +1,331 @@
+"""The typed form of results.json."""
+
+from pathlib import Path
+from typing import ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
+
+
+class Model(BaseModel):
+    """Unknown keys are passed over, so a reader opens what a later release wrote in the same schema.
+
+    JSON has no NaN or infinity: they are written as null, so a figure that may not be finite is optional.
+    """
+
+    # No defer_build: a late build reads its caller's frame, which can crash Python 3.13.0, and threads would race.
+    model_config = ConfigDict(extra="ignore", populate_by_name=True, use_attribute_docstrings=True)
+
+
+class Step(Model):
+    step: int
+    """Counts from 1; the runs of a test are joined end to end."""
+    loss: float | None = None
+    grad_norm: float | None = None
+    """The global norm before clipping."""
+    lr: float | None = None
+    metrics: dict[str, float | None] = {}
+    """What the trainer reported through `log_metrics`."""
+
+
+class Check(Model):
+    name: str
+    passed: bool | None
+    """Null when the check could not be made; `detail` says why."""
+    detail: str = ""
+
+
+class Divergence(Model):
+    """The first place where a test differs from its reference."""
+
+    step: int
+    quantity: str
+    parameter: str | None = None
+    error: float | None = None
+    tolerance: float = 0.0
+    pattern: str | None = None
+
+
+class ErrorSeries(Model):
+    """One quantity's relative error at each step; for per-parameter quantities, that of the worst parameter."""
+
+    quantity: str
+    tolerance: float
+    errors: list[float | None] = []
+
+
+class ParameterError(Model):
+    parameter: str
+    quantity: str
+    step: int
+    error: float | None
+    tolerance: float
+
+
+class Comparison(Model):
+    """A test held against one reference."""
+
+    check: str
+    """The name of the check that this backs."""
+    reference: str
+    """In words: "one rank", "the unbroken run" or a test's name."""
+    folder: str | None = None
+    """The reference's folder, relative to the output folder."""
+    steps: list[Step] = []
+    """The reference's steps."""
+    series: list[ErrorSeries] = []
+    worst_parameters: list[ParameterError] = []
+
+
+DiagnosisKind = Literal["crash", "hang", "deadlock", "mismatch", "deadline", "out_of_memory", "infrastructure"]
+
+
+class StackGroup(Model):
+    ranks: list[int]
+    frames: list[str]
+    """`file:line in function`, outermost first."""
+
+
+class LastCollective(Model):
+    rank: int
+    operation: str
+    sequence: int | None = None
+    group: str = ""
+    sizes: str = ""
+    finished: bool = False
+
+
+class Diagnosis(Model):
+    kind: DiagnosisKind
+    summary: str
+    """The cause, in a sentence."""
+    culprit_ranks: list[int] = []
+    phase: str | None = None
+    first_error: str | None = None
+    """The first cause's traceback."""
+    stacks: list[StackGroup] = []
+    collectives: list[LastCollective] = []
+
+
+class Recompile(Model):
+    frame: str
+    guard: str
+    step: int | None = None
+    """The step under way, counted from 1 within its run. Only the runner's own traces have it."""
+
+
+class GraphBreak(Model):
+    reason: str
+    source: str | None = None
+    """`file:line`."""
+
+
+class CompiledFrame(Model):
+    compile_id: str
+    name: str = ""
+    source: str | None = None
+    seconds: float = 0.0
+    phases: dict[str, float] = {}
+    """Seconds by phase, each microsecond counted once."""
+    cache_hits: int = 0
+    cache_misses: int = 0
+    graph: str | None = None
+    """A digest of the captured graph, equal on ranks that compiled the same."""
+    error: str | None = None
+    """Why the compile failed, if it did."""
+
+
+class RankCompile(Model):
+    rank: int | None = None
+    run: int = 1
+    seconds: float = 0.0
+    unattributed: dict[str, float] = {}
+    """Seconds that no compile metric counts, by span name."""
+    runtime: dict[str, float] = {}
+    """Seconds of CUDA graph recording and autotuning, by name."""
+    frames: list[CompiledFrame] = []
+    recompiles: list[Recompile] = []
+    graph_breaks: list[GraphBreak] = []
+    checkpointed_regions: int = 0
+    """Activation checkpointing regions in the graphs that were captured."""
+
+
+class CompileSummary(Model):
+    """The four figures are each the largest over the ranks."""
+
+    seconds: float = 0.0
+    unattributed_seconds: float = 0.0
+    recompiles: int = 0
+    graph_breaks: int = 0
+    ranks: list[RankCompile] = []
+    warnings: list[str] = []
+
+
+class CacheWait(Model):
+    """One rank's remote gets or puts on one kind of cache."""
+
+    rank: int
+    cache: str
+    operation: str
+    count: int = 0
+    seconds: float = 0.0
+    longest_seconds: float = 0.0
+    hits: int = 0
+    misses: int = 0
+    errors: int = 0
+
+
+class OperatorTime(Model):
+    name: str
+    calls: int
+    self_cpu_us: float = 0.0
+    cpu_us: float = 0.0
+    self_device_us: float = 0.0
+    device_us: float = 0.0
+
+
+class Span(Model):
+    kind: Literal["compute", "communication", "waiting", "forward", "backward"]
+    start_us: float
+    """From the start of the earliest rank's profile."""
+    duration_us: float
+    label: str = ""
+    stage: int | None = None
+
+
+class RankTime(Model):
+    rank: int
+    compute_us: float = 0.0
+    communication_us: float = 0.0
+    waiting_us: float = 0.0
+    timeline: list[Span] = []
+    """Coarse, at most a few hundred spans; the raw trace has the rest."""
+
+
+class ProfileSummary(Model):
+    self_cpu_us: float = 0.0
+    self_device_us: float = 0.0
+    ops: list[OperatorTime] = []
+    ranks: list[RankTime] = []
+    straggler: int | None = None
+    straggler_delay_us: float | None = None
+    pipeline_idle_share: float | None = None
+    warnings: list[str] = []
+
+
+SCHEMA = 1
+
+Status = Literal["passed", "failed", "timeout", "flaky", "skipped", "xfailed", "interrupted"]
+FAILURES: tuple[Status, ...] = ("failed", "timeout")
+
+
+class JobResult(Model):
+    """One of a test's runs."""
+
+    overrides: list[str] = []
+    command: str = ""
+    """A plain torchrun command that reproduces it, quoted for a POSIX shell."""
+    launcher: str = ""
+    seconds: float = 0.0
+    exit_codes: list[int | None] = []
+    logs: list[str] = []
+    """By rank, relative to the output folder."""
+
+
+class Attempt(Model):
+    """A failed attempt that was retried."""
+
+    status: Status
+    reason: str | None = None
+    seconds: float = 0.0
+    folder: str | None = None
+
+
+class TestResult(Model):
+    """One test's verdict and figures. A part that does not apply is null or empty."""
+
+    __test__: ClassVar[bool] = False
+
+    name: str
+    status: Status
+    ngpu: int = 1
+    seconds: float = 0.0
+    reason: str | None = None
+    warnings: list[str] = []
+    steps: list[Step] = []
+    checks: list[Check] = []
+    divergence: Divergence | None = None
+    culprit_ranks: list[int] = []
+    compile: CompileSummary | None = None
+
+    description: str = ""
+    tags: list[str] = []
+    features: list[str] = []
+    """What the test covers, such as "fsdp" or "compile"."""
+    suite_file: str | None = None
+    suite_line: int | None = None
+    folder: str | None = None
+    """Relative to the output folder."""
+    started: float | None = None
+    """Seconds from the start of the run."""
+    rerun: str | None = None
+    """The command that runs this test alone."""
+    jobs: list[JobResult] = []
+    attempts: list[Attempt] = []
+    comparisons: list[Comparison] = []
+    diagnosis: Diagnosis | None = None
+    cache_waits: list[CacheWait] = []
+    profile: ProfileSummary | None = None
+    peak_memory_mb: float | None = None
+    collectives_per_step: int | None = None
+    artifact_bytes: dict[str, int] = {}
+    """By kind: logs, records, compile_trace, profile_trace, tb, checkpoint, attempts or other."""
+
+    _output_dir: Path | None = PrivateAttr(default=None)
+
+    @property
+    def output_dir(self) -> Path | None:
+        """The test's folder, on a result that comes straight from the runner. It is not stored."""
+        return self._output_dir
+
+
+class ReferenceRun(Model):
+    """A run that the runner added to check tests against."""
+
+    name: str
+    folder: str
+    started: float = 0.0
+    seconds: float = 0.0
+    artifact_bytes: dict[str, int] = {}
+
+
+class Shard(Model):
+    index: int
+    """From 1."""
+    count: int
+    selection: str
+    """A digest of the whole selection and its split, equal for all shards of one run."""
+
+
+class Environment(Model):
+    torchtitan_lite: str = ""
+    torch: str = ""
+    python: str = ""
+    platform: str = ""
+    device_name: str = ""
+    commit: str | None = None
+
+
+class RunResult(Model):
+    schema_version: int = Field(default=SCHEMA, alias="schema")
+    device: str = "cpu"
+    seconds: float = 0.0
+    tests: list[TestResult] = []
+    """Every selected test. One that has not finished is `interrupted`."""
+    started_at: str | None = None
+    """ISO 8601."""
+    environment: Environment = Field(default_factory=Environment)
+    shard: Shard | None = None
+    references: list[ReferenceRun] = []
+    passed_earlier: list[str] = []
+    """Tests that this run left out and that passed in this folder before, so `--last-failed` leaves them out too."""
+    warnings: list[str] = []
