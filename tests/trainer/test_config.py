@@ -2,16 +2,17 @@
 
 import re
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import make_dataclass, replace
 from operator import attrgetter
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic import TypeAdapter
 
 from tests.helpers import DEBUG_MODEL, ROOT
 from torchtitan_lite.core.errors import UsageError
-from torchtitan_lite.trainer.config import OPTIONS, load_job_config
+from torchtitan_lite.trainer.config import OPTIONS, list_options, load_job_config
 from torchtitan_lite.trainer.options import REFUSED
 from torchtitan_lite.trainer.validate import DoesNotFit, check_job
 
@@ -87,7 +88,20 @@ def test_what_cannot_work_is_refused_by_name(ranks, overrides, words):
 def test_the_shard_degree_and_the_batch_follow_from_the_ranks():
     degrees = check_job(load(f"{PP} --training.tensor_parallel_degree 2 --training.batch_size 2"), 8)
     assert (degrees.dp_shard, degrees.accumulation_steps, degrees.microbatches) == (2, 2, 2)
-    assert degrees.stage_layers == (range(4), range(4, 8))
+    assert degrees.stage_layers == ((0, 1, 2, 3), (4, 5, 6, 7))
+
+
+def test_a_config_and_its_degrees_survive_json():
+    config = load(f"{PP} --experimental.pipeline_parallel_split_points layers.3 --training.dataset_path {__file__}.txt")
+    for value in (config, check_job(load(PP), 4)):
+        adapter = TypeAdapter(type(value))
+        assert adapter.validate_json(adapter.dump_json(value)) == value
+
+
+def test_an_option_must_say_what_the_reference_does_with_it():
+    section = make_dataclass("Section", [("forgotten", int, 1)], frozen=True)
+    with pytest.raises(TypeError, match=r"new\.forgotten must be declared with option"):
+        dict(list_options(make_dataclass("Config", [("new", section, section())])))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])

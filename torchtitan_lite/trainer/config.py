@@ -12,7 +12,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from torchtitan_lite.core.errors import UsageError, did_you_mean
 from torchtitan_lite.core.files import read_toml
-from torchtitan_lite.trainer.options import REFUSED, TUNED_BY, JobConfig
+from torchtitan_lite.trainer.options import REFUSED, TUNED_BY, InReference, JobConfig
 
 MAX_INTEGER = 2**63 - 1
 _INPUT_PATHS = ("training.dataset_path", "experimental.pipeline_parallel_schedule_csv")
@@ -25,17 +25,21 @@ class Option:
     kind: Any
     optional: bool
     minimum: float | None
+    in_reference: InReference
 
 
-def _list_options() -> Iterator[tuple[str, Option]]:
-    for section in fields(JobConfig):
+def list_options(config_class: type) -> Iterator[tuple[str, Option]]:
+    for section in fields(config_class):
         for key in fields(section.default):  # type: ignore[arg-type]
+            name = f"{section.name}.{key.name}"
+            if key.metadata.get("in_reference") not in get_args(InReference):
+                raise TypeError(f"{name} must be declared with option(), which says what the one-rank reference uses")
             optional = isinstance(key.type, UnionType) and NoneType in get_args(key.type)
             kind = get_args(key.type)[0] if optional else key.type
-            yield f"{section.name}.{key.name}", Option(kind, optional, key.metadata.get("minimum"))
+            yield name, Option(kind, optional, **key.metadata)
 
 
-OPTIONS = dict(_list_options())
+OPTIONS = dict(list_options(JobConfig))
 _DEFAULTS = JobConfig()
 
 

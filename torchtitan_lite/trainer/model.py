@@ -1,6 +1,6 @@
 """Llama: RMSNorm, rotary positions, grouped-query attention and SwiGLU. Holds no parallelism code."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -108,10 +108,10 @@ class Block(nn.Module):
 class Llama(nn.Module):
     """The whole model, or the stage that holds `layers`. A parameter has the same name in both."""
 
-    def __init__(self, config: Model, layers: range, rope: Tensor, attend: Attend = causal_attention) -> None:
+    def __init__(self, config: Model, layers: Sequence[int], rope: Tensor, attend: Attend = causal_attention) -> None:
         super().__init__()
         shape = model_shape(config)
-        is_first, is_last = layers.start == 0, layers.stop == shape.n_layers
+        is_first, is_last = 0 in layers, shape.n_layers - 1 in layers
         self.rope = rope
         self.tok_embeddings = (
             nn.Embedding.from_pretrained(torch.empty(shape.vocab_size, shape.dim), freeze=False) if is_first else None

@@ -1,5 +1,7 @@
 """Every option of the built-in trainer, with its type and default. docs/trainer.md explains them."""
 
+# ruff: noqa: RUF009 (option() returns a dataclass field)
+
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -17,124 +19,132 @@ ScheduleName = Literal[
     "PipelineScheduleMulti",
 ]
 
+InReference = Literal["shared", "default", "config_file"]
+"""The value that an option has in a test's one-rank reference.
 
-def _at_least(minimum: float, default: Any) -> Any:
-    return field(default=default, metadata={"minimum": minimum})
+shared: the test's own value, because the option decides what is trained.
+default: the default given here, because the option only decides how it is trained.
+config_file: the value in the job config file, because the option changes no result.
+"""
+
+
+def option(default: Any, in_reference: InReference, minimum: float | None = None) -> Any:
+    return field(default=default, metadata={"in_reference": in_reference, "minimum": minimum})
 
 
 @dataclass(frozen=True)
 class Job:
-    config_file: Path | None = None
-    dump_folder: Path = Path("outputs")
-    description: str = "training job"
-    use_for_integration_test: bool = False
+    config_file: Path | None = option(None, "config_file")
+    dump_folder: Path = option(Path("outputs"), "config_file")
+    description: str = option("training job", "config_file")
+    use_for_integration_test: bool = option(False, "config_file")
 
 
 @dataclass(frozen=True)
 class Profiling:
-    enable_profiling: bool = False
-    save_traces_folder: str = folders.PROFILE_TRACE
-    profile_freq: int = _at_least(1, default=10)
-    enable_memory_snapshot: bool = False
-    save_memory_snapshot_folder: str = "memory_snapshot"
+    enable_profiling: bool = option(False, "default")
+    save_traces_folder: str = option(folders.PROFILE_TRACE, "default")
+    profile_freq: int = option(10, "config_file", minimum=1)
+    enable_memory_snapshot: bool = option(False, "default")
+    save_memory_snapshot_folder: str = option("memory_snapshot", "default")
 
 
 @dataclass(frozen=True)
 class Metrics:
-    log_freq: int = _at_least(1, default=10)
-    enable_tensorboard: bool = False
-    save_tb_folder: str = folders.TENSORBOARD
-    rank_0_only: bool = True
-    enable_color_printing: bool = False
+    log_freq: int = option(10, "config_file", minimum=1)
+    enable_tensorboard: bool = option(False, "default")
+    save_tb_folder: str = option(folders.TENSORBOARD, "default")
+    rank_0_only: bool = option(True, "default")
+    enable_color_printing: bool = option(False, "default")
 
 
 @dataclass(frozen=True)
 class Model:
-    name: Literal["llama3"] = "llama3"
-    flavor: Literal["debugmodel", "8B"] = "debugmodel"
-    norm_type: Literal["rmsnorm", "fused_rmsnorm", "layernorm"] = "rmsnorm"
-    dropout: float = _at_least(0, default=0.0)
-    vocab_size: int | None = _at_least(256, default=None)
+    name: Literal["llama3"] = option("llama3", "shared")
+    flavor: Literal["debugmodel", "8B"] = option("debugmodel", "shared")
+    norm_type: Literal["rmsnorm", "fused_rmsnorm", "layernorm"] = option("rmsnorm", "shared")
+    dropout: float = option(0.0, "shared", minimum=0)
+    vocab_size: int | None = option(None, "shared", minimum=256)
 
 
 @dataclass(frozen=True)
 class Optimizer:
-    name: Literal["Adam", "AdamW"] = "AdamW"
-    lr: float = _at_least(0, default=8e-4)
-    fused: bool = False
-    early_step_in_backward: bool = False
+    name: Literal["Adam", "AdamW"] = option("AdamW", "shared")
+    lr: float = option(8e-4, "shared", minimum=0)
+    fused: bool = option(False, "default")
+    early_step_in_backward: bool = option(False, "default")
 
 
 @dataclass(frozen=True)
 class Training:
-    dataset: Literal["auto", "builtin", "txt", "jsonl"] = "auto"
-    dataset_path: Path | None = None
-    batch_size: int | None = _at_least(1, default=None)
-    global_batch_size: int | None = _at_least(1, default=None)
-    seq_len: int = _at_least(1, default=2048)
-    steps: int = _at_least(1, default=10000)
-    stop_after_step: int = _at_least(0, default=0)
-    warmup_steps: int = _at_least(0, default=200)
-    max_norm: float = _at_least(0, default=1.0)
-    seed: int = _at_least(0, default=0)
-    deterministic: bool = False
-    data_parallel_shard_degree: int = -1
-    data_parallel_replicate_degree: int = _at_least(1, default=1)
-    tensor_parallel_degree: int = _at_least(1, default=1)
-    enable_loss_parallel: bool = True
-    enable_cpu_offload: bool = False
-    mixed_precision_param: Literal["float32", "bfloat16"] = "float32"
-    mixed_precision_reduce: Literal["float32", "bfloat16"] = "float32"
-    compile: bool = False
-    gc_freq: int = _at_least(1, default=50)
+    dataset: Literal["auto", "builtin", "txt", "jsonl"] = option("auto", "shared")
+    dataset_path: Path | None = option(None, "shared")
+    batch_size: int | None = option(None, "default", minimum=1)
+    global_batch_size: int | None = option(None, "default", minimum=1)
+    seq_len: int = option(2048, "shared", minimum=1)
+    steps: int = option(10000, "shared", minimum=1)
+    stop_after_step: int = option(0, "default", minimum=0)
+    warmup_steps: int = option(200, "shared", minimum=0)
+    max_norm: float = option(1.0, "shared", minimum=0)
+    seed: int = option(0, "shared", minimum=0)
+    deterministic: bool = option(False, "shared")
+    data_parallel_shard_degree: int = option(-1, "default")
+    data_parallel_replicate_degree: int = option(1, "default", minimum=1)
+    tensor_parallel_degree: int = option(1, "default", minimum=1)
+    enable_loss_parallel: bool = option(True, "default")
+    enable_cpu_offload: bool = option(False, "default")
+    mixed_precision_param: Literal["float32", "bfloat16"] = option("float32", "shared")
+    mixed_precision_reduce: Literal["float32", "bfloat16"] = option("float32", "shared")
+    compile: bool = option(False, "default")
+    gc_freq: int = option(50, "default", minimum=1)
 
 
 @dataclass(frozen=True)
 class Experimental:
-    pipeline_parallel_degree: int = _at_least(1, default=1)
-    pipeline_parallel_schedule: ScheduleName = "1F1B"
-    pipeline_parallel_schedule_csv: Path | None = None
-    pipeline_parallel_microbatches: int | None = _at_least(1, default=None)
-    pipeline_parallel_split_points: tuple[str, ...] = ()
-    context_parallel_degree: int = _at_least(1, default=1)
-    context_parallel_rotate_method: Literal["allgather", "alltoall"] = "allgather"
+    pipeline_parallel_degree: int = option(1, "default", minimum=1)
+    pipeline_parallel_schedule: ScheduleName = option("1F1B", "default")
+    pipeline_parallel_schedule_csv: Path | None = option(None, "default")
+    pipeline_parallel_microbatches: int | None = option(None, "default", minimum=1)
+    pipeline_parallel_split_points: tuple[str, ...] = option((), "default")
+    context_parallel_degree: int = option(1, "default", minimum=1)
+    context_parallel_rotate_method: Literal["allgather", "alltoall"] = option("allgather", "default")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    enable_checkpoint: bool = False
-    folder: str = folders.CHECKPOINT
-    interval_type: Literal["steps", "seconds"] = "steps"
-    interval: int = _at_least(1, default=500)
-    model_weights_only: bool = False
-    export_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-    create_seed_checkpoint: bool = False
-    async_mode: Literal["disabled", "async"] = "disabled"
-    keep_latest_k: int = _at_least(0, default=0)
-    load_step: int = _at_least(-1, default=-1)
+    enable_checkpoint: bool = option(False, "default")
+    folder: str = option(folders.CHECKPOINT, "default")
+    interval_type: Literal["steps", "seconds"] = option("steps", "config_file")
+    interval: int = option(500, "config_file", minimum=1)
+    model_weights_only: bool = option(False, "default")
+    export_dtype: Literal["float32", "bfloat16", "float16"] = option("float32", "default")
+    create_seed_checkpoint: bool = option(False, "default")
+    async_mode: Literal["disabled", "async"] = option("disabled", "default")
+    keep_latest_k: int = option(0, "default", minimum=0)
+    load_step: int = option(-1, "default", minimum=-1)
 
 
 @dataclass(frozen=True)
 class ActivationCheckpoint:
-    mode: Literal["none", "selective", "full"] = "selective"
-    selective_ac_option: str = "2"
+    mode: Literal["none", "selective", "full"] = option("selective", "default")
+    selective_ac_option: str = option("2", "default")
 
 
 @dataclass(frozen=True)
 class Float8:
-    enable_float8_linear: bool = False
+    enable_float8_linear: bool = option(False, "shared")
 
 
 @dataclass(frozen=True)
 class Comm:
-    init_timeout_seconds: int = _at_least(1, default=300)
-    train_timeout_seconds: int = _at_least(1, default=100)
+    init_timeout_seconds: int = option(300, "config_file", minimum=1)
+    train_timeout_seconds: int = option(100, "config_file", minimum=1)
 
 
 @dataclass(frozen=True)
 class MemoryEstimation:
-    enabled: bool = False
-    world_size: int | None = _at_least(1, default=None)
+    enabled: bool = option(False, "default")
+    world_size: int | None = option(None, "default", minimum=1)
 
 
 @dataclass(frozen=True)

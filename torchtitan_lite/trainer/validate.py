@@ -37,7 +37,7 @@ class Degrees:
     microbatches: int = 1
     stage_ranks: tuple[int, ...] = (0,)
     """The pipeline rank of each stage."""
-    stage_layers: tuple[range, ...] = ()
+    stage_layers: tuple[tuple[int, ...], ...] = ()
 
     @property
     def stages(self) -> int:
@@ -243,9 +243,9 @@ def _stage_ranks(config: JobConfig, csv: CsvSchedule | None, split_layers: list[
     return csv.stage_ranks if csv else tuple(stage % pp for stage in range(stages))
 
 
-def _stage_layers(n_layers: int, stages: int, split_layers: list[int]) -> tuple[range, ...]:
+def _stage_layers(n_layers: int, stages: int, split_layers: list[int]) -> tuple[tuple[int, ...], ...]:
     starts = [0, *(split_layers or (stage * n_layers // stages for stage in range(1, stages)))]
-    return tuple(range(start, stop) for start, stop in zip(starts, [*starts[1:], n_layers], strict=True))
+    return tuple(tuple(range(start, stop)) for start, stop in zip(starts, [*starts[1:], n_layers], strict=True))
 
 
 def _microbatches(config: JobConfig, csv: CsvSchedule | None, stages: int, batch_size: int) -> int:
