@@ -5,12 +5,12 @@ import importlib
 
 import pytest
 
-from torchtitan_lite.compat import compiler, compiler_state, graph_locks, inductor_cache
+from torchtitan_lite.compat import compiler, inductor_cache
 from torchtitan_lite.compat.instruction_counter import count_instructions
 
 TARGETS = {
     name: value
-    for module in (compiler, graph_locks, inductor_cache)
+    for module in (compiler, inductor_cache)
     for name, value in vars(module).items()
     if not name.startswith("_") and name.isupper() and isinstance(value, tuple)
 }
@@ -29,7 +29,7 @@ def test_each_cache_has_its_switch(variable):
 
 
 def test_the_compiler_loads_and_keeps_its_headers_where_we_can_move_them():
-    compiler_state.load_compiler()
+    compiler.load_compiler()
     codecache = importlib.import_module("torch._inductor.codecache")
     assert codecache._HEADER_LOCK_DIR.startswith(codecache._HEADER_DIR)
 

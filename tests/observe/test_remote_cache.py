@@ -9,8 +9,8 @@ import pytest
 from tests.helpers import run_suite
 from tests.observe.redis_servers import PASSWORD, frozen_server, redis_server, slow_server, stopped_server, url
 from tests.observe.suites import entry, suite
-from torchtitan_lite.analysis.cache_waits import summarize_cache_waits
 from torchtitan_lite.analysis.records import read_job_records
+from torchtitan_lite.analysis.traces.cache_waits import summarize_cache_waits
 from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.core.records import CacheCountersRecord
 

@@ -13,10 +13,9 @@ from hypothesis import strategies as st
 
 from tests.helpers import titan_test
 from tests.observe.suites import PROGRAMS
-from torchtitan_lite.analysis.compile_log import read_records
-from torchtitan_lite.analysis.compile_summary import summarize_compile_files
-from torchtitan_lite.analysis.profile_summary import summarize_profile_files
-from torchtitan_lite.analysis.trace_input import TraceInput
+from torchtitan_lite.analysis.traces.compile import read_records, summarize_compile_files
+from torchtitan_lite.analysis.traces.profile import summarize_profile_files
+from torchtitan_lite.analysis.traces.reading import TraceInput
 from torchtitan_lite.core.errors import UsageError
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)

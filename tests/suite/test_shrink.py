@@ -9,9 +9,7 @@ from hypothesis import strategies as st
 from tests.helpers import titan_test
 from torchtitan_lite.results.model import Diagnosis, TestResult
 from torchtitan_lite.results.storage import load_results
-from torchtitan_lite.shrink.search import Case, shrink
-from torchtitan_lite.shrink.subject import Subject
-from torchtitan_lite.shrink.symptom import symptom_of
+from torchtitan_lite.shrink import Case, ShrinkTarget, shrink, symptom_of
 from torchtitan_lite.suite.loading import load_tests
 from torchtitan_lite.suite.selection import Criteria
 
@@ -124,8 +122,8 @@ def test_a_crash_is_the_same_on_other_ranks_but_not_in_another_place():
 
 def test_a_case_whose_degrees_do_not_fit_is_not_run(load):
     tests = load('[[test]]\nname = "t"\noverrides = ["--training.tensor_parallel_degree 2"]')
-    subject = Subject("t", tests, Criteria())
-    fitting = [ngpu for ngpu in range(1, 5) if subject.selection(Case(subject.whole.overrides, ngpu))]
+    target = ShrinkTarget("t", tests, Criteria())
+    fitting = [ngpu for ngpu in range(1, 5) if target.selection(Case(target.whole.overrides, ngpu))]
     assert fitting == [2, 4]
 
 
@@ -138,14 +136,14 @@ def test_the_entry_loads_as_the_case_that_ran_and_shows_no_secret(load, write):
         runs = [["--job.description 'it is'", "--training.seed 1"], ["--training.seed 1"]]
         matrix = { ngpu = [2, 4] }
     """
-    subject = Subject("m-ngpu_4", load(entry), Criteria())
-    case = Case(subject.whole.overrides[:1], 2)
-    [ran], [pasted] = subject.selection(case).tests, load(subject.entry(case))
+    target = ShrinkTarget("m-ngpu_4", load(entry), Criteria())
+    case = Case(target.whole.overrides[:1], 2)
+    [ran], [pasted] = target.selection(case).tests, load(target.entry(case))
     assert (pasted.runs, pasted.ngpu, pasted.expect) == (ran.runs, 2, ran.expect)
     assert ran.runs[1] == ("--model.flavor", "debugmodel")
 
     source = "from torchtitan_lite import OverrideDefinitions\ndef build_test_list():\n  return [{}]"
     written = "OverrideDefinitions([['--training.seed 1', '--training.compile']], env={'HF_TOKEN': 'hunter2'})"
-    subject = Subject("default", load_tests([write(source.format(written), "suite.py")]), Criteria())
-    [pasted] = load_tests([write(source.format(subject.entry(Case((("--training.compile",),), 1))), "suite.py")])
+    target = ShrinkTarget("default", load_tests([write(source.format(written), "suite.py")]), Criteria())
+    [pasted] = load_tests([write(source.format(target.entry(Case((("--training.compile",),), 1))), "suite.py")])
     assert (pasted.runs, pasted.env) == ((("--model.flavor", "debugmodel", "--training.compile"),), {"HF_TOKEN": "***"})

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchtitan_lite.analysis.cache_waits import summarize_cache_waits
-from torchtitan_lite.analysis.compile_summary import summarize_compile
-from torchtitan_lite.analysis.profile_summary import summarize_profiles
 from torchtitan_lite.analysis.records import JobRecords
+from torchtitan_lite.analysis.traces.cache_waits import summarize_cache_waits
+from torchtitan_lite.analysis.traces.compile import summarize_compile
+from torchtitan_lite.analysis.traces.profile import summarize_profiles
 from torchtitan_lite.core.records import MemoryRecord, ProfileRecord
 from torchtitan_lite.results.model import CacheWait, CompileSummary, ProfileSummary
 

@@ -12,7 +12,7 @@ from torchtitan_lite.cli.selection import add_selection_arguments, criteria_from
 from torchtitan_lite.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from torchtitan_lite.shrink.subject import Subject
+    from torchtitan_lite.shrink import ShrinkTarget
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,19 +29,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    subject = _subject(args)
+    target = _target(args)
 
     from torchtitan_lite.runner.session import Runner
-    from torchtitan_lite.shrink.trials import Trials
+    from torchtitan_lite.shrink import Trials
 
     runner = Runner(run_options(args, args.out))
     with on_stop_signals(runner.interrupt), runner:
-        is_confirmed = Trials(subject, runner, args.verbose).run()
+        is_confirmed = Trials(target, runner, args.verbose).run()
     return 130 if runner.interrupted else 0 if is_confirmed else 1
 
 
-def _subject(args: argparse.Namespace) -> Subject:
-    from torchtitan_lite.shrink.subject import Subject
+def _target(args: argparse.Namespace) -> ShrinkTarget:
+    from torchtitan_lite.shrink import ShrinkTarget
     from torchtitan_lite.suite.loading import load_tests
     from torchtitan_lite.suite.selection import select
 
@@ -53,4 +53,4 @@ def _subject(args: argparse.Namespace) -> Subject:
         raise UsageError(f"--test or --shard leaves out {test.name!r}")
     if test.skip:
         raise UsageError(f"{test.name!r} is skipped: {test.skip}")
-    return Subject(test.name, tests, criteria)
+    return ShrinkTarget(test.name, tests, criteria)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from torchtitan_lite.analysis.trace_input import Progress
+from torchtitan_lite.analysis.traces.reading import Progress
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.folders import RECORDS, RESULTS
 

@@ -1,9 +1,10 @@
-"""Private places in torch's compiler where the probe watches it."""
+"""Private parts of torch's compiler: where the probe watches it, and the state that it keeps in a process."""
 
 import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from importlib import import_module
 from typing import Any
 
 from torchtitan_lite.compat.interception import Target, intercept
@@ -24,12 +25,12 @@ def add_trace_handler(handler: logging.Handler) -> None:
 
     forget_traced_strings()
     handler.setFormatter(_internal.TorchLogsFormatter(trace=True))
-    # torch's idle handler removes itself while the list is being walked, and the one after it would miss a record.
+    # torch's own handler removes itself while logging iterates over the list, so a later handler would miss a record.
     _internal.trace_log.handlers.insert(0, handler)
 
 
 def forget_traced_strings() -> None:
-    """A trace spells out each file name once, and a fork inherits its parent's memory of having done so."""
+    """A trace writes each file name only once, and a forked process inherits the table of names already written."""
     from torch._logging import structured
 
     structured.INTERN_TABLE.clear()
@@ -96,3 +97,47 @@ def find_backend(name: str) -> Callable[..., Any]:
     from torch._dynamo import lookup_backend
 
     return lookup_backend(name)
+
+
+# The modules that torch imports only at the first compile, or when it first hashes a graph.
+_LATE_MODULES = (
+    "networkx",
+    "torch._inductor.compile_fx",
+    "torch._inductor.codegen.cpp",
+    "torch._inductor.codegen.wrapper",
+    "torch._inductor.scheduler",
+    "torch._functorch._aot_autograd.autograd_cache",
+    "torch._dynamo.repro.after_aot",
+    "torch._dynamo.repro.after_dynamo",
+)
+
+
+def load_compiler() -> None:
+    from torch._inductor.codecache import torch_key
+
+    for name in _LATE_MODULES:
+        import_module(name)
+    torch_key()
+
+
+@contextmanager
+def throwaway_compiles() -> Iterator[None]:
+    """Compile with no worker threads and no remote cache, then forget frames, compile ids and counters."""
+    import torch
+    from torch._dynamo import utils
+    from torch._functorch import config as autograd_config
+    from torch._inductor import config, metrics, remote_cache
+
+    try:
+        with (
+            config.patch(compile_threads=1, fx_graph_remote_cache=False),
+            autograd_config.patch(enable_remote_autograd_cache=False),
+        ):
+            yield
+    finally:
+        torch.compiler.reset()
+        utils.counters.clear()
+        utils.clear_compilation_metrics()
+        metrics.reset()
+        remote_cache.cache_stats._stats.clear()
+        forget_traced_strings()

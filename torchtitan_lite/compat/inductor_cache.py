@@ -1,14 +1,12 @@
-"""Makes inductor's cache follow the job's variables, and mend damaged entries as it meets them.
-
-torch trusts every file that exists, so a linker that was killed half-way would fail all later runs.
-"""
+"""Makes inductor's cache follow the job's variables, repair damaged entries, and compile each graph only once."""
 
 import functools
 import os
 import sys
+import threading
 import zlib
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +30,7 @@ SWITCHES = {
 }
 
 _BINARIES = (".so", ".gch", ".pch", ".o")
-_SEAL = ".crc32"
+_CHECKSUM_SUFFIX = ".crc32"
 
 
 def adopt_environment() -> None:
@@ -50,11 +48,14 @@ def _move_headers(codecache: Any) -> None:
 
 
 @functools.cache
-def mend_damaged_entries() -> None:
-    """torch itself passes over a damaged graph. This covers sources, kernels and precompiled headers."""
+def repair_damaged_entries() -> None:
+    """Check sources, kernels and precompiled headers. torch itself skips only a damaged graph.
+
+    torch trusts every other file that exists, so a linker that was killed half-way would fail all later jobs.
+    """
     intercept(WRITE_SOURCE, _write_source)
     intercept(WRITE_GRAPH_CODE, _write_graph_code)
-    intercept(BUILD, _build_and_seal)
+    intercept(BUILD, _build_with_checksum)
 
 
 def _write_source(original: Callable[..., tuple[str, str]], content: Any, *args: Any, **kwargs: Any) -> tuple[str, str]:
@@ -64,7 +65,7 @@ def _write_source(original: Callable[..., tuple[str, str]], content: Any, *args:
     _restore(source, content)
     for binary in (source.with_suffix(".so"), source.with_suffix(".o"), Path(f"{path}.gch"), Path(f"{path}.pch")):
         if _is_damaged(binary):
-            with _build_lock(key, source):  # It may only be half-way through another rank's build.
+            with _build_lock(key, source):  # Another rank may still be building the binary.
                 if _is_damaged(binary):
                     binary.unlink()
     return key, path
@@ -92,17 +93,17 @@ def _build_lock(key: str, source: Path) -> Any:
     return FileLock(os.path.join(folder, f"{key}.lock"), timeout=codecache.LOCK_TIMEOUT)
 
 
-def _build_and_seal(original: Callable[..., None], builder: Any) -> None:
+def _build_with_checksum(original: Callable[..., None], builder: Any) -> None:
     original(builder)
     target = Path(builder.get_target_file_path())
     if target.suffix in _BINARIES:
         with suppress(OSError):
-            Path(f"{target}{_SEAL}").write_bytes(_checksum(target))
+            Path(f"{target}{_CHECKSUM_SUFFIX}").write_bytes(_checksum(target))
 
 
 def _is_damaged(binary: Path) -> bool:
     try:
-        return Path(f"{binary}{_SEAL}").read_bytes() != _checksum(binary)
+        return Path(f"{binary}{_CHECKSUM_SUFFIX}").read_bytes() != _checksum(binary)
     except FileNotFoundError:
         return binary.exists()
 
@@ -113,3 +114,45 @@ def _checksum(path: Path) -> bytes:
         while block := file.read(1 << 20):
             value = zlib.crc32(block, value)
     return b"%08x" % value
+
+
+COMPILE_GRAPH: Target = ("torch._inductor.compile_fx", "_compile_fx_inner")
+LOAD_GRAPH: Target = ("torch._inductor.codecache", "FxGraphCache.load_with_key")
+
+# The lock only saves work. If its holder is stuck or waits for other ranks, they go on after this timeout.
+_LOCK_TIMEOUT_SECONDS = 120
+
+_compiling = threading.local()
+
+
+def compile_each_graph_once() -> None:
+    """One process compiles a graph, while the others wait and then load it from the cache.
+
+    torch does this for each C++ kernel, but lowers and schedules the whole graph in every rank.
+    """
+    intercept(COMPILE_GRAPH, _compile_graph)
+    intercept(LOAD_GRAPH, _load_graph)
+
+
+def _compile_graph(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    outer = getattr(_compiling, "locks", None)
+    with ExitStack() as _compiling.locks:
+        try:
+            return original(*args, **kwargs)
+        finally:
+            _compiling.locks = outer
+
+
+def _load_graph(original: Callable[..., Any], key: str, *args: Any, **kwargs: Any) -> Any:
+    from filelock import FileLock
+    from torch._inductor import codecache, config
+
+    locks = getattr(_compiling, "locks", None)
+    if locks is not None and config.fx_graph_cache:
+        lock = FileLock(os.path.join(codecache.get_lock_dir(), f"{key}.graph.lock"), timeout=_LOCK_TIMEOUT_SECONDS)
+        with suppress(OSError):  # filelock.Timeout is an OSError.
+            lock.acquire()
+            locks.callback(lock.release)
+            if os.listdir(codecache.FxGraphCache._get_tmp_dir_for_key(key)):
+                lock.release()  # The graph is cached, so all ranks can load it at once.
+    return original(key, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""The pytest plugin. pytest imports it in every project, so all else is imported only once a suite is used."""
+"""The pytest plugin. pytest imports it in every project, so the rest of the package is imported only on use."""
 
 from __future__ import annotations
 
@@ -16,8 +16,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("titan-test", "distributed training tests").addoption
     add("--titan-out", type=Path, metavar="DIR", help="the folder for logs and reports (default: a temporary one)")
     add("--titan-ngpu", type=int, metavar="N", help="the most ranks a test may have, as for `titan-test run`")
-    add("--titan-device", choices=["auto", "cpu", "cuda"], default="auto", help="as for `titan-test run`")
-    add("--titan-launcher", choices=["auto", "warm", "torchrun", "slurm"], default="auto", help="likewise")
+    add("--titan-device", choices=["auto", "cpu", "cuda"], default="auto", help="see `titan-test run`")
+    add(
+        "--titan-launcher",
+        choices=["auto", "warm", "torchrun", "slurm"],
+        default="auto",
+        help="as for `titan-test run`",
+    )
     parser.addini("titan_suites", "globs of the suite files to collect, matched against a path's end", type="args")
 
 
@@ -31,7 +36,7 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
     is_listed = any(map(file_path.match, parent.config.getini("titan_suites")))
     if not is_listed and not (file_path.suffix == ".toml" and parent.session.isinitpath(file_path)):
         return None
-    from torchtitan_lite.pytest_plugin.items import SuiteFile
+    from torchtitan_lite.pytest_plugin.session import SuiteFile
 
     return SuiteFile.from_parent(parent, path=file_path)
 
@@ -39,6 +44,6 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
 @pytest.fixture(scope="session")
 def titan_run(pytestconfig: pytest.Config) -> Callable[..., TestResult]:
     """`titan_run(definition, *references)` runs an OverrideDefinitions on real ranks and returns its TestResult."""
-    from torchtitan_lite.pytest_plugin.bridge import bridge_of
+    from torchtitan_lite.pytest_plugin.session import session_runner
 
-    return bridge_of(pytestconfig).run_definition
+    return session_runner(pytestconfig).run_definition

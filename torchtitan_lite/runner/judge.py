@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torchtitan_lite.analysis.observations import observe
 from torchtitan_lite.analysis.records import JobRecords, read_job_records
-from torchtitan_lite.analysis.trace_files import tidy_traces
+from torchtitan_lite.analysis.traces.files import shrink_traces, write_tlparse_pages
 from torchtitan_lite.analysis.training import Training, read_training
 from torchtitan_lite.checks.budgets import check_budgets
 from torchtitan_lite.checks.checkpoints import check_checkpoints
@@ -57,7 +57,9 @@ class Judge:
             _add_job_failure(result, execution)
             judged.is_own_fault = result.diagnosis is None or result.diagnosis.kind != "infrastructure"
         artifacts.compress_records(work.folder)
-        tidy_traces(work.folder, failed=result.status in FAILURES)
+        shrink_traces(work.folder)
+        if result.status in FAILURES:
+            write_tlparse_pages(work.folder)
         result.artifact_bytes = artifacts.sizes_by_kind(work)
         if execution.finished:
             self._hold_to_the_suite(work, result)

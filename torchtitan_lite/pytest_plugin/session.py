@@ -1,46 +1,51 @@
-"""One runner, and so one warm server, for a whole pytest session."""
+"""Collects a suite's tests as pytest items, and runs them on one runner for the whole pytest session."""
 
 import os
 import re
 import shutil
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import pytest
 
 from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.text import one_line, printable
+from torchtitan_lite.report import words
 from torchtitan_lite.report.files import write_reports
 from torchtitan_lite.results.model import FAILURES, RunResult, TestResult
 from torchtitan_lite.results.storage import save_results
 from torchtitan_lite.runner.options import RunOptions
 from torchtitan_lite.runner.session import Runner
-from torchtitan_lite.suite.config_dir import default_config_dir
+from torchtitan_lite.suite.config_dir import default_config_dir, is_suite
 from torchtitan_lite.suite.definitions import OverrideDefinitions
-from torchtitan_lite.suite.loading import check_together
+from torchtitan_lite.suite.loading import check_together, load_tests
 from torchtitan_lite.suite.model import DEFAULT_NGPU, MAX_RANKS, Selection, TestDefinition
 from torchtitan_lite.suite.python_suite import from_definition
-from torchtitan_lite.suite.selection import Criteria, select
+from torchtitan_lite.suite.selection import Candidates, Criteria, select
 
-_BRIDGE = pytest.StashKey["Bridge"]()
+_SESSION_RUNNER = pytest.StashKey["SessionRunner"]()
 
 
-def bridge_of(config: pytest.Config) -> "Bridge":
-    if _BRIDGE not in config.stash:
-        config.stash[_BRIDGE] = Bridge(config)
-        config.add_cleanup(config.stash[_BRIDGE].close)
-    return config.stash[_BRIDGE]
+def session_runner(config: pytest.Config) -> "SessionRunner":
+    if _SESSION_RUNNER not in config.stash:
+        config.stash[_SESSION_RUNNER] = SessionRunner(config)
+        config.add_cleanup(config.stash[_SESSION_RUNNER].close)
+    return config.stash[_SESSION_RUNNER]
 
 
 def with_pytest_flags(text: object) -> str:
     return re.sub(r"--(ngpu|device|launcher)\b", r"--titan-\1", str(text))
 
 
-class Bridge:
+class SessionRunner:
+    """One runner, and so one warm server, for a whole pytest session."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._resources = ExitStack()
@@ -76,18 +81,18 @@ class Bridge:
         return self._runs[-1].tests[0]
 
     def close(self) -> None:
-        """Each call of the runner reported on its own test alone, so report on all of them."""
+        """Write reports that cover all tests. Each call of the runner reported only its own test."""
         with self._resources:
             if not self._runs:
                 return
             tests = [test for run in self._runs for test in run.tests]
             references = {reference.folder: reference for run in self._runs for reference in run.references}
             seconds = sum(run.seconds for run in self._runs)
-            whole = self._runs[0].model_copy(
+            merged = self._runs[0].model_copy(
                 update={"tests": tests, "references": list(references.values()), "seconds": seconds}
             )
-            save_results(whole, self._out)
-            for problem in write_reports(whole, self._out):
+            save_results(merged, self._out)
+            for problem in write_reports(merged, self._out):
                 warnings.warn(problem, stacklevel=1)
         if not self._config.getoption("titan_out") and not any(test.status in FAILURES for test in tests):
             shutil.rmtree(self._out, ignore_errors=True)
@@ -105,7 +110,7 @@ class Bridge:
         return self._runner
 
     def _unused_name(self, name: str, references: Sequence[str]) -> str:
-        """Two suites, or two calls of the fixture, may use one name, and each test keeps its own folder."""
+        """Two suites, or two calls of the fixture, may use one name, but each test needs its own folder."""
         numbered = (name if number == 1 else f"{name}-{number}" for number in count(1))
         unused = next(each for each in numbered if each.casefold() not in self._names and each not in references)
         self._names.add(unused.casefold())
@@ -119,3 +124,61 @@ def _load(definition: OverrideDefinitions) -> TestDefinition:
     if others:
         raise UsageError(f"{test.origin}: titan_run runs one test; use pytest.mark.parametrize for a matrix")
     return test
+
+
+# As markers, tags of these names would change how pytest runs the test.
+_ACTIVE_MARKERS = frozenset({"filterwarnings", "parametrize", "skip", "skipif", "timeout", "usefixtures", "xfail"})
+
+
+class SuiteFile(pytest.File):
+    def collect(self) -> Iterator[pytest.Item]:
+        try:
+            if self.path.suffix == ".toml" and not is_suite(self.path):
+                return
+            candidates = Candidates(load_tests([self.path]), session_runner(self.config).criteria)
+        except UsageError as error:
+            raise self.CollectError(with_pytest_flags(error)) from None
+        for test in candidates.whole().tests:
+            yield SuiteTest.from_parent(self, name=test.name, test=test, candidates=candidates)
+
+
+class SuiteTest(pytest.Item):
+    def __init__(self, *, test: TestDefinition, candidates: Candidates, **node: Any) -> None:
+        super().__init__(**node)
+        self._test = test
+        self._candidates = candidates
+        self.add_marker("titan")
+        if test.skip:
+            self.add_marker(pytest.mark.skip(reason=with_pytest_flags(test.skip)))
+        self.extra_keyword_matches.update(test.tags)
+        for tag in test.tags:
+            if tag.isidentifier() and not tag.startswith("_") and tag not in _ACTIVE_MARKERS:
+                if (line := f"{tag}: a tag in a titan-test suite") not in self.config.getini("markers"):
+                    self.config.addinivalue_line("markers", line)
+                self.add_marker(tag)
+
+    def runtest(self) -> None:
+        result = session_runner(self.config).run(self._candidates.whole(only=[self._test.name]))
+        notes = [f"{check.name}: {check.detail}" for check in result.checks] + result.warnings
+        self.add_report_section("call", "checks", printable("\n".join(notes)))
+        if result.status == "xfailed":
+            pytest.xfail(one_line(words.cause(result)))
+        if result.status != "passed":
+            pytest.fail(_explain(result), pytrace=False)
+
+    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
+        if isinstance(excinfo.value, UsageError):
+            return with_pytest_flags(excinfo.value)
+        return super().repr_failure(excinfo, style)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, (self._test.suite_line or 1) - 1, self.name
+
+
+def _explain(result: TestResult) -> str:
+    lines = [words.cause(result), *(f"also: {failure}" for failure in words.further_failures(result))]
+    if result.diagnosis and result.diagnosis.first_error:
+        lines.append(result.diagnosis.first_error.strip())
+    lines.append(f"folder: {result.output_dir}")
+    lines += [f"torchrun: {command}" for command in words.torchrun_commands(result)]
+    return printable("\n".join(lines))

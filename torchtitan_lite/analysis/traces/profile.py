@@ -1,10 +1,10 @@
-"""What the profiler saw in one trace, or in those of all the ranks."""
+"""Summarizes one profiler trace, or the traces of all ranks."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from torchtitan_lite.analysis.trace_input import Progress, find_files, run_of
+from torchtitan_lite.analysis.traces.reading import Progress, find_files, run_of
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.folders import ATTEMPTS, PROFILE_TRACE
 from torchtitan_lite.results.model import ProfileSummary
@@ -32,10 +32,8 @@ def summarize_profile_files(files: Sequence[Path], progress: Progress | None = N
     A file that cannot be read gives a warning.
     """
     # numpy is slow to import, and most tests have no profile.
-    from torchtitan_lite.analysis.profile_activity import Activity, rank_activity
-    from torchtitan_lite.analysis.profile_events import load_events
-    from torchtitan_lite.analysis.profile_operators import OperatorTable
-    from torchtitan_lite.analysis.profile_ranks import compare_ranks
+    from torchtitan_lite.analysis.traces.profile_events import OperatorTable, load_events
+    from torchtitan_lite.analysis.traces.profile_ranks import Activity, compare_ranks, rank_activity
 
     table = OperatorTable()
     by_rank: dict[tuple[int, int], list[Activity]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""Reads a trace of any size, plain or gzipped, in blocks."""
+"""Finds trace files, and reads one of any size, plain or gzipped, in blocks."""
 
 import os
 import re

@@ -1,17 +1,128 @@
-"""Reads one process's TORCH_TRACE dump."""
+"""Reads TORCH_TRACE dumps: what each process compiled, and the summary over all ranks."""
 
 import hashlib
 import json
 import re
 from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from torchtitan_lite.analysis.compile_log import LogRecord, read_records
-from torchtitan_lite.analysis.compile_time import CompileClock, Metric, largest_first
-from torchtitan_lite.analysis.trace_input import Progress, TraceInput, rank_in_name, run_of
+from torchtitan_lite.analysis.traces.compile_time import CompileClock, Metric, largest_first
+from torchtitan_lite.analysis.traces.reading import (
+    MAX_RECORD_BYTES,
+    Progress,
+    TraceInput,
+    find_files,
+    rank_in_name,
+    run_of,
+)
 from torchtitan_lite.core.errors import UsageError
-from torchtitan_lite.results.model import CompiledFrame, GraphBreak, RankCompile, Recompile
+from torchtitan_lite.core.folders import ATTEMPTS, COMPILE_TRACE
+from torchtitan_lite.core.text import rank_list
+from torchtitan_lite.results.model import CompiledFrame, CompileSummary, GraphBreak, RankCompile, Recompile
+
+TLPARSE_FOLDER = "tlparse"
+
+
+def summarize_compile(test_dir: Path) -> CompileSummary | None:
+    """None when the test compiled nothing."""
+    files = compile_trace_files(test_dir / COMPILE_TRACE)
+    return summarize_compile_files(files) if files else None
+
+
+def compile_trace_files(folder: Path) -> list[Path]:
+    files = find_files(folder, (".log", ".log.gz"), skip=(TLPARSE_FOLDER, ATTEMPTS))
+    return [path for path in files if path.name.startswith("dedicated_log_torch_trace")] or files
+
+
+def summarize_compile_files(files: Sequence[Path], progress: Progress | None = None) -> CompileSummary:
+    """A file that cannot be read gives a warning and no entry in `ranks`."""
+    ranks = []
+    warnings = []
+    for path in files:
+        try:
+            rank, about_file = read_compile_trace(path, progress)
+        except UsageError as error:
+            warnings.append(str(error))
+        else:
+            ranks.append(rank)
+            warnings += about_file
+    ranks.sort(key=lambda rank: (rank.run, rank.rank is None, rank.rank or 0))
+    return CompileSummary(
+        seconds=round(_largest(ranks, lambda rank: rank.seconds), 6),
+        unattributed_seconds=round(_largest(ranks, lambda rank: sum(rank.unattributed.values())), 6),
+        recompiles=int(_largest(ranks, lambda rank: len(rank.recompiles))),
+        graph_breaks=int(_largest(ranks, lambda rank: len(rank.graph_breaks))),
+        ranks=ranks,
+        warnings=warnings + _different_graphs(ranks),
+    )
+
+
+def _largest(ranks: list[RankCompile], figure: Callable[[RankCompile], float]) -> float:
+    """A rank's runs add up. Files that name no rank are each a process of their own."""
+    totals: dict[tuple[str, int], float] = defaultdict(float)
+    for index, rank in enumerate(ranks):
+        totals[("file", index) if rank.rank is None else ("rank", rank.rank)] += figure(rank)
+    return max(totals.values(), default=0.0)
+
+
+def _different_graphs(ranks: list[RankCompile]) -> list[str]:
+    runs: dict[int, dict[frozenset[str], list[int]]] = defaultdict(lambda: defaultdict(list))
+    for rank in ranks:
+        if rank.rank is not None:
+            runs[rank.run][frozenset(frame.graph for frame in rank.frames if frame.graph)].append(rank.rank)
+    return [
+        f"ranks compiled different graphs{f' in run {run}' if len(runs) > 1 else ''}: "
+        + " against ".join(rank_list(group) for group in groups.values())
+        for run, groups in runs.items()
+        if len(groups) > 1
+    ]
+
+
+_RECORD_END = re.compile(rb"\n(?=[^\t])")
+_HEADER = re.compile(rb'(?:\xef\xbb\xbf)?[VIWEC]\d{4} [\d:.]+ +\d+ [^\]\n]{0,4096}\] (?=\{"(\w+)")')
+
+
+class LogRecord(NamedTuple):
+    kind: str
+    """The first key of the JSON object; empty for a line that is no record."""
+    text: bytes
+    start: int
+    """Where the JSON object starts."""
+
+    def header(self) -> dict[str, Any]:
+        return json.loads(self.text[self.start :].partition(b"\n")[0].decode(errors="replace"))
+
+    def payload(self) -> str:
+        return self.text.partition(b"\n\t")[2].replace(b"\n\t", b"\n").decode(errors="replace")
+
+
+def read_records(source: TraceInput) -> Iterator[LogRecord]:
+    pieces: list[bytes] = []
+    size = 0
+    newline = b""
+    for block in source.blocks():
+        # Whether a line break ends a record shows only in the byte after it.
+        text = newline + block
+        newline = b"\n" if text.endswith(b"\n") else b""
+        *ended, rest = _RECORD_END.split(text.removesuffix(newline))
+        for piece in ended:
+            yield _record(b"".join([*pieces, piece]) if pieces else piece)
+            pieces, size = [], 0
+        pieces.append(rest)
+        size += len(rest)
+        if size > MAX_RECORD_BYTES:
+            raise UsageError(f"{source.path}: not a TORCH_TRACE dump: a record is over {MAX_RECORD_BYTES >> 20} MiB")
+    if size:
+        source.cut_short |= not newline
+        yield _record(b"".join(pieces))
+
+
+def _record(text: bytes) -> LogRecord:
+    match = _HEADER.match(text)
+    return LogRecord(match[1].decode(), text, match.end()) if match else LogRecord("", text, 0)
+
 
 _LONGEST_TEXT = 500
 _MOST_LINES_BEFORE_A_RECORD = 10_000

@@ -1,0 +1,1 @@
+"""Reads the compile traces, profiles and remote-cache records of a test."""

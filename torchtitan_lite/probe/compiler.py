@@ -1,0 +1,140 @@
+"""The compile instruments: sets up the job's caches, writes the TORCH_TRACE dump, and times the remote cache."""
+
+import hashlib
+import logging
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, TextIO
+
+import wrapt
+
+from torchtitan_lite.compat import compiler, inductor_cache
+from torchtitan_lite.compat.interception import intercept
+from torchtitan_lite.core.records import CacheCallRecord, CacheCountersRecord, CacheWaitRecord
+from torchtitan_lite.core.secrets import hide, secret_values
+from torchtitan_lite.probe.context import ProbeContext
+
+_MAX_BUFFERED_RECORDS = 1000
+
+
+def install(context: ProbeContext) -> None:
+    _set_up_caches(context)
+    _trace_compiles(context)
+    _time_remote_cache(context)
+
+
+def _set_up_caches(context: ProbeContext) -> None:
+    inductor_cache.adopt_environment()
+    inductor_cache.repair_damaged_entries()
+    # On GPUs a graph names its device, so ranks seldom share one.
+    if context.device == "cpu":
+        inductor_cache.compile_each_graph_once()
+
+
+def _trace_compiles(context: ProbeContext) -> None:
+    wrapt.register_post_import_hook(lambda _: compiler.add_trace_handler(_TraceFile(context)), "torch._dynamo")
+    compiler.around_compiles(partial(context.in_phase, "compile"))
+    intercept(compiler.ENVIRONMENT_IN_REPROS, _without_secrets)
+
+
+def _without_secrets(original: Callable[..., str], *args: Any, **kwargs: Any) -> str:
+    """torch copies environment variables into a repro script, which reaches the cache and then later traces."""
+    return hide(original(*args, **kwargs), secret_values(os.environ))
+
+
+class _TraceFile(logging.Handler):
+    """torch also traces fake tensors, so records are buffered until the first one that belongs to a compile."""
+
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__()
+        self._context = context
+        self._pid = os.getpid()
+        self._buffered: list[str] = []
+        self._file: TextIO | None = None
+
+    def emit(self, record: Any) -> None:
+        if os.getpid() != self._pid:
+            return
+        try:
+            self._add(record)
+        except OSError:
+            self.handleError(record)
+
+    def _add(self, record: Any) -> None:
+        metadata = record.metadata
+        if "dynamo_start" in metadata:
+            metadata["dynamo_start"]["step"] = self._context.steps_done + 1
+        # A cache entry from another program contains that program's environment variables.
+        if record.payload and "os.environ[" in record.payload:
+            record.payload = hide(record.payload, [])
+            metadata["has_payload"] = hashlib.md5(record.payload.encode(), usedforsecurity=False).hexdigest()
+        if self._file is None and ("frame_id" in metadata or "compiled_autograd_id" in metadata):
+            self._file = self._open()
+        if self._file is not None:
+            self._file.write(self.format(record) + "\n")
+            self._file.flush()
+        elif "str" in metadata or len(self._buffered) < _MAX_BUFFERED_RECORDS:
+            self._buffered.append(self.format(record) + "\n")
+
+    def _open(self) -> TextIO:
+        folder = self._context.folders.compile_trace
+        folder.mkdir(parents=True, exist_ok=True)
+        # tlparse finds the ranks by this form of name.
+        path = folder / f"dedicated_log_torch_trace_rank_{self._context.rank}_{self._pid}.log"
+        file = path.open("w", encoding="utf-8", errors="backslashreplace")
+        file.writelines(self._buffered)
+        self._buffered.clear()
+        return file
+
+
+def _time_remote_cache(context: ProbeContext) -> None:
+    timer = _CacheTimer(context)
+    intercept(compiler.REMOTE_GET, partial(timer.call, "get"))
+    intercept(compiler.REMOTE_PUT, partial(timer.call, "put"))
+    context.exit_listeners.append(timer.write_torch_counters)
+
+
+class _CacheTimer:
+    def __init__(self, context: ProbeContext) -> None:
+        self._context = context
+        self._remote_calls = 0
+        self._local_seconds: dict[str, list[float]] = defaultdict(list)
+
+    def call(self, operation: str, original: Callable[..., Any], cache: Any, *args: Any, **kwargs: Any) -> Any:
+        if not compiler.is_remote(cache):
+            start = time.perf_counter()
+            try:
+                return original(cache, *args, **kwargs)
+            finally:
+                self._local_seconds[operation].append(time.perf_counter() - start)
+        self._remote_calls += 1
+        name = type(cache).__name__
+        write, wait = self._context.write, partial(CacheWaitRecord, name, operation)
+        # A rank that is killed while it waits leaves only this record.
+        write(CacheCallRecord(name, operation))
+        start = time.perf_counter()
+        try:
+            value = original(cache, *args, **kwargs)
+        except Exception as error:
+            write(wait(time.perf_counter() - start, "error", type(error).__name__))
+            raise
+        seconds = time.perf_counter() - start
+        if compiler.lost_connection(cache):
+            write(wait(seconds, "error", "ConnectionError"))
+        else:
+            write(wait(seconds, "stored" if operation == "put" else "miss" if value is None else "hit"))
+        return value
+
+    def write_torch_counters(self) -> None:
+        if not self._remote_calls:
+            return
+        with suppress(AttributeError, RuntimeError, ValueError):  # The counters need torch.distributed.
+            counters = compiler.remote_wait_counters()
+            for operation, counter in counters.items():  # torch also counts the local autotuning cache.
+                counter["total_calls"] -= len(self._local_seconds[operation])
+                counter["total_time_us"] -= round(1e6 * sum(self._local_seconds[operation]))
+            self._context.write(CacheCountersRecord(counters))

@@ -1,1 +1,0 @@
-"""Cutting a failing test down to the fewest overrides and ranks that fail the same way."""
