@@ -39,14 +39,14 @@ def test_an_autograd_node_tells_its_outputs():
     assert tensors.node_outputs(output.grad_fn) == [((2, 3), torch.bfloat16)]
 
 
-def test_a_backward_pass_can_be_told():
+def test_a_backward_pass_can_be_detected():
     seen, leaf = [], torch.ones(1, requires_grad=True)
     leaf.register_hook(lambda _: seen.append(tensors.in_backward()))
     leaf.sum().backward()
     assert seen == [True] and not tensors.in_backward()
 
 
-def test_tensors_without_values_can_be_told():
+def test_tensors_without_values_can_be_detected():
     with torch._subclasses.FakeTensorMode():
         fake = torch.ones(1)
     assert tensors.holds_no_values(fake) and not tensors.holds_no_values(torch.ones(1))
@@ -60,7 +60,7 @@ def test_a_stack_shows_optimizer_steps_and_module_calls():
     assert module() and not module.forward()
 
 
-def test_a_buffer_that_is_not_saved_can_be_told():
+def test_a_buffer_that_is_not_saved_can_be_detected():
     module = torch.nn.BatchNorm1d(1)
     module.register_buffer("cache", torch.ones(1), persistent=False)
     assert [training_loop.is_persistent(module, name) for name in ("running_mean", "cache")] == [True, False]

@@ -1,4 +1,4 @@
-"""The probe in a script that does not know of it."""
+"""The probe in unchanged training scripts."""
 
 import json
 import os
@@ -60,8 +60,8 @@ def run(tmp_path_factory):
         entry("shorter", "--steps 3", matches="one"),
         entry("no_steps", "--steps 0"),
         entry("meant_no_steps", "--steps 0", expect=Table("{ steps = 0 }")),
-        entry("standing_still", "--lr 0"),
-        entry("after_a_failure", "", matches="standing_still"),
+        entry("zero_rate", "--lr 0"),
+        entry("after_a_failure", "", matches="zero_rate"),
         entry(
             "extended",
             "--wrapped",
@@ -87,7 +87,7 @@ def test_two_ranks_match_one(run, name):
 
 
 @pytest.mark.parametrize("name", SAME_TRAINING)
-def test_the_figures_are_the_scripts_own(run, name):
+def test_recorded_values_equal_the_scripts_own(run, name):
     seen = [step.model_dump(include={"loss", "grad_norm", "lr"}) for step in run[name].steps]
     assert seen == [pytest.approx(step, rel=1e-5) for step in truth(run.out / name)["steps"]]
     assert len(seen) == 4
@@ -100,7 +100,7 @@ def test_a_probed_run_is_bit_for_bit_the_plain_one(run, tmp_path):
     assert truth(tmp_path) == truth(run.out / "everything")
 
 
-def test_a_scaled_loss_is_neither_an_alarm_nor_passed_in_silence(run):
+def test_a_scaled_loss_is_reported_as_not_checked(run):
     assert run["doubled"].status == "passed"
     loss = run.check("doubled", "loss")
     assert loss.passed is None and "2 times" in loss.detail
@@ -127,13 +127,13 @@ def test_a_test_may_set_its_own_tolerance(run):
 
 def test_exit_0_without_training_fails_unless_the_test_says_so(run):
     assert run["no_steps"].status == "failed" and "without one optimizer step" in run["no_steps"].reason
-    assert run["standing_still"].status == "failed" and "no weight changed" in run["standing_still"].reason
+    assert run["zero_rate"].status == "failed" and "no weight changed" in run["zero_rate"].reason
     assert run["meant_no_steps"].status == "passed"
 
 
 def test_a_failed_reference_fails_its_dependents(run):
     assert run["after_a_failure"].status == "failed"
-    assert "its reference, standing_still, failed" in run["after_a_failure"].reason
+    assert "its reference, zero_rate, failed" in run["after_a_failure"].reason
 
 
 def test_a_test_with_no_reference_says_so(run):

@@ -1,4 +1,4 @@
-"""Stands between torch's functions and their callers."""
+"""Wraps torch's functions, as soon as their module is imported."""
 
 import functools
 from collections.abc import Callable
@@ -14,7 +14,7 @@ Target = tuple[str, str]
 def intercept(target: Target, around: Callable[..., Any]) -> None:
     """From the module's import on, a call becomes `around(original, *args, **kwargs)`.
 
-    A target that this torch lacks is left out, so that the job still trains. tests/compat notices it.
+    A target that this torch lacks is skipped, so that the job still trains. tests/compat fails on it.
     """
 
     def patch(module: ModuleType) -> None:
@@ -30,6 +30,8 @@ def intercept(target: Target, around: Callable[..., Any]) -> None:
         def intercepted(*args: Any, **kwargs: Any) -> Any:
             return around(original, *args, **kwargs)
 
+        # pickle finds a function by these names, and the original's names may be those of an unwrapped alias.
+        intercepted.__module__, intercepted.__qualname__ = target
         setattr(owner, name, intercepted)
 
     wrapt.register_post_import_hook(patch, target[0])

@@ -1,4 +1,4 @@
-"""Private torch APIs for looking at tensors without disturbing them."""
+"""Private torch APIs for reading tensors without side effects."""
 
 import functools
 import sys
@@ -43,7 +43,7 @@ def shard_indices(placement: Any, indices: np.ndarray, pieces: int, piece: int) 
 
 
 def node_outputs(node: Any) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    """The shape and dtype of each tensor that an autograd node's forward gave."""
+    """The shape and dtype of each tensor that an autograd node's forward returned."""
     try:
         return [(tuple(meta.shape), meta.dtype) for meta in node._input_metadata]
     except RuntimeError:

@@ -1,4 +1,4 @@
-"""Private places in torch where the probe watches a training loop."""
+"""Private torch functions and names that the probe uses to watch a training loop."""
 
 import sys
 import traceback
@@ -13,7 +13,7 @@ PER_OPERATOR_RECOMPUTATION: Target = ("torch.utils.checkpoint", "_CachedTorchDis
 STAGE_FORWARD: Target = ("torch.distributed.pipelining.stage", "_PipelineStageBase.forward_one_chunk")
 SCHEDULE_CREATED: Target = ("torch.distributed.pipelining.schedules", "_PipelineSchedule.__init__")
 
-# The names under which torch.compile, the checkpoint wrapper and the first FSDP keep the module that they wrap.
+# The names under which torch.compile, the checkpoint wrapper and FSDP1 keep the module that they wrap.
 WRAPPER_CHILDREN = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 
 
@@ -22,7 +22,7 @@ def is_persistent(module: Any, buffer_name: str) -> bool:
 
 
 def open_optimizer_steps() -> int:
-    """The calls of `Optimizer.step` that this thread is inside."""
+    """How many calls of `Optimizer.step` are on this thread's stack."""
     stack = traceback.walk_stack(sys._getframe())
     return sum(_is_in(frame, "torch.optim.optimizer", "wrapper") for frame, _ in stack)
 

@@ -33,6 +33,19 @@ class StartRecord(Record, kind="start"):
     rank: int
 
 
+@dataclass
+class NotRecordedRecord(Record, kind="not_recorded"):
+    """Evidence that the probe could not get."""
+
+    subject: str
+    """An instrument's name, or what it could not read."""
+    step: int
+    """The first step that lacks it."""
+    reason: str
+    error_traceback: str
+    """Empty unless the cause is an error in the probe's own code."""
+
+
 # What was trained
 
 

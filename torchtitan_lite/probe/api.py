@@ -26,9 +26,9 @@ class StepInfo:
 
 
 def log_metrics(*, step: int | None = None, **metrics: SupportsFloat) -> None:
-    """Report figures for the current step. Outside the runner this does nothing.
+    """Report metrics for the current step. Outside the runner this does nothing.
 
-    `loss` replaces the loss that the probe saw. Each figure is averaged over the ranks that report it.
+    `loss` replaces the loss that the probe saw. Each metric is averaged over the ranks that report it.
     `step` is the trainer's own number for the step, from 1, which goes on counting after a resume.
     """
     if metrics_sink is not None:

@@ -1,4 +1,4 @@
-"""Watches what a job really does, so that a feature which is switched on and does nothing can be told."""
+"""Records what a job really does, so that checks can find a feature that is switched on and has no effect."""
 
 import threading
 from collections import Counter
@@ -40,17 +40,18 @@ class EffectWatcher:
         intercept(training_loop.SCHEDULE_CREATED, self._schedule_created)
         intercept(("torch.distributed.checkpoint", "save"), partial(self._save, False))
         intercept(("torch.distributed.checkpoint", "async_save"), partial(self._save, True))
+        self._context.backward_listeners.append(self._backward_started)
         self._context.step_listeners.append(self._write)
 
-    def backward_started(self, roots: Iterable[Any]) -> None:
-        # A pipeline's graphs were read as they were built.
+    def _backward_started(self, roots: Iterable[Any]) -> None:
+        # A pipeline's graphs were already read in each stage's forward pass.
         if not self._stages:
             self._counts["passes"] += 1
             self._read_graph(roots)
 
     def _counter(self, name: str) -> Callable[..., Any]:
         def count(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_compiling():
+            if not torch.compiler.is_compiling() and not self._context.is_muted:
                 self._counts[name] += 1
             return original(*args, **kwargs)
 
@@ -105,7 +106,7 @@ class EffectWatcher:
 
 
 def _allowed_tf32() -> list[str]:
-    """The kinds of operator that may use it. cuDNN's do by default."""
+    """The kinds of operator that may use TF32. cuDNN's operators do by default."""
     backends: Any = torch.backends
     settings = {"matmul": backends.cuda.matmul, "conv": backends.cudnn.conv, "rnn": backends.cudnn.rnn}
     return [kind for kind, setting in settings.items() if setting.fp32_precision == "tf32"]

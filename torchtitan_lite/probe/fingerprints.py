@@ -1,4 +1,4 @@
-"""Fingerprints of this rank's shards. `projection` has the arithmetic."""
+"""Fingerprints of this rank's shards. `core/fingerprints.py` has the arithmetic."""
 
 import math
 from collections import defaultdict
@@ -14,10 +14,10 @@ import torch
 from torchtitan_lite.compat.tensors import is_dtensor, is_sharding, local_tensor, shard_indices
 from torchtitan_lite.core.fingerprints import WIDTH, Floats, Indices, projection_vectors
 
-# Up to this size the cost is per call, not per element, so like tensors are stacked and done together.
+# Up to this size the cost is per call, not per element, so tensors of one layout are stacked.
 SMALL_TENSOR = 1 << 15
-# A large tensor is read in runs of rows, so that the probe's copies stay out of the job's peak memory.
-_MOST_AT_ONCE = 1 << 20
+# A large tensor is read in chunks of rows, so that the probe's copies stay out of the job's peak memory.
+_CHUNK_ELEMENTS = 1 << 20
 _SAME_WIDTH_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -32,9 +32,9 @@ class Shard:
 
     @property
     def ranges(self) -> list[list[list[int]]]:
-        """For each dimension, the `[start, stop]` runs of global indices that are held."""
-        runs = (np.split(held, np.flatnonzero(np.diff(held) != 1) + 1) for held in self.indices)
-        return [[[int(run[0]), int(run[-1]) + 1] for run in dimension if len(run)] for dimension in runs]
+        """For each dimension, the `[start, stop]` ranges of global indices that are held."""
+        chunks = (np.split(held, np.flatnonzero(np.diff(held) != 1) + 1) for held in self.indices)
+        return [[[int(chunk[0]), int(chunk[-1]) + 1] for chunk in dimension if len(chunk)] for dimension in chunks]
 
     def vectors(self, like: torch.Tensor) -> tuple[Floats, torch.Tensor]:
         key = (like.device, like.dtype)
@@ -77,15 +77,15 @@ class Fingerprinter:
     def norms(self, tensors: Sequence[torch.Tensor], shards: Sequence[Shard]) -> Floats:
         norms = np.zeros(len(tensors))
         for positions, _, stack in _stacks(tensors, shards):
-            norms[positions] = np.sqrt(sum(_squared_norms(_widened(run)) for run in _runs(stack)))
+            norms[positions] = np.sqrt(sum(_squared_norms(_widened(chunk)) for chunk in _chunks(stack)))
         return norms
 
 
 def checksums(stack: torch.Tensor) -> Indices:
     """For each tensor of a stack, the sum of its bit patterns, modulo 2**32."""
     bits = stack.flatten(1).contiguous().view(_SAME_WIDTH_INTEGER[min(stack.element_size(), 4)])
-    runs = bits.split(_MOST_AT_ONCE, 1) if bits.size(1) > _MOST_AT_ONCE else [bits]
-    sums = [run.sum(1, dtype=torch.int32) for run in runs]
+    chunks = bits.split(_CHUNK_ELEMENTS, 1) if bits.size(1) > _CHUNK_ELEMENTS else [bits]
+    sums = [chunk.sum(1, dtype=torch.int32) for chunk in chunks]
     return reduce(torch.add, sums).cpu().numpy().astype(np.int64)
 
 
@@ -140,27 +140,27 @@ def _float32_products_are_exact() -> bool:
     return cast(Any, torch.backends.mkldnn).matmul.fp32_precision in ("none", "ieee")
 
 
-def _squared_norms(run: torch.Tensor) -> Floats:
+def _squared_norms(chunk: torch.Tensor) -> Floats:
     # By row first: one float32 sum over millions of elements is off by more than the tolerances.
     # What is left is small, and numpy's calls cost less than torch's.
-    by_row = torch.linalg.vector_norm(run, dim=2).cpu().numpy()
+    by_row = torch.linalg.vector_norm(chunk, dim=2).cpu().numpy()
     return np.einsum("tr,tr->t", by_row, by_row, dtype=np.float64)
 
 
 def _fingerprint(stack: torch.Tensor, shard: Shard) -> Floats:
     sums, start, device = np.zeros((len(stack), WIDTH)), 0, stack.device.type
     with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
-        for run in map(_widened, _runs(stack)):
-            rows, columns = shard.vectors(run)
-            sums[:, 0] += _squared_norms(run)
-            by_row = (run @ columns).cpu().numpy()
+        for chunk in map(_widened, _chunks(stack)):
+            rows, columns = shard.vectors(chunk)
+            sums[:, 0] += _squared_norms(chunk)
+            by_row = (chunk @ columns).cpu().numpy()
             with np.errstate(invalid="ignore"):  # The tensor may hold infinities of both signs.
-                sums[:, 1:] += np.einsum("trp,rp->tp", by_row, rows[start : start + run.size(1)])
-            start += run.size(1)
+                sums[:, 1:] += np.einsum("trp,rp->tp", by_row, rows[start : start + chunk.size(1)])
+            start += chunk.size(1)
     sums[:, 0] **= 0.5
     return sums
 
 
-def _runs(stack: torch.Tensor) -> Sequence[torch.Tensor]:
-    rows = max(1, _MOST_AT_ONCE // stack.size(2))
+def _chunks(stack: torch.Tensor) -> Sequence[torch.Tensor]:
+    rows = max(1, _CHUNK_ELEMENTS // stack.size(2))
     return stack.split(rows, 1) if stack.size(1) > rows else [stack]

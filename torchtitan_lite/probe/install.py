@@ -1,4 +1,4 @@
-"""Puts the probe into a rank, before the program's first line."""
+"""Installs the probe's instruments in a rank, before the program's first line."""
 
 from torchtitan_lite.probe import collectives, compiler, memory, profiler, training
 from torchtitan_lite.probe.context import ProbeContext

@@ -1,4 +1,4 @@
-"""The instrument that records what a job trains."""
+"""The instrument that records what a job trains. `loop_events` watches the training loop, and `steps` records it."""
 
 import wrapt
 
@@ -6,12 +6,13 @@ from torchtitan_lite.probe.context import ProbeContext
 
 
 def install(context: ProbeContext) -> None:
-    def hook_into(_torch: object) -> None:
-        from torchtitan_lite.probe.training_hooks import TrainingHooks, make_deterministic
+    def torch_imported(_torch: object) -> None:
+        from torchtitan_lite.probe.loop_events import make_deterministic
+        from torchtitan_lite.probe.steps import record_steps
 
-        TrainingHooks(context).install()
+        record_steps(context)
         if context.settings.deterministic:
             make_deterministic()
 
-    # Not before the program imports torch, since it may set variables first that torch reads at import.
-    wrapt.register_post_import_hook(hook_into, "torch")
+    # The program imports torch itself, since it may first set variables that torch reads at import.
+    wrapt.register_post_import_hook(torch_imported, "torch")

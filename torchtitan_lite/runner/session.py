@@ -23,7 +23,7 @@ from torchtitan_lite.runner.plan import Work, plan_work
 from torchtitan_lite.suite.model import Selection
 from torchtitan_lite.trainer.checkpoint_folder import CheckpointFolder
 
-_PROBE_PRELOAD = "torchtitan_lite.probe.training_hooks"
+_PROBE_PRELOAD = "torchtitan_lite.probe.steps"
 _TRAINER_PRELOAD = "torchtitan_lite.trainer.preload"
 
 

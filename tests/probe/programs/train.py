@@ -1,4 +1,4 @@
-"""A user's trainer with many ways to train the same model. It writes down its own figures, to hold the probe to."""
+"""A user's trainer with many ways to train the same model. It saves its own values, to compare with the probe's."""
 
 import argparse
 import contextlib
