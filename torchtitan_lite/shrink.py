@@ -12,7 +12,7 @@ from torchtitan_lite.core.arguments import group_options
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.secrets import redact
 from torchtitan_lite.core.text import one_line, plural
-from torchtitan_lite.report import words
+from torchtitan_lite.report import wording
 from torchtitan_lite.report.console import Screen
 from torchtitan_lite.results.events import Event, RankOutput
 from torchtitan_lite.results.model import FAILURES, Diagnosis, TestResult
@@ -189,14 +189,14 @@ class Trials:
 
     def _conclude(self, smallest: Case, is_confirmed: bool) -> None:
         whole, result = self._target.whole, self._failures[smallest]
-        lines = ["", f"From {_size(whole)} to {_size(smallest)}: {one_line(words.cause(result))}"]
+        lines = ["", f"From {_size(whole)} to {_size(smallest)}: {one_line(wording.cause(result))}"]
         if shared := self._target.shared:
             lines.append(f"Kept because its reference has them too: {' '.join(map(_override_text, shared))}")
         if self._runner.interrupted:
             lines.append("The search was interrupted, so there may be a smaller case.")
         elif not is_confirmed:
             lines.append("It did not fail this way when run again, so the failure is intermittent.")
-        lines += ["", *self._target.entry(smallest).split("\n"), "", *words.torchrun_commands(result)]
+        lines += ["", *self._target.entry(smallest).split("\n"), "", *wording.torchrun_commands(result)]
         for line in lines:
             self._screen.say(line)
 

@@ -12,10 +12,9 @@ from tests.report.sample import HOSTILE, every_kind, hostile, trained, write_out
 from torchtitan_lite.core.files import read_toml
 from torchtitan_lite.core.text import one_line
 from torchtitan_lite.report.files import write_reports
-from torchtitan_lite.report.github import publish
+from torchtitan_lite.report.github import publish, render_summary
 from torchtitan_lite.report.junit import render_junit
 from torchtitan_lite.report.schemas import schema_files
-from torchtitan_lite.report.summary import render_summary
 from torchtitan_lite.results.model import RunResult, TestResult
 
 ROOT = Path(__file__).parents[2]
@@ -77,7 +76,7 @@ def test_summary_keeps_text_as_text():
     assert [token.type for token in tokens].count("td_open") == 7
 
 
-def test_summary_stays_within_what_github_takes():
+def test_summary_stays_within_githubs_size_limit():
     tests = [TestResult(name=f"t{n}", status="failed", reason="why " * 300) for n in range(3000)]
     summary = render_summary(RunResult(tests=tests))
     assert len(summary.encode()) < 2**20
@@ -133,7 +132,7 @@ def test_published_schemas_are_current(name):
     assert published == json.loads(schema_files()[name]), "run: python -m torchtitan_lite.report.schemas schemas"
 
 
-def test_schemas_take_good_files_and_refuse_bad_ones(tmp_path):
+def test_schemas_accept_good_files_and_reject_bad_ones(tmp_path):
     files = {
         "results.schema.json": json.loads((write_output(every_kind(), tmp_path) / "results.json").read_text()),
         "suite.schema.json": read_toml(ROOT / "examples/demo/suite.toml"),

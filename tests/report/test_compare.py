@@ -7,13 +7,13 @@ from torchtitan_lite.results.model import Check, RunResult
 
 
 def base(status="passed", **changes):
-    figures = {"compile": compiled(), "collectives_per_step": 8, "peak_memory_mb": 100.0, "seconds": 10.0}
-    return trained("t", status, **(figures | changes))
+    metrics = {"compile": compiled(), "collectives_per_step": 8, "peak_memory_mb": 100.0, "seconds": 10.0}
+    return trained("t", status, **(metrics | changes))
 
 
 def changes(old, new, **run):
     found = compare_runs(RunResult(tests=[old]), RunResult(tests=[new], **run)).changes
-    return {change.figure: change.effect for change in found}
+    return {change.metric: change.effect for change in found}
 
 
 def nudged(quantity, factor):
@@ -47,11 +47,11 @@ def nudged(quantity, factor):
         (base(checks=[Check(name="matches", passed=None)]), {"check matches": "note"}),
     ],
 )
-def test_only_repeatable_figures_are_regressions(new, expected):
+def test_only_repeatable_metrics_are_regressions(new, expected):
     assert changes(base(), new) == expected
 
 
-def test_a_repair_is_no_regression_although_the_numerics_change():
+def test_a_fix_is_not_a_regression_although_the_numerics_change():
     expected = {"status": "improvement", "loss": "note", "grad_norm": "note"}
     assert changes(base("failed", drift_from=4), base()) == expected
 
@@ -62,18 +62,18 @@ def test_a_test_keeps_its_own_tolerance():
     assert changes(old, base(steps=nudged("loss", 1.005))) == {}
 
 
-def test_figures_from_another_kind_of_device_are_only_reported():
+def test_metrics_from_another_kind_of_device_are_only_reported():
     assert changes(base(), base(steps=nudged("loss", 2)), device="cuda") == {"loss": "note"}
 
 
-def test_tests_that_come_and_go():
+def test_added_and_removed_tests():
     old = RunResult(tests=[base(), trained("gone")])
     new = RunResult(tests=[base(), trained("added"), trained("added_red", "failed")])
     found = {change.test: change.effect for change in compare_runs(old, new).changes}
     assert found == {"gone": "note", "added": "note", "added_red": "regression"}
 
 
-def test_the_command_gates_explains_and_writes_its_page(tmp_path, capsys):
+def test_the_command_exits_1_on_a_regression_and_writes_its_page(tmp_path, capsys):
     old = write_output(every_kind(), tmp_path / "old")
     assert main(["compare", str(old), str(old / "results.json")]) == 0
     assert "No regression in 10 tests" in capsys.readouterr().out

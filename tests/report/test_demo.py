@@ -117,7 +117,7 @@ def test_a_moved_folder_gives_the_same_reports_without_torch(demo, moved):
     assert [name for name in REPORTS if (moved / name).read_text() != (demo.out / name).read_text()] == []
 
 
-def test_a_missing_or_damaged_file_costs_its_own_panel(visit, moved):
+def test_a_missing_or_damaged_file_breaks_only_its_own_panel(visit, moved):
     shutil.rmtree(moved / "data_parallel/profile_trace")
     (moved / "data_parallel/logs/run1/rank0.log").unlink()
     (moved / "data_parallel/logs/run1/rank1.log").write_bytes(bytes(range(256)) + b"\n" + HOSTILE.encode())

@@ -1,4 +1,4 @@
-"""The pages in Chromium, on made-up results that hold what a real run seldom does."""
+"""The pages in Chromium, on synthetic results with cases that are rare in real runs."""
 
 import math
 from urllib.parse import urlencode
@@ -54,7 +54,7 @@ def test_coverage_names_a_feature_that_no_passing_test_has(visit, report):
     expect(visit(report, "view=coverage").locator(".coverage .notice")).to_have_text("No passing test covers tp.")
 
 
-def test_the_keyboard_is_enough(visit, report):
+def test_keyboard_navigation(visit, report):
     page = visit(report)
     heading = page.locator("h1")
     for key in ("Tab", "Tab", "Tab", "Enter"):
@@ -86,7 +86,7 @@ def test_a_long_log_opens_at_its_first_error(visit, tmp_path):
     expect(page.locator(".first-error")).to_be_in_viewport()
 
 
-def test_a_difference_with_no_size_is_not_shown_as_no_difference(visit, tmp_path):
+def test_a_non_finite_error_is_not_shown_as_no_difference(visit, tmp_path):
     test = trained("t", "failed", reason="it must be exact", divergence=Divergence(step=9, quantity="lr"))
     test.comparisons[0].series[2].errors[8:] = [math.inf, math.nan]
     page = visit(write_page(RunResult(tests=[test]), tmp_path), "test=t")
@@ -108,7 +108,7 @@ def test_markup_stays_text(visit, tmp_path):
     expect(page.locator(".log")).to_contain_text("<img src=x onerror=window.ran=1>")
 
 
-def test_data_that_cannot_be_drawn_costs_its_own_panel(visit, report, tmp_path):
+def test_data_that_cannot_be_drawn_breaks_only_its_own_panel(visit, report, tmp_path):
     damaged = tmp_path / "report.html"
     damaged.write_text(report.read_text().replace('"ops":[', '"ops":7,"lost":['))
     page = visit(damaged, "test=pipeline")

@@ -3,10 +3,8 @@ import os
 import pytest
 
 from tests.report.sample import TRACEBACK, trained, write_output
-from torchtitan_lite.report.artifacts import file_groups
-from torchtitan_lite.report.html import render_html
-from torchtitan_lite.report.logs import read_logs
-from torchtitan_lite.report.thinning import MOST_STEPS, thinned
+from torchtitan_lite.report.artifacts import file_groups, read_logs
+from torchtitan_lite.report.html import MAX_STEPS, downsample, render_html
 from torchtitan_lite.results.model import RunResult
 
 
@@ -46,7 +44,7 @@ def test_only_regular_files_inside_the_output_folder_are_read(tmp_path):
     assert [bool(group.problem) for group in file_groups(test, out)] == [True]
 
 
-def test_failed_tests_get_the_room_for_logs_first(tmp_path):
+def test_failed_tests_get_the_log_budget_first(tmp_path):
     tests = [trained(f"t{n}") for n in range(500)] + [trained("red", "failed")]
     result = RunResult(tests=tests)
     write_output(result, tmp_path, "<a line of some length>\n" * 1500)
@@ -57,8 +55,8 @@ def test_failed_tests_get_the_room_for_logs_first(tmp_path):
 
 
 def test_a_long_run_keeps_its_first_bad_step():
-    test = thinned(trained("t", "failed", count=5000, drift_from=4001))
+    test = downsample(trained("t", "failed", count=5000, drift_from=4001))
     errors = dict(zip((step.step for step in test.steps), test.comparisons[0].series[0].errors, strict=True))
-    assert len(errors) <= MOST_STEPS + 10
+    assert len(errors) <= MAX_STEPS + 10
     assert min(step for step, error in errors.items() if error > 1e-5) == 4001
     assert [step.step for step in test.comparisons[0].steps] == list(errors)

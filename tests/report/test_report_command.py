@@ -72,7 +72,7 @@ def test_shards_merge_into_one_run(shards, tmp_path):
 
 
 @pytest.mark.parametrize(("status", "code"), [("passed", 0), ("flaky", 0), ("interrupted", 1), ("skipped", 2)])
-def test_a_merge_exits_as_its_tests_did(shards, tmp_path, status, code):
+def test_a_merge_exit_code_follows_the_statuses(shards, tmp_path, status, code):
     for out in shards:
         change(out, tests=[TestResult(name="only", status=status)] if out == shards[0] else [])
     assert report(*shards, "--into", tmp_path / "merged") == code

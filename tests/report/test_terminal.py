@@ -81,7 +81,7 @@ def test_text_cannot_drive_the_terminal_or_the_ci_runner(capsys):
     assert not re.search(r"[\x00\x07\x1b\u202e]|^\s*::|##\[", output, re.M)
 
 
-def test_a_terminal_gets_live_progress_and_its_cursor_back():
+def test_a_terminal_shows_live_progress_and_restores_the_cursor():
     output = in_terminal()
     assert COLOUR.search(output) and "start " not in output
     assert "-------------------- 0/10" in output
@@ -93,7 +93,7 @@ def test_no_color_and_ci_leave_a_terminal_plain():
     assert "\x1b" not in in_terminal(NO_COLOR="1", CI="true")
 
 
-def test_the_run_goes_on_when_the_reader_leaves():
+def test_the_run_survives_a_closed_pipe():
     reader, writer = os.pipe()
     os.close(reader)
     finished = subprocess.run(REPLAY, stdout=writer, stderr=subprocess.PIPE, cwd=ROOT)
@@ -101,10 +101,10 @@ def test_the_run_goes_on_when_the_reader_leaves():
     assert (finished.returncode, finished.stderr) == (0, b"")
 
 
-def test_a_long_traceback_is_cut_at_a_frame_and_told_once(capsys):
+def test_a_long_traceback_is_cut_at_a_frame_and_printed_once(capsys):
     frames = "".join(f'  File "f{n}.py", line 1, in f\n    call()\n    ~~~~^^\n' for n in range(9))
     crash = Diagnosis(kind="crash", summary="it raised", first_error=f"Traceback:\n{frames}Error: a\nin two lines\n")
     replay(RunResult(tests=[trained(name, "failed", diagnosis=crash) for name in ("first", "second")]))
     output = capsys.readouterr().out
     assert 'error       File "f7.py"' in output and "^" not in output
-    assert output.count("in two lines") == 1 and "error     as in first" in output
+    assert output.count("in two lines") == 1 and "error     same as in first" in output

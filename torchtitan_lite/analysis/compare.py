@@ -10,16 +10,16 @@ Effect = Literal["regression", "improvement", "note"]
 
 QUANTITIES = ("loss", "grad_norm", "lr")
 DEFAULT_TOLERANCE = 1e-5
-GOOD = ("passed", "flaky")
+PASSING = ("passed", "flaky")
 
-Figure = Callable[[TestResult], float | None]
-COUNTS: dict[str, Figure] = {
+Metric = Callable[[TestResult], float | None]
+COUNTS: dict[str, Metric] = {
     "recompiles": lambda test: test.compile.recompiles if test.compile else None,
     "graph breaks": lambda test: test.compile.graph_breaks if test.compile else None,
     "collectives per step": lambda test: test.collectives_per_step,
 }
-# Each with its unit, and the share and the amount by which it must move to be worth a line.
-NOISY: dict[str, tuple[Figure, str, float, float]] = {
+# name: (metric, unit, smallest relative change to report, smallest absolute change to report)
+NOISY: dict[str, tuple[Metric, str, float, float]] = {
     "time": (lambda test: test.seconds, "s", 0.2, 1.0),
     "compile time": (lambda test: test.compile.seconds if test.compile else None, "s", 0.2, 1.0),
     "peak memory": (lambda test: test.peak_memory_mb, "MB", 0.05, 0.5),
@@ -29,13 +29,13 @@ NOISY: dict[str, tuple[Figure, str, float, float]] = {
 @dataclass(frozen=True)
 class Change:
     test: str
-    figure: str
+    metric: str
     old: str
     new: str
     effect: Effect
     detail: str = ""
     step: int | None = None
-    """For numerics, the first that differs."""
+    """The first step at which the loss, gradient norm or learning rate differs."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class RunComparison:
     changes: list[Change]
     caveats: list[str]
 
-    def having(self, effect: Effect) -> list[Change]:
+    def with_effect(self, effect: Effect) -> list[Change]:
         return [change for change in self.changes if change.effect == effect]
 
 
@@ -55,10 +55,10 @@ def compare_runs(old: RunResult, new: RunResult) -> RunComparison:
     changes: list[Change] = []
     for before, after in pairs:
         changes += _status(before, after)
-        # A run that broke off, or one on another kind of device, is no yardstick.
-        gates = before.status in GOOD and old.device == new.device
-        figures = [*_numerics(before, after), *_counts(before, after)]
-        changes += figures if gates else [replace(change, effect="note") for change in figures]
+        # A test that did not pass, or ran on another kind of device, is not a valid baseline.
+        comparable = before.status in PASSING and old.device == new.device
+        metrics = [*_numerics(before, after), *_counts(before, after)]
+        changes += metrics if comparable else [replace(change, effect="note") for change in metrics]
         changes += _noisy(before, after)
     for name, test in later.items():
         if name not in earlier:
@@ -74,7 +74,7 @@ def _caveats(old: RunResult, new: RunResult) -> Iterator[str]:
     if before.torch != after.torch:
         yield f"The torch version differs: {before.torch or 'unknown'}, then {after.torch or 'unknown'}."
     if old.device != new.device:
-        yield f"The device differs: {old.device}, then {new.device}. Only a status can be a regression."
+        yield f"The device differs: {old.device}, then {new.device}. Only status changes count as regressions."
     elif before.device_name != after.device_name:
         yield f"The device differs: {before.device_name or 'unknown'}, then {after.device_name or 'unknown'}."
 
@@ -86,36 +86,40 @@ def _effect_of_new(test: TestResult) -> Effect:
 def _status(old: TestResult, new: TestResult) -> Iterator[Change]:
     if old.status != new.status:
         effect: Effect = "note" if old.status in FAILURES else _effect_of_new(new)
-        if old.status in GOOD and new.status in ("xfailed", "interrupted"):
+        if old.status in PASSING and new.status in ("xfailed", "interrupted"):
             effect = "regression"
         elif new.status == "passed" and old.status in (*FAILURES, "xfailed"):
             effect = "improvement"
         yield Change(new.name, "status", old.status, new.status, effect, new.reason or "")
-    made = {check.name for check in old.checks if check.passed}
+    passed = {check.name for check in old.checks if check.passed}
     for check in new.checks:
-        if check.passed is None and check.name in made and new.status in GOOD:
+        if check.passed is None and check.name in passed and new.status in PASSING:
             yield Change(new.name, f"check {check.name}", "passed", "not checked", "note", check.detail)
 
 
 def _numerics(old: TestResult, new: TestResult) -> Iterator[Change]:
-    if len(old.steps) != len(new.steps) and old.status in GOOD and new.status in GOOD:
+    if len(old.steps) != len(new.steps) and old.status in PASSING and new.status in PASSING:
         yield Change(new.name, "steps", str(len(old.steps)), str(len(new.steps)), "regression")
     tolerances = {quantity: _tolerance(old, quantity) for quantity in QUANTITIES}
     for before, after in zip(old.steps, new.steps, strict=False):
         for quantity, tolerance in list(tolerances.items()):
-            was, now = getattr(before, quantity), getattr(after, quantity)
-            error = None if was is None or now is None else abs(now - was) / (abs(was) or abs(now) or 1.0)
-            if was == now or (error is not None and error <= tolerance):
+            old_value, new_value = getattr(before, quantity), getattr(after, quantity)
+            error = (
+                None
+                if old_value is None or new_value is None
+                else abs(new_value - old_value) / (abs(old_value) or abs(new_value) or 1.0)
+            )
+            if old_value == new_value or (error is not None and error <= tolerance):
                 continue
             detail = f"first differs at step {after.step}"
             if error is not None:
-                detail += f", by {error:.1e} against a tolerance of {tolerance:g}"
-            yield Change(new.name, quantity, _number(was), _number(now), "regression", detail, after.step)
+                detail += f", by {error:.1e} (tolerance {tolerance:g})"
+            yield Change(new.name, quantity, _number(old_value), _number(new_value), "regression", detail, after.step)
             del tolerances[quantity]
 
 
 def _tolerance(test: TestResult, quantity: str) -> float:
-    """The widest that the test itself was held to, which follows its precision."""
+    """The largest tolerance that the test's own checks used, which depends on its precision."""
     own = (one.tolerance for comparison in test.comparisons for one in comparison.series if one.quantity == quantity)
     return max(own, default=0.0) or DEFAULT_TOLERANCE
 
@@ -125,18 +129,35 @@ def _number(value: float | None) -> str:
 
 
 def _counts(old: TestResult, new: TestResult) -> Iterator[Change]:
-    for name, figure in COUNTS.items():
-        was, now = figure(old), figure(new)
-        if was is not None and now is not None and (now > was or (now < was and new.status in GOOD)):
-            yield Change(new.name, name, _number(was), _number(now), "regression" if now > was else "improvement")
-    if old.status in GOOD and new.status in GOOD and bool(old.compile) != bool(new.compile):
+    for name, metric in COUNTS.items():
+        old_value, new_value = metric(old), metric(new)
+        if (
+            old_value is not None
+            and new_value is not None
+            and (new_value > old_value or (new_value < old_value and new.status in PASSING))
+        ):
+            yield Change(
+                new.name,
+                name,
+                _number(old_value),
+                _number(new_value),
+                "regression" if new_value > old_value else "improvement",
+            )
+    if old.status in PASSING and new.status in PASSING and bool(old.compile) != bool(new.compile):
         yield Change(new.name, "compiled", *(("yes", "no") if old.compile else ("no", "yes")), "note")
 
 
 def _noisy(old: TestResult, new: TestResult) -> Iterator[Change]:
-    if old.status not in GOOD or new.status not in GOOD:
+    if old.status not in PASSING or new.status not in PASSING:
         return
-    for name, (figure, unit, share, amount) in NOISY.items():
-        was, now = figure(old), figure(new)
-        if was and now and abs(now - was) >= max(share * was, amount):
-            yield Change(new.name, name, f"{was:.1f} {unit}", f"{now:.1f} {unit}", "note", f"{now / was - 1:+.0%}")
+    for name, (metric, unit, share, amount) in NOISY.items():
+        old_value, new_value = metric(old), metric(new)
+        if old_value and new_value and abs(new_value - old_value) >= max(share * old_value, amount):
+            yield Change(
+                new.name,
+                name,
+                f"{old_value:.1f} {unit}",
+                f"{new_value:.1f} {unit}",
+                "note",
+                f"{new_value / old_value - 1:+.0%}",
+            )

@@ -11,7 +11,9 @@ PAGE = "compare.html"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("old", metavar="OLD", type=Path, help="the earlier output folder, or its results.json")
-    parser.add_argument("new", metavar="NEW", type=Path, help=f"the later one; {PAGE} is written there")
+    parser.add_argument(
+        "new", metavar="NEW", type=Path, help=f"the later output folder, or its results.json; {PAGE} is written there"
+    )
     parser.epilog = "Exits 1 when a status, the numerics, a compile count or the collectives per step regressed."
 
 
@@ -35,4 +37,4 @@ def execute(args: argparse.Namespace) -> int:
         print(f"warning: {warnings[0]}", file=sys.stderr)
     else:
         screen.say(f"page: {folder / PAGE}")
-    return 1 if comparison.having("regression") else 0
+    return 1 if comparison.with_effect("regression") else 0

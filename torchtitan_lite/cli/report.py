@@ -17,15 +17,15 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("outs", metavar="OUT", nargs="+", type=Path, help="an output folder, or one for each shard")
     parser.add_argument("--into", metavar="DIR", type=Path, help="merge the shards into this folder")
-    parser.epilog = "A rebuild exits 0 once the reports are written. A merge of shards exits as one run would have."
+    parser.epilog = "A rebuild exits 0 once the reports are written. A merge exits 1 if a test in any shard failed."
 
 
 def execute(args: argparse.Namespace) -> int:
     from torchtitan_lite.report import merge
-    from torchtitan_lite.report.closing import print_closing
     from torchtitan_lite.report.console import Screen
     from torchtitan_lite.report.files import write_reports
     from torchtitan_lite.report.github import publish
+    from torchtitan_lite.report.terminal import print_closing
     from torchtitan_lite.results.output_folder import hold_output_folder
     from torchtitan_lite.results.storage import load_results, save_results
 

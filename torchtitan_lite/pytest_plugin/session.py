@@ -16,7 +16,7 @@ import pytest
 
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.text import one_line, printable
-from torchtitan_lite.report import words
+from torchtitan_lite.report import wording
 from torchtitan_lite.report.files import write_reports
 from torchtitan_lite.results.model import FAILURES, RunResult, TestResult
 from torchtitan_lite.results.storage import save_results
@@ -162,7 +162,7 @@ class SuiteTest(pytest.Item):
         notes = [f"{check.name}: {check.detail}" for check in result.checks] + result.warnings
         self.add_report_section("call", "checks", printable("\n".join(notes)))
         if result.status == "xfailed":
-            pytest.xfail(one_line(words.cause(result)))
+            pytest.xfail(one_line(wording.cause(result)))
         if result.status != "passed":
             pytest.fail(_explain(result), pytrace=False)
 
@@ -176,9 +176,9 @@ class SuiteTest(pytest.Item):
 
 
 def _explain(result: TestResult) -> str:
-    lines = [words.cause(result), *(f"also: {failure}" for failure in words.further_failures(result))]
+    lines = [wording.cause(result), *(f"also: {failure}" for failure in wording.other_failures(result))]
     if result.diagnosis and result.diagnosis.first_error:
         lines.append(result.diagnosis.first_error.strip())
     lines.append(f"folder: {result.output_dir}")
-    lines += [f"torchrun: {command}" for command in words.torchrun_commands(result)]
+    lines += [f"torchrun: {command}" for command in wording.torchrun_commands(result)]
     return printable("\n".join(lines))

@@ -5,22 +5,21 @@ from collections.abc import Sequence
 from torchtitan_lite.analysis.compare import Effect, RunComparison
 from torchtitan_lite.core import text
 from torchtitan_lite.core.text import one_line, plural
-from torchtitan_lite.report import words
+from torchtitan_lite.report import wording
 from torchtitan_lite.report.console import Screen
-from torchtitan_lite.report.page import render_page, to_json
-from torchtitan_lite.report.thinning import spread_out
+from torchtitan_lite.report.html import evenly_spaced, render_page, to_json
 from torchtitan_lite.results.model import RunResult, TestResult
 
-MOST_CHARTS = 20
+MAX_CHARTS = 20
 SECTIONS: dict[Effect, tuple[str, str]] = {
     "regression": ("Regressions", "bold red"),
     "improvement": ("Improvements", "bold green"),
-    "note": ("Only reported", "bold"),
+    "note": ("Other changes", "bold"),
 }
 
 
 def verdict(comparison: RunComparison) -> str:
-    regressed = {change.test for change in comparison.having("regression")}
+    regressed = {change.test for change in comparison.with_effect("regression")}
     if regressed:
         return f"{plural(len(regressed), 'test')} regressed"
     return f"No regression in {plural(len(comparison.pairs), 'test')}"
@@ -28,19 +27,19 @@ def verdict(comparison: RunComparison) -> str:
 
 def print_comparison(screen: Screen, comparison: RunComparison) -> None:
     for effect, (title, style) in reversed(SECTIONS.items()):
-        if changes := comparison.having(effect):
+        if changes := comparison.with_effect(effect):
             screen.say(screen.text(title, style))
             for change in changes:
                 detail = f" ({change.detail})" if change.detail else ""
-                screen.say("  ", one_line(f"{change.test}: {change.figure} {change.old} -> {change.new}{detail}"))
+                screen.say("  ", one_line(f"{change.test}: {change.metric} {change.old} -> {change.new}{detail}"))
             screen.say()
     for caveat in comparison.caveats:
         screen.say(screen.text(one_line(caveat), "yellow"))
-    screen.say(screen.text(verdict(comparison), "bold red" if comparison.having("regression") else "bold green"))
+    screen.say(screen.text(verdict(comparison), "bold red" if comparison.with_effect("regression") else "bold green"))
 
 
 def render_comparison(comparison: RunComparison, runs: Sequence[tuple[str, RunResult]]) -> str:
-    """`runs` are the old and the new one, each with its path."""
+    """`runs` holds (path, result) for the old run, then the new run."""
     first_steps: dict[str, int] = {}
     for change in comparison.changes:
         if change.step is not None:
@@ -53,18 +52,18 @@ def render_comparison(comparison: RunComparison, runs: Sequence[tuple[str, RunRe
     return render_page(
         "compare.html",
         ["compare.js"],
-        {"curves": to_json(curves[:MOST_CHARTS])},
+        {"curves": to_json(curves[:MAX_CHARTS])},
         title=verdict(comparison),
         comparison=comparison,
         sections={effect: title for effect, (title, _) in SECTIONS.items()},
         runs=runs,
-        words=words,
+        wording=wording,
         text=text,
     )
 
 
 def _steps(test: TestResult, spaced_like: TestResult, marked: int) -> list[dict[str, object]]:
-    kept = set(spread_out(spaced_like.steps))
+    kept = set(evenly_spaced(spaced_like.steps))
     return [
         {"step": step.step, "loss": step.loss, "grad_norm": step.grad_norm}
         for index, step in enumerate(test.steps)

@@ -1,13 +1,13 @@
-"""The reports in an output folder."""
+"""Writes the reports into an output folder."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from torchtitan_lite.core.files import write_atomically
 from torchtitan_lite.core.folders import JUNIT, REPORT, SUMMARY
+from torchtitan_lite.report.github import render_summary
 from torchtitan_lite.report.html import render_html
 from torchtitan_lite.report.junit import render_junit
-from torchtitan_lite.report.summary import render_summary
 from torchtitan_lite.results.model import RunResult
 
 
@@ -26,6 +26,6 @@ def write_each(out: Path, renderers: Mapping[str, Callable[[], str]]) -> list[st
     for name, render in renderers.items():
         try:
             write_atomically(out / name, render())
-        except Exception as error:  # The verdicts stand, whatever became of one report.
+        except Exception as error:  # One broken report must not change the verdicts or stop the others.
             warnings.append(f"{out / name} was not written: {getattr(error, 'strerror', None) or repr(error)}")
     return warnings

@@ -1,22 +1,94 @@
-"""The step summary and the annotations of GitHub Actions."""
+"""summary.md in GitHub's Markdown, and the step summary and annotations of GitHub Actions."""
 
 import os
+import re
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
-from torchtitan_lite.core.text import printable
-from torchtitan_lite.report import words
+from torchtitan_lite.core.text import duration, one_line, printable
+from torchtitan_lite.report import wording
 from torchtitan_lite.report.console import Screen
-from torchtitan_lite.report.summary import render_summary
 from torchtitan_lite.results.model import RunResult, TestResult
 
 LEVELS = {"failed": "error", "timeout": "error", "flaky": "warning"}
 _MESSAGE_ESCAPES = {"%": "%25", "\n": "%0A"}
 _PROPERTY_ESCAPES = {**_MESSAGE_ESCAPES, ":": "%3A", ",": "%2C"}
+# GitHub discards a step summary that is larger than 1 MiB.
+FAILURES_BYTES = 500_000
+TABLE_BYTES = 400_000
+TRACEBACK_LINES = 30
+
+# An underscore inside a word is not markup. `://`, `www.` and `:name:` would become links and emoji.
+_MARKUP = re.compile(r"[\\`*\[\]|~#$!@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.", re.IGNORECASE)
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+
+
+def render_summary(result: RunResult) -> str:
+    environment = result.environment
+    facts = {
+        "torch": environment.torch,
+        "Python": environment.python,
+        "commit": wording.short_commit(environment.commit or ""),
+    }
+    facts["artifacts"] = wording.sizes_line(result)
+    blocks = [
+        f"## titan-test: {_text(wording.headline(result))}",
+        _text("; ".join(f"{name} {value}" for name, value in facts.items() if value)),
+        *(f"**Warning:** {_text(warning)}" for warning in result.warnings[:20]),
+        *_within(FAILURES_BYTES, map(_failure, wording.failures(result)), "More failures are in report.html."),
+        "\n".join(
+            [
+                "| Test | Status | Ranks | Time | Checks | Max error | Note |",
+                "|---|---|--:|--:|--:|--:|---|",
+                *_within(TABLE_BYTES, map(_row, wording.worst_first(result.tests)), "\nMore tests are in report.html."),
+            ]
+        ),
+    ]
+    return "\n\n".join(block for block in blocks if block) + "\n"
+
+
+def _failure(test: TestResult) -> str:
+    blocks = [f"### {wording.STATUS_TEXT[test.status].capitalize()}: {_text(test.name)}"]
+    blocks.append(f"**Cause:** {_text(wording.cause(test))}")
+    blocks += [f"**Also:** {_text(failure)}" for failure in wording.other_failures(test)]
+    if error := wording.traceback_tail(test, TRACEBACK_LINES):
+        blocks.append(_fenced("text", error))
+    if test.folder:
+        blocks.append(f"**Folder:** {_text(test.folder)}")
+    if commands := [*filter(None, [test.rerun]), *wording.torchrun_commands(test)]:
+        blocks.append(_fenced("sh", commands))
+    return "\n\n".join(blocks)
+
+
+def _row(test: TestResult) -> str:
+    took = duration(test.seconds) if test.seconds else ""
+    note = one_line(wording.cause(test) or "; ".join(test.warnings), 200)
+    cells = [test.name, test.status, str(test.ngpu), took, wording.check_count(test), wording.largest_error(test), note]
+    return f"| {' | '.join(map(_text, cells))} |"
+
+
+def _within(budget: int, blocks: Iterable[str], ending: str) -> Iterable[str]:
+    for block in blocks:
+        budget -= len(block.encode()) + 2
+        if budget < 0:
+            yield ending
+            return
+        yield block
+
+
+def _text(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", one_line(text)).translate(_ENTITIES)
+
+
+def _fenced(language: str, lines: list[str]) -> str:
+    body = printable("\n".join(lines))
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", body))])
+    return f"{fence}{language}\n{body}\n{fence}"
 
 
 def publish(result: RunResult) -> None:
-    """Does nothing outside GitHub Actions."""
+    """Append the step summary and print annotations. Does nothing outside GitHub Actions."""
     summary_file = os.environ.get("GITHUB_STEP_SUMMARY")
     if summary_file:
         try:
@@ -26,9 +98,9 @@ def publish(result: RunResult) -> None:
             print(f"warning: GITHUB_STEP_SUMMARY: cannot write {summary_file}: {error.strerror}", file=sys.stderr)
     if summary_file or os.environ.get("GITHUB_ACTIONS") == "true":
         screen = Screen()
-        for test in words.worst_first(result.tests):
+        for test in wording.worst_first(result.tests):
             if test.status in LEVELS:
-                with screen.tolerating_hangup():
+                with screen.ignore_write_errors():
                     screen.out(screen.text(_annotation(test)).plain)
 
 
@@ -38,14 +110,14 @@ def _annotation(test: TestResult) -> str:
         properties["file"] = _in_workspace(test.suite_file)
         if test.suite_line:
             properties["line"] = str(test.suite_line)
-    properties["title"] = f"{test.name} {words.STATUS_WORDS[test.status]}"
+    properties["title"] = f"{test.name} {wording.STATUS_TEXT[test.status]}"
     listed = ",".join(f"{key}={_escape(value, _PROPERTY_ESCAPES)}" for key, value in properties.items())
-    message = words.cause(test) + (f"\nRerun: {test.rerun}" if test.rerun else "")
+    message = wording.cause(test) + (f"\nRerun: {test.rerun}" if test.rerun else "")
     return f"::{LEVELS[test.status]} {listed}::{_escape(message, _MESSAGE_ESCAPES)}"
 
 
 def _in_workspace(file: str) -> str:
-    """GitHub places an annotation by its path from the root of the checkout."""
+    """GitHub expects a path relative to the root of the checkout."""
     path, root = Path(os.path.abspath(file)), os.path.abspath(os.environ.get("GITHUB_WORKSPACE") or ".")
     return str(path.relative_to(root)) if path.is_relative_to(root) else file
 

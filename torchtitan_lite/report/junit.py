@@ -4,11 +4,11 @@ from pathlib import PurePath
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from torchtitan_lite.core.text import one_line, printable
-from torchtitan_lite.report import words
+from torchtitan_lite.report import wording
 from torchtitan_lite.results.model import RunResult, TestResult
 
 SUITE = "titan-test"
-CHECK_WORDS = {True: "passed", False: "FAILED", None: "skipped"}
+CHECK_TEXT = {True: "passed", False: "FAILED", None: "skipped"}
 
 
 def render_junit(result: RunResult) -> str:
@@ -19,7 +19,7 @@ def render_junit(result: RunResult) -> str:
     for name, value in {"device": result.device, **result.environment.model_dump()}.items():
         if value:
             _add(properties, "property", name=name, value=value)
-    run_failed = bool(words.failures(result))
+    run_failed = bool(wording.failures(result))
     suite.extend([_case(test, run_failed) for test in result.tests])
 
     for count, path in {"tests": "", "failures": "/failure", "errors": "/error", "skipped": "/skipped"}.items():
@@ -33,14 +33,14 @@ def render_junit(result: RunResult) -> str:
 def _case(test: TestResult, run_failed: bool) -> Element:
     group = one_line(PurePath(test.suite_file).stem) if test.suite_file else SUITE
     case = Element("testcase", name=one_line(test.name), classname=group, time=f"{test.seconds:.3f}")
-    message = words.cause(test) or test.status
+    message = wording.cause(test) or test.status
     match test.status:
         case "failed":
             _add(case, "failure", _explanation(test), type=_kind_of_failure(test), message=message)
         case "timeout":
             _add(case, "error", _explanation(test), type="timeout", message=message)
         case "interrupted" if not run_failed:
-            # As a skip, it would leave a run that was cut short looking green.
+            # Reported as a skip, an interrupted run would look green.
             _add(case, "error", type="interrupted", message=message)
         case "skipped" | "xfailed" | "interrupted":
             _add(case, "skipped", type=test.status, message=message)
@@ -49,7 +49,7 @@ def _case(test: TestResult, run_failed: bool) -> Element:
         _add(case, retried, type=attempt.status, message=attempt.reason or attempt.status)
     if test.status == "flaky" and not test.attempts:
         _add(case, retried, type="failed", message=message)
-    lines = [f"{CHECK_WORDS[check.passed]} {check.name}: {check.detail}" for check in test.checks]
+    lines = [f"{CHECK_TEXT[check.passed]} {check.name}: {check.detail}" for check in test.checks]
     lines += [f"warning: {warning}" for warning in test.warnings]
     if lines:
         _add(case, "system-out", "\n".join(lines))
@@ -63,12 +63,12 @@ def _kind_of_failure(test: TestResult) -> str:
 
 
 def _explanation(test: TestResult) -> str:
-    lines = [words.cause(test), *words.further_failures(test)]
+    lines = [wording.cause(test), *wording.other_failures(test)]
     if test.diagnosis and test.diagnosis.first_error:
         lines += ["", test.diagnosis.first_error.rstrip()]
     lines.append("")
     lines += [f"{label}: {value}" for label, value in (("folder", test.folder), ("rerun", test.rerun)) if value]
-    lines += [f"torchrun: {command}" for command in words.torchrun_commands(test)]
+    lines += [f"torchrun: {command}" for command in wording.torchrun_commands(test)]
     return "\n".join(lines)
 
 

@@ -1,25 +1,117 @@
-"""A run as it happens: redrawn in a terminal, one plain line an event anywhere else."""
+"""A run in the terminal: live progress while it runs, then a table of the tests and each failure."""
 
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
+from rich.cells import cell_len
 from rich.console import Group
 from rich.live import Live
+from rich.table import Table
 from rich.text import Text
 
+from torchtitan_lite.core.folders import REPORT
 from torchtitan_lite.core.text import duration, one_line, plural, printable
-from torchtitan_lite.report import words
-from torchtitan_lite.report.closing import STATUS_STYLES, print_closing
+from torchtitan_lite.report import wording
 from torchtitan_lite.report.console import Screen
 from torchtitan_lite.results import events
-from torchtitan_lite.results.model import TestResult
+from torchtitan_lite.results.model import RunResult, Status, TestResult
 
+STATUS_STYLES: dict[Status, str] = {
+    "failed": "bold red",
+    "timeout": "bold red",
+    "interrupted": "yellow",
+    "flaky": "yellow",
+    "passed": "green",
+    "xfailed": "dim",
+    "skipped": "dim",
+}
 BAR_WIDTH = 20
 LABEL_WIDTH = 8
+GAP = 2
+MIN_NAME_WIDTH = 24
+TRACEBACK_LINES = 7
+
+# A narrow window drops columns from the end.
+COLUMNS: dict[str, Callable[[TestResult], str]] = {
+    "time": lambda test: duration(test.seconds) if test.seconds else "",
+    "ranks": lambda test: str(test.ngpu),
+    "checks": wording.check_count,
+    "max error": wording.largest_error,
+    "loss": wording.final_loss,
+    "steps": lambda test: str(len(test.steps) or ""),
+    "compile": lambda test: duration(test.compile.seconds) if test.compile else "",
+}
+
+
+def print_closing(screen: Screen, result: RunResult, out: Path) -> None:
+    """Print the table, the artifact sizes and then the failures, which come last so that they stay on screen."""
+    if result.tests:
+        screen.say()
+        screen.show(_table(screen, result.tests))
+    screen.say()
+    if sizes := wording.sizes_line(result):
+        screen.say(Text("artifacts  ", "dim"), sizes)
+    if (out / REPORT).is_file():
+        screen.say(Text("report     ", "dim"), one_line(str(out / REPORT)))
+    first_with_error: dict[str, str] = {}
+    for test in wording.failures(result):
+        _print_failure(screen, test, out, first_with_error)
+    worst = wording.worst_first(result.tests)[0].status if result.tests else "skipped"
+    screen.say()
+    screen.say(screen.text(one_line(wording.headline(result)), f"bold {STATUS_STYLES[worst]}"))
+
+
+def _table(screen: Screen, tests: Sequence[TestResult]) -> Table:
+    names = [screen.text(one_line(test.name)) for test in tests]
+    longest_name = max(name.cell_len for name in names)
+    status_width = max(len("status"), *(len(test.status) for test in tests))
+    room = screen.width - status_width - GAP - min(longest_name, max(MIN_NAME_WIDTH, screen.width // 2))
+
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    table.add_column("status", no_wrap=True, min_width=status_width)
+    table.add_column("test", overflow="fold")
+    columns = []
+    for title, cell in COLUMNS.items():
+        cells = [cell(test) for test in tests]
+        if not any(cells):
+            continue
+        room -= max(map(cell_len, [title, *cells])) + GAP
+        if room < 0:
+            break
+        table.add_column(title, justify="right", no_wrap=True)
+        columns.append(cells)
+    for test, name, *cells in zip(tests, names, *columns, strict=True):
+        table.add_row(Text(test.status, STATUS_STYLES[test.status]), name, *cells)
+    return table
+
+
+def _print_failure(screen: Screen, test: TestResult, out: Path, first_with_error: dict[str, str]) -> None:
+    def field(label: str, value: str) -> None:
+        first, *rest = printable(value).strip("\n").split("\n")
+        screen.say(Text(f"  {label:<10}", "dim"), first)
+        for line in rest:
+            screen.say(Text(f"  {'|':>8}  ", "dim"), line)
+
+    screen.say()
+    screen.say(screen.text(f"{test.status.upper()} {one_line(test.name)}", STATUS_STYLES[test.status]))
+    field("cause", wording.cause(test))
+    for failure in wording.other_failures(test):
+        field("also", failure)
+    if error := "\n".join(wording.traceback_tail(test, TRACEBACK_LINES)):
+        field("error", f"same as in {first_with_error[error]}" if error in first_with_error else error)
+        first_with_error.setdefault(error, one_line(test.name))
+    if test.folder:
+        field("folder", str(out / test.folder))
+    for command in wording.torchrun_commands(test):
+        field("torchrun", command)
+    if test.rerun:
+        field("rerun", test.rerun)
 
 
 @dataclass(frozen=True)
-class _Work:
+class _Progress:
     ngpu: int
     started: float = field(default_factory=time.monotonic)
     phase: str = "starting"
@@ -27,7 +119,7 @@ class _Work:
 
 
 class TerminalReporter:
-    """A listener for the run's events. Use it as a context manager, which gives the cursor back."""
+    """Prints the run's events. Use it as a context manager, so that the cursor is restored."""
 
     def __init__(self, verbose: bool = False) -> None:
         self._verbose = verbose
@@ -36,7 +128,7 @@ class TerminalReporter:
         self._started = time.monotonic()
         self._total = 0
         self._verdicts: list[TestResult] = []
-        self._running: dict[str, _Work] = {}
+        self._running: dict[str, _Progress] = {}
 
     def __enter__(self) -> "TerminalReporter":
         return self
@@ -51,7 +143,7 @@ class TerminalReporter:
             case events.Notice(text):
                 self._say("note", "cyan", text)
             case events.WorkStarted(name, ngpu, is_reference):
-                self._running[name] = _Work(ngpu)
+                self._running[name] = _Progress(ngpu)
                 if not self._live:
                     kind = "reference, " if is_reference else ""
                     self._say("start", "dim", f"{name} ({kind}{plural(ngpu, 'rank')})")
@@ -77,12 +169,12 @@ class TerminalReporter:
             self._live = Live(
                 console=self._screen, get_renderable=self._progress, transient=True, redirect_stderr=False
             )
-            with self._screen.tolerating_hangup():
+            with self._screen.ignore_write_errors():
                 self._live.start(refresh=True)
 
     def _stop_redrawing(self) -> None:
         if self._live:
-            with self._screen.tolerating_hangup():
+            with self._screen.ignore_write_errors():
                 self._live.stop()
             self._live = None
 
@@ -91,7 +183,7 @@ class TerminalReporter:
         self._running.pop(test.name, None)
         count = f"[{len(self._verdicts):>{len(str(self._total))}}/{self._total}]"
         took = f" ({duration(test.seconds)})" if test.seconds else ""
-        why = f": {one_line(cause, 400)}" if (cause := words.cause(test)) else ""
+        why = f": {one_line(cause, 400)}" if (cause := wording.cause(test)) else ""
         self._say(test.status, STATUS_STYLES[test.status], f"{count} {test.name}{took}{why}")
         for warning in test.warnings:
             self._say("warning", "yellow", f"{test.name}: {warning}")
@@ -100,18 +192,18 @@ class TerminalReporter:
         self._screen.say(Text(label.ljust(LABEL_WIDTH - 1), style), " ", one_line(text, 2000))
 
     def _progress(self) -> Group:
-        """Called from the thread that redraws, so it reads copies."""
+        """Runs on rich's refresh thread, so it copies the state before reading it."""
         now, verdicts, running = time.monotonic(), list(self._verdicts), list(self._running.items())
         filled = BAR_WIDTH * len(verdicts) // max(self._total, 1)
         bar = "#" * filled + "-" * (BAR_WIDTH - filled) + " " if self._screen.width >= 70 else ""
-        so_far = f"  {words.tally(verdicts)}" if verdicts else ""
+        so_far = f"  {wording.tally(verdicts)}" if verdicts else ""
         lines = [Text(f"{bar}{len(verdicts)}/{self._total}  {duration(now - self._started)}{so_far}", "bold")]
         room = max(self._screen.height - 4, 1)
-        for name, work in running[:room]:
-            step = f"step {work.step}, " if work.step else ""
-            state = f"  {step}{work.phase}, {plural(work.ngpu, 'rank')}"
+        for name, job in running[:room]:
+            step = f"step {job.step}, " if job.step else ""
+            state = f"  {step}{job.phase}, {plural(job.ngpu, 'rank')}"
             lines.append(
-                Text(f"{duration(now - work.started):>11}  ", "dim")
+                Text(f"{duration(now - job.started):>11}  ", "dim")
                 + self._screen.text(one_line(name))
                 + self._screen.text(state.replace("\n", " "), "dim")
             )

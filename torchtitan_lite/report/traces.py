@@ -1,4 +1,4 @@
-"""A profile or a compile trace, as the terminal shows it."""
+"""A profile or a compile trace, printed in the terminal."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -6,7 +6,7 @@ from torchtitan_lite.core.text import one_line, plural
 from torchtitan_lite.report.console import Screen
 from torchtitan_lite.results.model import CompileSummary, ProfileSummary, RankCompile
 
-_LONGEST_NAME = 56
+_MAX_NAME_WIDTH = 56
 
 
 def print_profile(screen: Screen, summary: ProfileSummary, top: int) -> None:
@@ -20,7 +20,7 @@ def print_profile(screen: Screen, summary: ProfileSummary, top: int) -> None:
     if len(summary.ops) > top:
         screen.say(f"and {len(summary.ops) - top:,} more; --top 0 shows all")
     device = f", {_time(summary.self_device_us)} on the device" if on_device else ""
-    screen.say(f"self time in all: {_time(summary.self_cpu_us)} on the CPU{device}")
+    screen.say(f"total self time: {_time(summary.self_cpu_us)} on the CPU{device}")
     if summary.ranks:
         screen.say()
         print_columns(
@@ -49,8 +49,8 @@ def print_compile(screen: Screen, summary: CompileSummary) -> None:
 
 
 def print_columns(screen: Screen, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Names to the left, and figures to the right."""
-    table = [header, *([one_line(cell, _LONGEST_NAME) for cell in row] for row in rows)]
+    """The first column is aligned left, the others right."""
+    table = [header, *([one_line(cell, _MAX_NAME_WIDTH) for cell in row] for row in rows)]
     first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
     for row in table:
         line = "  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)])

@@ -4,8 +4,8 @@ const openCharts = new Set();
 const AXIS_FONT = "11px system-ui, sans-serif";
 const STEP_TICKS = [1, 2, 5, 10, 20, 50, 100, 200, 500, 1e3, 2e3, 5e3, 1e4, 2e4, 5e4, 1e5, 1e6, 1e7];
 
-/** A canvas needs a colour's value in the present theme, not its variable. */
-function paint(name) {
+/** A canvas cannot use a CSS variable, so resolve it in the current theme. */
+function cssColor(name) {
   const sample = document.body.appendChild(el("i", { style: { color: `var(--${name})` } }));
   const value = getComputedStyle(sample).color;
   sample.remove();
@@ -19,28 +19,28 @@ function closeCharts() {
   openCharts.clear();
 }
 
-/** Lines are {label, values, paint, width?, dash?, text?}. `badStep` is marked; `y` adds to the value axis and its scale. */
+/** Lines are {label, values, color, width?, dash?, text?}. `badStep` is marked; `y` adds to the value axis and its scale. */
 function lineChart({ title, note, steps, lines, badStep, height = 210, y = {} }) {
   const holder = el("div", { role: "img", "aria-label": `${title} by step`, style: { "min-height": `${height + 26}px` } });
-  const axis = { stroke: () => paint("muted"), grid: { stroke: () => paint("line"), width: 1 }, ticks: { show: false }, font: AXIS_FONT, gap: 6 };
+  const axis = { stroke: () => cssColor("muted"), grid: { stroke: () => cssColor("line"), width: 1 }, ticks: { show: false }, font: AXIS_FONT, gap: 6 };
   const options = {
     height,
     padding: [18, 12, 0, 0],
     scales: { x: { time: false, range: (_, low, high) => (low < high ? [low, high] : [steps[0] - 1, steps.at(-1) + 1]) }, y: y.scale ?? {} },
     axes: [
       { ...axis, size: 26, incrs: STEP_TICKS, space: 36 },
-      { ...axis, size: 58, values: (_, ticks) => ticks.map((tick) => (Math.abs(tick) >= 1e5 ? small(tick) : figure(tick))), ...y.axis },
+      { ...axis, size: 58, values: (_, ticks) => ticks.map((tick) => (Math.abs(tick) >= 1e5 ? errorText(tick) : number(tick))), ...y.axis },
     ],
     cursor: { y: false, sync: { key: "step" } },
     series: [
       { label: "step" },
       ...lines.map((line) => ({
         label: line.label,
-        stroke: () => paint(line.paint),
+        stroke: () => cssColor(line.color),
         width: line.width ?? 2,
         dash: line.dash?.map((length) => length * devicePixelRatio),
-        points: { show: steps.length === 1 || (!line.dash && !line.width && steps.length <= 60), size: 5, fill: () => paint(line.paint) },
-        value: (_, value, __, index) => line.text?.(index) ?? figure(value),
+        points: { show: steps.length === 1 || (!line.dash && !line.width && steps.length <= 60), size: 5, fill: () => cssColor(line.color) },
+        value: (_, value, __, index) => line.text?.(index) ?? number(value),
       })),
     ],
     hooks: { draw: [(chart) => badStep != null && markStep(chart, badStep)] },
@@ -58,7 +58,7 @@ function markStep(chart, step) {
   const { ctx, bbox } = chart, x = chart.valToPos(step, "x", true), scale = devicePixelRatio;
   if (x < bbox.left - 1 || x > bbox.left + bbox.width + 1) return;
   ctx.save();
-  ctx.fillStyle = paint("bad");
+  ctx.fillStyle = cssColor("bad");
   ctx.fillRect(x - 0.75 * scale, bbox.top - 2 * scale, 1.5 * scale, bbox.height + 2 * scale);
   ctx.font = `600 ${11 * scale}px system-ui, sans-serif`;
   ctx.textAlign = x > bbox.left + bbox.width / 2 ? "right" : "left";
@@ -76,8 +76,8 @@ function overlayChart(title, valueOf, [label, steps], [otherLabel, otherSteps], 
   }
   const lines = [
     // Wide and underneath, so that both lines show where they agree.
-    { label: otherLabel, values: values(otherSteps), paint: "underlay", width: 7 },
-    { label, values: values(steps), paint: "c0" },
+    { label: otherLabel, values: values(otherSteps), color: "underlay", width: 7 },
+    { label, values: values(steps), color: "c0" },
   ].filter((line) => line.values.some((value) => value != null));
   return lines.length > 0 && lineChart({ title, steps: numbers, lines, badStep });
 }
@@ -89,7 +89,7 @@ function timeline(lanes, zoom = 1) {
   const tick = rough > 30 ? 60 * Math.ceil(rough / 60) : [1, 2, 5, 10].map((n) => n * power).find((n) => n >= rough);
   const at = (seconds) => `${(100 * seconds) / end}%`;
   const ticks = Array.from({ length: Math.ceil(end / tick - 0.4) }, (_, index) => index * tick);
-  const tickText = (seconds) => (tick >= 60 ? `${seconds / 60} min` : end < 2 ? `${figure(seconds * 1e3)} ms` : `${figure(seconds)} s`);
+  const tickText = (seconds) => (tick >= 60 ? `${seconds / 60} min` : end < 2 ? `${number(seconds * 1e3)} ms` : `${number(seconds)} s`);
   const bar = ({ start, length, background, title, text }) =>
     el("span", { title, style: { left: at(start), width: at(length), background } }, (length / end) * zoom > 0.025 && text);
   return el("div.scroll", el("div.lanes", { style: { width: `${100 * zoom}%`, "--tick": at(tick) } },

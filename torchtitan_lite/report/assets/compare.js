@@ -4,4 +4,4 @@ document.getElementById("pairs").before(...embedded("curves").map((test) => {
   const chart = (title, key) => overlayChart(title, (step) => step[key], ["new", test.new], ["old", test.old], test.step);
   return el("section.card", el("h2", test.name), guarded(() => el("div.charts", chart("Loss", "loss"), chart("Gradient norm", "grad_norm"))));
 }));
-offerThemes();
+setUpThemes();

@@ -30,10 +30,10 @@ const sum = (values) => values.reduce((total, value) => total + value, 0);
 const largest = (values) => values.reduce((most, value) => Math.max(most, value), 0);
 const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const percent = (share) => `${(100 * share).toFixed(1)}%`;
-const figure = (value) => (value == null ? "–" : String(Number(value.toPrecision(7))));
+const number = (value) => (value == null ? "–" : String(Number(value.toPrecision(7))));
 const isPlain = (value) => !value || (value >= 0.01 && value < 1000);
-const small = (value) => (value == null ? "not finite" : isPlain(value) ? String(Number(value.toPrecision(2))) : value.toExponential(1).replace(".0e", "e"));
-const toleranceText = (value) => (value ? small(value) : "bit for bit");
+const errorText = (value) => (value == null ? "not finite" : isPlain(value) ? String(Number(value.toPrecision(2))) : value.toExponential(1).replace(".0e", "e"));
+const toleranceText = (value) => (value ? errorText(value) : "bit for bit");
 const color = (index) => `var(${index < 8 ? `--c${index}` : "--rest"})`;
 
 function duration(seconds) {
@@ -78,7 +78,7 @@ const badge = (tone, text = tone) => el(`span.status.${tone}`, text);
 const notices = (texts) => texts.map((text) => el("p.notice", text));
 const meta = (...items) => el("div.meta", items.filter(Boolean).map((item) => el("span", item)));
 const legend = (entries) => el("div.legend", entries.map(([text, background]) => el("span", el("i", { style: { background } }), text)));
-const more = (summary, ...content) => el("details", el("summary", summary), content);
+const details = (summary, ...content) => el("details", el("summary", summary), content);
 
 function facts(entries) {
   const known = Object.entries(entries).filter(([, value]) => value || value === 0);
@@ -105,7 +105,7 @@ function command(text) {
 }
 
 /** A bar of [label, amount, background] parts, where `full` is the whole width. */
-function stack(parts, full, format) {
+function stackedBar(parts, full, format) {
   const part = ([label, amount, background]) =>
     el("span", { title: `${label}: ${format(amount)}`, style: { background, width: `${(97 * amount) / full}%` } });
   return el("div.stack", parts.filter(([, amount]) => amount > 0).map(part));
@@ -144,7 +144,7 @@ function table(allColumns, rows, { limit = Infinity, tone = () => "" } = {}) {
   return el("div", el("div.scroll", el("table.data", el("thead", el("tr", heads)), body)), showAll);
 }
 
-/** Draws one part of a page, so that data it cannot show costs that part alone. */
+/** Draws one part of a page. An error replaces only that part with a notice. */
 function guarded(draw) {
   try {
     return draw();
@@ -153,7 +153,7 @@ function guarded(draw) {
   }
 }
 
-function offerThemes() {
+function setUpThemes() {
   const button = document.getElementById("theme"), root = document.documentElement;
   const system = matchMedia("(prefers-color-scheme: dark)");
   const isDark = () => (root.dataset.theme ? root.dataset.theme === "dark" : system.matches);

@@ -69,7 +69,7 @@ function testTable(tests) {
     ["Test", "", (test) => [testLink(test), el("div.note", test.cause || test.warning || test.description)], (test) => test.name],
     ["Ranks", "number.optional", (test) => test.ngpu, (test) => test.ngpu],
     any("checks") && ["Checks", "number.optional", (test) => test.checks],
-    any("error") && ["Max error", "number.optional", (test) => test.error && small(Number(test.error)), (test) => Number(test.error)],
+    any("error") && ["Max error", "number.optional", (test) => test.error && errorText(Number(test.error)), (test) => Number(test.error)],
     any("compile") && ["Compile", "number.optional", (test) => test.compile > 0 && duration(test.compile), (test) => test.compile],
     ["Time", "number", (test) => test.seconds > 0 && wallTime(test.seconds), (test) => test.seconds],
   ], tests);
@@ -111,7 +111,7 @@ function artifactSizes(tests, references) {
   const owners = [...tests, ...references].filter(bytesOf).sort((a, b) => bytesOf(b) - bytesOf(a));
   if (!owners.length) return el("p.muted", "These tests left no files.");
   const kinds = totals(owners.flatMap((owner) => Object.entries(owner.bytes)));
-  const bar = (owner) => stack(kinds.map(([kind], index) => [kind, owner.bytes[kind], color(index)]), bytesOf(owners[0]), size);
+  const bar = (owner) => stackedBar(kinds.map(([kind], index) => [kind, owner.bytes[kind], color(index)]), bytesOf(owners[0]), size);
   return [
     facts({ "All artifacts": size(sum(owners.map(bytesOf))) }),
     legend(kinds.map(([kind, bytes], index) => [`${kind} ${size(bytes)}`, color(index)])),

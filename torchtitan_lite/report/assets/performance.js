@@ -6,7 +6,7 @@ function compilePanel({ compile }) {
   const label = (rank) => `${severalRuns ? `run ${rank.run}, ` : ""}rank ${rank.rank ?? "?"}`;
   const slowest = ranks.toSorted((a, b) => b.seconds - a.seconds)[0];
 
-  // Ranks mostly do the same, so each finding is told once, with the ranks that had it.
+  // Ranks mostly do the same, so list each entry once, with the ranks that have it.
   function across(key) {
     const found = ranks.flatMap((rank) => rank[key].map((item) => ({ item, rank: rank.rank ?? 0 })));
     return [...groupBy(found, ({ item }) => JSON.stringify(item)).values()].map((group) => ({ ...group[0].item, ranks: rankList(group.map(({ rank }) => rank)) }));
@@ -27,7 +27,7 @@ function compilePanel({ compile }) {
       ["Reason", "prose", (row) => row.reason],
       ["Where", "tight", (row) => row.ranks],
     ], breaks),
-    slowest && [phaseBars(ranks, label), more(`Frames of ${label(slowest)}, the slowest`, table([
+    slowest && [phaseBars(ranks, label), details(`Frames of ${label(slowest)}, the slowest`, table([
       ["Id", "tight", (frame) => frame.compile_id],
       ["Function", "mono", (frame) => [frame.name, el("div.muted", frame.source)]],
       ["Cache hits", "number.optional", (frame) => frame.cache_hits],
@@ -53,7 +53,7 @@ function phaseBars(ranks, label) {
     table([
       ["Rank", "tight", (row) => label(row.rank)],
       ["Time", "number.tight", (row) => duration(total(row))],
-      ["Phases", "", (row) => stack(names.map((name, index) => [name, row.phases.get(name), color(index)]), full, duration)],
+      ["Phases", "", (row) => stackedBar(names.map((name, index) => [name, row.phases.get(name), color(index)]), full, duration)],
     ], rows, { limit: 16 }),
   ];
 }
@@ -88,11 +88,11 @@ function profilePanel({ profile }) {
     profile.ranks.length > 0 && [el("h3", "Time by rank"), rankTimeline(profile.ranks), table([
       ["Rank", "tight", (rank) => rank.rank],
       ...RANK_TIME.map((kind) => time(kind[0].toUpperCase() + kind.slice(1), `${kind}_us`, "tight")),
-      ["", "optional", (rank) => stack(RANK_TIME.map((kind) => [kind, rank[`${kind}_us`], SPAN_COLORS[kind]]), busiest, micros)],
+      ["", "optional", (rank) => stackedBar(RANK_TIME.map((kind) => [kind, rank[`${kind}_us`], SPAN_COLORS[kind]]), busiest, micros)],
     ], profile.ranks, { limit: 16 })],
     ops.length > 0 && [el("h3", "Operators by self time"), table([
       ["Operator", "mono", (op) => op.name, (op) => op.name],
-      ["", "optional.wide", (op) => stack([[op.name, selfTime(op), color(0)]], selfTime(ops[0]), micros)],
+      ["", "optional.wide", (op) => stackedBar([[op.name, selfTime(op), color(0)]], selfTime(ops[0]), micros)],
       ["Share", "number.optional", (op) => whole > 0 && percent(selfTime(op) / whole)],
       onDevice && time("Self device", "self_device_us"),
       onDevice && time("Total device", "device_us", "optional"),

@@ -43,5 +43,5 @@ addEventListener("keydown", (event) => {
 });
 addEventListener("hashchange", route);
 history.scrollRestoration = "manual";
-offerThemes();
+setUpThemes();
 route();

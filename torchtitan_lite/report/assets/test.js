@@ -31,7 +31,7 @@ function testPanels(entry, { test, logs, files, step_count: stepCount }) {
     panel.focus({ preventScroll: true });
   };
   return [
-    guarded(() => particulars(entry, test)),
+    guarded(() => testFacts(entry, test)),
     guarded(() => verdictCard(entry, test)),
     notices(test.warnings),
     panels.length > 1 && el("nav.tabs.sticky", { "aria-label": "Parts of this test" },
@@ -40,7 +40,7 @@ function testPanels(entry, { test, logs, files, step_count: stepCount }) {
   ];
 }
 
-function particulars(entry, { jobs, peak_memory_mb: memory, collectives_per_step: collectives }) {
+function testFacts(entry, { jobs, peak_memory_mb: memory, collectives_per_step: collectives }) {
   // A flag and its values read as one override.
   const chips = (job) => job.overrides.join(" ").split(/ (?=--)/).map((text) => el("span.chip", text));
   return [
@@ -66,7 +66,7 @@ function verdictCard(entry, { divergence, attempts, culprit_ranks: culprits, dia
       "First bad step": divergence?.step,
       Quantity: divergence?.quantity,
       Parameter: divergence?.parameter,
-      Error: divergence?.error != null && small(divergence.error),
+      Error: divergence?.error != null && errorText(divergence.error),
       Tolerance: divergence?.error != null && toleranceText(divergence.tolerance),
       Kind: diagnosis?.kind.replaceAll("_", " "),
       Culprit: blamed.length > 0 && rankList(blamed),

@@ -1,4 +1,4 @@
-// What a test trained, over its references.
+// A test's training curves, compared with its references.
 
 function trainingPanel(test, stepCount) {
   if (!test.steps.length) return null;
@@ -12,12 +12,12 @@ function trainingPanel(test, stepCount) {
     comparisons.length > 1 && [picker, el("p")],
     content,
     stepCount > test.steps.length && el("p.muted", `${test.steps.length} of ${plural(stepCount, "step")} are drawn; results.json has them all.`),
-    more("Figures by step", table([
+    details("Values by step", table([
       ["Step", "number.tight", (step) => step.step],
-      ["Loss", "number", (step) => figure(step.loss)],
-      ["Gradient norm", "number", (step) => figure(step.grad_norm)],
-      ["Learning rate", "number", (step) => figure(step.lr)],
-      ...metrics.map((name) => [name, "number", (step) => figure(step.metrics[name])]),
+      ["Loss", "number", (step) => number(step.loss)],
+      ["Gradient norm", "number", (step) => number(step.grad_norm)],
+      ["Learning rate", "number", (step) => number(step.lr)],
+      ...metrics.map((name) => [name, "number", (step) => number(step.metrics[name])]),
     ], test.steps, { limit: 50, tone: (step) => (step.step === test.divergence?.step ? "bad" : "") })),
   ];
 }
@@ -40,7 +40,7 @@ function comparisonView(test, comparison, badStep) {
     exact.length > 0 && el("p.muted", `No difference at any step: ${exact.map((series) => series.quantity).join(", ")}.`),
     worst.length > 0 && [el("h3", "Worst parameters"), table([
       ["Parameter", "mono", (row) => row.parameter],
-      ["Error", "number", (row) => el(beyond(row) ? "b.bad.toned" : "span", small(row.error))],
+      ["Error", "number", (row) => el(beyond(row) ? "b.bad.toned" : "span", errorText(row.error))],
       ["Tolerance", "number", (row) => toleranceText(row.tolerance)],
       ["Step", "number", (row) => row.step],
       ["Quantity", "number", (row) => row.quantity],
@@ -61,13 +61,13 @@ function errorChart({ quantity, tolerance, errors }, steps, knownBadStep) {
   const bad = errors.findIndex((error, index) => error > tolerance || steps[index] === knownBadStep);
   return lineChart({
     title: quantity,
-    note: `${errors.some(Boolean) ? `up to ${small(largest(errors))}, ` : ""}tolerance ${small(tolerance)}`,
+    note: `${errors.some(Boolean) ? `up to ${errorText(largest(errors))}, ` : ""}tolerance ${errorText(tolerance)}`,
     steps,
     height: 150,
     badStep: steps[bad],
     lines: [
-      { label: "error", values: steps.map((_, index) => place(errors[index])), paint: bad < 0 ? "good" : "bad", text: (index) => (errors[index] == null ? "–" : small(errors[index])) },
-      { label: "tolerance", values: steps.map(() => place(tolerance)), paint: "muted", dash: [3, 4], text: () => "" },
+      { label: "error", values: steps.map((_, index) => place(errors[index])), color: bad < 0 ? "good" : "bad", text: (index) => (errors[index] == null ? "–" : errorText(errors[index])) },
+      { label: "tolerance", values: steps.map(() => place(tolerance)), color: "muted", dash: [3, 4], text: () => "" },
     ],
     y: {
       scale: { range: () => [ticks[0] - stride / 8, top] },

@@ -1,4 +1,4 @@
-"""The wording that all reports share."""
+"""Text that all reports share."""
 
 import math
 import re
@@ -9,7 +9,7 @@ from torchtitan_lite.core.text import duration, size
 from torchtitan_lite.results.model import FAILURES, RunResult, Status, TestResult
 
 # Worst first, the order in which reports list tests.
-STATUS_WORDS: dict[Status, str] = {
+STATUS_TEXT: dict[Status, str] = {
     "failed": "failed",
     "timeout": "timed out",
     "interrupted": "interrupted",
@@ -33,21 +33,21 @@ def cause(test: TestResult) -> str:
     return failed[0] if failed else "no cause was recorded" if test.status in FAILURES else ""
 
 
-def further_failures(test: TestResult) -> list[str]:
-    """The failed checks that the cause does not already tell."""
-    told = cause(test)
+def other_failures(test: TestResult) -> list[str]:
+    """The failed checks that the cause does not already mention."""
+    mentioned = cause(test)
     failed = [check for check in test.checks if check.passed is False]
-    untold = [check for check in failed if not check.detail or check.detail not in told]
-    return [f"{check.name}: {check.detail or 'failed'}" for check in untold]
+    others = [check for check in failed if not check.detail or check.detail not in mentioned]
+    return [f"{check.name}: {check.detail or 'failed'}" for check in others]
 
 
-def error_ending(test: TestResult, most_lines: int) -> list[str]:
+def traceback_tail(test: TestResult, max_lines: int) -> list[str]:
     """The end of the first error's traceback, from the start of a frame and without the lines of carets."""
     text = (test.diagnosis and test.diagnosis.first_error) or ""
     lines = [line for line in text.splitlines() if line.strip(" ^~")]
-    if len(lines) <= most_lines:
+    if len(lines) <= max_lines:
         return lines
-    lines = lines[-most_lines:]
+    lines = lines[-max_lines:]
     return lines[next((index for index, line in enumerate(lines) if line.lstrip().startswith('File "')), 0) :]
 
 
@@ -57,7 +57,7 @@ def torchrun_commands(test: TestResult) -> list[str]:
 
 def tally_by_status(tests: Sequence[TestResult]) -> dict[Status, str]:
     counts = Counter(test.status for test in tests)
-    return {status: f"{counts[status]:,} {word}" for status, word in STATUS_WORDS.items() if counts[status]}
+    return {status: f"{counts[status]:,} {word}" for status, word in STATUS_TEXT.items() if counts[status]}
 
 
 def tally(tests: Sequence[TestResult]) -> str:
@@ -68,7 +68,7 @@ def short_commit(commit: str) -> str:
     return re.sub(r"^([0-9a-f]{12})[0-9a-f]+", r"\1", commit)
 
 
-def moment(iso_8601: str) -> str:
+def timestamp(iso_8601: str) -> str:
     """Such as "2025-01-31 14:05 UTC"."""
     return re.sub(r"T(\d\d:\d\d)[\d:.]*", r" \1 ", iso_8601).replace("+00:00", "UTC").replace(" Z", " UTC").strip()
 
@@ -79,7 +79,7 @@ def headline(result: RunResult) -> str:
 
 
 def worst_first(tests: Sequence[TestResult]) -> list[TestResult]:
-    order = list(STATUS_WORDS)
+    order = list(STATUS_TEXT)
     return sorted(tests, key=lambda test: order.index(test.status))
 
 
@@ -110,7 +110,7 @@ def final_loss(test: TestResult) -> str:
 
 
 def largest_error(test: TestResult) -> str:
-    """The largest relative error against any reference; empty when nothing was compared, or it has no size."""
+    """The largest relative error against any reference; empty when nothing was compared, or the error is not finite."""
     if test.divergence and test.divergence.error is None:
         return ""
     every = (error for one in test.comparisons for series in one.series for error in series.errors)
@@ -119,5 +119,5 @@ def largest_error(test: TestResult) -> str:
 
 
 def check_count(test: TestResult) -> str:
-    made = [check.passed for check in test.checks if check.passed is not None]
-    return f"{sum(made)}/{len(made)}" if made else ""
+    outcomes = [check.passed for check in test.checks if check.passed is not None]
+    return f"{sum(outcomes)}/{len(outcomes)}" if outcomes else ""
