@@ -1,4 +1,4 @@
-"""The planted faults, each with the check and the step at which it has to show."""
+"""The planted faults, each with the check and the step that must catch it."""
 
 import json
 from collections.abc import Iterable

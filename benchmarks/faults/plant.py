@@ -27,8 +27,8 @@ def at_each_step(info: StepInfo) -> None:
             weight[0] = torch.nextafter(weight[0], torch.tensor(2.0))
 
 
-def breaks(path: str) -> Callable[[Original], Original]:
-    """When FAULT is the decorated function's name, it stands in for the trainer's `module:function`."""
+def replaces(path: str) -> Callable[[Original], Original]:
+    """When FAULT is the decorated function's name, that function wraps the trainer's `module:function`."""
 
     def register(fault: Original) -> Original:
         module, function = path.split(":")
@@ -39,19 +39,19 @@ def breaks(path: str) -> Callable[[Original], Original]:
     return register
 
 
-@breaks("parallel.data_parallel:shard")
+@replaces("parallel.data_parallel:shard")
 def gradients_summed(original: Original, module: Any, *args: Any, **kwargs: Any) -> None:
     original(module, *args, **kwargs)
     module.set_gradient_divide_factor(1.0)
     module.set_force_sum_reduction_for_comms(True)
 
 
-@breaks("gradients:scale_loss")
+@replaces("engine:scale_loss")
 def microbatches_not_averaged(original: Original, loss: Tensor, degrees: Any) -> Tensor:
     return original(loss, replace(degrees, microbatches=1))
 
 
-@breaks("engine:Engine.forward_backward")
+@replaces("engine:Engine.forward_backward")
 def rescaled_on_every_pass(original: Original, engine: Any, *args: Any, **kwargs: Any) -> None:
     for parameter in engine.updater.parameters.values():
         if parameter.grad is not None:
@@ -59,12 +59,12 @@ def rescaled_on_every_pass(original: Original, engine: Any, *args: Any, **kwargs
     original(engine, *args, **kwargs)
 
 
-@breaks("gradients:global_norm")
+@replaces("optim:global_norm")
 def clipped_per_stage(original: Original, squared_share: Tensor, world: Any) -> Tensor:
     return squared_share.sqrt().float()
 
 
-@breaks("parallel.tensor:reduce_partial_gradients")
+@replaces("parallel.tensor:reduce_partial_gradients")
 def norm_gradients_not_reduced(original: Original, parameters: list[Any]) -> None:
     for parameter in parameters:
         if parameter.grad.placements[0].is_partial() and parameter.dim() == 1:
@@ -72,56 +72,56 @@ def norm_gradients_not_reduced(original: Original, parameters: list[Any]) -> Non
     original(parameters)
 
 
-@breaks("data:local_samples")
+@replaces("data:local_samples")
 def same_data_on_every_rank(original: Original, global_batch: Tensor, dp_rank: int, dp: int) -> Tensor:
     return original(global_batch, 0, dp)
 
 
-@breaks("parallel.context:rope_positions")
+@replaces("parallel.context:rope_positions")
 def positions_restart_on_each_rank(original: Original, seq_len: int, cp_rank: int, cp: int) -> Tensor:
     return original(seq_len, 0, cp)
 
 
-@breaks("optim:Updater.finish_step")
+@replaces("optim:Updater.finish_step")
 def one_gradient_off(original: Original, updater: Any) -> Tensor:
     updater.parameters["layers.3.attention.wv.weight"].grad *= float(os.environ["FACTOR"])
     return original(updater)
 
 
-@breaks("optim:Updater.finish_step")
+@replaces("optim:Updater.finish_step")
 def gradient_rows_swapped(original: Original, updater: Any) -> Tensor:
     gradient = updater.parameters["layers.3.feed_forward.w1.weight"].grad
     gradient.copy_(gradient.flip(0))
     return original(updater)
 
 
-@breaks("optim:Updater.finish_step")
+@replaces("optim:Updater.finish_step")
 def gradient_not_finite(original: Original, updater: Any) -> Tensor:
     if steps_done == 5:
         updater.parameters["output.weight"].grad[0, 0] = torch.nan
     return original(updater)
 
 
-@breaks("optim:build_optimizer")
+@replaces("optim:build_optimizer")
 def gradients_never_cleared(original: Original, *args: Any) -> Any:
     optimizer = original(*args)
     optimizer.zero_grad = lambda: None
     return optimizer
 
 
-@breaks("optim:build_optimizer")
+@replaces("optim:build_optimizer")
 def weight_decay_lost(original: Original, *args: Any) -> Any:
     optimizer = original(*args)
     optimizer.param_groups[0]["weight_decay"] = 0.0
     return optimizer
 
 
-@breaks("optim:lr_factor")
+@replaces("optim:lr_factor")
 def schedule_one_step_ahead(original: Original, step: int, training: Any) -> float:
     return original(step + 1, training)
 
 
-@breaks("checkpoint:Checkpointer.load")
+@replaces("checkpoint:Checkpointer.load")
 def uneven_shard_loses_a_row(original: Original, checkpointer: Any) -> int:
     if done := original(checkpointer):
         weight = checkpointer._updater.parameters["output.weight"].detach()
@@ -129,7 +129,7 @@ def uneven_shard_loses_a_row(original: Original, checkpointer: Any) -> int:
     return done
 
 
-@breaks("checkpoint:Checkpointer.save")
+@replaces("checkpoint:Checkpointer.save")
 def position_counted_from_the_resume(original: Original, checkpointer: Any, *args: Any, **kwargs: Any) -> None:
     samples = checkpointer._samples
     position, samples.position = samples.position, steps_done * checkpointer._world.degrees.global_batch_size
@@ -137,22 +137,22 @@ def position_counted_from_the_resume(original: Original, checkpointer: Any, *arg
     samples.position = position
 
 
-@breaks("checkpoint:restore_schedule")
+@replaces("checkpoint:restore_schedule")
 def schedule_not_restored(original: Original, *args: Any) -> None:
     pass
 
 
-@breaks("checkpoint:optimizer_state_to_load")
+@replaces("checkpoint:optimizer_state_to_load")
 def optimizer_not_restored(original: Original, updater: Any) -> dict[str, Tensor]:
     return {}
 
 
-@breaks("randomness:set_state")
+@replaces("randomness:set_state")
 def random_state_not_restored(original: Original, *args: Any) -> None:
     pass
 
 
-@breaks("optim:Updater.state")
+@replaces("optim:Updater.state")
 def stages_share_optimizer_keys(original: Original, updater: Any) -> dict[str, Tensor]:
     def within_its_stage(layer: re.Match[str]) -> str:
         return f"layers.{int(layer[1]) % 4}"
@@ -160,38 +160,38 @@ def stages_share_optimizer_keys(original: Original, updater: Any) -> dict[str, T
     return {re.sub(r"layers\.(\d+)", within_its_stage, key): value for key, value in original(updater).items()}
 
 
-@breaks("checkpoint:export_weights")
+@replaces("checkpoint:export_weights")
 def export_in_another_dtype(original: Original, weights: dict[str, Tensor], dtype: str) -> dict[str, Tensor]:
     return original(weights, "bfloat16")
 
 
-@breaks("checkpoint:export_weights")
+@replaces("checkpoint:export_weights")
 def export_transposed(original: Original, weights: dict[str, Tensor], dtype: str) -> dict[str, Tensor]:
     name = "layers.0.attention.wq.weight"
     return original({**weights, name: weights[name].T.contiguous()}, dtype)
 
 
-@breaks("checkpoint:Checkpointer._is_due")
+@replaces("checkpoint:Checkpointer._interval_reached")
 def interval_ignored(original: Original, *args: Any) -> bool:
     return False
 
 
-@breaks("transforms:apply_compile")
+@replaces("model.build:apply_compile")
 def compile_does_nothing(original: Original, block: Any) -> None:
     pass
 
 
-@breaks("transforms:apply_activation_checkpointing")
+@replaces("model.build:apply_activation_checkpointing")
 def recomputation_does_nothing(original: Original, *args: Any) -> None:
     pass
 
 
-@breaks("parallel.data_parallel:shard")
+@replaces("parallel.data_parallel:shard")
 def bfloat16_does_nothing(original: Original, module: Any, training: Any, *args: Any, **kwargs: Any) -> None:
     original(module, replace(training, mixed_precision_param="float32"), *args, **kwargs)
 
 
-@breaks("transforms:apply_compile")
+@replaces("model.build:apply_compile")
 def recompiles_for_each_length(original: Original, block: Any) -> None:
     compiled = torch.compile(block.forward, backend="aot_eager", dynamic=False)
 
@@ -203,7 +203,7 @@ def recompiles_for_each_length(original: Original, block: Any) -> None:
     block.forward = padded
 
 
-@breaks("checkpoint:Checkpointer.after_step")
+@replaces("checkpoint:Checkpointer.after_step")
 def ends_early(original: Original, checkpointer: Any, step: int) -> None:
     if step == 7:
         raise SystemExit(0)

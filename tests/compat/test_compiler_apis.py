@@ -6,7 +6,7 @@ import importlib
 import pytest
 
 from torchtitan_lite.compat import compiler, inductor_cache
-from torchtitan_lite.compat.instruction_counter import count_instructions
+from torchtitan_lite.compat.compiler import count_instructions
 
 TARGETS = {
     name: value

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.pipelining import schedules
 
-from torchtitan_lite.compat import c10d, ring_attention, training
+from torchtitan_lite.compat import c10d, trainer
 
 
 @pytest.fixture
@@ -28,9 +28,9 @@ def test_a_collective_is_counted_and_recorded(group):
 
 
 def test_a_fake_world_takes_fake_tensors():
-    training.join_fake_process_group(3, 64)
+    trainer.join_fake_process_group(3, 64)
     try:
-        with training.fake_tensor_mode():
+        with trainer.fake_tensor_mode():
             dist.all_reduce(huge := torch.ones(2**40))
         assert (dist.get_rank(), dist.get_world_size(), huge.numel()) == (3, 64, 2**40)
     finally:
@@ -38,7 +38,7 @@ def test_a_fake_world_takes_fake_tensors():
 
 
 def test_ring_attention_takes_its_arguments_in_our_order():
-    ring = ring_attention._ring()
+    ring = trainer._ring()
     forward, backward = (
         list(inspect.signature(function).parameters)
         for function in (ring._templated_ring_attention, ring._templated_ring_attention_backward)

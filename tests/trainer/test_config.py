@@ -46,7 +46,7 @@ def test_an_override_wins_over_the_file(overrides, name, value):
 
 
 @pytest.mark.parametrize(
-    ("overrides", "words"),
+    ("overrides", "message"),
     [
         ("--training.stepz 3", "did you mean 'training.steps'"),
         ("--model.seq_len 3", "did you mean 'training.seq_len'"),
@@ -58,13 +58,13 @@ def test_an_override_wins_over_the_file(overrides, name, value):
         *((f"--{name} 1", f"{name} is not supported") for name in REFUSED),
     ],
 )
-def test_a_bad_override_is_named(overrides, words):
-    with pytest.raises(UsageError, match=re.escape(words)):
+def test_a_bad_override_is_named(overrides, message):
+    with pytest.raises(UsageError, match=re.escape(message)):
         load(overrides)
 
 
 @pytest.mark.parametrize(
-    ("ranks", "overrides", "words"),
+    ("ranks", "overrides", "message"),
     [
         (3, PP, "do not fit 3 ranks"),
         (3, "", "global_batch_size 8 is not a multiple of 3"),
@@ -80,8 +80,8 @@ def test_a_bad_override_is_named(overrides, words):
         ),
     ],
 )
-def test_what_cannot_work_is_refused_by_name(ranks, overrides, words):
-    with pytest.raises(DoesNotFit, match=re.escape(words)):
+def test_what_cannot_work_is_refused_by_name(ranks, overrides, message):
+    with pytest.raises(DoesNotFit, match=re.escape(message)):
         check_job(load(overrides), ranks)
 
 
@@ -125,8 +125,8 @@ def test_the_manual_has_every_option():
 
 
 LIKELY = ["0", "1", "2", "-1", "4", "1e999", "9" * 30, "true", "", "op", "full", "DualPipeV", "layers.2", "~", "\0"]
-words = st.sampled_from(LIKELY) | st.text(max_size=6)
-overrides = st.tuples(st.sampled_from([f"--{name}" for name in OPTIONS]) | words, st.lists(words, max_size=2))
+args = st.sampled_from(LIKELY) | st.text(max_size=6)
+overrides = st.tuples(st.sampled_from([f"--{name}" for name in OPTIONS]) | args, st.lists(args, max_size=2))
 
 
 @seeded
@@ -137,3 +137,8 @@ def test_any_overrides_give_a_job_or_a_clear_error(groups, ranks):
         degrees = check_job(config, ranks)
         assert degrees.world_size == ranks or config.memory_estimation.enabled
         assert degrees.batch_size * degrees.dp * degrees.accumulation_steps == degrees.global_batch_size
+
+
+def test_a_ranks_coordinates_put_tensor_parallel_innermost():
+    degrees = check_job(load(f"{PP} --training.tensor_parallel_degree 2"), 16)
+    assert degrees.coordinates(13) == {"pp": 1, "dp_replicate": 0, "dp_shard": 2, "cp": 0, "tp": 1}

@@ -1,4 +1,4 @@
-"""The options that the built-in suite leaves alone, on real ranks."""
+"""The options that the built-in suite does not cover, on real ranks."""
 
 import json
 import re
@@ -30,7 +30,7 @@ overrides = ["--optimizer.early_step_in_backward --training.max_norm 0"]
 name = "outputs"
 ngpu = 2
 overrides = [
-    "--job.description 'my own words' --metrics.log_freq 2 --metrics.enable_color_printing",
+    "--job.description 'my own text' --metrics.log_freq 2 --metrics.enable_color_printing",
     "--metrics.enable_tensorboard --metrics.save_tb_folder board --metrics.rank_0_only false",
     "--profiling.enable_profiling --profiling.profile_freq 3 --profiling.save_traces_folder traces",
     "--profiling.enable_memory_snapshot --profiling.save_memory_snapshot_folder memory",
@@ -51,7 +51,7 @@ reference = false
 overrides = ["--training.seed 1 --training.warmup_steps 1 --model.norm_type layernorm"]
 
 [[test]]
-name = "whole_logits"
+name = "no_loss_parallel"
 ngpu = 2
 overrides = ["--training.tensor_parallel_degree 2 --training.enable_loss_parallel false"]
 
@@ -66,7 +66,7 @@ ngpu = 2
 overrides = ["--training.mixed_precision_reduce bfloat16"]
 
 [[test]]
-name = "go_back"
+name = "load_step"
 runs = [
     ["--checkpoint.enable_checkpoint --checkpoint.folder saved --checkpoint.interval 2"],
     ["--checkpoint.enable_checkpoint --checkpoint.folder saved --checkpoint.load_step 2"],
@@ -78,12 +78,12 @@ matches = "plain"
 runs = [["--checkpoint.enable_checkpoint --checkpoint.create_seed_checkpoint"], ["--checkpoint.enable_checkpoint"]]
 
 [[test]]
-name = "by_the_clock"
+name = "timed_interval"
 hooks = ["hooks.py:pause"]
 overrides = ["--checkpoint.enable_checkpoint --checkpoint.interval_type seconds --checkpoint.interval 1"]
 
 [[test]]
-name = "impatient"
+name = "short_timeout"
 ngpu = 2
 hooks = ["hooks.py:leave_rank_0_waiting"]
 overrides = ["--comm.train_timeout_seconds 1"]
@@ -113,7 +113,7 @@ def log(run, name, job=0):
     return (run.out / run[name].jobs[job].logs[0]).read_text()
 
 
-@pytest.mark.parametrize("name", [name for name in re.findall(r'name = "(\w+)"', SUITE) if name != "impatient"])
+@pytest.mark.parametrize("name", [name for name in re.findall(r'name = "(\w+)"', SUITE) if name != "short_timeout"])
 def test_it_passes(run, name):
     assert run[name].status == "passed", run[name].reason
 
@@ -123,7 +123,7 @@ def test_nothing_extra_is_written_unless_a_test_asks(run):
 
 
 @pytest.mark.parametrize("rank", [0, 1])
-def test_tensorboards_own_reader_loads_the_figures_at_log_freq(run, rank):
+def test_tensorboards_own_reader_loads_the_metrics_at_log_freq(run, rank):
     events = EventAccumulator(str(run.out / "outputs" / "board" / f"rank{rank}")).Reload()
     assert set(events.Tags()["scalars"]) == {"loss", "grad_norm", "lr", "tokens_per_second", "memory_mib"}
     for tag in ("loss", "grad_norm", "lr"):
@@ -134,7 +134,7 @@ def test_tensorboards_own_reader_loads_the_figures_at_log_freq(run, rank):
 
 def test_the_log_traces_and_snapshots_follow_their_options(run):
     text, folder = log(run, "outputs"), run.out / "outputs"
-    assert "my own words" in text and re.findall(r"\x1b\[31mstep (\d)", text) == ["2", "4"]
+    assert "my own text" in text and re.findall(r"\x1b\[31mstep (\d)", text) == ["2", "4"]
     assert sorted(path.name for path in (folder / "traces").iterdir()) == [f"rank{r}_step3.json.gz" for r in (0, 1)]
     snapshot = json.loads((folder / "memory" / "rank1_step3.json").read_text())
     assert snapshot["optimizer_mib"] == pytest.approx(2 * snapshot["parameters_mib"], rel=0.01)
@@ -160,9 +160,9 @@ def test_the_seed_and_the_warm_up_change_what_is_trained(run):
 
 
 def test_load_step_goes_back_and_trains_the_same_again(run):
-    losses = [step.loss for step in run["go_back"].steps]
+    losses = [step.loss for step in run["load_step"].steps]
     assert len(losses) == 6 and losses[4:] == losses[2:4]
-    assert "saved/step-2" in log(run, "go_back", 1)
+    assert "saved/step-2" in log(run, "load_step", 1)
 
 
 def test_a_seed_checkpoint_is_started_from(run):
@@ -170,9 +170,9 @@ def test_a_seed_checkpoint_is_started_from(run):
 
 
 def test_an_interval_in_seconds_saves_when_the_time_is_up(run):
-    assert (run.out / "by_the_clock" / "checkpoint" / "step-2").is_dir()
+    assert (run.out / "timed_interval" / "checkpoint" / "step-2").is_dir()
 
 
 def test_the_timeout_of_a_collective_ends_the_job(run):
-    assert run["impatient"].status == "failed"
-    assert re.search(r"[Tt]imed out.* 1000 ?ms", log(run, "impatient"))
+    assert run["short_timeout"].status == "failed"
+    assert re.search(r"[Tt]imed out.* 1000 ?ms", log(run, "short_timeout"))

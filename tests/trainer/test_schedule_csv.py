@@ -46,7 +46,7 @@ def test_a_file_as_a_spreadsheet_saves_it_gives_the_same_schedule(read, data):
 
 
 @pytest.mark.parametrize(
-    ("text", "words"),
+    ("text", "message"),
     [
         ("", "is empty"),
         ("0F0,0B0\n1F0,1X0", ".csv:2: '1X0' is not an action"),
@@ -56,8 +56,8 @@ def test_a_file_as_a_spreadsheet_saves_it_gives_the_same_schedule(read, data):
         ("0F0,0B0,0F1,0B1\n1F0,1F1,1B0,1B1", "deadlock: rank 0 waits at 0B0 for 1B0; rank 1 waits at 1F1 for 0F1"),
     ],
 )
-def test_a_bad_schedule_is_refused_with_its_place(read, text, words):
-    with pytest.raises(UsageError, match=re.escape(words)):
+def test_a_bad_schedule_is_refused_with_its_place(read, text, message):
+    with pytest.raises(UsageError, match=re.escape(message)):
         read(text)
 
 

@@ -4,8 +4,15 @@ import argparse
 from collections.abc import Mapping
 from pathlib import Path
 
-from torchtitan_lite.compile_cost.gate import over_expected, too_steep
-from torchtitan_lite.compile_cost.measuring import Point, measure
+from torchtitan_lite.compile_cost.counts import (
+    Expected,
+    Point,
+    load_expected,
+    measure,
+    over_expected,
+    save_expected,
+    superlinear_growth,
+)
 from torchtitan_lite.core.errors import UsageError
 
 DEFAULT_FILE = Path("compile_cost.json")
@@ -16,7 +23,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--update", action="store_true", help="write the counts as the expected ones")
     add("--expected", type=Path, metavar="FILE", help=f"the expected counts (default: ./{DEFAULT_FILE})")
-    add("--benchmarks", type=Path, action="append", default=[], metavar="FILE", help="a .py file of your own ones")
+    add(
+        "--benchmarks",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a .py file with your own benchmarks",
+    )
     add("--only", action="append", default=[], metavar="NAME", help="names or globs, repeatable or comma-separated")
     add("--count", choices=("auto", "instructions", "calls"), default="auto", help="what to count (default: auto)")
     add("--timeout", type=float, default=900, metavar="S", help="each benchmark's deadline (default: %(default)s)")
@@ -24,7 +38,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from torchtitan_lite.compile_cost.expected import Expected, load_expected, save_expected
     from torchtitan_lite.core.text import one_line
     from torchtitan_lite.report.console import Screen
 
@@ -40,7 +53,7 @@ def execute(args: argparse.Namespace) -> int:
         known = expected.counts.setdefault(key, {})
         for one in measurements:
             counts = known.get(one.name, {})
-            problems = [one.error] if one.error else too_steep(one.points)
+            problems = [one.error] if one.error else superlinear_growth(one.points)
             if not args.update:
                 problems += over_expected(one.points, counts, expected.margin)
             screen.say(screen.text(f"{one.name}: {'FAILED' if problems else 'ok'}", "bold"))
@@ -70,8 +83,8 @@ def _refuse_bad_flags(args: argparse.Namespace, path: Path) -> None:
 
 
 def _describe(point: Point, counts: Mapping[int, int], margin: float) -> str:
-    figures = f"size {point.size:<3} {point.nodes:>5,} nodes {point.cost:>15,}"
+    row = f"size {point.size:<3} {point.nodes:>5,} nodes {point.cost:>15,}"
     if point.size not in counts:
-        return f"{figures}  no expected count yet, so none gates"
+        return f"{row}  not compared: no expected count yet"
     change = point.cost / counts[point.size] - 1
-    return f"{figures}  {change:+.2%}" + (", lower than expected: --update keeps the gain" if change < -margin else "")
+    return f"{row}  {change:+.2%}" + (", lower than expected: --update keeps the gain" if change < -margin else "")

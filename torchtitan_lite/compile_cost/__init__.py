@@ -1,1 +1,1 @@
-"""Gates compile time on a count that repeats."""
+"""Catches compile-time regressions by counting instructions or calls, which repeat where seconds do not."""

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Shard
 
-from torchtitan_lite.compat.training import join_fake_process_group
+from torchtitan_lite.compat.trainer import join_fake_process_group
 from torchtitan_lite.compile_cost.definition import CompileBenchmark
 from torchtitan_lite.trainer.flavors import model_shape
-from torchtitan_lite.trainer.model import Block, causal_attention, rope_table
+from torchtitan_lite.trainer.model.llama import Block, causal_attention, rope_table
 from torchtitan_lite.trainer.options import Model
 
 _POSITIONS = 8
@@ -55,8 +55,8 @@ def context_parallel(ranks: int) -> Built:
         scores = query @ key.mT
         return scores.softmax(-1) @ value, scores.logsumexp(-1, keepdim=True)
 
-    def forward(query: Tensor, mine: Tensor) -> Tensor:
-        first, *rest = DTensor.from_local(mine, mesh, [Shard(0)]).full_tensor(grad_placements=[Partial()]).unbind()
+    def forward(query: Tensor, local: Tensor) -> Tensor:
+        first, *rest = DTensor.from_local(local, mesh, [Shard(0)]).full_tensor(grad_placements=[Partial()]).unbind()
         out, logsumexp = attend(query, first)
         for keys_and_values in rest:
             part, part_logsumexp = attend(query, keys_and_values)

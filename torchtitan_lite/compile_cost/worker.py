@@ -15,8 +15,7 @@ from typing import Any
 
 import torch
 
-from torchtitan_lite.compat.compiler import find_backend
-from torchtitan_lite.compat.instruction_counter import count_instructions
+from torchtitan_lite.compat.compiler import count_instructions, find_backend
 from torchtitan_lite.compile_cost import benchmarks as built_in
 from torchtitan_lite.compile_cost.definition import CompileBenchmark
 from torchtitan_lite.core.callables import load_callable
@@ -27,11 +26,11 @@ Send = Callable[..., None]
 
 def main(request_text: str) -> None:
     request = json.loads(request_text)
-    with os.fdopen(os.dup(1), "w") as answers:
-        os.dup2(2, 1)  # What a benchmark prints is no answer.
+    with os.fdopen(os.dup(1), "w") as replies:
+        os.dup2(2, 1)  # Keeps a benchmark's own output out of the replies.
 
         def send(**fields: Any) -> None:
-            print(json.dumps(fields), file=answers, flush=True)
+            print(json.dumps(fields), file=replies, flush=True)
 
         try:
             benchmarks = _select(_load(request["files"]), request["names"])
@@ -77,7 +76,7 @@ def _kind_of_count(asked: str) -> str:
 
 
 def _measure_each(benchmarks: Sequence[CompileBenchmark], kind: str, timeout: float, send: Send) -> None:
-    """Each in a fork, so that no count depends on which other benchmarks ran."""
+    """Measures each in a forked process, so that no count depends on which other benchmarks ran."""
     torch.compile(torch.sin, backend=CompileBenchmark.backend)(torch.ones(1, requires_grad=True))
     gc.freeze()
     for benchmark in benchmarks:
@@ -95,7 +94,7 @@ def _measure_each(benchmarks: Sequence[CompileBenchmark], kind: str, timeout: fl
 def _measure(benchmark: CompileBenchmark, kind: str, send: Send) -> None:
     counts, nodes = {}, {}
     try:
-        _compile(benchmark, benchmark.sizes[0], lambda work: work())  # Imports and tables that are made once.
+        _compile(benchmark, benchmark.sizes[0], lambda work: work())  # Warm-up: imports and one-time caches.
         for size in benchmark.sizes:
             counts[size], nodes[size] = _compile(benchmark, size, _COUNTERS[kind])
     except Exception as error:

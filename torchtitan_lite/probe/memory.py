@@ -18,13 +18,18 @@ def install(context: ProbeContext) -> None:
 
     def sample(step: int = 0) -> None:
         nonlocal peak
-        if (figure := gauge.peak_bytes()) > peak:
-            peak = figure
+        if (size := gauge.peak_bytes()) > peak:
+            peak = size
             context.write(MemoryRecord(peak))
 
     # Every step, because a trainer may reset the allocator's peak, and a rank may be killed.
     context.step_listeners.append(sample)
     context.exit_listeners.append(sample)
+
+
+def peak_bytes(device: str) -> int:
+    """This process's peak since it started, with its imports."""
+    return _CudaGauge().peak_bytes() if device == "cuda" else _resident()[1]
 
 
 class _CudaGauge:

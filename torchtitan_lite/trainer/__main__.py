@@ -22,7 +22,7 @@ def main(argv: Sequence[str]) -> int:
             raise UsageError(reason)
         for warning in idle_options(config):
             print(f"warning: {warning}", file=sys.stderr)
-        from torchtitan_lite.trainer.train import run_job  # Late, so that a bad option is named at once.
+        from torchtitan_lite.trainer.train import run_job  # Late, so that a bad option fails before torch loads.
 
         run_job(config, degrees)
     except UsageError as error:

@@ -93,7 +93,7 @@ class Checkpointer:
         training, settings = self._config.training, self._settings
         if settings.enable_checkpoint and step == training.steps:
             self.save(step, weights_only=settings.model_weights_only)
-        elif step == training.stop_after_step or (settings.enable_checkpoint and self._is_due(step)):
+        elif step == training.stop_after_step or (settings.enable_checkpoint and self._interval_reached(step)):
             self.save(step, weights_only=False)
 
     def save(self, step: int, weights_only: bool) -> None:
@@ -104,7 +104,7 @@ class Checkpointer:
             state |= {**self._updater.state(), self._random_key: randomness.get_state(self._world.device)}
         positions = self._samples.position, self._updater.schedule_position
         manifest = Manifest(step, weights_only, dtype, self._layout, self._world.device.type, *positions)
-        writer = _PublishingWriter(self._folder.draft(step))
+        writer = _PublishingWriter(self._folder.partial(step))
         writer.publish = lambda: self._publish(manifest)
         if self._background_group is not None:
             self._pending = dcp.async_save(state, storage_writer=writer, process_group=self._background_group)
@@ -113,7 +113,7 @@ class Checkpointer:
         self._last_save = time.monotonic()
 
     def wait(self) -> None:
-        """Until the save in the background has ended. Raises its error."""
+        """Waits for a background save, and raises its error."""
         pending, self._pending = self._pending, None
         if pending is not None:
             pending.result()
@@ -127,20 +127,22 @@ class Checkpointer:
     def _weights(self) -> dict[str, Tensor]:
         return {name: parameter.detach() for name, parameter in self._updater.parameters.items()}
 
-    def _is_due(self, step: int) -> bool:
+    def _interval_reached(self, step: int) -> bool:
         if self._settings.interval_type == "steps":
             return step % self._settings.interval == 0
         # Clocks differ, and all ranks must save the same step.
-        due_here = time.monotonic() - self._last_save >= self._settings.interval
-        return bool(self._world.sum(torch.tensor(due_here)))
+        reached_here = time.monotonic() - self._last_save >= self._settings.interval
+        return bool(self._world.sum(torch.tensor(reached_here)))
 
     def _choose(self) -> Manifest | None:
-        """The step asked for, else the latest that training can go on from. An export is taken only when asked for."""
+        """`checkpoint.load_step` if set, else the latest checkpoint that is not an export."""
         steps, wanted = self._folder.steps(), self._settings.load_step
         if wanted in steps:
             return self._folder.manifest(wanted)
         if wanted >= 0:
-            raise UsageError(f"checkpoint.load_step {wanted}: {self._folder.path} has only the steps {steps}")
+            raise UsageError(
+                f"checkpoint.load_step {wanted}: {self._folder.path} has checkpoints only for the steps {steps}"
+            )
         manifests = (self._folder.manifest(step) for step in reversed(steps))
         return next((manifest for manifest in manifests if not manifest.weights_only or manifest.step == 0), None)
 

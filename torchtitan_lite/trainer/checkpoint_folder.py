@@ -1,4 +1,4 @@
-"""The folder of a job's checkpoints. A checkpoint gets its name, `step-N`, only once it is whole."""
+"""The folder of a job's checkpoints. A checkpoint gets its name, `step-N`, only once it is complete."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from torchtitan_lite.core.files import read_text
 
 MANIFEST = "trainer.json"
 MANIFEST_VERSION = 1
-_DRAFT, _REPLACED, _DELETED = ".partial", ".replaced", ".deleted"
+_PARTIAL, _REPLACED, _DELETED = ".partial", ".replaced", ".deleted"
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,8 @@ class CheckpointFolder:
     def of_step(self, step: int, suffix: str = "") -> Path:
         return self.path / f"step-{step}{suffix}"
 
-    def draft(self, step: int) -> Path:
-        return self.of_step(step, _DRAFT)
+    def partial(self, step: int) -> Path:
+        return self.of_step(step, _PARTIAL)
 
     def steps(self, suffix: str = "") -> list[int]:
         names = (re.fullmatch(rf"step-(0|[1-9][0-9]*){re.escape(suffix)}", p.name) for p in self.path.glob("step-*"))
@@ -52,22 +52,22 @@ class CheckpointFolder:
 
     def publish(self, manifest: Manifest) -> None:
         step = manifest.step
-        (self.draft(step) / MANIFEST).write_text(json.dumps(asdict(manifest), indent=1), encoding="utf-8")
+        (self.partial(step) / MANIFEST).write_text(json.dumps(asdict(manifest), indent=1), encoding="utf-8")
         if self.of_step(step).exists():
             self.of_step(step).rename(self.of_step(step, _REPLACED))
-        self.draft(step).rename(self.of_step(step))
+        self.partial(step).rename(self.of_step(step))
         shutil.rmtree(self.of_step(step, _REPLACED), ignore_errors=True)
 
     def keep_latest(self, count: int, newest: int) -> None:
-        """A seed checkpoint stays, and so do later steps of a run that this one went back from."""
+        """Never deletes a seed checkpoint, or one after `newest` that an earlier job saved."""
         for step in [step for step in self.steps() if 0 < step <= newest][:-count]:
             shutil.rmtree(self.of_step(step).rename(self.of_step(step, _DELETED)))
 
     def recover(self) -> None:
-        """Undo what a save that was cut short left behind."""
+        """Cleans up after an interrupted save."""
         for step in self.steps(_REPLACED):
             if not self.of_step(step).exists():
                 self.of_step(step, _REPLACED).rename(self.of_step(step))
-        for suffix in (_DRAFT, _REPLACED, _DELETED):
+        for suffix in (_PARTIAL, _REPLACED, _DELETED):
             for step in self.steps(suffix):
                 shutil.rmtree(self.of_step(step, suffix))

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, get_args, get_origin
 
+from torchtitan_lite.core.arguments import group_options
 from torchtitan_lite.core.errors import UsageError, did_you_mean
 from torchtitan_lite.core.files import read_toml
 from torchtitan_lite.trainer.options import REFUSED, TUNED_BY, InReference, JobConfig
@@ -44,9 +45,9 @@ _DEFAULTS = JobConfig()
 
 
 def load_job_config(argv: Sequence[str], cwd: Path | None = None) -> JobConfig:
-    """The file that `--job.config_file` names, under the other options. The last value of an option wins."""
+    """Reads the file that `--job.config_file` names, then applies the other options. The last value wins."""
     cwd = (cwd or Path.cwd()).absolute()
-    values = dict(_parse_override(tuple(group)) for group in group_overrides(argv))
+    values = dict(map(_parse_override, group_options(argv)))
     input_folders = [cwd]
     if values.get("job.config_file"):
         path = values["job.config_file"] = cwd / values["job.config_file"]
@@ -63,17 +64,6 @@ def load_job_config(argv: Sequence[str], cwd: Path | None = None) -> JobConfig:
         section, _, key = name.partition(".")
         sections.setdefault(section, {})[key] = value
     return JobConfig(**{name: replace(getattr(_DEFAULTS, name), **keys) for name, keys in sections.items()})
-
-
-def group_overrides(words: Sequence[str]) -> list[list[str]]:
-    """Each option with the words that follow it."""
-    groups: list[list[str]] = []
-    for word in words:
-        if word.startswith("--") or not groups:
-            groups.append([word])
-        else:
-            groups[-1].append(word)
-    return groups
 
 
 def idle_options(config: JobConfig) -> list[str]:
@@ -132,22 +122,22 @@ def _file_values(path: Path, stamp: object) -> dict[str, Any]:
 
 @lru_cache(maxsize=4096)
 def _parse_override(group: tuple[str, ...]) -> tuple[str, Any]:
-    flag, *words = group
+    flag, *args = group
     if not flag.startswith("--"):
         raise UsageError(f"expected an option such as --training.steps, found {flag!r}")
     name, equals, attached = flag[2:].partition("=")
     name = _known_name(name.replace("-", "_"))
-    words = [attached, *words] if equals else words
+    args = [attached, *args] if equals else args
     kind = OPTIONS[name].kind
-    if not words:
+    if not args:
         if kind is bool:
             return name, True
         raise UsageError(f"{name} needs a value")
     if get_origin(kind) is tuple:
-        return name, _convert(name, words)
-    if len(words) > 1:
-        raise UsageError(f"{name} takes one value, but {words[0]!r} is followed by {words[1]!r}")
-    return name, _convert(name, words[0])
+        return name, _convert(name, args)
+    if len(args) > 1:
+        raise UsageError(f"{name} takes one value, but {args[0]!r} is followed by {args[1]!r}")
+    return name, _convert(name, args[0])
 
 
 def _known_name(name: str) -> str:
@@ -161,7 +151,10 @@ def _known_name(name: str) -> str:
 
 
 def _convert(name: str, given: object) -> Any:
-    """A word of the command line or a TOML value, as the option's type."""
+    """Converts a command-line argument or a TOML value to the option's type.
+
+    Not with pydantic: ranks run this too, and their interpreter may lack it.
+    """
     option = OPTIONS[name]
     if get_origin(option.kind) is Literal:
         return _choose(name, given, get_args(option.kind))

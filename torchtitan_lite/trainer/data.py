@@ -6,14 +6,14 @@ from torch import Tensor
 from torchtitan_lite.trainer.corpus import load_tokens
 from torchtitan_lite.trainer.options import Training
 from torchtitan_lite.trainer.parallel.world import World
-from torchtitan_lite.trainer.weights import derive_seed
+from torchtitan_lite.trainer.randomness import derive_seed
 
 Batch = tuple[Tensor, Tensor]
 """Tokens, and the token that follows each."""
 
 
 class Samples:
-    """An endless stream of windows on the text, shuffled anew in each epoch."""
+    """An endless stream of fixed-length windows of the text, shuffled anew in each epoch."""
 
     def __init__(self, training: Training) -> None:
         tokens = torch.frombuffer(bytearray(load_tokens(training)), dtype=torch.uint8)

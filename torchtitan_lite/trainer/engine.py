@@ -1,15 +1,52 @@
-"""One training step under any layout."""
+"""One training step under any layout: the loss, the forward and backward passes, and the update."""
 
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor.parallel import loss_parallel
 
-from torchtitan_lite.trainer.build import build_parts
 from torchtitan_lite.trainer.data import Batch
-from torchtitan_lite.trainer.gradients import Loss
-from torchtitan_lite.trainer.optim import Updater
-from torchtitan_lite.trainer.options import JobConfig
+from torchtitan_lite.trainer.model.build import build_parts
+from torchtitan_lite.trainer.optim import Updater, local_part
+from torchtitan_lite.trainer.options import JobConfig, Training
 from torchtitan_lite.trainer.parallel import data_parallel
 from torchtitan_lite.trainer.parallel.pipeline import Pipeline
 from torchtitan_lite.trainer.parallel.world import World
+from torchtitan_lite.trainer.validate import Degrees
+
+
+def scale_loss(loss: Tensor, degrees: Degrees) -> Tensor:
+    """Gradients add up over microbatches and passes. FSDP and DDP then take the mean over ranks."""
+    return loss / (degrees.microbatches * degrees.accumulation_steps)
+
+
+class Loss:
+    """Cross-entropy that keeps the values it has computed in a step."""
+
+    def __init__(self, training: Training, world: World) -> None:
+        self._world = world
+        self._vocabulary_mesh = world.tp_mesh if training.enable_loss_parallel else None
+        self._values: list[Tensor] = []
+
+    def __call__(self, logits: Tensor, targets: Tensor) -> Tensor:
+        logits = logits.flatten(0, 1).float()
+        if self._vocabulary_mesh is not None:
+            logits = DTensor.from_local(logits, self._vocabulary_mesh, [Shard(1)])
+        loss = local_part(F.cross_entropy(logits, targets.flatten()))
+        self._values.append(loss.detach())
+        return scale_loss(loss, self._world.degrees)
+
+    def context(self) -> AbstractContextManager[object]:
+        """Must be open during both the forward and the backward pass."""
+        return nullcontext() if self._vocabulary_mesh is None else loss_parallel()
+
+    def take_global_mean(self) -> Tensor:
+        values, self._values = self._values, []
+        mean = torch.stack(values).double().mean() if values else torch.zeros(())
+        return self._world.sum(mean) / self._world.stage_size
 
 
 class Engine:

@@ -1,9 +1,12 @@
-"""Optimizers and the learning-rate schedule."""
+"""Gradient norms and clipping across meshes and stages, the optimizers, and the learning-rate schedule."""
+
+from collections.abc import Iterable
+from math import prod
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
-from torchtitan_lite.trainer import gradients
 from torchtitan_lite.trainer.options import JobConfig, Training
 from torchtitan_lite.trainer.parallel import tensor
 from torchtitan_lite.trainer.parallel.world import World
@@ -11,8 +14,38 @@ from torchtitan_lite.trainer.parallel.world import World
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
+def local_part(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+@torch.no_grad()
+def squared_norm_share(parameters: Iterable[nn.Parameter], world: World) -> Tensor:
+    """This rank's share of the squared gradient norm. A shard's square is divided among its replicas."""
+    by_shards: dict[int, list[Tensor]] = {}
+    for parameter in parameters:
+        if parameter.grad is not None:
+            by_shards.setdefault(_count_shards(parameter.grad), []).append(local_part(parameter.grad))
+    squares = [nn.utils.get_total_norm(grads).double().square() * shards for shards, grads in by_shards.items()]
+    return torch.stack(squares).sum() / world.stage_size
+
+
+def _count_shards(tensor: Tensor) -> int:
+    if not isinstance(tensor, DTensor):
+        return 1
+    sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+    return prod(size for size, placement in sizes if not placement.is_replicate())
+
+
+def global_norm(squared_share: Tensor, world: World) -> Tensor:
+    return world.sum(squared_share).sqrt().float()
+
+
+def clip(parameters: list[nn.Parameter], max_norm: float, norm: Tensor) -> None:
+    torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm, foreach=False)
+
+
 def lr_factor(step: int, training: Training) -> float:
-    """Rises in a line over the warm-up, then falls in a line to reach zero just after the last step."""
+    """Linear warm-up, then linear decay that reaches zero just after the last step."""
     if step <= training.warmup_steps:
         return step / training.warmup_steps
     return 1 - (step - training.warmup_steps) / (training.steps - training.warmup_steps + 1)
@@ -21,7 +54,7 @@ def lr_factor(step: int, training: Training) -> float:
 def build_optimizer(parameters: list[nn.Parameter], config: JobConfig) -> torch.optim.Optimizer:
     settings = config.optimizer
     kind, decay = (torch.optim.AdamW, 0.1) if settings.name == "AdamW" else (torch.optim.Adam, 0.0)
-    # Planning a foreach operator on DTensors takes seconds, which only a GPU wins back.
+    # Sharding propagation for a foreach operator on DTensors takes seconds, which pays off only on a GPU.
     foreach = parameters[0].is_cuda and not settings.fused
     return kind(parameters, settings.lr, betas=(0.9, 0.95), weight_decay=decay, fused=settings.fused, foreach=foreach)
 
@@ -54,19 +87,19 @@ class Updater:
         """Returns the global gradient norm before clipping."""
         if self._config.optimizer.early_step_in_backward:
             squares, self._early_squares = self._early_squares, []
-            return gradients.global_norm(torch.stack(squares).sum(), self._world)
+            return global_norm(torch.stack(squares).sum(), self._world)
         parameters = list(self.parameters.values())
         if self._world.tp_mesh is not None and self._world.fsdp_mesh is None:
             tensor.reduce_partial_gradients(parameters)
-        norm = gradients.global_norm(gradients.squared_norm_share(parameters, self._world), self._world)
+        norm = global_norm(squared_norm_share(parameters, self._world), self._world)
         if self._config.training.max_norm > 0:
-            gradients.clip(parameters, self._config.training.max_norm, norm)
+            clip(parameters, self._config.training.max_norm, norm)
         self.optimizers[0].step()
         self.optimizers[0].zero_grad()
         return norm
 
     def _step_early(self, parameter: nn.Parameter) -> None:
-        self._early_squares.append(gradients.squared_norm_share([parameter], self._world))
+        self._early_squares.append(squared_norm_share([parameter], self._world))
         self._optimizer_of[parameter].step()
         parameter.grad = None
 

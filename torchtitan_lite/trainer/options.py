@@ -163,7 +163,8 @@ class JobConfig:
     memory_estimation: MemoryEstimation = MemoryEstimation()
 
 
-# By the option that turns a feature on. Intervals and folders are left out, since job configs set them in advance.
+# For each option that turns a feature on, the options that tune it. Job configs preset intervals and folders, so
+# those are left out.
 TUNED_BY = {
     "checkpoint.enable_checkpoint": (
         "checkpoint.async_mode",

@@ -1,9 +1,12 @@
-"""Imports what a job imports late, for a server that forks ranks. Touches neither CUDA nor a process group."""
+"""Imports the modules that a job needs, once, in the server that forks ranks.
+
+This initialises neither CUDA nor a process group.
+"""
 
 from contextlib import suppress
 from importlib import import_module
 
-# Only speed depends on these, so one that a torch version lacks is passed over.
+# Only speed depends on these, so one that a torch version lacks is skipped.
 _LATE_MODULES = (
     "torch._dynamo",
     "torch._inductor.config",

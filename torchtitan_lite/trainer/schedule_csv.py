@@ -1,4 +1,4 @@
-"""Reads and checks a pipeline schedule: one row a rank, one action such as `2F0` a cell. Does not import torch."""
+"""Reads a pipeline schedule: a row for each rank, an action such as `2F0` in each cell. Does not import torch."""
 
 import re
 from collections import defaultdict
@@ -46,14 +46,14 @@ def _read_schedule(path: Path, stamp: object) -> CsvSchedule:
             rows[f"{path}:{number}"] = row
     if not rows:
         raise UsageError(f"{path}: the schedule is empty; it needs a row of actions such as 0F0 for each rank")
-    stage_ranks = _place_stages(rows, path)
+    stage_ranks = _assign_stages(rows, path)
     actions = {action for row in rows.values() for action in row}
     microbatches = 1 + max(action.microbatch for action in actions)
     places = list(rows)
     for stage, rank in enumerate(stage_ranks):
         for microbatch in range(microbatches):
             _check_complete(actions, stage, microbatch, places[rank])
-    _check_runs_to_the_end(rows, actions, len(stage_ranks))
+    _check_no_deadlock(rows, actions, len(stage_ranks))
     return CsvSchedule(tuple(rows.values()), stage_ranks, microbatches, any(a.kind == "I" for a in actions))
 
 
@@ -75,7 +75,7 @@ def _parse_row(line: str, place: str) -> tuple[Action, ...]:
     return tuple(row)
 
 
-def _place_stages(rows: dict[str, tuple[Action, ...]], path: Path) -> tuple[int, ...]:
+def _assign_stages(rows: dict[str, tuple[Action, ...]], path: Path) -> tuple[int, ...]:
     ranks: dict[int, int] = {}
     for rank, (place, row) in enumerate(rows.items()):
         for action in row:
@@ -106,8 +106,8 @@ def _prerequisites(action: Action, actions: set[Action], stages: int) -> list[Ac
     return [Action(stage, "F", microbatch), *(other for other in after if other in actions)]
 
 
-def _check_runs_to_the_end(rows: dict[str, tuple[Action, ...]], actions: set[Action], stages: int) -> None:
-    """Play the schedule: each rank runs its row until an action needs one that has not run yet."""
+def _check_no_deadlock(rows: dict[str, tuple[Action, ...]], actions: set[Action], stages: int) -> None:
+    """Simulates the schedule: each rank runs its row until an action needs one that has not run yet."""
     places, queues = list(rows), [list(reversed(row)) for row in rows.values()]
     done: set[Action] = set()
     waiting: dict[Action, list[int]] = defaultdict(list)

@@ -5,30 +5,33 @@ import logging
 import os
 from contextlib import closing
 
+import torch
 import torch.distributed as dist
 
 import torchtitan_lite
 from torchtitan_lite.compat.gloo_threads import let_workers_finish
-from torchtitan_lite.compat.training import join_fake_process_group
+from torchtitan_lite.compat.trainer import join_fake_process_group
+from torchtitan_lite.probe.loop_events import make_deterministic
 from torchtitan_lite.trainer import randomness
 from torchtitan_lite.trainer.checkpoint import Checkpointer
 from torchtitan_lite.trainer.data import Samples, split_batch
 from torchtitan_lite.trainer.engine import Engine
 from torchtitan_lite.trainer.estimate import report_estimate
-from torchtitan_lite.trainer.metrics import MetricsLogger
+from torchtitan_lite.trainer.monitoring import MetricsLogger, StepProfiler
 from torchtitan_lite.trainer.options import JobConfig
 from torchtitan_lite.trainer.parallel.world import World, build_world, choose_device, join_process_group
-from torchtitan_lite.trainer.profiling import StepProfiler
 from torchtitan_lite.trainer.validate import Degrees
 
 log = logging.getLogger(__name__)
 
 
 def run_job(config: JobConfig, degrees: Degrees) -> None:
-    gc.disable()  # A collection on one rank would stall all others, so they collect at the same steps.
+    gc.disable()  # A garbage collection on one rank would stall the others, so all collect at the same steps.
     device = choose_device()
     if config.training.deterministic:
-        randomness.use_deterministic_kernels()
+        make_deterministic()
+        # Filling new tensors costs time, and the trainer never reads one before writing it.
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if config.memory_estimation.enabled:
         join_fake_process_group(int(os.environ.get("RANK", 0)) % degrees.world_size, degrees.world_size)
     else:

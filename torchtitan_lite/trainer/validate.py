@@ -1,9 +1,10 @@
-"""Checks a job against its ranks before any of them starts. Does not import torch."""
+"""Checks that a job config fits its number of ranks, before any rank starts. Does not import torch."""
 
 import re
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
+from math import prod
 from pathlib import Path
 
 from torchtitan_lite.core.errors import UsageError
@@ -17,6 +18,8 @@ V_SCHEDULES = ("ZBVZeroBubble", "DualPipeV")
 SPLIT_BACKWARD_SCHEDULES = ("InterleavedZeroBubble", *V_SCHEDULES)
 CSV_SCHEDULE = "PipelineScheduleMulti"
 MAX_SIMULATED_RANKS = 2**17
+AXES = ("pp", "dp_replicate", "dp_shard", "cp", "tp")
+"""The ranks form a grid with these axes, outermost first, so tensor-parallel ranks are neighbours."""
 
 
 class DoesNotFit(UsageError):
@@ -52,14 +55,21 @@ class Degrees:
         return self.dp * self.tp * self.pp * self.cp
 
     def by_name(self) -> dict[str, int]:
-        return {name: getattr(self, name) for name in ("pp", "dp_replicate", "dp_shard", "cp", "tp")}
+        return {axis: getattr(self, axis) for axis in AXES}
+
+    def coordinates(self, rank: int) -> dict[str, int]:
+        """The rank's index along each axis of the grid."""
+        indices = {}
+        for axis in reversed(AXES):
+            rank, indices[axis] = divmod(rank, getattr(self, axis))
+        return indices
 
 
 def check_job(config: JobConfig, world_size: int) -> Degrees:
     """The job's degrees on `world_size` ranks, or on the simulated ranks of a memory estimate."""
     training, experimental = config.training, config.experimental
     _check_values(config)
-    csv = _schedule_file(config)
+    csv = _csv_schedule(config)
     split_layers = _split_layers(config)
     if config.memory_estimation.enabled:
         world_size = config.memory_estimation.world_size or world_size
@@ -100,7 +110,7 @@ def missing_requirement(config: JobConfig) -> str | None:
 
 def splits_backward(config: JobConfig) -> bool:
     """Whether the pipeline computes the gradients of inputs and of weights in separate passes."""
-    if csv := _schedule_file(config):
+    if csv := _csv_schedule(config):
         return csv.splits_backward
     experimental = config.experimental
     return (
@@ -143,7 +153,7 @@ def _check_values(config: JobConfig) -> None:
         raise UsageError(f"checkpoint.{name} needs checkpoint.enable_checkpoint")
 
 
-def _schedule_file(config: JobConfig) -> CsvSchedule | None:
+def _csv_schedule(config: JobConfig) -> CsvSchedule | None:
     experimental = config.experimental
     path, schedule = experimental.pipeline_parallel_schedule_csv, experimental.pipeline_parallel_schedule
     if experimental.pipeline_parallel_degree == 1:
@@ -163,8 +173,8 @@ def _split_layers(config: JobConfig) -> list[int]:
     layers = [valid[point] for point in points if point in valid]
     if len(layers) != len(points) or layers != sorted(set(layers)):
         raise UsageError(
-            f"experimental.pipeline_parallel_split_points must rise within layers.1 to layers.{n_layers - 1}, "
-            f"not {','.join(points)!r:.200}"
+            f"experimental.pipeline_parallel_split_points must be in ascending order, between layers.1 and "
+            f"layers.{n_layers - 1}, not {','.join(points)!r:.200}"
         )
     return layers if config.experimental.pipeline_parallel_degree > 1 else []
 
@@ -178,9 +188,7 @@ def _shard_degree(config: JobConfig, world_size: int) -> int:
         "experimental.pipeline_parallel_degree": experimental.pipeline_parallel_degree,
         "experimental.context_parallel_degree": experimental.context_parallel_degree,
     }
-    product = 1
-    for degree in named.values():
-        product *= abs(degree)
+    product = abs(prod(named.values()))
     shard = training.data_parallel_shard_degree
     if world_size % product if shard == -1 else world_size != product:
         factors = " x ".join(f"{name} {degree}" for name, degree in named.items() if degree > 1)
@@ -191,14 +199,14 @@ def _shard_degree(config: JobConfig, world_size: int) -> int:
 
 
 def _batch_sizes(config: JobConfig, dp: int) -> tuple[int, int]:
-    local, whole = config.training.batch_size, config.training.global_batch_size
-    if whole is None:
+    local, total = config.training.batch_size, config.training.global_batch_size
+    if total is None:
         local = local or 8
         return local, local * dp
-    if whole % ((local or 1) * dp):
+    if total % ((local or 1) * dp):
         per_rank = f"training.batch_size {local} x " if local else ""
-        raise DoesNotFit(f"training.global_batch_size {whole} is not a multiple of {per_rank}{dp} data-parallel ranks")
-    return local or whole // dp, whole
+        raise DoesNotFit(f"training.global_batch_size {total} is not a multiple of {per_rank}{dp} data-parallel ranks")
+    return local or total // dp, total
 
 
 def _check_divisibility(config: JobConfig) -> None:
@@ -280,12 +288,22 @@ def _check_combinations(config: JobConfig, degrees: Degrees) -> None:
         refusals += [
             (training.max_norm > 0, early_step, "training.max_norm above 0", "clipping needs every gradient first"),
             (degrees.pp > 1, early_step, pipeline, "a stage runs a backward pass for every microbatch"),
-            (degrees.accumulation_steps > 1, early_step, "gradient accumulation", "it would step on every pass"),
+            (
+                degrees.accumulation_steps > 1,
+                early_step,
+                "gradient accumulation",
+                "it would step after every backward pass",
+            ),
         ]
     if splits_backward(config):
         schedule = f"the {config.experimental.pipeline_parallel_schedule} schedule"
         refusals += [
-            (per_operator_ac, schedule, "activation_checkpoint.selective_ac_option op", "torch replays it only once"),
+            (
+                per_operator_ac,
+                schedule,
+                "activation_checkpoint.selective_ac_option op",
+                "torch can recompute such a block only once",
+            ),
         ]
     if config.memory_estimation.enabled:
         refusals += [

@@ -1,1 +1,1 @@
-"""One file for each kind of parallelism. The model knows of none of them."""
+"""One file for each kind of parallelism. The model itself has no parallelism code."""

@@ -1,4 +1,4 @@
-"""Context parallel: a rank holds one run of each sample's positions, and attends to the others' keys and values.
+"""Context parallel: a rank holds a range of each sample's positions, and attends to all ranks' keys and values.
 
 torch's own `context_parallel` has no rule for the CPU's attention kernel, so both methods are built from its parts.
 """
@@ -12,8 +12,8 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Shard
 
-from torchtitan_lite.compat import ring_attention
-from torchtitan_lite.trainer.model import Attend, causal_attention
+from torchtitan_lite.compat.trainer import ring_attention_backward, ring_attention_forward
+from torchtitan_lite.trainer.model.llama import Attend, causal_attention
 from torchtitan_lite.trainer.options import JobConfig
 from torchtitan_lite.trainer.parallel.world import World
 
@@ -37,9 +37,9 @@ def choose_attention(config: JobConfig, world: World) -> Attend:
 
 def _gathering_attention(mesh: DeviceMesh, visible: Tensor) -> Attend:
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        mine = torch.stack([key, value]).movedim(3, 0).contiguous()
-        everyone = DTensor.from_local(mine, mesh, [Shard(0)]).full_tensor(grad_placements=[Partial()])
-        keys, values = everyone.movedim(0, 3).contiguous().unbind()
+        local = torch.stack([key, value]).movedim(3, 0).contiguous()
+        gathered = DTensor.from_local(local, mesh, [Shard(0)]).full_tensor(grad_placements=[Partial()])
+        keys, values = gathered.movedim(0, 3).contiguous().unbind()
         return F.scaled_dot_product_attention(query, keys, values, attn_mask=visible, enable_gqa=True)
 
     return attend
@@ -54,7 +54,7 @@ def _ring_attention(group: ProcessGroup) -> Attend:
 # The ring is an operator of its own, so that torch.compile builds one graph for all ranks.
 @torch.library.custom_op("torchtitan_lite::ring_attention", mutates_args=())
 def _ring_forward(query: Tensor, key: Tensor, value: Tensor, ring: str) -> tuple[Tensor, Tensor]:
-    out, logsumexp = ring_attention.forward(_RINGS[ring], _block_forward, query.float(), key, value)
+    out, logsumexp = ring_attention_forward(_RINGS[ring], _block_forward, query.float(), key, value)
     return out.to(query.dtype).contiguous(), logsumexp.contiguous()
 
 
@@ -62,7 +62,7 @@ def _ring_forward(query: Tensor, key: Tensor, value: Tensor, ring: str) -> tuple
 def _ring_backward(
     grad: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, logsumexp: Tensor, ring: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grads = ring_attention.backward(_RINGS[ring], _block_backward, grad, query, key, value, out, logsumexp)
+    grads = ring_attention_backward(_RINGS[ring], _block_backward, grad, query, key, value, out, logsumexp)
     grad_query, grad_key, grad_value = (g.clone(memory_format=torch.contiguous_format) for g in grads)
     return grad_query, grad_key, grad_value
 

@@ -30,13 +30,13 @@ def shard(module: nn.Module, training: Training, world: World, reshard_after_for
 
 def replicate(model: nn.Module) -> nn.Module:
     # Without find_unused_parameters DDP reorders its buckets after a job's first step, so a resumed job would add
-    # its gradients in another order than an unbroken one.
+    # its gradients in another order than an uninterrupted one.
     return DistributedDataParallel(model, init_sync=False, find_unused_parameters=True)
 
 
 @contextmanager
 def gradient_sync(model: nn.Module, enabled: bool) -> Iterator[None]:
-    """Replicas exchange gradients only in a step's last pass. Shards do in each, so that gradients stay sharded."""
+    """Replicas all-reduce only in a step's last pass. Shards reduce-scatter in every pass, to save memory."""
     if isinstance(model, DistributedDataParallel) and not enabled:
         with model.no_sync():
             yield

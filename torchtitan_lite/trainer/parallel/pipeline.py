@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.pipelining.schedules import get_schedule_class
 
-from torchtitan_lite.compat.pipeline_schedule import Stage, schedule_from_rows
+from torchtitan_lite.compat.trainer import Stage, schedule_from_rows
 from torchtitan_lite.trainer.data import Batch
 from torchtitan_lite.trainer.flavors import model_shape
 from torchtitan_lite.trainer.options import JobConfig
@@ -37,7 +37,7 @@ class Pipeline:
 
 
 def _build_stage(part: nn.Module, index: int, config: JobConfig, world: World) -> Stage:
-    """Given the shapes that go in and out, torch skips the trial pass that would find them."""
+    """With the input and output shapes given, torch skips its shape inference pass."""
     assert world.pp_mesh is not None
     degrees, shape, training = world.degrees, model_shape(config.model), config.training
     samples, positions = degrees.batch_size // degrees.microbatches, training.seq_len // degrees.cp

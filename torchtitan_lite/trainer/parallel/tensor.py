@@ -12,7 +12,7 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
-from torchtitan_lite.trainer.model import Llama
+from torchtitan_lite.trainer.model.llama import Llama
 
 BY_POSITION = Shard(1)
 
@@ -45,7 +45,7 @@ def split_ends(model: Llama, mesh: DeviceMesh, loss_parallel: bool) -> None:
 
 
 def reduce_partial_gradients(parameters: list[nn.Parameter]) -> None:
-    """A norm's weight has seen only this rank's positions. FSDP adds those up by itself."""
+    """A norm's gradient covers only this rank's positions, so it is summed. FSDP does this by itself."""
     for parameter in parameters:
         grad = parameter.grad
         if isinstance(parameter, DTensor) and isinstance(grad, DTensor) and grad.placements != parameter.placements:
@@ -53,10 +53,10 @@ def reduce_partial_gradients(parameters: list[nn.Parameter]) -> None:
 
 
 def _apply(module: nn.Module, mesh: DeviceMesh, plan: dict[str, ParallelStyle]) -> None:
-    # Every rank has drawn the same weights, so none need to be sent.
+    # Every rank has drawn the same weights, so nothing is broadcast.
     parallelize_module(module, mesh, plan, src_data_rank=None)
 
 
 def _as_plain_tensor(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
-    # The output is a pending collective, for which the first block would be compiled apart, and wrongly.
+    # The output is an unfinished collective. The first block would get a graph of its own, whose backward fails.
     return output.clone()

@@ -10,12 +10,12 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.trainer.options import JobConfig
-from torchtitan_lite.trainer.validate import Degrees
+from torchtitan_lite.trainer.validate import AXES, Degrees
 
 
 @dataclass(frozen=True)
 class World:
-    """Ranks are ordered by pp, dp_replicate, dp_shard, cp and tp, so tensor-parallel ranks are neighbours."""
+    """This rank's place in the grid of ranks. A mesh is None when its kind of parallelism is off."""
 
     degrees: Degrees
     rank: int
@@ -27,20 +27,21 @@ class World:
 
     @property
     def stage_size(self) -> int:
-        """The ranks that work on one pipeline stage."""
+        """The number of ranks that work on one pipeline stage."""
         return self.degrees.world_size // self.degrees.pp
 
     @property
     def pp_rank(self) -> int:
-        return self.rank // self.stage_size
+        return self.degrees.coordinates(self.rank)["pp"]
 
     @property
     def dp_rank(self) -> int:
-        return self.rank % self.stage_size // (self.degrees.cp * self.degrees.tp)
+        index = self.degrees.coordinates(self.rank)
+        return index["dp_replicate"] * self.degrees.dp_shard + index["dp_shard"]
 
     @property
     def cp_rank(self) -> int:
-        return self.rank // self.degrees.tp % self.degrees.cp
+        return self.degrees.coordinates(self.rank)["cp"]
 
     def sum(self, value: torch.Tensor) -> torch.Tensor:
         total = value.to(self.device, torch.float64, copy=True)
@@ -97,7 +98,7 @@ def build_world(config: JobConfig, degrees: Degrees, device: torch.device) -> Wo
     sizes = {name: size for name, size in {**sizes, "tp": degrees.tp}.items() if size > 1 or (fsdp and name == shard)}
     mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes)) if sizes else None
 
-    def part(*names: str) -> DeviceMesh | None:
+    def submesh(*names: str) -> DeviceMesh | None:
         present = tuple(name for name in names if name in sizes)
         return mesh[present] if mesh is not None and present else None
 
@@ -105,14 +106,15 @@ def build_world(config: JobConfig, degrees: Degrees, device: torch.device) -> Wo
         degrees,
         dist.get_rank(),
         device,
-        pp_mesh=part("pp"),
-        fsdp_mesh=part("dp_replicate", shard) if fsdp else None,
+        pp_mesh=submesh("pp"),
+        fsdp_mesh=submesh("dp_replicate", shard) if fsdp else None,
         cp_mesh=_context_mesh(degrees, device) if degrees.cp > 1 else None,
-        tp_mesh=part("tp"),
+        tp_mesh=submesh("tp"),
     )
 
 
 def _context_mesh(degrees: Degrees, device: torch.device) -> DeviceMesh:
-    ranks = torch.arange(degrees.world_size).view(-1, degrees.cp, degrees.tp).transpose(1, 2).flatten(0, 1)
+    grid = torch.arange(degrees.world_size).view(*degrees.by_name().values())
+    ranks = grid.movedim(AXES.index("cp"), -1).reshape(-1, degrees.cp)
     group, _ = dist.new_subgroups_by_enumeration(ranks.tolist())
     return DeviceMesh.from_group(group, device.type, mesh_dim_names=("cp",))

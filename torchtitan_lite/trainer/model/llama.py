@@ -37,7 +37,7 @@ class Linear(nn.Linear):
         super().__init__(inputs, outputs, bias=False)
 
     def reset_parameters(self) -> None:
-        """Weights are drawn by name, in `weights.py`."""
+        """Weights are drawn by name, in `randomness.py`."""
 
 
 class RMSNorm(nn.Module):
@@ -46,8 +46,8 @@ class RMSNorm(nn.Module):
         self.weight = nn.Parameter(torch.empty(dim))
 
     def forward(self, x: Tensor) -> Tensor:
-        wide = x.float()
-        return (wide * torch.rsqrt((wide * wide).mean(-1, keepdim=True) + NORM_EPS)).type_as(x) * self.weight
+        x32 = x.float()
+        return (x32 * torch.rsqrt((x32 * x32).mean(-1, keepdim=True) + NORM_EPS)).type_as(x) * self.weight
 
 
 def build_norm(norm_type: str, dim: int) -> nn.Module:

@@ -1,0 +1,85 @@
+"""Private torch APIs that the built-in trainer needs: fake ranks, memory tracking, ring attention and pipelines."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.distributed.pipelining import PipelineStage, schedules
+
+
+def join_fake_process_group(rank: int, world_size: int) -> None:
+    """A world whose collectives return at once and move no data."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
+
+
+def fake_tensor_mode() -> Any:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode()
+
+
+def fsdp_memory_tracker(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Any:
+    from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
+
+    return FSDPMemTracker(model, optimizer)
+
+
+def record_cuda_allocations(max_entries: int) -> None:
+    torch.cuda.memory._record_memory_history(max_entries=max_entries)
+
+
+def dump_cuda_allocations(path: Path) -> None:
+    torch.cuda.memory._dump_snapshot(str(path))
+
+
+def allow_repeated_compiled_backward() -> None:
+    """Keep a compiled backward pass from overwriting its saved activations, so that it can run twice."""
+    import torch._functorch.config
+
+    torch._functorch.config.donated_buffer = False
+
+
+_POSITION_DIM = 2
+
+
+def _ring() -> Any:
+    from torch.distributed.tensor.experimental._context_parallel import _attention
+
+    _attention.set_rotate_method("alltoall")
+    _attention._cp_options.enable_load_balance = False  # Each rank holds one contiguous range of positions.
+    return _attention
+
+
+def ring_attention_forward(
+    group: ProcessGroup, kernel: Callable[..., Any], *query_key_value: Tensor
+) -> tuple[Tensor, ...]:
+    """The causal attention's output and logsumexp."""
+    return _ring()._templated_ring_attention(group, _POSITION_DIM, kernel, *query_key_value, is_causal=True)
+
+
+def ring_attention_backward(
+    group: ProcessGroup, kernel: Callable[..., Any], grad: Tensor, *saved: Tensor
+) -> tuple[Tensor, ...]:
+    """The gradients of query, key and value. `saved` is those three, then what the forward pass returned."""
+    return _ring()._templated_ring_attention_backward(group, _POSITION_DIM, kernel, grad, "grad_out", *saved, True)
+
+
+class Stage(PipelineStage):
+    def _get_init_p2p_neighbors_ops(self) -> list[Any]:
+        """In a V schedule torch 2.11 also sends to a stage on the same rank, which gloo cannot do."""
+        return [op for op in super()._get_init_p2p_neighbors_ops() if op.group_peer != self.group_rank]
+
+
+def schedule_from_rows(rows: Iterable[Iterable[object]], *args: Any, **kwargs: Any) -> Any:
+    """A row is a rank's compute actions, such as `2F0`. torch adds the sends, receives and FSDP actions."""
+    schedule = schedules._PipelineScheduleRuntime(*args, **kwargs)
+    order = {rank: [schedules._Action.from_str(str(action)) for action in row] for rank, row in enumerate(rows)}
+    schedule.pipeline_order = order
+    schedule._prepare_schedule_with_comms(order)
+    return schedule

@@ -1,0 +1,1 @@
+"""The model, its starting weights, and how a rank builds its part of it."""

@@ -1,0 +1,115 @@
+"""Builds this rank's pipeline stages, and applies float8, parallelism, checkpointing and compilation to them."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
+
+from torchtitan_lite.compat.trainer import allow_repeated_compiled_backward
+from torchtitan_lite.trainer.flavors import model_shape
+from torchtitan_lite.trainer.model.llama import Llama, rope_table
+from torchtitan_lite.trainer.options import ActivationCheckpoint, JobConfig
+from torchtitan_lite.trainer.parallel import context, data_parallel, tensor
+from torchtitan_lite.trainer.parallel.world import World
+from torchtitan_lite.trainer.randomness import materialize
+from torchtitan_lite.trainer.validate import splits_backward
+
+
+def build_parts(config: JobConfig, world: World) -> dict[int, nn.Module]:
+    """The pipeline stages of this rank, by their index. Without a pipeline, stage 0 is the whole model."""
+    degrees = world.degrees
+    if config.training.compile and splits_backward(config):
+        allow_repeated_compiled_backward()
+    positions = context.rope_positions(config.training.seq_len, world.cp_rank, degrees.cp)
+    rope = rope_table(positions, model_shape(config.model)).to(world.device)
+    attend = context.choose_attention(config, world)
+    parts: dict[int, nn.Module] = {}
+    for stage, layers in enumerate(degrees.stage_layers):
+        if degrees.stage_ranks[stage] == world.pp_rank:
+            with torch.device("meta"):
+                model = Llama(config.model, layers, rope, attend)
+            _prepare(model, config, world)
+            parts[stage] = model
+    return parts
+
+
+def _prepare(model: Llama, config: JobConfig, world: World) -> None:
+    """Works block by block, so that a rank never holds more than one unsharded block."""
+    shape, training = model_shape(config.model), config.training
+    for layer, block in model.layers.items():
+        materialize(block, f"layers.{layer}", shape, training.seed, world.device)
+        if config.float8.enable_float8_linear:
+            apply_float8(block, config, world)
+        if world.tp_mesh is not None:
+            tensor.split_block(block, world.tp_mesh)
+        checkpoint_and_compile(block, int(layer), config)
+        if world.fsdp_mesh is not None:
+            # A pipeline would gather the block again for every microbatch, and the last block is needed again at once.
+            reshard = world.degrees.pp == 1 and int(layer) < shape.n_layers - 1
+            data_parallel.shard(block, training, world, reshard_after_forward=reshard)
+
+    materialize(model, "", shape, training.seed, world.device)
+    if world.tp_mesh is not None:
+        tensor.split_ends(model, world.tp_mesh, training.enable_loss_parallel)
+    if world.fsdp_mesh is not None:
+        data_parallel.shard(model, training, world, reshard_after_forward=False)
+
+
+def apply_float8(block: nn.Module, config: JobConfig, world: World) -> None:
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    shape, degrees = model_shape(config.model), world.degrees
+    tokens = degrees.batch_size // degrees.microbatches * config.training.seq_len // degrees.cp
+    widths = (width // degrees.tp for width in (shape.dim, shape.hidden_dim, shape.n_kv_heads * shape.head_dim))
+    fits_the_kernel = all(size % 16 == 0 for size in (tokens, *widths))
+    native = fits_the_kernel and world.device.type == "cuda" and torch.cuda.get_device_capability() >= (8, 9)
+    # A rank scales by the largest value in its own samples. Powers of two make the rounding the same for any scale.
+    convert_to_float8_training(block, config=Float8LinearConfig(emulate=not native, round_scales_to_power_of_2=True))
+
+
+def checkpoint_and_compile(block: nn.Module, layer: int, config: JobConfig) -> None:
+    """Both replace the block's `forward`, so parameters keep their names and FSDP's hooks stay outside."""
+    ac = config.activation_checkpoint
+    # The compiler has to see a per-operator policy. Whole blocks are checkpointed outside the compiled code, so that
+    # blocks with and without checkpointing share one graph.
+    if _per_operator(ac):
+        apply_activation_checkpointing(block, config)
+    if config.training.compile:
+        apply_compile(block)
+    if (
+        ac.mode != "none"
+        and not _per_operator(ac)
+        and (ac.mode == "full" or (layer + 1) % int(ac.selective_ac_option) == 0)
+    ):
+        apply_activation_checkpointing(block, config)
+
+
+def apply_compile(block: nn.Module) -> None:
+    block.forward = torch.compile(block.forward, fullgraph=True, dynamic=False)
+
+
+def apply_activation_checkpointing(block: nn.Module, config: JobConfig) -> None:
+    forward, has_dropout = block.forward, config.model.dropout > 0
+    contexts = _save_costly_operators() if _per_operator(config.activation_checkpoint) else noop_context_fn
+
+    def checkpointed(x: Tensor, rope: Tensor) -> Tensor:
+        return checkpoint(forward, x, rope, use_reentrant=False, context_fn=contexts, preserve_rng_state=has_dropout)
+
+    block.forward = checkpointed
+
+
+def _per_operator(ac: ActivationCheckpoint) -> bool:
+    return ac.mode == "selective" and ac.selective_ac_option == "op"
+
+
+def _save_costly_operators() -> Any:
+    aten = torch.ops.aten
+    costly = [
+        aten.mm.default,
+        aten._scaled_dot_product_flash_attention_for_cpu.default,
+        aten._scaled_dot_product_flash_attention.default,
+        aten._scaled_dot_product_efficient_attention.default,
+    ]
+    return partial(create_selective_checkpoint_contexts, costly)
