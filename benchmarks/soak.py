@@ -13,7 +13,7 @@ from statistics import median
 import psutil
 
 from tests.helpers import COMMAND, ROOT
-from torchtitan_lite.launch.processes import adopt_orphans
+from torchtitan_lite.launch.supervisor import adopt_orphans
 from torchtitan_lite.results.storage import load_results
 
 RUNNERS = 2

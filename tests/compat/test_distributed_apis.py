@@ -24,7 +24,7 @@ def test_a_collective_is_counted_and_recorded(group):
     assert (list(c10d.groups()), c10d.groups_made()) == ([(group, [0])], 1)
     assert c10d.counters(group) == {"gloo": before + 1}
     last = c10d.recorded_collectives()[-1]
-    assert (last["operation"], last["elements"], last["dtype"]) == ("all_reduce", 6, "float")
+    assert (last.operation, last.elements, last.dtype) == ("all_reduce", 6, "float")
 
 
 def test_a_fake_world_takes_fake_tensors():

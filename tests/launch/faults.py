@@ -12,12 +12,12 @@ class Expected(NamedTuple):
     status: str
     kind: str
     culprits: list[int]
-    words: str
+    text: str
 
 
 FAULTS = {
     "sleep": Expected("timeout", "hang", [1], "rank 1 never reached all_reduce 5; it is in faulty.py:"),
-    "spin": Expected("timeout", "hang", [1], "ranks 0, 2 and 3 wait there"),
+    "spin": Expected("timeout", "hang", [1], "ranks 0, 2 and 3 wait in all_reduce 5"),
     "spin_in_module": Expected("timeout", "hang", [1], "rank 1 never reached all_reduce 5; it is in faulty.py:"),
     "nccl_timeout": Expected("failed", "hang", [1], "rank 1 never reached all_reduce 5; it is in faulty.py:"),
     "hold_gil": Expected("timeout", "hang", [1], "rank 1 never reached all_reduce 5; it is in faulty.py:"),
@@ -39,7 +39,7 @@ FAULTS = {
     "teardown": Expected("timeout", "hang", [1], "rank 1 does not finish; it is in faulty.py:"),
     "teardown_thread": Expected("timeout", "hang", [1], "it is waiting for a thread that does not end"),
     "all_sleep": Expected("timeout", "hang", [], "the evidence does not show which rank is at fault"),
-    "all_raise": Expected("failed", "crash", [0, 1, 2, 3], "ranks 0, 1, 2 and 3 raised ValueError"),
+    "all_raise": Expected("failed", "crash", [0, 1, 2, 3], "ranks 0-3 raised ValueError"),
 }
 
 
@@ -56,6 +56,6 @@ def _toml(value):
 
 
 def fault_entry(fault, name=None, **settings):
-    # A job that is due to crash gets a limit that no busy machine can reach.
+    # A job that is expected to crash gets a limit that no busy machine can reach.
     hangs = FAULTS[fault].status == "timeout"
     return entry(name or fault, "faulty.py", fault, stall_timeout=STALL_SECONDS if hangs else 300, **settings)

@@ -11,9 +11,9 @@ SLOW_BUT_HEALTHY = ("quiet", "long_compile", "long_checkpoint", "long_evaluation
 
 @pytest.fixture(scope="module")
 def warm(tmp_path_factory):
-    patience = {"ngpu": 2, "stall_timeout": STALL_SECONDS}
+    limits = {"ngpu": 2, "stall_timeout": STALL_SECONDS}
     entries = [
-        *(entry(habit, "habits.py", habit, "{output_dir}/slice", **patience) for habit in SLOW_BUT_HEALTHY),
+        *(entry(habit, "habits.py", habit, "{output_dir}/slice", **limits) for habit in SLOW_BUT_HEALTHY),
         entry("endless", "habits.py", "endless", ngpu=1, timeout=20),
         entry("compile_past_deadline", "habits.py", "long_compile", ngpu=1, timeout=15),
         *map(fault_entry, FAULTS),
@@ -38,21 +38,21 @@ def torchrun(tmp_path_factory):
 def test_a_fault_names_its_ranks(request, launcher, fault):
     run = request.getfixturevalue(launcher)
     test, expected = run[fault], FAULTS[fault]
-    assert expected.words in test.reason
+    assert expected.text in test.reason
     assert (test.status, test.diagnosis.kind, test.culprit_ranks) == expected[:3]
     assert (test.jobs[0].launcher, test.warnings, run.process.returncode) == (launcher, [], 1)
 
 
 def test_the_blame_follows_the_fault(warm):
     assert warm["in_rank_0"].culprit_ranks == [0]
-    assert "ranks 1, 2 and 3 wait there" in warm["in_rank_0"].reason
+    assert "ranks 1, 2 and 3 wait in all_reduce 5" in warm["in_rank_0"].reason
 
 
 def test_a_size_mismatch_of_two_ranks_names_both(warm):
     assert warm["size_of_two"].culprit_ranks == [0, 1]
 
 
-def test_of_two_ranks_the_one_that_broke_its_habit_is_named(warm):
+def test_of_two_ranks_the_one_whose_count_changed_is_blamed(warm):
     assert warm["missing_of_two"].culprit_ranks == [1]
 
 
@@ -78,6 +78,12 @@ def test_a_crash_shows_its_first_cause_once_and_no_victim(warm):
     assert "torchtitan_lite" not in diagnosis.first_error
 
 
+@pytest.mark.parametrize("fault", ["raise", "kill"])
+def test_the_collective_that_a_crash_interrupted_is_not_finished(warm, fault):
+    last = {call.rank: (call.sequence, call.finished) for call in warm[fault].diagnosis.collectives}
+    assert [last[rank] for rank in (0, 2, 3)] == [(5, False)] * 3
+
+
 def test_a_job_that_deletes_its_folder_is_told_so(warm):
     assert warm["wipe"].status == "failed" and "give it a subfolder" in warm["wipe"].reason
 
@@ -92,8 +98,8 @@ def test_a_slow_and_silent_job_is_left_alone(warm, habit):
     assert warm[habit].seconds > 2 * STALL_SECONDS
 
 
-@pytest.mark.parametrize(("name", "words"), [("endless", "after step"), ("compile_past_deadline", "in compile")])
-def test_the_deadline_ends_a_job_that_is_still_at_work(warm, name, words):
+@pytest.mark.parametrize(("name", "text"), [("endless", "after step"), ("compile_past_deadline", "in compile")])
+def test_the_deadline_ends_a_job_that_is_still_running(warm, name, text):
     assert (warm[name].status, warm[name].culprit_ranks) == ("timeout", [])
     assert warm[name].diagnosis.kind == "deadline"
-    assert words in warm[name].reason
+    assert text in warm[name].reason

@@ -12,7 +12,7 @@ import pytest
 from tests.helpers import run_suite
 from tests.launch.faults import entry
 from tests.launch.running import Running, is_alive, wait_until
-from torchtitan_lite.launch.logs import HEAD_BYTES, TAIL_BYTES
+from torchtitan_lite.launch.supervisor import LOG_HEAD_BYTES, LOG_TAIL_BYTES
 
 SECRET = "hunter2-0123456789"
 # Under `auto`, this sends a test to torchrun.
@@ -35,7 +35,7 @@ def run(tmp_path_factory, bystander):
         for habit, ngpu in [("sockets", 2), ("escape", 1)]
         for launcher, env in LAUNCHERS.items()
     ]
-    entries += [entry(habit, "habits.py", habit, ngpu=1) for habit in ("flood", "stray_bytes", "kill_keeper")]
+    entries += [entry(habit, "habits.py", habit, ngpu=1) for habit in ("flood", "stray_bytes", "kill_supervisor")]
     entries.append(entry("leak", "habits.py", "leak", ngpu=1, env={"HUB_TOKEN": SECRET}))
     return run_suite(folder, "".join(entries), "--jobs", 3, env={"TMPDIR": str(folder / "tmp")})
 
@@ -83,10 +83,10 @@ def test_no_temporary_file_is_left(run):
 def test_a_gigabyte_of_output_keeps_its_ends_in_bounded_memory_and_disk(run):
     text = log(run, "flood")
     assert run["flood"].status == "passed"
-    assert len(text) < HEAD_BYTES + TAIL_BYTES + 3 * 2**20
+    assert len(text) < LOG_HEAD_BYTES + LOG_TAIL_BYTES + 3 * 2**20
     assert b"the first line\n" in text[:1000]
     assert re.search(rb"\[titan-test: 1,0\d\d,\d\d\d,\d\d\d bytes of output left out\]", text)
-    assert int(re.search(rb"the last line; the keeper's peak is (\d+) KiB", text[-1000:])[1]) < 100 * 1024
+    assert int(re.search(rb"the last line; the supervisor's peak is (\d+) KiB", text[-1000:])[1]) < 100 * 1024
 
 
 def test_invalid_bytes_stay_in_the_log_and_spoil_no_report(run):
@@ -105,7 +105,7 @@ def test_a_secret_is_in_no_file_and_not_on_the_terminal(run):
 
 
 def test_the_loss_of_our_own_process_blames_no_rank(run):
-    assert (run["kill_keeper"].diagnosis.kind, run["kill_keeper"].culprit_ranks) == ("infrastructure", [])
+    assert (run["kill_supervisor"].diagnosis.kind, run["kill_supervisor"].culprit_ranks) == ("infrastructure", [])
 
 
 def test_a_killed_runner_takes_everything_with_it(tmp_path):

@@ -4,10 +4,11 @@ import json
 import math
 import re
 from collections.abc import Iterator
-from typing import Any
 
 import torch.distributed as dist
 from torch._C import _distributed_c10d
+
+from torchtitan_lite.core.live import Collective
 
 _COUNTING_BACKENDS = ("gloo", "nccl")
 _DUMPS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")
@@ -22,7 +23,7 @@ def groups() -> Iterator[tuple[dist.ProcessGroup, list[int]]]:
 
 
 def groups_made() -> int:
-    """It counts a group from the moment that this rank starts to make it."""
+    """A group counts from the moment that this rank starts to create it."""
     return dist.distributed_c10d._world.group_count
 
 
@@ -36,25 +37,25 @@ def counters(group: dist.ProcessGroup) -> dict[str, int]:
     }
 
 
-def recorded_collectives() -> list[dict[str, Any]]:
+def recorded_collectives() -> list[Collective]:
     """The last collectives of gloo's and NCCL's flight recorders, oldest first."""
     dumps = [getattr(_distributed_c10d, name) for name in _DUMPS if hasattr(_distributed_c10d, name)]
     return [collective for dump in dumps for collective in parse_flight_record(dump())]
 
 
-def parse_flight_record(dump: bytes) -> Iterator[dict[str, Any]]:
+def parse_flight_record(dump: bytes) -> Iterator[Collective]:
     for entry in json.loads(dump).get("entries", []):
         backend, _, title = entry["profiling_name"].partition(":")
         if not entry["is_p2p"] and title != "coalesced":
-            yield {
-                "channel": f"{entry['process_group'][0]}/{backend}",
-                "sequence": entry["collective_seq_id"],
-                "operation": _operation(title),
-                "elements": sum(math.prod(shape) for shape in entry["input_sizes"]),
-                "dtype": "".join(entry["input_dtypes"][:1]).lower(),
-                # gloo never moves `state` on, and NCCL retires an operation some time after it completes.
-                "finished": entry["retired"] or entry["state"] == "completed",
-            }
+            yield Collective(
+                channel=f"{entry['process_group'][0]}/{backend}",
+                sequence=entry["collective_seq_id"],
+                operation=_operation(title),
+                elements=sum(math.prod(shape) for shape in entry["input_sizes"]),
+                dtype="".join(entry["input_dtypes"][:1]).lower(),
+                # gloo never updates `state`, and NCCL retires an operation some time after it completes.
+                finished=entry["retired"] or entry["state"] == "completed",
+            )
 
 
 def _operation(title: str) -> str:

@@ -24,8 +24,8 @@ def torchrun_command(job: Job) -> str:
         settings.insert(0, "env")
     torchrun = [job.python, "-m", "torch.distributed.run"] if job.python else ["torchrun"]
     program = ["-m", job.module] if job.module else [str(job.script)]
-    words = [*torchrun, "--standalone", "--nproc_per_node", str(job.ngpu), *program, *job.args]
-    command = shlex.join(redact(word, known) for word in words)
+    args = [*torchrun, "--standalone", "--nproc_per_node", str(job.ngpu), *program, *job.args]
+    command = shlex.join(redact(arg, known) for arg in args)
     return " ".join(["cd", shlex.quote(str(job.cwd)), "&&", *settings, command])
 
 

@@ -1,4 +1,4 @@
-"""One compile cache for all ranks and runs."""
+"""Makes compiling cheaper: one cache for all ranks and runs, and a warm-up of the compiler before ranks are forked."""
 
 import fcntl
 import math
@@ -14,19 +14,22 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import IO
 
-from torchtitan_lite.compat.inductor_cache import HEADERS_VARIABLE
+from torchtitan_lite.compat import compiler, inductor_cache
 from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.launch.environment import has_gpu_driver
+
+WARM_UP = f"{__name__}:warm_up"
 
 _VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
-_MARK = ".titan-test-cache"
+_MARKER = ".titan-test-cache"
 # Inductor puts paths into the compiler's command line without quotes.
 _BREAKS_COMMANDS = re.compile(r"""[\s'"\\]""")
 
 
 class CompileCache:
-    """Held open for a run. The last runner to leave prunes the folder to its limit, if the folder is ours.
+    """Open for the length of a run. The last runner to close it prunes the folder to its limit, if we own the folder.
 
-    A folder is ours when it was empty as we first came to it, and the user's `TORCHINDUCTOR_CACHE_DIR` never is.
+    We own a folder that was empty when we first used it, but never the user's `TORCHINDUCTOR_CACHE_DIR`.
     """
 
     def __init__(self, folder: Path | None = None, enabled: bool = True, limit_mb: float = math.inf) -> None:
@@ -37,7 +40,7 @@ class CompileCache:
         self._chosen = folder is not None or users is not None
         self._may_own = users is None
         self._limit_bytes = limit_mb * 1e6
-        self._mark: IO[bytes] | None = None
+        self._marker: IO[bytes] | None = None
         self._cleanup = ExitStack()
 
     def __enter__(self) -> "CompileCache":
@@ -52,16 +55,16 @@ class CompileCache:
 
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
-        if self._mark is not None:
-            with self._mark, suppress(OSError):
-                fcntl.flock(self._mark, fcntl.LOCK_UN)
-                fcntl.flock(self._mark, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if self._marker is not None:
+            with self._marker, suppress(OSError):
+                fcntl.flock(self._marker, fcntl.LOCK_UN)
+                fcntl.flock(self._marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 _prune(self.folder, self._limit_bytes)
-            self._mark = None
+            self._marker = None
 
     @property
     def env(self) -> dict[str, str]:
-        return {_VARIABLE: str(self.folder), HEADERS_VARIABLE: str(self.folder / "precompiled_headers")}
+        return {_VARIABLE: str(self.folder), inductor_cache.HEADERS_VARIABLE: str(self.folder / "precompiled_headers")}
 
     @contextmanager
     def for_job(self, cold: bool = False) -> Iterator[dict[str, str]]:
@@ -75,17 +78,37 @@ class CompileCache:
     def _open(self) -> str | None:
         if self._may_own and _BREAKS_COMMANDS.search(str(self.folder)):
             return "torch cannot build kernels under a path with spaces or quotes"
-        mark = self.folder / _MARK
+        marker = self.folder / _MARKER
         try:
             self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
             if not os.access(self.folder, os.W_OK):
                 return "it is not writable"
-            if self._may_own and (not any(self.folder.iterdir()) or mark.exists()):
-                self._mark = mark.open("a+b")
-                fcntl.flock(self._mark, fcntl.LOCK_SH)
+            if self._may_own and (not any(self.folder.iterdir()) or marker.exists()):
+                self._marker = marker.open("a+b")
+                fcntl.flock(self._marker, fcntl.LOCK_SH)
         except OSError as error:
             return error.strerror or str(error)
         return None
+
+
+def warm_up() -> None:
+    """Pays the compiler's fixed costs once, in the server that forks the jobs that compile."""
+    import torch
+
+    inductor_cache.adopt_environment()
+    inductor_cache.repair_damaged_entries()
+    compiler.load_compiler()
+    # Any compile starts CUDA where there are GPUs, and no fork could use it afterwards.
+    if has_gpu_driver():
+        return
+
+    def tiny(x: torch.Tensor) -> torch.Tensor:
+        return torch.relu(x @ x)
+
+    # The product needs no kernel of its own, so this builds the headers and little else.
+    # It has no gradient: a backward pass may start autograd's threads, after which no fork can run one.
+    with compiler.throwaway_compiles():
+        torch.compile(tiny, fullgraph=True)(torch.ones(4, 4))
 
 
 def remote_cache_env(url: str) -> dict[str, str]:
@@ -109,12 +132,12 @@ def missing_redis() -> str | None:
 
 def missing_compiler() -> str | None:
     """Why inductor could not build kernels here, or None when it can."""
-    compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
-    if shutil.which(compiler):
+    cxx = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+    if shutil.which(cxx):
         return None
     if "CXX" in os.environ:
-        return f"torch.compile needs a C++ compiler, and CXX names {compiler!r}, which was not found"
-    return f"torch.compile needs a C++ compiler, and {compiler} is not on PATH: install it, or name another in CXX"
+        return f"torch.compile needs a C++ compiler, and CXX names {cxx!r}, which was not found"
+    return f"torch.compile needs a C++ compiler, and {cxx} is not on PATH: install it, or name another in CXX"
 
 
 def _default_folder() -> Path:
@@ -143,7 +166,7 @@ def _prune(folder: Path, limit_bytes: float) -> None:
     for parent, _, names in os.walk(folder):
         whole_folder = parent.startswith(str(folder / "triton"))
         for name in names:
-            if name != _MARK:
+            if name != _MARKER:
                 path = os.path.join(parent, name)
                 entries[parent, "" if whole_folder else name.partition(".")[0]].append((path, os.lstat(path)))
     excess = sum(status.st_size for files in entries.values() for _, status in files) - limit_bytes
@@ -154,4 +177,4 @@ def _prune(folder: Path, limit_bytes: float) -> None:
             os.unlink(path)
             excess -= status.st_size
         with suppress(OSError):
-            os.removedirs(os.path.dirname(path))  # The mark keeps it from climbing out of the cache.
+            os.removedirs(os.path.dirname(path))  # The marker file stops this at the cache's root.

@@ -15,7 +15,7 @@ _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
 
 def has_gpu_driver() -> bool:
-    """Asking torch could start the driver, and no fork could use it afterwards."""
+    """Asking torch could initialise CUDA, which forks cannot use afterwards."""
     return any(map(os.path.exists, _GPU_DRIVERS))
 
 
@@ -34,7 +34,7 @@ def job_environment(job: Job) -> dict[str, str]:
 
 
 def read_at_start(env: Mapping[str, str], base: Mapping[str, str]) -> list[str]:
-    """The variables of `env` that come too late for an interpreter that imported torch under `base`."""
+    """The variables of `env` that have no effect in an interpreter that imported torch under `base`."""
     return sorted(
         name
         for name, value in env.items()

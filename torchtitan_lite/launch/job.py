@@ -1,14 +1,19 @@
-"""What a launcher is given, and what it gives back."""
+"""What a launcher is given: a `Job` in the runner, and a `JobSpec` in the processes that start its ranks."""
 
+import json
 import threading
+import uuid
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from torchtitan_lite.core.folders import JobFolders
+from torchtitan_lite.core.live import LiveFolder
 from torchtitan_lite.probe.context import ProbeSettings
-from torchtitan_lite.results.model import Diagnosis
+
+if TYPE_CHECKING:  # Ranks import this module, and may not have pydantic.
+    from torchtitan_lite.core.outcome import JobOutcome
 
 
 @dataclass(frozen=True)
@@ -36,36 +41,75 @@ class Job:
     probe: ProbeSettings = field(default_factory=ProbeSettings)
     slurm: Mapping[str, str | int] = field(default_factory=dict)
     warm_up: tuple[str, ...] = ()
-    """`module:function` names. A warm server of its own calls them once, then forks every job that names the same."""
+    """`module:function` names. A separate warm server calls them once, then forks every job that names them."""
 
 
 @dataclass(frozen=True)
 class JobControl:
-    """The caller's line to a running job."""
+    """How the caller follows and cancels a running job."""
 
     cancel: threading.Event = field(default_factory=threading.Event)
     on_progress: Callable[[str, int], None] | None = None
-    """Given the phase and the step of the slowest rank, when they change."""
+    """Called with the phase and the step of the slowest rank, when they change."""
     on_output: Callable[[int, str], None] | None = None
-    """Given a rank and a line of its log."""
-
-
-@dataclass(frozen=True)
-class JobOutcome:
-    status: Literal["finished", "failed", "timeout", "interrupted"]
-    """A stall and a passed deadline are both `timeout`."""
-    launcher: str
-    seconds: float
-    """Without any time spent in a queue."""
-    exit_codes: tuple[int | None, ...] = ()
-    diagnosis: Diagnosis | None = None
-    warnings: tuple[str, ...] = ()
-    lingers: bool = False
-    """A process outlived its kill, as one that is stuck in a driver does."""
+    """Called with a rank and a line of its log."""
 
 
 class Launcher(Protocol):
-    def run(self, job: Job, control: JobControl) -> JobOutcome:
+    def run(self, job: Job, control: JobControl) -> "JobOutcome":
         """Block until every process of the job is gone. Several threads may call this at once."""
 
     def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    """It travels as JSON, because the ranks may run under another Python."""
+
+    job_id: str
+    test_dir: str
+    job_number: int
+    cwd: str
+    ngpu: int
+    script: str | None
+    module: str | None
+    args: list[str]
+    env: dict[str, str]
+    device: str
+    probe: dict[str, Any]
+
+    @staticmethod
+    def of(job: Job, env: dict[str, str]) -> "JobSpec":
+        return JobSpec(
+            job_id=str(uuid.uuid4()),
+            test_dir=str(job.folders.test_dir.absolute()),
+            job_number=job.folders.run,
+            cwd=str(job.cwd.absolute()),
+            ngpu=job.ngpu,
+            script=str(job.script) if job.script else None,
+            module=job.module,
+            args=list(job.args),
+            env=env,
+            device=job.device,
+            probe=asdict(job.probe),
+        )
+
+    @staticmethod
+    def from_json(text: str) -> "JobSpec":
+        return JobSpec(**json.loads(text))
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @property
+    def folders(self) -> JobFolders:
+        return JobFolders(Path(self.test_dir), self.job_number)
+
+    @property
+    def live(self) -> LiveFolder:
+        return LiveFolder(self.folders)
+
+    @property
+    def settings(self) -> ProbeSettings:
+        fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in self.probe.items()}
+        return ProbeSettings(**fields)

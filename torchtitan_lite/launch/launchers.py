@@ -1,50 +1,38 @@
-"""Chooses how jobs are started."""
+"""The registry of launchers. Each is imported only when it is opened, so that the command line starts quickly."""
 
+import pkgutil
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torchtitan_lite.launch.environment import base_environment
-from torchtitan_lite.launch.job import Job, JobControl, JobOutcome, Launcher
-from torchtitan_lite.launch.slurm import SlurmLauncher
-from torchtitan_lite.launch.torchrun import TorchrunLauncher
-from torchtitan_lite.launch.warm import WarmLauncher
+if TYPE_CHECKING:
+    from torchtitan_lite.launch.job import Launcher
 
-LauncherKind = Literal["auto", "warm", "torchrun", "slurm"]
-_NOTHING: Mapping[str, Any] = MappingProxyType({})
+LAUNCHERS = {
+    "auto": "torchtitan_lite.launch.local:AutoLauncher",
+    "warm": "torchtitan_lite.launch.local:WarmLauncher",
+    "torchrun": "torchtitan_lite.launch.local:TorchrunLauncher",
+    "slurm": "torchtitan_lite.launch.slurm:SlurmLauncher",
+}
+"""Each class is constructed from `LauncherSettings`, and follows the `Launcher` protocol."""
+
+_EMPTY: Mapping[str, Any] = MappingProxyType({})
+
+
+class LauncherSettings(NamedTuple):
+    preload: Sequence[str]
+    """Modules that a warm server imports, besides torch."""
+    env: Mapping[str, str]
+    """Variables that every job gets, on top of the runner's environment."""
+    slurm: Mapping[str, str | int]
+    """They override a job's own Slurm resources."""
 
 
 def open_launcher(
-    kind: LauncherKind,
+    kind: str,
     preload: Sequence[str] = (),
-    server_env: Mapping[str, str] = _NOTHING,
-    slurm: Mapping[str, str | int] = _NOTHING,
-) -> Launcher:
-    """Return at once; a warm server imports torch and `preload` in the background.
-
-    Every job starts from the present environment plus `server_env`. `slurm` wins over a job's own resources.
-    """
-    env = base_environment(server_env)
-    if kind == "slurm":
-        return SlurmLauncher(server_env, slurm)
-    if kind == "torchrun":
-        return TorchrunLauncher(env)
-    warm = WarmLauncher(preload, env)
-    return warm if kind == "warm" else _AutoLauncher(warm, TorchrunLauncher(env))
-
-
-class _AutoLauncher:
-    def __init__(self, warm: WarmLauncher, torchrun: TorchrunLauncher) -> None:
-        self._warm = warm
-        self._torchrun = torchrun
-
-    def run(self, job: Job, control: JobControl) -> JobOutcome:
-        obstacle = self._warm.obstacle(job)
-        if obstacle is None:
-            return self._warm.run(job, control)
-        outcome = self._torchrun.run(job, control)
-        return replace(outcome, warnings=(f"started with torchrun because {obstacle}", *outcome.warnings))
-
-    def close(self) -> None:
-        self._warm.close()
+    server_env: Mapping[str, str] = _EMPTY,
+    slurm: Mapping[str, str | int] = _EMPTY,
+) -> "Launcher":
+    """Returns at once. A warm server does its imports in the background."""
+    return pkgutil.resolve_name(LAUNCHERS[kind])(LauncherSettings(preload, server_env, slurm))

@@ -1,18 +1,24 @@
-"""Starts a job's ranks on one machine, with the variables and the store that torchrun would give them."""
+"""The processes that start a job's ranks on one machine: what all launchers share, and what runs around torchrun."""
 
+import contextlib
+import json
 import os
 import socket
+from dataclasses import replace
 from functools import partial
 
-from torchtitan_lite.launch.keeper import Keeper
+from torchtitan_lite.core.live import StoreAddress
+from torchtitan_lite.launch.job import JobSpec
 from torchtitan_lite.launch.rank import run_rank
-from torchtitan_lite.launch.spec import JobSpec
+from torchtitan_lite.launch.supervisor import Supervisor, die_with
 
+BOOT = os.path.join(os.path.dirname(__file__), "boot.py")
 LOOPBACK = "127.0.0.1"
+SPEC_VARIABLE = "TITAN_TEST_JOB"
 
 
 def listen(address: str = LOOPBACK) -> socket.socket:
-    """The system picks the port and we hold it from then on, so no other job can take it."""
+    """The system picks the port, and the socket stays open so that no other job can take it."""
     return socket.create_server((address, 0), backlog=socket.SOMAXCONN)
 
 
@@ -27,8 +33,10 @@ def serve_store(listener: socket.socket) -> object:
 
 
 def start_ranks(
-    keeper: Keeper, spec: JobSpec, master: tuple[str, int], listener: socket.socket | None, node: int, nnodes: int
+    supervisor: Supervisor, spec: JobSpec, store: StoreAddress, listener: socket.socket | None, node: int, nnodes: int
 ) -> None:
+    """Each rank gets the variables that torchrun would give it."""
+
     def rank_main(env: dict[str, str]) -> int:
         if listener:
             listener.close()
@@ -47,14 +55,81 @@ def start_ranks(
             "LOCAL_WORLD_SIZE": per_node,
             "GROUP_WORLD_SIZE": nnodes,
             "ROLE_WORLD_SIZE": spec.ngpu,
-            "MASTER_ADDR": master[0],
-            "MASTER_PORT": master[1],
+            "MASTER_ADDR": store.host,
+            "MASTER_PORT": store.port,
             "TORCHELASTIC_RESTART_COUNT": 0,
             "TORCHELASTIC_MAX_RESTARTS": 0,
-            "TORCHELASTIC_RUN_ID": spec.run_id,
+            "TORCHELASTIC_RUN_ID": spec.job_id,
             "TORCHELASTIC_USE_AGENT_STORE": True,
             "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
             "TORCHELASTIC_ERROR_FILE": spec.live.path / f"rank{rank}.elastic.json",
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": {**os.environ, **spec.env}.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
         }
-        keeper.start(f"rank{rank}", partial(rank_main, {name: str(value) for name, value in env.items()}))
+        supervisor.start(f"rank{rank}", partial(rank_main, {name: str(value) for name, value in env.items()}))
+
+
+def supervise_torchrun(descriptor: str, python: str) -> None:
+    """The process tree is: this supervisor, torchrun, one supervisor for each rank, the ranks."""
+    connection = socket.socket(fileno=int(descriptor))
+    spec = JobSpec.from_json(read_line(connection))
+    write_line(connection, json.dumps({"warnings": []}))
+    # Only the ranks should write a compile trace.
+    for_ranks = {name: value for name, value in spec.env.items() if name == "TORCH_TRACE"}
+    env = {**os.environ, **spec.env, SPEC_VARIABLE: replace(spec, env=for_ranks).to_json()}
+    env.pop("TORCH_TRACE", None)
+
+    def start() -> None:
+        path = os.path.abspath(python)
+        os.chdir(spec.cwd)
+        os.execve(path, [path, "-u", BOOT, f"{__name__}:run_torchrun"], env)
+
+    supervisor = Supervisor(spec, connection)
+    supervisor.start("torchrun", start)
+    supervisor.wait()
+
+
+def run_torchrun() -> None:
+    """torchrun's store would listen on every interface, but it shares one that this process already serves."""
+    from torch.distributed.run import main
+
+    spec = JobSpec.from_json(os.environ[SPEC_VARIABLE])
+    listener = listen()
+    address, port = listener.getsockname()
+    _store = serve_store(listener)
+    flags = {
+        "nproc-per-node": spec.ngpu,
+        "master-addr": address,
+        "master-port": port,
+        "rdzv-id": spec.job_id,
+        "log-dir": spec.live.path / "torchrun",  # By default it leaves a temporary folder behind.
+    }
+    main([*(f"--{name}={value}" for name, value in flags.items()), BOOT, f"{__name__}:supervise_rank"])
+
+
+def supervise_rank() -> int:
+    die_with(os.getppid())
+    spec = JobSpec.from_json(os.environ.pop(SPEC_VARIABLE))
+    name = f"rank{os.environ['RANK']}"
+    supervisor = Supervisor(spec)
+    supervisor.start(name, lambda: run_rank(spec, {}))
+    # When one rank fails, torchrun ends the others at once. The watchdog needs their snapshots first.
+    supervisor.wait(on_sigterm=lambda: None)
+    code = supervisor.exit_codes[name]
+    return code if code >= 0 else 128 - code
+
+
+def write_line(connection: socket.socket, line: str) -> None:
+    """If the other side is gone, the next read shows it."""
+    with contextlib.suppress(OSError):
+        connection.sendall(line.encode() + b"\n")
+
+
+def read_line(connection: socket.socket) -> str:
+    """The next line, or "" once the other side is gone. It reads no byte past the end of the line."""
+    line = b""
+    with contextlib.suppress(OSError):
+        while waiting := connection.recv(2**16, socket.MSG_PEEK):
+            line += connection.recv(waiting.find(b"\n") + 1 or len(waiting))
+            if line.endswith(b"\n"):
+                return line.decode()
+    return ""

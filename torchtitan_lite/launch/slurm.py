@@ -12,20 +12,32 @@ import time
 from collections.abc import Mapping
 
 from torchtitan_lite.core.errors import UsageError
-from torchtitan_lite.core.live import HEARTBEAT
+from torchtitan_lite.core.live import HEARTBEAT, Heartbeat, NodeState
+from torchtitan_lite.core.outcome import JobOutcome, LauncherFailure
 from torchtitan_lite.core.secrets import redact
 from torchtitan_lite.launch.environment import job_environment
-from torchtitan_lite.launch.job import Job, JobControl, JobOutcome
-from torchtitan_lite.launch.local import BOOT, borrowed_libraries
-from torchtitan_lite.launch.slurm_node import enter_node
-from torchtitan_lite.launch.spec import JobSpec
+from torchtitan_lite.launch.job import Job, JobControl, JobSpec
+from torchtitan_lite.launch.launchers import LauncherSettings
+from torchtitan_lite.launch.local import probe_libraries
+from torchtitan_lite.launch.node import BOOT
+from torchtitan_lite.launch.slurm_node import enter_node, read_nodes
 from torchtitan_lite.launch.watchdog import not_started, prepare_folders, watch
-from torchtitan_lite.results.model import Diagnosis
 
 _SPARE_MINUTES = 10
-_LONGEST_PAUSE = 10.0
-_OURS_TO_SET = ("array", "error", "job-name", "nodes", "ntasks", "ntasks-per-node", "output", "requeue", "wait", "wrap")
-_OVER = (
+_LONGEST_QUERY_INTERVAL = 10.0
+_RESERVED_OPTIONS = (
+    "array",
+    "error",
+    "job-name",
+    "nodes",
+    "ntasks",
+    "ntasks-per-node",
+    "output",
+    "requeue",
+    "wait",
+    "wrap",
+)
+_FINAL_STATES = (
     "BOOT_FAIL",
     "CANCELLED",
     "COMPLETED",
@@ -41,7 +53,7 @@ _FORGOTTEN = "FORGOTTEN"
 _NEVER_STARTS = re.compile(
     r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|Invalid(Account|QOS)|.*PerJob(Limit)?"
 )
-_TROUBLES = {
+_FAILURE_STATES = {
     "NODE_FAIL": "lost a node",
     "BOOT_FAIL": "lost a node, which did not boot",
     "PREEMPTED": "was preempted by a job of higher priority",
@@ -53,7 +65,7 @@ _TROUBLES = {
 
 
 class SlurmLauncher:
-    def __init__(self, env: Mapping[str, str], resources: Mapping[str, str | int]) -> None:
+    def __init__(self, settings: LauncherSettings) -> None:
         try:
             import submitit
         except ImportError:
@@ -61,8 +73,8 @@ class SlurmLauncher:
         if missing := [name for name in ("sbatch", "srun", "squeue", "scancel") if not shutil.which(name)]:
             raise UsageError(f"--launcher slurm needs Slurm's commands, and cannot find {', '.join(missing)}")
         self._submitit = submitit
-        self._env = env
-        self._resources = sbatch_options(resources, "--slurm")
+        self._env = settings.env
+        self._resources = sbatch_options(settings.slurm, "--slurm")
 
     def run(self, job: Job, control: JobControl) -> JobOutcome:
         added = job_environment(job)
@@ -82,16 +94,16 @@ class SlurmLauncher:
                 additional_parameters=flags,
                 srun_args=_srun_options(flags),
             )
-            at_start = {**self._env, **job.env, **borrowed_libraries()}
+            at_start = {**self._env, **job.env, **probe_libraries()}
             command = [job.python or sys.executable, "-u", BOOT]
             try:
                 running.id = executor.submit(enter_node, command, at_start, spec.to_json()).job_id
             except self._submitit.core.utils.FailedJobError as error:
                 running.kill()  # Ctrl-C may have ended sbatch after the controller took the job.
                 if control.cancel.is_set():
-                    return JobOutcome("interrupted", "slurm", 0.0)
-                said = re.findall(r"^sbatch: (?:error: )?(.*)", f"{error}\n{error.__cause__}", re.MULTILINE)
-                return not_started("slurm", f"Slurm refused the job: {'; '.join(said) or error}")
+                    return JobOutcome(ending="interrupted", launcher="slurm")
+                errors = re.findall(r"^sbatch: (?:error: )?(.*)", f"{error}\n{error.__cause__}", re.MULTILINE)
+                return not_started(job, "slurm", f"Slurm refused the job: {'; '.join(errors) or error}")
             return watch(job, control, running, "slurm")
         finally:
             running.close()
@@ -103,7 +115,7 @@ class SlurmLauncher:
         asked = {**sbatch_options(job.slurm, job.name), **self._resources}
         per_node = job.ngpu // job.nnodes
         flags: dict[str, str | int] = {
-            "job-name": f"titan-test-{re.sub(r'[^A-Za-z0-9_.-]', '_', job.name)[:60]}-{spec.run_id[:8]}",
+            "job-name": f"titan-test-{re.sub(r'[^A-Za-z0-9_.-]', '_', job.name)[:60]}-{spec.job_id[:8]}",
             "ntasks-per-node": 1,
             "time": math.ceil(min(job.timeout, 2**24) / 60) + _SPARE_MINUTES,
             "no-requeue": True,
@@ -123,16 +135,16 @@ def sbatch_options(resources: Mapping[str, str | int], source: str) -> dict[str,
         name = key.removeprefix("--").replace("_", "-").lower()
         if not re.fullmatch(r"[a-z][a-z0-9-]*", name) or not str(value).isprintable():
             raise UsageError(f"{source}: {key!r} = {value!r} is not an sbatch option with a one-line value")
-        if name in _OURS_TO_SET:
+        if name in _RESERVED_OPTIONS:
             raise UsageError(f"{source}: the Slurm resource {key!r} is set by the runner; a test has nnodes and ngpu")
         flags[name] = {"true": True, "": True, "false": False}.get(str(value).lower(), value)
     return flags
 
 
 def _srun_options(flags: Mapping[str, str | int]) -> list[str]:
-    # The nodes that are left have to live on, or nothing shows which one was lost.
+    # The remaining nodes must keep running, to show which one was lost.
     options = ["--kill-on-bad-exit=0", "--wait=0", "--export=ALL"]
-    if "cpus_per_task" in flags:  # In Slurm 22.05 and 23.02 srun does not take it over from sbatch.
+    if "cpus_per_task" in flags:  # In Slurm 22.05 and 23.02 srun does not inherit it from sbatch.
         options.append(f"--cpus-per-task={flags['cpus_per_task']}")
     return options
 
@@ -147,7 +159,7 @@ def _slurm(*command: str) -> subprocess.CompletedProcess[str]:
 
 
 class _SlurmJob:
-    """It asks squeue, since submitit's own view of a job needs an accounting database."""
+    """The state comes from squeue, since submitit's job state needs an accounting database."""
 
     def __init__(self, job: Job, spec: JobSpec, name: str) -> None:
         self.id = ""
@@ -162,12 +174,12 @@ class _SlurmJob:
         self._refusal = ""
         self._cancelled = False
         self._state_before_cancel = ""
-        self._told_to_stop = False
-        self._since = self._asked = time.monotonic()
+        self._terminated = False
+        self._submit_time = self._query_time = time.monotonic()
         self._closed = threading.Event()
-        self._spec.live.write(HEARTBEAT, run_id=spec.run_id, time=time.time())
-        self._heart = threading.Thread(target=self._beat, daemon=True)
-        self._heart.start()
+        self._spec.live.write(HEARTBEAT, Heartbeat(spec.job_id, time.time()))
+        self._heartbeat = threading.Thread(target=self._beat, daemon=True)
+        self._heartbeat.start()
 
     @property
     def queued(self) -> bool:
@@ -175,26 +187,28 @@ class _SlurmJob:
 
     def _beat(self) -> None:
         while not self._closed.wait(2):
-            self._spec.live.write(HEARTBEAT, run_id=self._spec.run_id, time=time.time())
+            self._spec.live.write(HEARTBEAT, Heartbeat(self._spec.job_id, time.time()))
 
     def wait(self, seconds: float) -> bool:
         time.sleep(seconds)
         nodes = self._nodes()
         self.started = self.started or all(nodes)
-        ending = self._cancelled or any(node.get("done") for node in nodes)
+        ending = self._cancelled or any(node and node.done for node in nodes)
         now = time.monotonic()
-        # The controller is shared, so it is asked less and less often.
-        if now - self._asked >= (0.5 if ending else min(_LONGEST_PAUSE, 0.5 + (now - self._since) / 10)):
-            self._ask()
+        # The controller is shared, so the interval between queries grows.
+        if now - self._query_time >= (
+            0.5 if ending else min(_LONGEST_QUERY_INTERVAL, 0.5 + (now - self._submit_time) / 10)
+        ):
+            self._query_state()
             if self._refusal and not self._cancelled:
                 self.kill()
-        return self._state in (*_OVER, _FORGOTTEN)
+        return self._state in (*_FINAL_STATES, _FORGOTTEN)
 
-    def _ask(self) -> None:
+    def _query_state(self) -> None:
         answer = _slurm("squeue", "--noheader", "--states=all", f"--jobs={self.id}", "--format=%T|%r")
-        self._asked = time.monotonic()
+        self._query_time = time.monotonic()
         if not self._cancelled:
-            self._told_to_stop = any(node.get("told_to_stop") for node in self._nodes())
+            self._terminated = any(node and node.terminated for node in self._nodes())
         if answer.returncode and "Invalid job id" not in answer.stderr:
             return  # The controller may be restarting.
         state, _, reason = answer.stdout.strip().partition("|")
@@ -204,25 +218,27 @@ class _SlurmJob:
 
     def kill(self) -> None:
         if self.id:
-            self._ask()
+            self._query_state()
         self._cancelled, self._state_before_cancel = True, self._state
         _slurm("scancel", *([self.id] if self.id else [f"--name={self._name}", f"--user={getpass.getuser()}"]))
 
-    def trouble(self) -> Diagnosis | None:
+    def failure(self) -> LauncherFailure | None:
         summary, state = None, self._state
         if state == "CANCELLED" and self._cancelled and self._state_before_cancel != "COMPLETING":
             state = self._state_before_cancel
         if self._refusal:
             summary = f"Slurm refused the job: it could never start ({self._refusal})"
         elif state == "OUT_OF_MEMORY":
-            return Diagnosis(kind="out_of_memory", summary=f"Slurm job {self.id} used more memory than it asked for")
-        elif state in _TROUBLES:
-            summary = f"Slurm job {self.id} {_TROUBLES[state]}"
-        elif self._told_to_stop:
+            return LauncherFailure(
+                kind="out_of_memory", summary=f"Slurm job {self.id} used more memory than it asked for"
+            )
+        elif state in _FAILURE_STATES:
+            summary = f"Slurm job {self.id} {_FAILURE_STATES[state]}"
+        elif self._terminated:
             summary = f"Slurm job {self.id} was sent SIGTERM, as when it is preempted with a grace time"
-        elif lost := [node["name"] for node in self._nodes() if node and not node.get("done")]:
+        elif lost := [node.name for node in self._nodes() if node and not node.done]:
             summary = f"Slurm job {self.id} lost a node: {', '.join(lost)} stopped answering"
-        return Diagnosis(kind="infrastructure", summary=summary, first_error=self.last_output()) if summary else None
+        return LauncherFailure(summary=summary, output=self.last_output()) if summary else None
 
     def last_output(self) -> str:
         logs = [log.read_text(errors="replace")[-4000:] for log in sorted(self.folder.glob("*_log.out"))]
@@ -230,12 +246,10 @@ class _SlurmJob:
 
     def close(self) -> None:
         self._closed.set()
-        self._heart.join()
+        self._heartbeat.join()
         with contextlib.suppress(OSError):
             (self._job.folders.logs / "slurm.log").write_text(self.last_output())
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _nodes(self) -> list[dict]:
-        live = self._spec.live
-        names = live.names()
-        return [live.read(name) if (name := f"node{node}") in names else {} for node in range(self._job.nnodes)]
+    def _nodes(self) -> list[NodeState | None]:
+        return read_nodes(self._spec, self._job.nnodes)

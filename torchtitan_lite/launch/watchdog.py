@@ -1,35 +1,41 @@
-"""Follows a running job, under any launcher, and decides when it is over."""
+"""Follows a running job, under any launcher, and decides when to end it. `analysis.diagnosis` assigns the blame."""
 
 import os
 import re
 import time
 from collections.abc import Callable
-from typing import Any, Literal, Protocol
+from pathlib import Path
+from typing import Protocol
 
-from torchtitan_lite.analysis.diagnose import diagnose
-from torchtitan_lite.analysis.evidence import RankEvidence, read_evidence
-from torchtitan_lite.core.live import SNAPSHOT_REQUEST, STOP_REQUEST, LiveFolder
+from torchtitan_lite.core.live import (
+    COMPILE,
+    LAUNCH,
+    SNAPSHOT_REQUEST,
+    STOP_REQUEST,
+    Leftovers,
+    LiveFolder,
+    Progress,
+    RankState,
+)
+from torchtitan_lite.core.outcome import Ending, JobOutcome, LauncherFailure
 from torchtitan_lite.core.secrets import redact
-from torchtitan_lite.launch.job import Job, JobControl, JobOutcome
-from torchtitan_lite.launch.logs import LogFollower
-from torchtitan_lite.probe.liveness import LAUNCH
-from torchtitan_lite.results.model import Diagnosis
+from torchtitan_lite.launch.job import Job, JobControl
 
 _POLL_SECONDS = 0.2
 _SNAPSHOT_SECONDS = 3.0
-_FIRST_CAUSE_SECONDS = 5.0
+_FIRST_FAILURE_SECONDS = 5.0
 _SETTLE_SECONDS = 1.5
-_LAST_WORDS_SECONDS = 15.0
+_EXIT_SECONDS = 15.0
 _STOP_SECONDS = 4.0
 _KILL_SECONDS = 120.0
-_SERVER_SECONDS = 600.0
-
-Ending = Literal["ended", "crash", "stall", "deadline", "interrupted"]
+_START_SECONDS = 600.0
 
 
 class RunningJob(Protocol):
+    """A launcher's handle on a job."""
+
     started: bool
-    """The job's own time has begun."""
+    """The job's timeouts count from this moment."""
     warnings: list[str]
 
     @property
@@ -37,12 +43,12 @@ class RunningJob(Protocol):
         """It waits for resources, which may take any time."""
 
     def wait(self, seconds: float) -> bool:
-        """Whether every process is gone. It returns early when they go."""
+        """Whether every process is gone. It may return early."""
 
     def kill(self) -> None: ...
 
-    def trouble(self) -> Diagnosis | None:
-        """What the machines did to the job, if anything."""
+    def failure(self) -> LauncherFailure | None:
+        """A failure of the machines or their scheduler, such as a lost node."""
 
     def last_output(self) -> str:
         """What the launcher's own processes printed."""
@@ -55,14 +61,20 @@ def prepare_folders(job: Job) -> None:
     LiveFolder(job.folders).reset()
 
 
-def not_started(launcher: str, summary: str, detail: str | None = None) -> JobOutcome:
-    diagnosis = Diagnosis(kind="infrastructure", summary=summary, first_error=detail)
-    return JobOutcome("failed", launcher, 0.0, diagnosis=diagnosis)
+def not_started(job: Job, launcher: str, summary: str) -> JobOutcome:
+    failure = _without_secrets(LauncherFailure(summary=summary), job)
+    return JobOutcome(ending="exited", launcher=launcher, timeout=job.timeout, failure=failure)
 
 
 def watch(job: Job, control: JobControl, running: RunningJob, launcher: str) -> JobOutcome:
-    """Return when every process of the job is gone."""
+    """Returns when every process of the job is gone."""
     return _Watchdog(job, control, running).run(launcher)
+
+
+def _without_secrets(failure: LauncherFailure, job: Job) -> LauncherFailure:
+    env = {**os.environ, **job.env, **job.runner_env}
+    output = failure.output and redact(failure.output, env)
+    return LauncherFailure(kind=failure.kind, summary=redact(failure.summary, env), output=output)
 
 
 class _Watchdog:
@@ -71,67 +83,70 @@ class _Watchdog:
         self._control = control
         self._running = running
         self._live = LiveFolder(job.folders)
-        self._followers = [LogFollower(job.folders.log(rank)) for rank in range(job.ngpu)]
+        self._followers = [_LogFollower(job.folders.log(rank)) for rank in range(job.ngpu)]
         self._gone = False
-        self._began = self._progressed = time.monotonic()
-        self._progress: list[dict[str, Any]] = []
+        self._start_time = self._progress_time = time.monotonic()
+        self._progress: list[tuple[Progress, int | None]] = []
         self._shown: tuple[str, int] | None = None
 
     def run(self, launcher: str) -> JobOutcome:
         try:
             ending = self._follow()
-            idle = time.monotonic() - self._progressed
-            if ending not in ("ended", "interrupted"):
-                self._question_ranks(ending)
+            idle_seconds = time.monotonic() - self._progress_time
+            if ending not in ("exited", "interrupted"):
+                self._collect_snapshots(ending)
         finally:
             self._stop()
-        seconds = time.monotonic() - self._began if self._running.started else 0.0
-        ranks = self._evidence()
-        codes = tuple(rank.exit_code for rank in ranks)
-        warnings = (*self._running.warnings, *self._leftovers())
-        if all(code == 0 for code in codes) and ending != "interrupted":
+        ranks = self._ranks()
+        outcome = JobOutcome(
+            ending=ending,
+            launcher=launcher,
+            seconds=time.monotonic() - self._start_time if self._running.started else 0.0,
+            idle_seconds=idle_seconds,
+            timeout=self._job.timeout,
+            exit_codes=tuple(rank.exit_code for rank in ranks),
+            warnings=(*self._running.warnings, *self._leftover_warnings()),
+            unkillable=not self._gone,
+        )
+        if outcome.finished:
             self._live.remove()
-            return JobOutcome("finished", launcher, seconds, codes, None, warnings)
-        if ending == "interrupted":
-            return JobOutcome("interrupted", launcher, seconds, codes, None, warnings)
-        diagnosis = self._diagnose(ending, ranks, idle)
-        timed_out = ending in ("stall", "deadline") and diagnosis.kind != "infrastructure"
-        status: Literal["timeout", "failed"] = "timeout" if timed_out else "failed"
-        return JobOutcome(status, launcher, seconds, codes, diagnosis, warnings, not self._gone)
+        elif ending != "interrupted" and (failure := self._launcher_failure(ending, ranks)):
+            return outcome.model_copy(update={"failure": _without_secrets(failure, self._job)})
+        return outcome
 
     def _follow(self) -> Ending:
         while not self._running.started:
             if self._control.cancel.is_set():
                 return "interrupted"
-            if self._wait():
-                return "ended"
+            if self._poll():
+                return "exited"
             if self._running.queued:
-                self._began = time.monotonic()
+                self._start_time = time.monotonic()
                 self._show("queued", 0)
-            elif time.monotonic() - self._began > _SERVER_SECONDS:
+            elif time.monotonic() - self._start_time > _START_SECONDS:
                 return "deadline"
-        self._began = self._progressed = time.monotonic()
-        while not self._wait():
-            ranks = self._evidence()
+        self._start_time = self._progress_time = time.monotonic()
+        while not self._poll():
+            ranks = self._ranks()
             self._note_progress(ranks)
             if self._control.cancel.is_set():
                 return "interrupted"
             if any(rank.failed for rank in ranks):
                 return "crash"
-            if time.monotonic() - self._progressed > self._job.stall_timeout:
+            if time.monotonic() - self._progress_time > self._job.stall_timeout:
                 return "stall"
-            if time.monotonic() - self._began > self._job.timeout:
+            if time.monotonic() - self._start_time > self._job.timeout:
                 return "deadline"
-        return "ended"
+        return "exited"
 
-    def _note_progress(self, ranks: list[RankEvidence]) -> None:
-        progress = [{**rank.progress, "exit_code": rank.exit_code} for rank in ranks]
-        # Nothing shows how far a compile has come, so only the deadline limits it. The same goes for our own start.
-        excused = any(rank.alive and not rank.stopped and rank.phase in (LAUNCH, "compile") for rank in ranks)
-        if excused or progress != self._progress:
+    def _note_progress(self, ranks: list[RankState]) -> None:
+        progress = [(rank.progress, rank.exit_code) for rank in ranks]
+        # A compile and our own start report no progress, so only the deadline limits them.
+        exempt = any(rank.alive and not rank.process.stopped and rank.phase in (LAUNCH, COMPILE) for rank in ranks)
+        if exempt or progress != self._progress:
             self._progress = progress
-            self._progressed = time.monotonic()
-        slowest = min(ranks, key=lambda rank: (rank.steps_done, rank.phase != "compile"))
+            self._progress_time = time.monotonic()
+        slowest = min(ranks, key=lambda rank: (rank.steps_done, rank.phase != COMPILE))
         self._show("start-up" if slowest.phase == LAUNCH else slowest.phase, slowest.steps_done)
 
     def _show(self, phase: str, steps_done: int) -> None:
@@ -139,17 +154,19 @@ class _Watchdog:
             self._shown = (phase, steps_done)
             self._control.on_progress(phase, steps_done)
 
-    def _question_ranks(self, ending: Ending) -> None:
+    def _collect_snapshots(self, ending: Ending) -> None:
         if ending == "crash":
-            # A victim may be quicker to report than the rank that took its connections down.
-            self._wait_for(lambda ranks: any(r.failed and not r.is_victim for r in ranks), _FIRST_CAUSE_SECONDS)
-            # The others get a moment to fail in the same way, or to arrive where they will wait.
+            # A rank that lost its peer may report before that peer does.
+            self._wait_for(lambda ranks: any(r.failed and not r.lost_a_peer for r in ranks), _FIRST_FAILURE_SECONDS)
+            # The other ranks get a moment to fail in the same way, or to reach their next collective.
             self._wait_for(lambda ranks: all(r.failed or r.ended for r in ranks), _SETTLE_SECONDS)
         self._live.write(SNAPSHOT_REQUEST)
-        self._wait_for(lambda ranks: all(r.snapshot or r.stopped or not r.alive for r in ranks), _SNAPSHOT_SECONDS)
+        self._wait_for(
+            lambda ranks: all(r.snapshot or r.process.stopped or not r.alive for r in ranks), _SNAPSHOT_SECONDS
+        )
         if ending == "crash":
-            # A rank that raised still has its traceback to print and its traces to write.
-            self._wait_for(lambda ranks: not any(r.failed and r.alive for r in ranks), _LAST_WORDS_SECONDS)
+            # A rank that raised still has to print its traceback and write its traces.
+            self._wait_for(lambda ranks: not any(r.failed and r.alive for r in ranks), _EXIT_SECONDS)
 
     def _stop(self) -> None:
         if not self._gone and self._running.started:
@@ -159,9 +176,10 @@ class _Watchdog:
             self._running.kill()
             self._wait_until_gone(_KILL_SECONDS)
         if not self._gone:
-            self._running.warnings.append(f"some processes of the job still ran {_KILL_SECONDS:g} s after their kill")
+            self._running.warnings.append(f"some of the job's processes still ran {_KILL_SECONDS:g} s after SIGKILL")
 
-    def _wait(self) -> bool:
+    def _poll(self) -> bool:
+        """Whether every process is gone."""
         self._gone = self._gone or self._running.wait(_POLL_SECONDS)
         if self._control.on_output:
             for rank, follower in enumerate(self._followers):
@@ -169,48 +187,54 @@ class _Watchdog:
                     self._control.on_output(rank, line)
         return self._gone
 
-    def _wait_for(self, done: Callable[[list[RankEvidence]], bool], seconds: float) -> None:
+    def _wait_for(self, done: Callable[[list[RankState]], bool], seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while not (done(self._evidence()) or self._control.cancel.is_set() or self._wait()):
+        while not (done(self._ranks()) or self._control.cancel.is_set() or self._poll()):
             if time.monotonic() > deadline:
                 return
 
     def _wait_until_gone(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline and not self._wait():
+        while time.monotonic() < deadline and not self._poll():
             pass
 
-    def _evidence(self) -> list[RankEvidence]:
-        return read_evidence(self._job.folders, self._job.ngpu)
+    def _ranks(self) -> list[RankState]:
+        return self._live.ranks(self._job.ngpu)
 
-    def _leftovers(self) -> list[str]:
+    def _leftover_warnings(self) -> list[str]:
         files = sorted(name for name in self._live.names() if name.endswith(".leftovers"))
-        left = [process for name in files for process in self._live.read(name).get("processes", [])]
+        left = [process for name in files for process in (self._live.read(name, Leftovers) or Leftovers([])).processes]
         if not left or ("torchrun.leftovers" in files and STOP_REQUEST in self._live.names()):
             return []
         more = f" and {len(left) - 5} more" if len(left) > 5 else ""
         return [f"the job left processes behind, which were killed: {', '.join(left[:5])}{more}"]
 
-    def _diagnose(self, ending: Ending, ranks: list[RankEvidence], idle: float) -> Diagnosis:
-        diagnosis = self._running.trouble()
-        if diagnosis is None and not self._running.started:
-            diagnosis = self._own_failure("the launcher could not start the job")
-        if diagnosis is None and not self._live.path.exists():
-            summary = (
-                "the job deleted the runner's records in {output_dir}; give it a subfolder, as in {output_dir}/out"
-            )
-            diagnosis = Diagnosis(kind="crash", summary=summary)
-        if diagnosis is None and ending == "ended" and not any(rank.failed for rank in ranks):
-            diagnosis = self._own_failure("the launcher's own process ended before the ranks did")
-        if diagnosis is None:
-            diagnosis = diagnose(self._job.folders, ranks, idle, self._job.timeout if ending == "deadline" else None)
-        env = {**os.environ, **self._job.env, **self._job.runner_env}
-        diagnosis.summary = redact(diagnosis.summary, env)
-        diagnosis.first_error = diagnosis.first_error and redact(diagnosis.first_error, env)
-        return diagnosis
-
-    def _own_failure(self, summary: str) -> Diagnosis:
+    def _launcher_failure(self, ending: Ending, ranks: list[RankState]) -> LauncherFailure | None:
+        if failure := self._running.failure():
+            return failure
+        if not self._running.started:
+            summary = "the launcher could not start the job"
+        elif ending == "exited" and self._live.path.exists() and not any(rank.failed for rank in ranks):
+            summary = "the launcher's own process ended before the ranks did"
+        else:
+            return None
         output = self._running.last_output().strip()
         errors = re.findall(r"^(?:[\w.]+Error: .*|titan-test: .*)", output, re.MULTILINE)
-        cause = f": {errors[-1].removeprefix('titan-test: ')[:300]}" if errors else ""
-        return Diagnosis(kind="infrastructure", summary=summary + cause, first_error=output or None)
+        reason = f": {errors[-1].removeprefix('titan-test: ')[:300]}" if errors else ""
+        return LauncherFailure(summary=summary + reason, output=output or None)
+
+
+class _LogFollower:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = 0
+
+    def new_lines(self) -> list[str]:
+        try:
+            with self._path.open("rb") as file:
+                file.seek(self._offset)
+                data = file.read()
+        except OSError:
+            return []
+        self._offset += len(data)
+        return data.decode("utf-8", "replace").splitlines()

@@ -1,4 +1,4 @@
-"""Follows what a rank says to its peers: for each step's count, and for the diagnosis of a hang.
+"""Tracks a rank's collectives and messages, for each step's count and for the diagnosis of a hang.
 
 Collectives are read from torch's own counters, which also see those that C++ and compiled code start.
 Sends and receives are wrapped, because gloo's flight recorder leaves them out.
@@ -14,40 +14,40 @@ from typing import Any
 import wrapt
 
 from torchtitan_lite.compat.gloo_threads import let_workers_finish
+from torchtitan_lite.core.live import ANY_PEER, CHECKPOINT, TEARDOWN, Collective, Communication, Messages
 from torchtitan_lite.core.records import CollectivesRecord
 from torchtitan_lite.probe import liveness
 from torchtitan_lite.probe.context import ProbeContext
 
 _HISTORY = 256
-ANY_PEER = -1
 
 
 def install(context: ProbeContext) -> None:
-    wrapt.register_post_import_hook(lambda torch: _follow(context, torch), "torch")
+    wrapt.register_post_import_hook(lambda torch: _track(context, torch), "torch")
 
 
-def _follow(context: ProbeContext, torch: Any) -> None:
+def _track(context: ProbeContext, torch: Any) -> None:
     if not torch.distributed.is_available():
         return
-    traffic = _Traffic(context)
-    traffic.wrap_groups(torch.distributed.ProcessGroup)
-    _around("__init__", [torch.optim.Optimizer], traffic.setting_up)
-    _around("destroy_process_group", [torch.distributed, torch.distributed.distributed_c10d], traffic.teardown)
+    tracker = _Tracker(context)
+    tracker.wrap_groups(torch.distributed.ProcessGroup)
+    _wrap_in_context("__init__", [torch.optim.Optimizer], tracker.setting_up)
+    _wrap_in_context("destroy_process_group", [torch.distributed, torch.distributed.distributed_c10d], tracker.teardown)
     for name in ("save", "load"):
-        _around(name, [torch, torch.serialization], traffic.checkpoint)
+        _wrap_in_context(name, [torch, torch.serialization], tracker.checkpoint)
 
-    def follow_checkpoints(package: Any) -> None:
+    def track_checkpoints(package: Any) -> None:
         for name in ("save", "async_save"):
-            _around(name, [package, package.state_dict_saver], traffic.checkpoint)
-        _around("load", [package, package.state_dict_loader], traffic.checkpoint)
+            _wrap_in_context(name, [package, package.state_dict_saver], tracker.checkpoint)
+        _wrap_in_context("load", [package, package.state_dict_loader], tracker.checkpoint)
 
-    wrapt.register_post_import_hook(follow_checkpoints, "torch.distributed.checkpoint")
-    context.step_listeners.append(traffic.record_step)
-    liveness.count_collectives = traffic.total
-    liveness.describe_collectives = traffic.describe
+    wrapt.register_post_import_hook(track_checkpoints, "torch.distributed.checkpoint")
+    context.step_listeners.append(tracker.record_step)
+    liveness.count_collectives = tracker.total
+    liveness.describe_communication = tracker.describe
 
 
-def _around(name: str, owners: list[Any], manager: Callable[[], contextlib.AbstractContextManager]) -> None:
+def _wrap_in_context(name: str, owners: list[Any], manager: Callable[[], contextlib.AbstractContextManager]) -> None:
     original = getattr(owners[0], name)
 
     @functools.wraps(original)
@@ -61,8 +61,8 @@ def _around(name: str, owners: list[Any], manager: Callable[[], contextlib.Abstr
         setattr(owner, name, wrapper)
 
 
-class _Traffic:
-    """A channel is one backend of one group. No group is held on to, so that it goes when the program drops it."""
+class _Tracker:
+    """A channel is one backend of one group. No reference to a group is kept, so that the program can free it."""
 
     def __init__(self, context: ProbeContext) -> None:
         from torchtitan_lite.compat import c10d
@@ -95,7 +95,7 @@ class _Traffic:
             try:
                 return original(group, *args, **kwargs)
             finally:
-                with contextlib.suppress(Exception):  # Arguments that torch refused are not worth a second error.
+                with contextlib.suppress(Exception):  # torch has already raised for bad arguments.
                     self._note(name, group, self._gloo_counter(group) - before, args)
 
         wrapper.__name__, wrapper.__doc__ = name, original.__doc__
@@ -108,7 +108,7 @@ class _Traffic:
             return 0
 
     def _note(self, name: str, group: Any, counted: int, args: tuple[Any, ...]) -> None:
-        if "reduce_scatter" in name:  # gloo does it by all_reduce, and records that.
+        if "reduce_scatter" in name:  # gloo implements it with all_reduce, and records it as that.
             self._by_operation.update(reduce_scatter=counted, all_reduce=-counted)
             return
         if group.group_name in self._destroyed:
@@ -159,14 +159,14 @@ class _Traffic:
             yield
             return
         before = self.total()
-        with self._context.in_phase(liveness.CHECKPOINT), self.setting_up():
+        with self._context.in_phase(CHECKPOINT), self.setting_up():
             yield
             self._total_before_step += self.total() - before
 
     @contextlib.contextmanager
     def teardown(self) -> Iterator[None]:
         self.total()
-        with self._context.in_phase(liveness.TEARDOWN):
+        with self._context.in_phase(TEARDOWN):
             yield
             let_workers_finish()
         self._destroyed = set(self._members) - {group.group_name for group, _ in self._c10d.groups()}
@@ -181,33 +181,28 @@ class _Traffic:
         counts = self._by_operation.copy()
         left = {channel: now - self._counts_before_step.get(channel, 0) for channel, now in self._counts.items()}
         for collective in reversed(self._c10d.recorded_collectives() if count else []):
-            if left.get(collective["channel"], 0) > 0:
-                left[collective["channel"]] -= 1
-                counts[collective["operation"]] += 1
+            if left.get(collective.channel, 0) > 0:
+                left[collective.channel] -= 1
+                counts[collective.operation] += 1
         counts = +counts
         counts["other"] = count - counts.total()  # The recorder is off, or has lost its oldest entries.
         return dict(+counts)
 
-    def describe(self, with_history: bool) -> dict[str, Any]:
+    def describe(self, with_history: bool) -> Communication:
         self.total()
         messages = [
-            {
-                "group": group,
-                "operation": operation,
-                "peer": ANY_PEER if peer == ANY_PEER else self._members[group][peer],
-                "count": count,
-                "bytes": list(self._message_sizes[group, operation, peer]) if with_history else [],
-            }
+            Messages(
+                group,
+                operation,
+                ANY_PEER if peer == ANY_PEER else self._members[group][peer],
+                count,
+                list(self._message_sizes[group, operation, peer]) if with_history else [],
+            )
             for (group, operation, peer), count in list(self._messages.items())
             if peer < len(self._members.get(group, ())) and group in self._members
         ]
-        history: dict[str, deque[dict[str, Any]]] = defaultdict(lambda: deque(maxlen=_HISTORY))
+        history: dict[str, deque[Collective]] = defaultdict(lambda: deque(maxlen=_HISTORY))
         for collective in self._c10d.recorded_collectives() if with_history else []:
-            history[collective["channel"]].append(collective)
-        return {
-            "groups_made": self._c10d.groups_made(),
-            "members": dict(self._members),
-            "counts": dict(self._counts),
-            "messages": messages,
-            "history": {channel: list(collectives) for channel, collectives in history.items()},
-        }
+            history[collective.channel].append(collective)
+        by_channel = {channel: list(collectives) for channel, collectives in history.items()}
+        return Communication(self._c10d.groups_made(), dict(self._members), dict(self._counts), messages, by_channel)

@@ -98,7 +98,7 @@ class Dispatcher:
             self._inbox.put(partial(self._executed, work, execution))
 
     def _executed(self, work: Work, execution: Execution) -> None:
-        if self._equipment.devices.pool and any(outcome.lingers for outcome in execution.outcomes):
+        if self._equipment.devices.pool and any(outcome.unkillable for outcome in execution.outcomes):
             self._ledger.warn(
                 f"the run stops, because processes of {work.test.name} cannot be killed and hold its GPUs"
             )

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from torchtitan_lite.core.folders import JobFolders
+from torchtitan_lite.core.outcome import JobOutcome
 from torchtitan_lite.launch.command import torchrun_command
-from torchtitan_lite.launch.compile_cache import CompileCache, remote_cache_env
-from torchtitan_lite.launch.compiler_warm_up import WARM_UP
-from torchtitan_lite.launch.job import Job, JobControl, JobOutcome, Launcher
+from torchtitan_lite.launch.compile_cache import WARM_UP, CompileCache, remote_cache_env
+from torchtitan_lite.launch.job import Job, JobControl, Launcher
 from torchtitan_lite.probe.context import ProbeSettings
 from torchtitan_lite.results.model import JobResult
 from torchtitan_lite.runner.machine import Devices
@@ -31,7 +31,7 @@ class Execution:
 
     @property
     def finished(self) -> bool:
-        return self.error is None and all(outcome.status == "finished" for outcome in self.outcomes)
+        return self.error is None and all(outcome.finished for outcome in self.outcomes)
 
     @property
     def seconds(self) -> float:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from torchtitan_lite.analysis.diagnosis import diagnose
 from torchtitan_lite.analysis.observations import observe
 from torchtitan_lite.analysis.records import JobRecords, read_job_records
 from torchtitan_lite.analysis.traces.files import shrink_traces, write_tlparse_pages
@@ -54,7 +55,7 @@ class Judge:
             broken = {name for name, needed in _references(work) if not _is_usable(needs[needed])}
             judged.is_own_fault = not failures or any(finding.check.name not in broken for finding in failures)
         else:
-            _add_job_failure(result, execution)
+            _add_job_failure(result, work, execution)
             judged.is_own_fault = result.diagnosis is None or result.diagnosis.kind != "infrastructure"
         artifacts.compress_records(work.folder)
         shrink_traces(work.folder)
@@ -172,14 +173,15 @@ def _add_findings(result: TestResult, findings: Sequence[Finding]) -> None:
         result.divergence = min(divergences, key=lambda divergence: divergence.step, default=None)
 
 
-def _add_job_failure(result: TestResult, execution: Execution) -> None:
+def _add_job_failure(result: TestResult, work: Work, execution: Execution) -> None:
     if execution.error:
         result.status, result.reason = "failed", execution.error
         return
     outcome = execution.outcomes[-1]
-    assert outcome.status != "finished"
-    result.status, result.diagnosis = outcome.status, outcome.diagnosis
-    result.reason = outcome.diagnosis.summary if outcome.diagnosis else "it was stopped before it ended"
-    result.culprit_ranks = outcome.diagnosis.culprit_ranks if outcome.diagnosis else []
+    diagnosis = result.diagnosis = diagnose(JobFolders(work.folder, len(execution.outcomes)), outcome)
+    timed_out = outcome.ending in ("stall", "deadline") and diagnosis and diagnosis.kind != "infrastructure"
+    result.status = "interrupted" if diagnosis is None else "timeout" if timed_out else "failed"
+    result.reason = diagnosis.summary if diagnosis else "it was stopped before it ended"
+    result.culprit_ranks = diagnosis.culprit_ranks if diagnosis else []
     if len(execution.outcomes) > 1:
         result.reason = f"in run {len(execution.outcomes)}: {result.reason}"

@@ -20,7 +20,7 @@ LONG = 20
 
 
 def escape():
-    """A grandchild whose parent is gone, in a session of its own, deaf to SIGTERM."""
+    """A grandchild whose parent is gone, in a session of its own, that ignores SIGTERM."""
     script = "trap '' TERM HUP; sleep 3600 >/dev/null 2>&1 & echo $!"
     pid = int(subprocess.check_output(["sh", "-c", script], start_new_session=True))
     with file.open("a") as escaped:
@@ -36,7 +36,7 @@ def wait():
 def list_sockets():
     """Those of this rank and of all that the runner has put above it."""
     chain = [psutil.Process(), *psutil.Process().parents()]
-    launched = [process for process in chain if any("boot.py" in word for word in process.cmdline())]
+    launched = [process for process in chain if any("boot.py" in arg for arg in process.cmdline())]
     sockets = [[socket.laddr.ip, socket.status] for process in launched for socket in process.net_connections("inet")]
     print(json.dumps(sockets))
 
@@ -76,7 +76,7 @@ def flood():
     print("the first line")
     for _ in range(1024):
         os.write(1, (b"x" * 1023 + b"\n") * 1024)
-    print(f"the last line; the keeper's peak is {peak_kibibytes(os.getppid()) - keeper_peak} KiB higher")
+    print(f"the last line; the supervisor's peak is {peak_kibibytes(os.getppid()) - supervisor_peak} KiB higher")
 
 
 def peak_kibibytes(pid):
@@ -92,12 +92,12 @@ def stray_bytes():
     os._exit(3)
 
 
-def kill_keeper():
+def kill_supervisor():
     os.kill(os.getppid(), signal.SIGKILL)
     time.sleep(3600)
 
 
-keeper_peak = peak_kibibytes(os.getppid())
+supervisor_peak = peak_kibibytes(os.getppid())
 HABITS = {
     "none": lambda: None,
     "escape": escape,
@@ -112,7 +112,7 @@ HABITS = {
     "flood": flood,
     "cuda_memory": die_of_cuda_memory,
     "stray_bytes": stray_bytes,
-    "kill_keeper": kill_keeper,
+    "kill_supervisor": kill_supervisor,
 }
 
 dist.init_process_group("gloo")

@@ -1,0 +1,131 @@
+"""Says why a job failed and which ranks are at fault, from the files that the job left."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torchtitan_lite.analysis.diagnosis.crashes import explain_crash
+from torchtitan_lite.analysis.diagnosis.hangs import explain_stall, explain_waits
+from torchtitan_lite.analysis.diagnosis.mismatches import collective_mismatch, message_mismatch
+from torchtitan_lite.analysis.diagnosis.ranks import NO_CULPRIT, Cause, Rank, read_ranks
+from torchtitan_lite.analysis.records import read_job_records
+from torchtitan_lite.core.folders import JobFolders
+from torchtitan_lite.core.live import COMPILE, LAUNCH, TEARDOWN, LiveFolder
+from torchtitan_lite.core.outcome import JobOutcome
+from torchtitan_lite.core.text import rank_list
+from torchtitan_lite.results.model import Diagnosis, LastCollective, StackGroup
+
+_BACKEND_MISMATCH = re.compile(r"gloo::EnforceNotMet|op\.preamble\.length|mismatch between coll")
+# At its deadline, a job that has been idle for this long counts as hung rather than slow.
+_IDLE_SECONDS = 5.0
+
+
+def diagnose(folders: JobFolders, outcome: JobOutcome) -> Diagnosis | None:
+    """None for a job that finished or was interrupted."""
+    if outcome.finished or outcome.ending == "interrupted":
+        return None
+    if failure := outcome.failure:
+        return Diagnosis(kind=failure.kind, summary=failure.summary, first_error=failure.output)
+    if not LiveFolder(folders).path.exists():
+        summary = "the job deleted the runner's records in {output_dir}; give it a subfolder, as in {output_dir}/out"
+        return Diagnosis(kind="crash", summary=summary)
+    ranks = read_ranks(folders, len(outcome.exit_codes))
+    crashed = any(rank.failed for rank in ranks)
+    cause = _explain_failure(folders, ranks) if crashed else _explain_timeout(folders, ranks, outcome)
+    phase = _main_rank(cause, ranks).phase
+    return Diagnosis(
+        kind=cause.kind,
+        summary=cause.summary,
+        culprit_ranks=sorted(cause.culprits),
+        phase="start-up" if phase == LAUNCH else phase,
+        first_error=cause.first_error,
+        stacks=_group_stacks([rank for rank in ranks if not rank.lost_a_peer]),
+        collectives=[last for rank in ranks for last in _last_collectives(rank, ranks)],
+    )
+
+
+def _explain_timeout(folders: JobFolders, ranks: list[Rank], outcome: JobOutcome) -> Cause:
+    deadline = f"the deadline of {outcome.timeout:g} s passed"
+    if outcome.ending == "deadline" and outcome.idle_seconds < min(_IDLE_SECONDS, outcome.timeout / 2):
+        slowest = _slowest(ranks)
+        state = "starting" if slowest.phase == LAUNCH else f"running {_when(slowest)}"
+        return Cause("deadline", f"{deadline} while the job was still {state}")
+    cause = _explain_disagreement(folders, ranks) or explain_stall(ranks)
+    stall = f"no progress for {outcome.idle_seconds:.0f} s {_when(_main_rank(cause, ranks))}"
+    if outcome.ending == "deadline":
+        stall += f", and {deadline}"
+    return replace(cause, summary=f"{cause.summary} ({stall})")
+
+
+def _explain_failure(folders: JobFolders, ranks: list[Rank]) -> Cause:
+    if failed_alone := [rank for rank in ranks if rank.failed and not rank.lost_a_peer]:
+        crash = explain_crash(failed_alone, folders)
+        if not _BACKEND_MISMATCH.search(crash.first_error or ""):
+            return crash
+        # The backend ends the rank that notices a mismatch, which need not be the rank that caused it.
+        cause = collective_mismatch(ranks, read_job_records(folders)) or message_mismatch(ranks)
+        return replace(cause or Cause("mismatch", f"{crash.summary}; {NO_CULPRIT}"), first_error=crash.first_error)
+    if cause := _explain_disagreement(folders, ranks):
+        return cause
+    if exited := [rank.rank for rank in ranks if rank.exit_code == 0 and rank.phase != TEARDOWN]:
+        return Cause(
+            "crash", f"{rank_list(exited)} exited with code 0 while the other ranks were communicating", exited
+        )
+    crash = explain_crash([rank for rank in ranks if rank.failed], folders)
+    return crash if len(ranks) == 1 else Cause("crash", f"{crash.summary}; {NO_CULPRIT}", [], crash.first_error)
+
+
+def _explain_disagreement(folders: JobFolders, ranks: list[Rank]) -> Cause | None:
+    records = read_job_records(folders)
+    return collective_mismatch(ranks, records) or explain_waits(ranks, records)
+
+
+def _slowest(ranks: list[Rank]) -> Rank:
+    return min(ranks, key=lambda rank: (not rank.alive, rank.phase != COMPILE, rank.steps_done))
+
+
+def _main_rank(cause: Cause, ranks: list[Rank]) -> Rank:
+    return ranks[cause.culprits[0]] if cause.culprits else _slowest(ranks)
+
+
+def _when(rank: Rank) -> str:
+    if rank.phase == "steps":
+        return f"after step {rank.steps_done}"
+    return f"in {rank.phase} after step {rank.steps_done}" if rank.steps_done else f"in {rank.phase}"
+
+
+def _group_stacks(ranks: list[Rank]) -> list[StackGroup]:
+    """The smallest group comes first, since the reader looks for the rank that differs."""
+    groups: dict[tuple[str, ...], list[int]] = {}
+    for rank in ranks:
+        if rank.frames:
+            groups.setdefault(tuple(map(str, rank.frames)), []).append(rank.rank)
+    ordered = sorted(groups.items(), key=lambda item: len(item[1]))
+    return [StackGroup(ranks=numbers, frames=list(frames)) for frames, numbers in ordered]
+
+
+def _last_collectives(rank: Rank, ranks: list[Rank]) -> Iterator[LastCollective]:
+    """For each channel, the first unfinished collective, or else the last one."""
+    for channel, count in rank.communication.counts.items():
+        history = rank.history(channel)
+        # The flight recorder marks a collective that failed as finished. None can finish before every member starts it.
+        members = [ranks[member] for member in rank.members(channel)]
+        started_by_all = min(
+            (
+                member.communication.counts.get(channel, 0) if member.communication_is_known else count - 1
+                for member in members
+                if rank.lost_a_peer
+            ),
+            default=count,
+        )
+        numbered = enumerate(history, count - len(history) + 1)
+        unfinished = [call for number, call in numbered if not call.finished or number > started_by_all]
+        for call in (unfinished or history[-1:])[:1]:
+            yield LastCollective(
+                rank=rank.rank,
+                operation=call.operation,
+                sequence=call.sequence,
+                group=rank_list(rank.members(channel)),
+                sizes=f"{call.elements} {call.dtype}" if call.dtype else "",
+                finished=not unfinished,
+            )

@@ -1,0 +1,57 @@
+"""Describes the first failure of a job that crashed."""
+
+import re
+import signal
+
+from torchtitan_lite.analysis.diagnosis.ranks import Cause, Rank
+from torchtitan_lite.core.folders import JobFolders
+from torchtitan_lite.core.live import end_of_log
+from torchtitan_lite.core.text import rank_list
+
+_TAIL_BYTES = 6000
+_OUT_OF_MEMORY = re.compile(
+    r"^(\w+\.)*\w*MemoryError|(CUDA|HIP|CUDA error:|Cuda failure .*) ?'?out of memory|can't allocate memory"
+    r"|Cannot allocate memory|std::bad_alloc|CUBLAS_STATUS_ALLOC_FAILED"
+)
+_LOG_NOISE = re.compile(r"torchtitan_lite/(launch|probe)/|^Extension modules:")
+
+
+def explain_crash(failed: list[Rank], folders: JobFolders) -> Cause:
+    """Blames the rank that failed first, and those that failed in the same way."""
+    first = min(failed, key=lambda rank: rank.error.time if rank.error else rank.process.exit_time or float("inf"))
+    culprits = [rank.rank for rank in failed if _signature(rank) == _signature(first)]
+    message = first.error.message if first.error else ""
+    if first.error and first.error.type != "SystemExit":
+        detail = first.error.traceback
+        exception, _, text = message.partition(": ")
+        # A line that ends in a colon only introduces the next line.
+        headline = re.sub(r":\n\s*", ": ", text.strip()).partition("\n")[0]
+        what = f"raised {exception.splitlines()[0]}{first.at}" + (f": {headline[:500]}" if headline else "")
+    else:
+        detail = _log_tail(folders, first.rank)
+        what = _describe_exit(first, detail)
+    if first.process.out_of_memory:
+        summary = rank_list(culprits, "ran out of memory and was", "ran out of memory and were")
+        return Cause("out_of_memory", f"{summary} killed by the system", culprits, detail or None)
+    if _OUT_OF_MEMORY.search(message):
+        return Cause("out_of_memory", f"{rank_list(culprits)} ran out of memory: {what}", culprits, detail)
+    return Cause("crash", rank_list(culprits, what, re.sub("^was ", "were ", what)), culprits, detail or None)
+
+
+def _signature(rank: Rank) -> object:
+    return (rank.error.type, rank.location) if rank.error else rank.exit_code
+
+
+def _describe_exit(rank: Rank, log: str) -> str:
+    code = rank.exit_code
+    if code is not None and code < 0:
+        name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+        return f"was killed by {name}{rank.at}"
+    last_line = log.strip().rpartition("\n")[2][:300]
+    how = "crashed" if code is None else f"exited with code {code}"
+    return f"{how}{rank.at}" + (f"; its last line was: {last_line}" if last_line else "")
+
+
+def _log_tail(folders: JobFolders, rank: int) -> str:
+    lines = end_of_log(folders, rank, _TAIL_BYTES).decode("utf-8", "replace").splitlines()
+    return "\n".join(line for line in lines if not _LOG_NOISE.search(line)).strip()
