@@ -24,11 +24,11 @@ def main() -> int:
     wrong = 0
     print("| Fault | Ranks to name | Named |\n|---|---|---|")
     for fault, expected in FAULTS.items():
-        if runs := [test for test in tests if test.name.rpartition("-")[0] == fault]:
+        if repeats := [test for test in tests if test.name.rpartition("-")[0] == fault]:
             misses = [
-                test for test in runs if (test.status, test.culprit_ranks) != (expected.status, expected.culprits)
+                test for test in repeats if (test.status, test.culprit_ranks) != (expected.status, expected.culprits)
             ]
-            print(f"| {fault} | {expected.culprits} | {len(runs) - len(misses)} of {len(runs)} |")
+            print(f"| {fault} | {expected.culprits} | {len(repeats) - len(misses)} of {len(repeats)} |")
             for test in misses:
                 print(f"{test.name}: {test.status}: {test.reason}", file=sys.stderr)
             wrong += len(misses)

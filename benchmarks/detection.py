@@ -9,7 +9,7 @@ from torchtitan_lite.results.model import TestResult
 from torchtitan_lite.results.storage import load_results
 
 
-def step_that_the_loss_shows(result: TestResult) -> int | None:
+def first_step_of_loss_divergence(result: TestResult) -> int | None:
     """The loss alone is given the same references and the same tolerance as our checks."""
     steps = (
         step
@@ -34,7 +34,7 @@ def main(out: Path) -> int:
     for fault in FAULTS:
         result = results[fault.name]
         exits = any(code for job in result.jobs for code in job.exit_codes)
-        loss_step, step = step_that_the_loss_shows(result), first_step(result)
+        loss_step, step = first_step_of_loss_divergence(result), first_step(result)
         checks = ", ".join(f"`{name}`" for name in failed_checks(result)) or "missed"
         cells = ["caught" if exits else "missed", f"step {loss_step}" if loss_step else "missed"]
         print(f"| {fault.description} | {' | '.join(cells)} | {f'step {step}: ' if step else ''}{checks} |")

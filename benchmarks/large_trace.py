@@ -57,9 +57,9 @@ def main(sizes: list[int]) -> None:
                 seconds = time.perf_counter() - start
             if status:
                 sys.exit(f"titan-test {command} failed")
-            figures = f"{seconds:.1f} | {1000 * seconds / megabytes:.0f} | {usage.ru_maxrss / 1000:.0f}"
-            print(f"| `{command}` | {megabytes} | {figures} |", flush=True)
+            cells = f"{seconds:.1f} | {1000 * seconds / megabytes:.0f} | {usage.ru_maxrss / 1000:.0f}"
+            print(f"| `{command}` | {megabytes} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":
-    main([int(word) for word in sys.argv[1:]] or [250, 1000])
+    main([int(arg) for arg in sys.argv[1:]] or [250, 1000])

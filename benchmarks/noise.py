@@ -1,4 +1,4 @@
-"""The largest errors of correct runs, by precision: `python -m benchmarks.noise [OUT...]`.
+"""The largest errors of correct tests, by precision: `python -m benchmarks.noise [OUT...]`.
 
 With no folder given, it first runs the whole matrix under three seeds, and then the pairs that the matrix leaves out.
 """
@@ -18,8 +18,8 @@ SEEDS = (0, 1, 2)
 def run_everything(out: Path) -> list[Path]:
     flags = {out / f"seed{seed}": ["--override", f"--training.seed {seed}"] for seed in SEEDS}
     flags[out / "pairs"] = ["--suite", str(Path(__file__).with_name("pairs.toml"))]
-    for folder, words in flags.items():
-        subprocess.run([sys.executable, "-m", "torchtitan_lite", "run", str(folder), "--ngpu", "8", *words])
+    for folder, args in flags.items():
+        subprocess.run([sys.executable, "-m", "torchtitan_lite", "run", str(folder), "--ngpu", "8", *args])
     return list(flags)
 
 
@@ -47,4 +47,4 @@ def main(folders: Sequence[Path]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main([Path(word) for word in sys.argv[1:]] or run_everything(Path("outputs/noise"))))
+    sys.exit(main([Path(arg) for arg in sys.argv[1:]] or run_everything(Path("outputs/noise"))))

@@ -20,7 +20,7 @@ EMPTY_JOB = "import torch.distributed as dist\ndist.init_process_group('gloo')\n
 
 
 def start(folder: Path) -> None:
-    """Ranks that only join their group. Ours is the time that each further test adds to a run, with its verdict."""
+    """Ranks that only join their group. The warm time is what each further test adds to a run, with its verdict."""
     (folder / "empty.py").write_text(EMPTY_JOB)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node", "4", "empty.py"]
 
@@ -46,37 +46,37 @@ def _timed(command: list[str], folder: Path) -> float:
 def probe(folder: Path) -> None:
     """The same script with and without the probe, in turns.
 
-    A shared machine's speed drifts by more than the probe costs. So the forward pass, in which the probe has no hook,
-    is the clock.
+    A shared machine's speed drifts by more than the probe costs. So a step is timed relative to its own forward
+    pass, in which the probe has no hook.
     """
-    suite, figure = folder / "suite.toml", folder / "step_seconds"
-    suite.write_text(f"[suite]\nscript = '{TIMED_STEPS}'\nargs = ['{figure}']\n[[test]]\nname = 'timed'\nngpu = 1\n")
+    suite, timings = folder / "suite.toml", folder / "step_seconds"
+    suite.write_text(f"[suite]\nscript = '{TIMED_STEPS}'\nargs = ['{timings}']\n[[test]]\nname = 'timed'\nngpu = 1\n")
     plain, probed = [], []
     for _ in range(ROUNDS):
-        subprocess.run([sys.executable, TIMED_STEPS, figure], check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
-        plain.append([float(word) for word in figure.read_text().split()])
-        words = ["run", folder / "out", "--suite", suite, "--launcher", "torchrun"]  # A new interpreter on both sides.
-        subprocess.run([*COMMAND, *words], check=True, capture_output=True)
-        probed.append([float(word) for word in figure.read_text().split()])
+        subprocess.run([sys.executable, TIMED_STEPS, timings], check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+        plain.append([float(text) for text in timings.read_text().split()])
+        args = ["run", folder / "out", "--suite", suite, "--launcher", "torchrun"]  # A new interpreter on both sides.
+        subprocess.run([*COMMAND, *args], check=True, capture_output=True)
+        probed.append([float(text) for text in timings.read_text().split()])
     added = [100 * (after[1] / before[1] - 1) for before, after in zip(plain, probed, strict=True)]
     print(f"The probe adds {spread(added, 1)} % to steps of {spread([1000 * step for step, _ in plain], 0)} ms")
 
 
 def commands(folder: Path) -> None:
-    for words in (["list"], ["--help"], ["run", "--help"], ["run", "out", "--override", "--training.stepz 3"]):
+    for args in (["list"], ["--help"], ["run", "--help"], ["run", "out", "--override", "--training.stepz 3"]):
         seconds = []
         for _ in range(ROUNDS):
             began = time.perf_counter()
-            subprocess.run([*COMMAND, *words], cwd=folder, capture_output=True)
+            subprocess.run([*COMMAND, *args], cwd=folder, capture_output=True)
             seconds.append(time.perf_counter() - began)
-        print(f"titan-test {' '.join(words)}: {spread(seconds, 2)} s")
+        print(f"titan-test {' '.join(args)}: {spread(seconds, 2)} s")
 
 
 def memory(folder: Path) -> None:
-    """Apart from the timing, because reading each process's PSS takes CPU time."""
+    """Measured separately from the time, because reading each process's PSS takes CPU time."""
     for state in ("empty", "warm"):
-        peak, words = 0, ["run", folder / "out", "--device", "cpu", "--compile-cache", folder / "cache"]
-        with psutil.Popen([*COMMAND, *words], stdout=subprocess.DEVNULL) as runner:
+        peak, args = 0, ["run", folder / "out", "--device", "cpu", "--compile-cache", folder / "cache"]
+        with psutil.Popen([*COMMAND, *args], stdout=subprocess.DEVNULL) as runner:
             while runner.poll() is None:
                 peak = max(peak, sum(map(_pss, [runner, *runner.children(recursive=True)])))
                 time.sleep(0.5)

@@ -18,11 +18,11 @@ from torchtitan_lite.results.storage import load_results
 
 RUNNERS = 2
 # A runner keeps each test's result until it writes the reports.
-MOST_GROWTH_MB_A_JOB = 0.25
+MAX_GROWTH_MB_PER_JOB = 0.25
 
 
 def suite_text(jobs: int) -> str:
-    """Each is compared with the first, so a job that met another's ranks would fail."""
+    """Each test is compared with the first, so a job whose ranks joined another job's group would fail."""
     lines = [f"[suite]\nscript = '{ROOT}/examples/ddp/train.py'\n[[test]]\nname = 'job0'\nngpu = 1"]
     lines += [f"[[test]]\nname = 'job{n}'\nngpu = {2 ** (n % 3)}\nmatches = 'job0'" for n in range(1, jobs)]
     return "\n".join(lines)
@@ -70,11 +70,11 @@ def main() -> int:
     print(f"{len(tests)} jobs under {RUNNERS} runners")
     for what, found in left.items():
         print(f"{what}: {found or 'none'}")
-    # The first quarter holds the imports. The middles of the second and the last lie half of the jobs apart.
+    # Skip the first quarter, which includes imports. The second and last quarters are half of the jobs apart.
     quarters = [(sizes[len(sizes) // 4 : len(sizes) // 2], sizes[-len(sizes) // 4 :]) for sizes in samples]
     growth = max(median(last) - median(second) for second, last in quarters) / (each / 2)
-    print(f"growth of a runner and its server: {growth:.2f} MB a job (limit {MOST_GROWTH_MB_A_JOB})")
-    return int(any(left.values()) or growth > MOST_GROWTH_MB_A_JOB)
+    print(f"growth of a runner and its server: {growth:.2f} MB a job (limit {MAX_GROWTH_MB_PER_JOB})")
+    return int(any(left.values()) or growth > MAX_GROWTH_MB_PER_JOB)
 
 
 if __name__ == "__main__":

@@ -11,26 +11,26 @@ from torchtitan_lite.results.storage import load_results
 from torchtitan_lite.runner.machine import usable_cores
 
 
-def ranks_of(folder: Path) -> Iterator[tuple[float, float]]:
+def cpu_seconds_by_rank(folder: Path) -> Iterator[tuple[float, float]]:
     """For each rank of each job, its CPU seconds in training steps and those before them."""
-    for run in range(1, len(list(folder.glob("records/run*"))) + 1):
-        for records in read_job_records(JobFolders(folder, run)).values():
+    for job in range(1, len(list(folder.glob("records/run*"))) + 1):
+        for records in read_job_records(JobFolders(folder, job)).values():
             if len(clock := [step.cpu_seconds for step in records.all(StepRecord)]) > 1:
-                # The first step counts as a later one, and what it costs beyond that as start-up.
+                # The first step counts as an average step, and the rest of its time as start-up.
                 steps = (clock[-1] - clock[0]) * len(clock) / (len(clock) - 1)
                 yield steps, clock[-1] - steps
 
 
 def time_spent(out: Path, seconds: float, runner_cpu: float, idle: float) -> dict[str, float]:
     result = load_results(out)
-    ranks = [(test, *times) for test in result.tests if test.folder for times in ranks_of(out / test.folder)]
+    ranks = [(test, *times) for test in result.tests if test.folder for times in cpu_seconds_by_rank(out / test.folder)]
     usual_start = fmean([before for test, _, before in ranks if "compile" not in test.features] or [0.0])
     compiling = sum(before - usual_start for test, _, before in ranks if "compile" in test.features)
     parts = {
         "Training steps (the floor)": sum(steps for _, steps, _ in ranks),
         "Start-up in the ranks": sum(before for _, _, before in ranks) - compiling,
         "Compiling in the ranks": compiling,
-        "References": sum(sum(times) for run in result.references for times in ranks_of(out / run.folder)),
+        "References": sum(sum(times) for run in result.references for times in cpu_seconds_by_rank(out / run.folder)),
         "The runner: analysis and reports": runner_cpu,
         "Idle": idle,
     }

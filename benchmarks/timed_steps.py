@@ -1,6 +1,6 @@
 """Trains a transformer of 1.8 million parameters, and writes two medians into the file that it is given.
 
-They are a step's seconds, and those over the seconds of its own forward pass.
+They are a step's time in seconds, and its ratio to the time of the step's forward pass.
 """
 
 import sys

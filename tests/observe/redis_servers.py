@@ -1,4 +1,4 @@
-"""Real Redis servers on loopback, in good health and bad."""
+"""Real Redis servers on loopback, healthy, stopped, frozen or slow."""
 
 import signal
 import socket
@@ -18,7 +18,7 @@ def url(port):
 
 @contextmanager
 def redis_server(folder):
-    """Gives the process and its port."""
+    """Yields the process and its port."""
     with socket.socket() as free:
         free.bind((LOOPBACK, 0))
         port = free.getsockname()[1]
@@ -49,7 +49,7 @@ def frozen_server(folder):
 
 @contextmanager
 def slow_server(folder, delay):
-    """A server behind a relay that holds up each GET."""
+    """A server behind a relay that delays each GET."""
 
     def relay(source, target):
         with suppress(OSError):

@@ -10,8 +10,8 @@ def suite(*tests):
     return f"[suite]\nscript = {json.dumps(str(PROGRAMS / 'train.py'))}\nngpu = 1\n" + "".join(tests)
 
 
-def entry(name, words="", *lines, runs=1):
-    return "\n".join(["[[test]]", f'name = "{name}"', f"runs = {[[words]] * runs}", "reference = false", *lines, ""])
+def entry(name, args="", *lines, runs=1):
+    return "\n".join(["[[test]]", f'name = "{name}"', f"runs = {[[args]] * runs}", "reference = false", *lines, ""])
 
 
 def dumps(run, name):

@@ -71,7 +71,7 @@ def test_damaged_entries_are_built_again(second_run, cache, tmp_path):
     assert losses(run_suite(tmp_path, suite(KERNEL), "--compile-cache", cache)) == losses(second_run)
 
 
-def test_with_the_cache_off_no_job_finds_anothers_code(tmp_path):
+def test_with_the_cache_off_jobs_share_no_compiled_code(tmp_path):
     text = suite(entry("twice", "backend=inductor", runs=2))
     run = run_suite(tmp_path, text, "--no-compile-cache", env={"XDG_CACHE_HOME": str(tmp_path / "home")})
     assert run["twice"].status == "passed" and cache_counts(run["twice"]) == (0, 2 * GRAPHS)
@@ -91,7 +91,7 @@ def entries(folder):
     return sorted(path.name for path in folder.glob("ab/*"))
 
 
-def test_the_last_runner_to_leave_removes_the_oldest_entries_whole(tmp_path):
+def test_the_last_runner_to_exit_removes_the_oldest_entries(tmp_path):
     with CompileCache(tmp_path, limit_mb=1.6):
         with CompileCache(tmp_path, limit_mb=1.6):
             fill(tmp_path, "old", "middle", "new")
@@ -114,7 +114,7 @@ def test_the_users_own_cache_is_used_and_never_pruned(tmp_path, monkeypatch):
     assert len(entries(tmp_path)) == 2
 
 
-def test_a_cold_jobs_folder_goes_with_it(tmp_path):
+def test_a_cold_jobs_folder_is_deleted_after_the_job(tmp_path):
     with CompileCache(tmp_path) as cache, cache.for_job(cold=True) as env:
         folder = Path(env[VARIABLE])
         assert folder.is_dir() and not folder.is_relative_to(tmp_path)

@@ -1,4 +1,4 @@
-"""Real ranks with a fault planted, each held to a budget."""
+"""Real ranks with a fault planted, each with a budget."""
 
 import json
 import subprocess
@@ -9,12 +9,12 @@ from tests.helpers import run_suite, titan_test
 from tests.observe.suites import PROGRAMS, dumps, entry, suite
 from torchtitan_lite.analysis.traces.files import find_tlparse
 
-ROOMY = (
+GENEROUS_BUDGETS = (
     "expect = { max_recompiles = 0, max_graph_breaks = 0, max_compile_seconds = 600, max_peak_memory_mb = 300, "
     "max_collectives_per_step = 1, max_artifact_mb = 1.5 }"
 )
 SUITE = suite(
-    entry("clean", "backend=aot_eager", "ngpu = 2", ROOMY),
+    entry("clean", "backend=aot_eager", "ngpu = 2", GENEROUS_BUDGETS),
     entry("recompile", "backend=eager growing", "expect = { max_recompiles = 1 }"),
     entry("graph_break", "backend=eager graph_break", "expect = { max_graph_breaks = 0 }"),
     entry("slow_compile", "backend=eager", "expect = { max_compile_seconds = 0.0001 }"),
@@ -54,7 +54,7 @@ def test_each_rank_leaves_a_dump_whose_phases_add_up(run):
 
 
 @pytest.mark.parametrize(
-    ("name", "budget", "words"),
+    ("name", "budget", "text"),
     [
         ("recompile", "max_recompiles", "2 recompiles after the first step"),
         ("graph_break", "max_graph_breaks", "1 graph break"),
@@ -64,10 +64,10 @@ def test_each_rank_leaves_a_dump_whose_phases_add_up(run):
         ("bulky", "max_artifact_mb", "2 MB of it is other"),
     ],
 )
-def test_a_budget_fails_its_test(run, name, budget, words):
+def test_a_budget_fails_its_test(run, name, budget, text):
     assert run[name].status == "failed"
     assert [check.name for check in run[name].checks if check.passed is False] == [budget]
-    assert words in run[name].reason and "over the budget" in run[name].reason
+    assert text in run[name].reason and "over the budget" in run[name].reason
 
 
 def test_peak_memory_on_the_cpu_is_what_the_rank_allocated(run):
@@ -75,7 +75,7 @@ def test_peak_memory_on_the_cpu_is_what_the_rank_allocated(run):
     assert 0 < run["chatty"].peak_memory_mb < 100
 
 
-def test_a_budget_with_no_figure_fails_and_says_why(run):
+def test_a_budget_with_no_measurement_fails_and_says_why(run):
     budgets = [check for check in run["eager"].checks if check.name.startswith("max_")]
     assert len(budgets) == 4 and run["eager"].status == "failed"
     assert all(check.passed is False and check.detail.startswith("could not be measured: ") for check in budgets)
@@ -98,7 +98,7 @@ def test_a_graph_break_names_its_line(run):
 
 
 def test_ranks_that_compiled_different_graphs_are_flagged(run):
-    assert run["own_graph"].warnings == ["ranks compiled different graphs: rank 0 against rank 1"]
+    assert run["own_graph"].warnings == ["ranks compiled different graphs: rank 0 versus rank 1"]
 
 
 def test_a_failed_compile_leaves_its_dump_and_tlparses_pages(run):
@@ -117,7 +117,7 @@ def test_the_real_tlparse_opens_a_passed_tests_dumps(run, tmp_path):
     assert (tmp_path / "pages" / "rank_1" / "index.html").exists()
 
 
-def test_compile_trace_gives_the_figures_of_results_json(run):
+def test_compile_trace_gives_the_values_in_results_json(run):
     printed = titan_test("compile-trace", run.out / "recompile", "--json")
     assert json.loads(printed.stdout) == run["recompile"].compile.model_dump()
     assert "recompile of forward at step 4: " in titan_test("compile-trace", run.out / "recompile").stdout

@@ -14,7 +14,7 @@ PUBLIC_TRACES = ROOT.parent / "shared" / "traces"
 needs_public_traces = pytest.mark.skipif(not PUBLIC_TRACES.is_dir(), reason="the public GPU traces are not here")
 
 
-def figures(path):
+def read_profile(path):
     process = titan_test("profile", path, "--json")
     assert process.returncode == 0, process.stderr
     summary = json.loads(process.stdout)
@@ -36,7 +36,7 @@ def live(tmp_path_factory):
 
 def test_self_times_equal_key_averages(live):
     path, averages = live
-    summary, ops = figures(path)
+    summary, ops = read_profile(path)
     assert set(ops) == {row.key for row in averages} and len(ops) > 40
     for row in averages:
         op = ops[row.key]
@@ -45,9 +45,9 @@ def test_self_times_equal_key_averages(live):
     assert summary["self_cpu_us"] == pytest.approx(averages.self_cpu_time_total, abs=0.1)
 
 
-def test_a_gzipped_trace_gives_the_same_figures(live, tmp_path):
+def test_a_gzipped_trace_gives_the_same_times(live, tmp_path):
     (tmp_path / "trace.json.gz").write_bytes(gzip.compress(live[0].read_bytes()))
-    assert figures(tmp_path / "trace.json.gz") == figures(live[0])
+    assert read_profile(tmp_path / "trace.json.gz") == read_profile(live[0])
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
@@ -77,14 +77,14 @@ def test_a_kernel_counts_once_for_the_innermost_operator(tmp_path, categories):
     keys = ("cat", "name", "tid", "ts", "dur")
     events = [{"ph": "X", "args": {"correlation": 9}, **dict(zip(keys, row, strict=True))} for row in rows]
     (tmp_path / "trace.json").write_text(json.dumps({"traceEvents": events}))
-    summary, ops = figures(tmp_path / "trace.json")
+    summary, ops = read_profile(tmp_path / "trace.json")
     assert (summary["self_cpu_us"], summary["self_device_us"]) == (100, 30)
     assert [(ops[name]["self_device_us"], ops[name]["device_us"]) for name in ("outer", "inner")] == [(0, 30), (30, 30)]
 
 
 @needs_public_traces
-def test_resnet_gives_kinetos_own_figures():
-    summary, ops = figures(PUBLIC_TRACES / "kineto_resnet50_workers0.pt.trace.json.gz")
+def test_resnet_gives_kinetos_own_times():
+    summary, ops = read_profile(PUBLIC_TRACES / "kineto_resnet50_workers0.pt.trace.json.gz")
     known = json.loads((PUBLIC_TRACES / "kineto_resnet50_workers0.expected_ops.json").read_text())["data"]
     assert summary["self_device_us"] == 603_558
     assert {row["name"]: ops[row["name"]]["self_device_us"] for row in known} == {
@@ -93,8 +93,8 @@ def test_resnet_gives_kinetos_own_figures():
 
 
 @needs_public_traces
-def test_alexnet_gives_the_known_figures():
-    summary, ops = figures(PUBLIC_TRACES / "hta_alexnet.pt.trace.json.gz")
+def test_alexnet_gives_the_known_times():
+    summary, ops = read_profile(PUBLIC_TRACES / "hta_alexnet.pt.trace.json.gz")
     assert summary["self_device_us"] == 66_203
     largest = [ops[f"aten::{name}"]["self_device_us"] for name in ("copy_", "cudnn_convolution", "addmm")]
     assert largest == [55_503, 5_375, 2_664]

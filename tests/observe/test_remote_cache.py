@@ -1,7 +1,6 @@
 """Waits for a real Redis."""
 
 import gzip
-from collections import defaultdict
 from contextlib import ExitStack
 
 import pytest
@@ -9,10 +8,10 @@ import pytest
 from tests.helpers import run_suite
 from tests.observe.redis_servers import PASSWORD, frozen_server, redis_server, slow_server, stopped_server, url
 from tests.observe.suites import entry, suite
-from torchtitan_lite.analysis.records import read_job_records
+from torchtitan_lite.analysis.records import RankRecords, read_job_records
 from torchtitan_lite.analysis.traces.cache_waits import summarize_cache_waits
 from torchtitan_lite.core.folders import JobFolders
-from torchtitan_lite.core.records import CacheCountersRecord
+from torchtitan_lite.core.records import CacheCallRecord, CacheCountersRecord
 
 DELAY = 0.4
 
@@ -82,7 +81,7 @@ def test_a_cache_that_never_answered_is_within_no_budget(run):
 
 
 def test_a_rank_that_ended_while_it_waited_counts_as_an_error():
-    records = defaultdict(list, cache_call=[{"cache": "RemoteFxGraphCache", "operation": "get"}])
+    records = RankRecords([CacheCallRecord("RemoteFxGraphCache", "get")])
     [wait], warnings = summarize_cache_waits([{3: records}])
     assert (wait.rank, wait.errors) == (3, 1) and "rank 3 ended while it waited" in warnings[1]
 

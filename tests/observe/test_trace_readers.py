@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from tests.helpers import titan_test
 from tests.observe.suites import PROGRAMS
 from torchtitan_lite.analysis.traces.compile import read_records, summarize_compile_files
+from torchtitan_lite.analysis.traces.files import shrink_traces
 from torchtitan_lite.analysis.traces.profile import summarize_profile_files
 from torchtitan_lite.analysis.traces.reading import TraceInput
 from torchtitan_lite.core.errors import UsageError
@@ -61,6 +62,16 @@ def test_a_dump_cut_short_gives_what_is_there(program, tmp_path):
     assert json.loads(process.stdout)["seconds"] == pytest.approx(program[1]["metrics"], abs=1e-5)
 
 
+@pytest.mark.parametrize("cut", [0, 20])
+def test_shrinking_a_dump_changes_neither_its_summary_nor_its_warnings(program, tmp_path, cut):
+    (tmp_path / "compile_trace").mkdir()
+    data = program[0].read_bytes()
+    (dump := tmp_path / "compile_trace" / program[0].name).write_bytes(data[: len(data) - cut])
+    before = summarize_compile_files([dump])
+    shrink_traces(tmp_path)
+    assert summarize_compile_files([dump]) == before and bool(before.warnings) == bool(cut)
+
+
 def test_the_readers_do_not_import_torch(program):
     process = titan_test("compile-trace", program[0], env={"PYTHONPROFILEIMPORTTIME": "1"})
     modules = {line.rpartition("|")[2].strip() for line in process.stderr.splitlines()}
@@ -71,7 +82,7 @@ def test_the_readers_do_not_import_torch(program):
 @given(
     st.floats(0, 1), st.integers(0, 3000), st.binary(max_size=4) | values.map(json.dumps).map(str.encode), st.booleans()
 )
-def test_any_damage_to_a_dump_gives_figures_or_a_clear_error(program, folder, where, length, patch, packed):
+def test_any_damage_to_a_dump_gives_a_summary_or_a_clear_error(program, folder, where, length, patch, packed):
     data = program[0].read_bytes()
     data = gzip.compress(data, 1) if packed else data
     start = int(where * len(data))
@@ -92,13 +103,13 @@ good_events = st.fixed_dictionaries(
         "args": st.fixed_dictionaries({"correlation": st.integers(0, 2)}),
     }
 )
-spoils = st.dictionaries(st.sampled_from(["ph", "cat", "name", "pid", "ts", "dur", "args"]), values, max_size=1)
-traces = st.lists(st.builds(dict.__or__, good_events, spoils) | values, max_size=8)
+corruptions = st.dictionaries(st.sampled_from(["ph", "cat", "name", "pid", "ts", "dur", "args"]), values, max_size=1)
+traces = st.lists(st.builds(dict.__or__, good_events, corruptions) | values, max_size=8)
 
 
 @seeded
 @given(st.lists(traces, min_size=1, max_size=3), st.integers(0, 40))
-def test_any_profiles_give_figures_or_a_clear_error(folder, ranks, cut):
+def test_any_profiles_give_a_summary_or_a_clear_error(folder, ranks, cut):
     paths = [folder / f"rank{rank}.json" for rank in range(len(ranks))]
     for path, events in zip(paths, ranks, strict=True):
         path.write_text(json.dumps({"traceEvents": events})[: -cut or None])

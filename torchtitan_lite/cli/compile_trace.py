@@ -11,7 +11,7 @@ from torchtitan_lite.core.folders import COMPILE_TRACE
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", type=Path, help="a test's folder, a TORCH_TRACE folder, or one dump")
-    parser.add_argument("--json", action="store_true", help="print every figure as JSON")
+    parser.add_argument("--json", action="store_true", help="print every value as JSON")
 
 
 def execute(args: argparse.Namespace) -> int:

@@ -11,8 +11,13 @@ from torchtitan_lite.core.folders import PROFILE_TRACE
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("trace", metavar="TRACE", type=Path, help="a profiler trace, plain or gzipped, or a folder with one a rank")
-    add("--json", action="store_true", help="print every figure as JSON")
+    add(
+        "trace",
+        metavar="TRACE",
+        type=Path,
+        help="a profiler trace, plain or gzipped, or a folder with one for each rank",
+    )
+    add("--json", action="store_true", help="print every value as JSON")
     add("--top", type=int, default=20, metavar="N", help="the table's rows, 0 for all (default: %(default)s)")
 
 

@@ -13,7 +13,7 @@ _QUIET_BELOW_BYTES = 8 << 20
 
 
 def trace_files(path: Path, subfolder: str, find: Callable[[Path], list[Path]], what: str) -> list[Path]:
-    """The file itself, or the traces in a test's folder or in any other."""
+    """The trace files that `path` names: one file, a test's folder, or any folder of traces."""
     if not path.exists():
         raise UsageError(f"{path}: no such file or folder")
     if not path.is_dir():
@@ -33,7 +33,7 @@ def trace_files(path: Path, subfolder: str, find: Callable[[Path], list[Path]], 
 
 @contextmanager
 def reading_progress(files: Sequence[Path]) -> Iterator[Progress | None]:
-    """On standard error: a bar in a terminal, and elsewhere a line for each tenth."""
+    """On standard error: a bar in a terminal, and otherwise a line every 10%."""
     total = sum(path.stat().st_size for path in files)
     if total < _QUIET_BELOW_BYTES:
         yield None

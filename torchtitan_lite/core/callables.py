@@ -10,14 +10,14 @@ from typing import Any
 
 
 def load_callable(name: str) -> Callable[..., Any]:
-    place, _, function = name.rpartition(":")
-    module = _load_file(Path(place)) if place.endswith(".py") else import_module(place)
+    location, _, function = name.rpartition(":")
+    module = _load_file(Path(location)) if location.endswith(".py") else import_module(location)
     return getattr(module, function)
 
 
 def short_name(name: str) -> str:
-    place, _, function = name.rpartition(":")
-    return f"{Path(place).name}:{function}"
+    location, _, function = name.rpartition(":")
+    return f"{Path(location).name}:{function}"
 
 
 def _load_file(path: Path) -> ModuleType:

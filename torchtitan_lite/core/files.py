@@ -1,4 +1,4 @@
-"""Reading files as people save them, and writing files that are never seen half-done."""
+"""Reads text and TOML in any Unicode encoding, and writes files atomically."""
 
 import gzip
 import json

@@ -1,4 +1,4 @@
-"""Where things lie in an output folder."""
+"""The layout of an output folder."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +21,7 @@ ATTEMPTS = "attempts"
 
 @dataclass(frozen=True)
 class JobFolders:
-    """The files of one job: run number `run`, from 1, of the test whose folder is `test_dir`."""
+    """The paths of one job of the test in `test_dir`. `run` is the job's number, from 1."""
 
     test_dir: Path
     run: int = 1
@@ -49,5 +49,5 @@ class JobFolders:
         return self.records / f"rank{rank}.jsonl"
 
     def _one_per_rank(self, kind: str) -> Path:
-        # Trace viewers expect one file per rank in a folder, so later runs get a subfolder.
+        # Trace viewers expect one file per rank in a folder, so later jobs get a subfolder.
         return self.test_dir / kind if self.run == 1 else self.test_dir / kind / f"run{self.run}"

@@ -21,7 +21,7 @@ def install(context: ProbeContext) -> None:
     context.step_listeners.append(profiler.after_step)
     context.exit_listeners.append(profiler.save)
     intercept(("torch.autograd", "backward"), profiler.after_backward)
-    intercept(compiler.PROFILER_STARTS, profiler.give_way)
+    intercept(compiler.PROFILER_STARTS, profiler.stop_for_script_profiler)
     # torch marks the work of only some schedules, and its marks include the wait for the input.
     for target, letter in ((STAGE_FORWARD, "F"), (compiler.STAGE_BACKWARD, "B"), (compiler.STAGE_WEIGHT_BACKWARD, "W")):
         intercept(target, partial(_mark_stage, letter))
@@ -38,20 +38,20 @@ class _Profiler:
     def __init__(self, context: ProbeContext) -> None:
         self._context = context
         self._profile: Any = None
-        self._put_off: int | None = None
+        self._deferred_step: int | None = None
 
     def after_backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        if self._put_off is not None:
-            step, self._put_off = self._put_off, None
+        if self._deferred_step is not None:
+            step, self._deferred_step = self._deferred_step, None
             self.after_step(step)
         return result
 
     def after_step(self, step: int) -> None:
         from torchtitan_lite.compat.tensors import in_backward
 
-        if in_backward():  # torch drops a profiler that is started there.
-            self._put_off = step
+        if in_backward():  # torch discards a profiler that starts during a backward pass.
+            self._deferred_step = step
         elif step == 1:
             self._context.write(ProfileRecord())
             if not compiler.profiler_is_on():
@@ -59,8 +59,8 @@ class _Profiler:
         elif step == 1 + PROFILED_STEPS:
             self.save()
 
-    def give_way(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Two profilers cannot run at once, so ours ends when the script starts its own."""
+    def stop_for_script_profiler(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Two profilers cannot run at once, so the probe's stops when the script starts its own."""
         self.save()
         return original(*args, **kwargs)
 
@@ -85,5 +85,5 @@ class _Profiler:
         folder.mkdir(parents=True, exist_ok=True)
         plain = folder / f"rank{self._context.rank}_steps2-{step}.json"
         profile.export_chrome_trace(str(plain))
-        # torch's own compression, at level 9, takes several times as long for a tenth less.
+        # torch's own compression, at level 9, takes several times as long and saves only 10% more.
         compress(plain)

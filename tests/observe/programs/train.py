@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 STEPS = 5
-words = dict(word.partition("=")[::2] for word in sys.argv[1:])
+options = dict(arg.partition("=")[::2] for arg in sys.argv[1:])
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 torch.manual_seed(0)
@@ -19,34 +19,34 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
 def forward(x):
     y = model(x)
-    if "graph_break" in words:
+    if "graph_break" in options:
         torch._dynamo.graph_break()  # planted break
-    if "own_graph" in words and rank == 1:
+    if "own_graph" in options and rank == 1:
         y = y * 1.0
-    return y.sin() if "kernel" in words else y
+    return y.sin() if "kernel" in options else y
 
 
 def broken_backend(graph, inputs):
     raise RuntimeError("planted backend failure")
 
 
-if words.get("backend") == "inductor":
+if options.get("backend") == "inductor":
     from torch._inductor import cpu_vec_isa
 
     cpu_vec_isa.supported_vec_isa_list.clear()  # Trying out each kind of vector instruction takes most of a cold start.
-if backend := words.get("backend"):
+if backend := options.get("backend"):
     forward = torch.compile(forward, backend=broken_backend if backend == "broken" else backend, dynamic=False)
-if "allocate_mb" in words:
-    torch.ones(int(words["allocate_mb"]) * 1_000_000, dtype=torch.uint8)
-if "write_into" in words:
-    Path(words["write_into"], "dump.bin").write_bytes(os.urandom(2_000_000))
+if "allocate_mb" in options:
+    torch.ones(int(options["allocate_mb"]) * 1_000_000, dtype=torch.uint8)
+if "write_into" in options:
+    Path(options["write_into"], "dump.bin").write_bytes(os.urandom(2_000_000))
 
 for step in range(1, STEPS + 1):
-    rows = 4 + step if "growing" in words and step >= 4 else 4
+    rows = 4 + step if "growing" in options and step >= 4 else 4
     forward(torch.ones(rows, 8)).square().mean().backward()
-    if words.get("straggler") == str(rank):
+    if options.get("straggler") == str(rank):
         time.sleep(0.5)
-    for _ in range(int(words.get("all_reduces", 1))):
+    for _ in range(int(options.get("all_reduces", 1))):
         dist.all_reduce(model.weight.grad)
     optimizer.step()
     optimizer.zero_grad()

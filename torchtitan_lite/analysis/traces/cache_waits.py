@@ -1,4 +1,4 @@
-"""Adds up the waits for a remote compile cache."""
+"""Adds up the time that ranks waited for a remote compile cache."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from torchtitan_lite.results.model import CacheWait
 
 
 def summarize_cache_waits(records: Sequence[JobRecords]) -> tuple[list[CacheWait], list[str]]:
-    """One entry for each rank, kind of cache and operation, over all of a test's runs, and warnings."""
+    """One entry for each rank, kind of cache and operation, over all of a test's jobs, and warnings."""
     waits: dict[tuple[int, str, str], CacheWait] = {}
     errors: Counter[str] = Counter()
     warnings = []
@@ -19,7 +19,9 @@ def summarize_cache_waits(records: Sequence[JobRecords]) -> tuple[list[CacheWait
             calls = list(kinds.all(CacheWaitRecord))
             if len(begun := kinds.all(CacheCallRecord)) > len(calls):
                 calls.append(CacheWaitRecord(begun[-1].cache, begun[-1].operation, 0.0, "error", "no answer"))
-                warnings.append(f"rank {rank} ended while it waited for the remote cache; that wait has no time")
+                warnings.append(
+                    f"rank {rank} ended while it waited for the remote cache; that wait's time is not counted"
+                )
             for call in calls:
                 cache, operation = call.cache, call.operation
                 wait = waits.setdefault(
@@ -43,15 +45,15 @@ def summarize_cache_waits(records: Sequence[JobRecords]) -> tuple[list[CacheWait
 
 
 def _disagreements(rank: int, kinds: RankRecords) -> list[str]:
-    """Ours is the outer clock, and a rank can lose its core between the two, so only gross differences count."""
+    """The probe's timer encloses torch's, and a rank can be descheduled between them, so allow a wide margin."""
     warnings = []
     for record in kinds.all(CacheCountersRecord):
         for operation, counter in record.counters.items():
-            ours = [call.seconds for call in kinds.all(CacheWaitRecord) if call.operation == operation]
+            waits = [call.seconds for call in kinds.all(CacheWaitRecord) if call.operation == operation]
             count, seconds = counter["total_calls"], counter["total_time_us"] / 1e6
-            if count != len(ours) or abs(sum(ours) - seconds) > 0.5 + 0.2 * seconds:
+            if count != len(waits) or abs(sum(waits) - seconds) > 0.5 + 0.2 * seconds:
                 warnings.append(
                     f"on rank {rank} torch counted {count} remote {operation}s in {seconds:.3f} s, "
-                    f"but the probe saw {len(ours)} in {sum(ours):.3f} s"
+                    f"but the probe saw {len(waits)} in {sum(waits):.3f} s"
                 )
     return warnings

@@ -14,8 +14,8 @@ from torchtitan_lite.analysis.traces.reading import (
     Progress,
     TraceInput,
     find_files,
+    job_number,
     rank_in_name,
-    run_of,
 )
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.folders import ATTEMPTS, COMPILE_TRACE
@@ -42,12 +42,12 @@ def summarize_compile_files(files: Sequence[Path], progress: Progress | None = N
     warnings = []
     for path in files:
         try:
-            rank, about_file = read_compile_trace(path, progress)
+            rank, file_warnings = read_compile_trace(path, progress)
         except UsageError as error:
             warnings.append(str(error))
         else:
             ranks.append(rank)
-            warnings += about_file
+            warnings += file_warnings
     ranks.sort(key=lambda rank: (rank.run, rank.rank is None, rank.rank or 0))
     return CompileSummary(
         seconds=round(_largest(ranks, lambda rank: rank.seconds), 6),
@@ -59,23 +59,23 @@ def summarize_compile_files(files: Sequence[Path], progress: Progress | None = N
     )
 
 
-def _largest(ranks: list[RankCompile], figure: Callable[[RankCompile], float]) -> float:
-    """A rank's runs add up. Files that name no rank are each a process of their own."""
+def _largest(ranks: list[RankCompile], metric: Callable[[RankCompile], float]) -> float:
+    """The largest total of any rank over its jobs. A file that names no rank counts as a separate process."""
     totals: dict[tuple[str, int], float] = defaultdict(float)
     for index, rank in enumerate(ranks):
-        totals[("file", index) if rank.rank is None else ("rank", rank.rank)] += figure(rank)
+        totals[("file", index) if rank.rank is None else ("rank", rank.rank)] += metric(rank)
     return max(totals.values(), default=0.0)
 
 
 def _different_graphs(ranks: list[RankCompile]) -> list[str]:
-    runs: dict[int, dict[frozenset[str], list[int]]] = defaultdict(lambda: defaultdict(list))
+    jobs: dict[int, dict[frozenset[str], list[int]]] = defaultdict(lambda: defaultdict(list))
     for rank in ranks:
         if rank.rank is not None:
-            runs[rank.run][frozenset(frame.graph for frame in rank.frames if frame.graph)].append(rank.rank)
+            jobs[rank.run][frozenset(frame.graph for frame in rank.frames if frame.graph)].append(rank.rank)
     return [
-        f"ranks compiled different graphs{f' in run {run}' if len(runs) > 1 else ''}: "
-        + " against ".join(rank_list(group) for group in groups.values())
-        for run, groups in runs.items()
+        f"ranks compiled different graphs{f' in job {job}' if len(jobs) > 1 else ''}: "
+        + " versus ".join(rank_list(group) for group in groups.values())
+        for job, groups in jobs.items()
         if len(groups) > 1
     ]
 
@@ -85,8 +85,10 @@ _HEADER = re.compile(rb'(?:\xef\xbb\xbf)?[VIWEC]\d{4} [\d:.]+ +\d+ [^\]\n]{0,409
 
 
 class LogRecord(NamedTuple):
+    """A glog prefix and a JSON object on one line, and then a payload whose lines each start with a tab."""
+
     kind: str
-    """The first key of the JSON object; empty for a line that is no record."""
+    """The first key of the JSON object; empty if the line is not a record."""
     text: bytes
     start: int
     """Where the JSON object starts."""
@@ -103,7 +105,7 @@ def read_records(source: TraceInput) -> Iterator[LogRecord]:
     size = 0
     newline = b""
     for block in source.blocks():
-        # Whether a line break ends a record shows only in the byte after it.
+        # Only the next byte shows whether a newline ends a record, so a final newline waits for the next block.
         text = newline + block
         newline = b"\n" if text.endswith(b"\n") else b""
         *ended, rest = _RECORD_END.split(text.removesuffix(newline))
@@ -124,8 +126,8 @@ def _record(text: bytes) -> LogRecord:
     return LogRecord(match[1].decode(), text, match.end()) if match else LogRecord("", text, 0)
 
 
-_LONGEST_TEXT = 500
-_MOST_LINES_BEFORE_A_RECORD = 10_000
+_MAX_TEXT_LENGTH = 500
+_MAX_LINES_BEFORE_A_RECORD = 10_000
 
 _CACHE_EVENT = re.compile(r"(fx_graph|aotautograd)_cache_(hit|miss|bypass)")
 _BREAK_SOURCE = re.compile(r"Graph break in user code at (.+:\d+)")
@@ -148,7 +150,7 @@ def read_compile_trace(path: Path, progress: Progress | None = None) -> tuple[Ra
             good += 1
         elif record.text.strip():
             bad += 1
-        if not good and bad > _MOST_LINES_BEFORE_A_RECORD:
+        if not good and bad > _MAX_LINES_BEFORE_A_RECORD:
             break
     if not good:
         raise UsageError(f"{path}: {'not a TORCH_TRACE dump' if bad else 'the file is empty'}")
@@ -156,11 +158,11 @@ def read_compile_trace(path: Path, progress: Progress | None = None) -> tuple[Ra
     unfinished = reader.clock.unfinished
     if source.cut_short or unfinished:
         inside = f" inside {unfinished}" if unfinished else ""
-        warnings.append(f"{path.name} is cut short{inside}; the figures cover what is there")
+        warnings.append(f"{path.name} is cut short{inside}; the results cover only what was written")
     if (unread := bad - source.cut_short) > 0:
-        warnings.append(f"{path.name} has {unread} damaged record{'s' * (unread > 1)}, which the figures leave out")
+        warnings.append(f"{path.name} has {unread} damaged record{'s' * (unread > 1)}, which the results leave out")
     result = reader.result()
-    result.run = run_of(path)
+    result.run = job_number(path)
     result.rank = reader.rank if (named := rank_in_name(path)) is None else named
     return result, warnings
 
@@ -227,19 +229,19 @@ class _Reader:
         elif name == "dynamo_graph_break_reason":
             self._graph_break(record.payload())
         elif name == "recompile_reasons":
-            # For a compile that never finished. The metrics of one that did have the same in a cleaner form.
+            # Used only if the compile never finishes. Otherwise its metrics give the same guard in a cleaner form.
             self._guards[compile_id] = _guard(record.payload().lstrip('[\n"'))
 
     def _graph_break(self, text: str) -> None:
-        own_words = text.partition("Traceback (most recent call last)")[0]
-        frames = _USER_FRAME.findall(own_words)
+        message = text.partition("Traceback (most recent call last)")[0]
+        frames = _USER_FRAME.findall(message)
         named = _BREAK_SOURCE.match(text)
         source = _text(named[1]) if named else _text(":".join(frames[-1])) if frames else None
-        # A break that cannot be resumed from is logged a second time, as the skipping of its frame.
+        # When Dynamo cannot resume after a graph break, it logs the break again as a skipped frame.
         if not named and source is not None and source in self._breaks:
             return
         match = _BREAK_REASON.search(text)
-        lines = own_words.strip().splitlines()[bool(named) :] or ["unknown"]
+        lines = message.strip().splitlines()[bool(named) :] or ["unknown"]
         reason = f"{match[1].strip()}: {match[2]}" if match else lines[0]
         self._breaks[source][_text(_REASON_PREFIX.sub("", reason))] = None
 
@@ -265,7 +267,7 @@ class _Reader:
             # A hit in the outer cache is logged again for each graph that it loads from the inner one.
             cache = "fx_graph" if any(kind == "fx_graph" for kind, _ in events) else "aotautograd"
             frame.cache_hits, frame.cache_misses = events[cache, "hit"], events[cache, "miss"] + events[cache, "bypass"]
-            frame.phases = _fitted(self.clock.phases_us[compile_id], frame.seconds)
+            frame.phases = _scale_phases(self.clock.phases_us[compile_id], frame.seconds)
         unattributed, runtime = self.clock.reconcile()
         return RankCompile(
             seconds=round(sum(frame.seconds for frame in self._frames.values()), 6),
@@ -285,8 +287,8 @@ class _Reader:
         )
 
 
-def _fitted(phases_us: dict[str, float], seconds: float) -> dict[str, float]:
-    """Phases that add up to the frame's metrics, also when the trace lost some spans or a metric."""
+def _scale_phases(phases_us: dict[str, float], seconds: float) -> dict[str, float]:
+    """Scale the phases to add up to the frame's metrics, even if the trace lacks some spans or a metric."""
     spanned = sum(phases_us.values()) / 1e6
     scale = min(1.0, seconds / spanned) if spanned else 0.0
     phases = {name: value * scale / 1e6 for name, value in phases_us.items() if scale}
@@ -319,5 +321,5 @@ def _guard(reason: str) -> str:
 
 
 def _text(value: str) -> str:
-    """JSON can hold halves of characters, which no output can."""
-    return value[:_LONGEST_TEXT].encode(errors="replace").decode()
+    """Truncate, and replace lone surrogates, which JSON allows but UTF-8 does not."""
+    return value[:_MAX_TEXT_LENGTH].encode(errors="replace").decode()

@@ -1,7 +1,7 @@
-"""Reconciles a compile trace's two accounts of time, so that each microsecond counts once.
+"""Reconciles a compile trace's metrics with its spans, so that each microsecond counts once.
 
-The metrics records say how long compiling took. The spans nest, and say where that time went. A span at the top,
-a root, that no metric covers is either run-time overhead or unattributed.
+The metrics records say how long compiling took. The spans nest, and say where that time went. A root is a span with
+no parent. A root that no metric covers is either run-time overhead or unattributed.
 """
 
 import re
@@ -28,7 +28,7 @@ _PHASES = {
 }
 _RUNTIME_NAME = re.compile(r"cudagraph|autotun|benchmark", re.IGNORECASE)
 _SLACK_US = 1000.0
-_DEEPEST = 1000
+_MAX_DEPTH = 1000
 
 
 class Metric(NamedTuple):
@@ -79,7 +79,7 @@ class CompileClock:
             span = _OpenSpan(name, self._open[-1].compile_id, _PHASES.get(name, outer))
         else:
             span = _OpenSpan(name, self._open[-1].compile_id if outer else compile_id, _COMPILES.get(name))
-        if len(self._open) < _DEEPEST:
+        if len(self._open) < _MAX_DEPTH:
             self._open.append(span)
 
     def end(self, name: str, time_us: float) -> None:
@@ -100,7 +100,7 @@ class CompileClock:
         self._now_us = time_us
 
     def reconcile(self) -> tuple[dict[str, float], dict[str, float]]:
-        """Seconds by name: those that no metric counts, and those of CUDA graph recording and autotuning."""
+        """Seconds by span name: first the unattributed time, then CUDA graph recording and autotuning."""
         ends = [root.end_us for root in self._roots]
         starts = [root.start_us for root in self._roots]
         for metric in self.compile_metrics:
@@ -112,10 +112,10 @@ class CompileClock:
         runtime: dict[str, float] = defaultdict(float)
         seen = 0
         for metric in sorted(self.runtime_metrics):
-            # Such a metric's window opens only when the first of its spans has ended.
+            # torch sets a run-time metric's start time only when the metric's first span has ended.
             first = max(seen, bisect_left(ends, metric.start_us - _SLACK_US - metric.duration_us))
             seen = max(seen, bisect_right(ends, metric.end_us + _SLACK_US))
-            if (rest_us := _claim(self._roots[first:seen], metric.duration_us)) > _SLACK_US:
+            if (rest_us := _mark_runtime_roots(self._roots[first:seen], metric.duration_us)) > _SLACK_US:
                 runtime["other"] += rest_us / 1e6
         for root in self._roots:
             is_runtime = root.is_runtime or (not root.counted_us and _RUNTIME_NAME.search(root.name))
@@ -124,8 +124,8 @@ class CompileClock:
         return largest_first(unattributed), largest_first(runtime)
 
 
-def _claim(roots: list[_Root], duration_us: float) -> float:
-    """Mark the roots that a run-time metric is made of, and return its time that has no span."""
+def _mark_runtime_roots(roots: list[_Root], duration_us: float) -> float:
+    """Mark the roots that a run-time metric is made of, and return the part of its time that no root covers."""
 
     def likeliest_first(root: _Root) -> tuple[bool, float]:
         return not _RUNTIME_NAME.search(root.name), abs(root.uncounted_us - duration_us)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from torchtitan_lite.analysis.traces.reading import Progress, find_files, run_of
+from torchtitan_lite.analysis.traces.reading import Progress, find_files, job_number
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.folders import ATTEMPTS, PROFILE_TRACE
 from torchtitan_lite.results.model import ProfileSummary
@@ -13,7 +13,7 @@ _OPERATORS_IN_RESULTS = 50
 
 
 def summarize_profiles(test_dir: Path) -> ProfileSummary | None:
-    """None when the test left no profile. The totals cover all operators, and the list only the costliest."""
+    """None when the test left no profile. The totals cover all operators, and but only the slowest are listed."""
     files = profile_files(test_dir / PROFILE_TRACE)
     if not files:
         return None
@@ -27,7 +27,7 @@ def profile_files(folder: Path) -> list[Path]:
 
 
 def summarize_profile_files(files: Sequence[Path], progress: Progress | None = None) -> ProfileSummary:
-    """Operators add up over all files. Ranks are compared in the last window that the most of them recorded.
+    """Operators add up over all files. Ranks are compared in the last window that most ranks recorded.
 
     A file that cannot be read gives a warning.
     """
@@ -47,13 +47,13 @@ def summarize_profile_files(files: Sequence[Path], progress: Progress | None = N
         warnings += events.warnings
         table.add(events)
         if events.rank is not None and (len(files) > 1 or path.parent.name == PROFILE_TRACE):
-            by_rank[run_of(path), events.rank].append(rank_activity(events, events.rank))
-        del events  # Before the next file is loaded.
+            by_rank[job_number(path), events.rank].append(rank_activity(events, events.rank))
+        del events  # Free the memory before the next file is loaded.
 
     windows: dict[tuple[int, int], list[Activity]] = defaultdict(list)
-    for (run, _), activities in sorted(by_rank.items()):
+    for (job, _), activities in sorted(by_rank.items()):
         for number, activity in enumerate(sorted(activities, key=lambda one: one.start)):
-            windows[run, number].append(activity)
+            windows[job, number].append(activity)
     ops = table.operators()
     summary = ProfileSummary(
         self_cpu_us=round(sum(op.self_cpu_us for op in ops), 3),

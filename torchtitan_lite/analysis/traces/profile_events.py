@@ -24,7 +24,7 @@ class Kind(IntEnum):
     """A call into the GPU's driver."""
     DEVICE = 2
     GLOO = 3
-    """Open from a collective's start to its end, whatever its thread does meanwhile."""
+    """Lasts from a collective's start to its end, so it does not nest with its thread's other events."""
 
 
 # In lower case, with the names that torch used before 1.13.
@@ -40,8 +40,8 @@ _HIDDEN = frozenset(
 )
 STEP = "ProfilerStep*"
 
-_LATEST_US = 4e15
-_LONGEST_US = 1e13
+_MAX_TIMESTAMP_US = 4e15
+_MAX_DURATION_US = 1e13
 
 
 @dataclass(frozen=True)
@@ -85,11 +85,11 @@ def load_events(path: Path, progress: Progress | None = None) -> Events:
         raise UsageError(f"{path}: not a usable trace of torch's profiler: {why}")
     warnings = []
     if trace.damaged:
-        warnings.append(f"{path.name} is cut short or damaged; the figures cover its first {len(columns.start)} events")
+        warnings.append(f"{path.name} is cut short or damaged; the results cover its first {len(columns.start)} events")
     if columns.malformed:
-        warnings.append(f"{path.name} has {columns.malformed} malformed events, which the figures leave out")
+        warnings.append(f"{path.name} has {columns.malformed} malformed events, which the results leave out")
     info = trace.fields.get("distributedInfo")
-    rank = _count(info.get("rank")) if isinstance(info, dict) else None
+    rank = _as_count(info.get("rank")) if isinstance(info, dict) else None
     start = np.frombuffer(columns.start, dtype=np.int64)
     return Events(
         names=[name.encode(errors="replace").decode() for name in columns.names],
@@ -101,14 +101,14 @@ def load_events(path: Path, progress: Progress | None = None) -> Events:
         correlation=np.frombuffer(columns.correlation, dtype=np.int64),
         groups=columns.groups,
         rank=rank_in_name(path) if rank is None else rank,
-        epoch_ns=_count(trace.fields.get("baseTimeNanoseconds")) or 0,
+        epoch_ns=_as_count(trace.fields.get("baseTimeNanoseconds")) or 0,
         first_ns=min(int(start.min()), columns.started_ns or int(start[0])),
-        steps=_count(trace.fields.get("profiledSteps")) or len(columns.steps) or None,
+        steps=_as_count(trace.fields.get("profiledSteps")) or len(columns.steps) or None,
         warnings=warnings,
     )
 
 
-def _count(value: Any) -> int | None:
+def _as_count(value: Any) -> int | None:
     return value if type(value) is int and 0 <= value < 2**62 else None
 
 
@@ -136,9 +136,9 @@ class _Columns:
         name = event["name"]
         if kind is None or name in _HIDDEN:
             if category == "trace":
-                self.started_ns = _nanoseconds(event["ts"], _LATEST_US)
+                self.started_ns = _nanoseconds(event["ts"], _MAX_TIMESTAMP_US)
             return
-        start, duration = _nanoseconds(event["ts"], _LATEST_US), _nanoseconds(event["dur"], _LONGEST_US)
+        start, duration = _nanoseconds(event["ts"], _MAX_TIMESTAMP_US), _nanoseconds(event["dur"], _MAX_DURATION_US)
         thread = self._threads.setdefault((event.get("pid"), str(event.get("tid"))), len(self._threads))
         correlation = None
         if name.startswith("ProfilerStep#"):
@@ -148,7 +148,7 @@ class _Columns:
             kind = Kind.GLOO
         if kind is not Kind.OPERATOR:
             arguments = event.get("args", {})
-            correlation = _count(arguments.get("correlation"))
+            correlation = _as_count(arguments.get("correlation"))
             if "Process Group Name" in arguments:
                 self.groups[len(self.start)] = str(arguments["Process Group Name"])
         self.name.append(self.names.setdefault(name, len(self.names)))
@@ -168,6 +168,12 @@ class _Damaged(Exception):
 
 
 class ChromeTrace:
+    """Streams the events of a Chrome trace.
+
+    The standard decoder reads one event at a time. It is several times faster than an event-based parser, and it
+    accepts the control characters that the profiler leaves in names.
+    """
+
     def __init__(self, source: TraceInput) -> None:
         self.fields: dict[str, Any] = {}
         """The top-level fields other than the events, complete once those have been read."""
@@ -270,11 +276,11 @@ class _Call:
     self_device: int = 0
     device: int = 0
     children: int = 0
-    namesake: "_Call | None" = None
+    same_name_child: "_Call | None" = None
 
 
 class OperatorTable:
-    """Adds up any number of traces."""
+    """Self and total time per operator over any number of traces, by the rules of `key_averages()`."""
 
     def __init__(self) -> None:
         self._rows: dict[str, _Row] = defaultdict(_Row)
@@ -283,7 +289,7 @@ class OperatorTable:
         rows = [self._rows[name] for name in events.names]
         launched, orphans = _device_time_by_launch(events)
         _add_nested_calls(events, launched, rows)
-        # Device work whose launch the trace lacks gets a row under its own name, so that the total stays whole.
+        # Device work with no launch in the trace gets its own row, so that the total includes it.
         for name, duration in _in_batches(orphans, events.name, events.duration):
             rows[name].calls += 1
             rows[name].self_device += duration
@@ -310,7 +316,7 @@ class OperatorTable:
 
 
 def _in_batches(order: np.ndarray, *columns: np.ndarray) -> Iterator[tuple[int, ...]]:
-    """Rows as Python integers, which take too much memory to make all at once."""
+    """Rows as Python integers, in batches because all rows at once would take too much memory."""
     for first in range(0, len(order), _BATCH):
         batch = order[first : first + _BATCH]
         yield from zip(*(column[batch].tolist() for column in columns), strict=True)
@@ -342,17 +348,17 @@ def _add_nested_calls(events: Events, launched: np.ndarray, rows: list[_Row]) ->
         row.self_cpu += call.self_cpu
         row.device += call.device
         row.self_device += call.self_device
-        if call.children == 1 and call.namesake:  # One call that passed through the dispatcher twice.
+        if call.children == 1 and call.same_name_child:  # One call that was dispatched twice.
             row.calls -= 1
-            row.cpu -= call.namesake.cpu
-            row.device -= call.namesake.device
-            call.namesake = None
+            row.cpu -= call.same_name_child.cpu
+            row.device -= call.same_name_child.device
+            call.same_name_child = None
         if stack:
             parent = stack[-1]
             parent.children += 1
             parent.self_cpu -= call.cpu
             parent.device += call.device
-            parent.namesake = call if parent.name == call.name else None
+            parent.same_name_child = call if parent.name == call.name else None
 
     order = np.lexsort((events.kind, -events.duration, events.start, events.thread))
     order = order[events.kind[order] <= Kind.RUNTIME]

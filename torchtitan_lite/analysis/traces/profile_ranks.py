@@ -25,7 +25,7 @@ class Transfer(NamedTuple):
     start: int
     end: int
     blocked: list[tuple[int, int]]
-    """The parts of it in which the rank did nothing else."""
+    """The intervals of the transfer in which the rank did nothing else."""
 
     @property
     def is_collective(self) -> bool:
@@ -48,7 +48,7 @@ class Activity:
     transfers: list[Transfer]
     stage_work: list[StageWork]
     device_busy: np.ndarray | None
-    """On a GPU, the starts and the ends of the stretches in which kernels computed."""
+    """On a GPU, the starts and the ends of the intervals in which kernels computed."""
 
 
 def rank_activity(events: Events, rank: int) -> Activity:
@@ -67,10 +67,10 @@ def rank_activity(events: Events, rank: int) -> Activity:
         is_call = (events.kind == Kind.OPERATOR) & np.isin(events.thread, _program_threads(events))
         is_math = is_call & events.matching(_ARITHMETIC)
         math = _union(start[is_math], end[is_math])
-        signs_of_life = np.sort(np.concatenate([start[is_call], end[is_call]]))
-        # Python between operators leaves no event. But a rank that waits gives no sign of life until the transfer ends.
-        for index, position in zip(gloo, np.searchsorted(signs_of_life, end[gloo]).tolist(), strict=True):
-            quiet_from = max(start[index], signs_of_life[position - 1]) if position else start[index]
+        call_edges = np.sort(np.concatenate([start[is_call], end[is_call]]))
+        # Python code between operators leaves no event, so the rank counts as blocked only after its last operator.
+        for index, position in zip(gloo, np.searchsorted(call_edges, end[gloo]).tolist(), strict=True):
+            quiet_from = max(start[index], call_edges[position - 1]) if position else start[index]
             transfers.append(transfer(index, _gaps(math, int(quiet_from), int(end[index]))))
 
     stage_work = []
@@ -83,7 +83,7 @@ def rank_activity(events: Events, rank: int) -> Activity:
 
 
 def _program_threads(events: Events) -> np.ndarray:
-    """All but gloo's workers, whose operators copy a collective's data. Sends and receives start on the caller's."""
+    """All threads but gloo's workers, which only copy data. Sends and receives start on the caller's thread."""
     collectives = (events.kind == Kind.GLOO) & ~events.matching(re.compile(r"gloo:(send|recv)"))
     callers = events.thread[events.matching(re.compile(r"c10d::"))]
     return np.setdiff1d(events.thread, np.setdiff1d(events.thread[collectives], callers))
@@ -111,7 +111,7 @@ def _gaps(busy: np.ndarray | None, start: int, end: int) -> list[tuple[int, int]
 
 
 _SLICES = 400
-# A straggler holds up every other rank for this share of the time, and for this long in a step.
+# A straggler delays every other rank by at least this share of the window, and by this long in each step.
 _STRAGGLER_SHARE = 0.2
 _STRAGGLER_NS = 5e6
 
@@ -135,7 +135,7 @@ class _Split:
 
 
 def compare_ranks(activities: list[Activity]) -> RankComparison:
-    # Profilers start at different moments, and that is no rank's delay.
+    # Start the window when the last profiler starts, so that an early start does not count as waiting.
     latest_start = max(activity.start for activity in activities)
     together = all(activity.end > latest_start for activity in activities)
     splits = [
@@ -161,12 +161,12 @@ def _wire_times(activities: list[Activity]) -> list[list[int]]:
     keys = []
     for activity in activities:
         counts = Counter((one.name, one.group) for one in activity.transfers if one.is_collective)
-        cohort = frozenset(counts.items())
+        inferred_group = frozenset(counts.items())
         seen: Counter[tuple[str, str]] = Counter()
         own = []
         for one in activity.transfers:
             seen[one.name, one.group] += 1
-            key = (one.group or cohort, one.name, seen[one.name, one.group])
+            key = (one.group or inferred_group, one.name, seen[one.name, one.group])
             duration = one.end - one.start if one.is_collective else 0
             shortest[key] = min(shortest.get(key, duration), duration)
             own.append(key)
@@ -257,7 +257,7 @@ def _straggler(activities: list[Activity], splits: list[_Split]) -> tuple[int | 
 
 
 def _is_pipeline(activities: list[Activity]) -> bool:
-    """torch leaves some schedules unmarked. Their first stage starts by sending, and the others by receiving."""
+    """torch leaves some schedules unmarked. In a pipeline, the first stage sends first and the others receive."""
     firsts = {next((one.name for one in rank.transfers if not one.is_collective), None) for rank in activities}
     if firsts == {None}:
         return False

@@ -10,7 +10,7 @@ from typing import BinaryIO
 from torchtitan_lite.core.errors import UsageError
 
 Progress = Callable[[int], None]
-"""Given the number of the file's bytes that were just read."""
+"""Called with the number of bytes just read from the file."""
 
 BLOCK_BYTES = 1 << 20
 MAX_RECORD_BYTES = 128 << 20
@@ -25,7 +25,7 @@ class TraceInput:
         self._progress = progress
 
     def blocks(self) -> Iterator[bytes]:
-        """The content, as far as it can be read."""
+        """The decompressed content, up to the first damage."""
         try:
             with self.path.open("rb") as file:
                 stored = self._stored(file)
@@ -60,8 +60,8 @@ def rank_in_name(path: Path) -> int | None:
     return int(match[1]) if match else None
 
 
-def run_of(path: Path) -> int:
-    """Later runs of a test keep their traces in a subfolder."""
+def job_number(path: Path) -> int:
+    """A test's later jobs keep their traces in the subfolders run2, run3 and so on."""
     match = re.fullmatch(r"run(\d{1,9})", path.parent.name)
     return int(match[1]) if match else 1
 
