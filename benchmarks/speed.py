@@ -16,10 +16,9 @@ import psutil
 from benchmarks.time_spent import time_spent
 from torchtitan_lite.cli.selection import add_selection_arguments, select_tests
 from torchtitan_lite.launch.command import torchrun_command
-from torchtitan_lite.runner.jobs import build_jobs
 from torchtitan_lite.runner.machine import Devices, describe_environment, usable_cores
 from torchtitan_lite.runner.options import RunOptions
-from torchtitan_lite.runner.plan import Work, plan_work
+from torchtitan_lite.runner.plan import build_jobs, plan_tests
 from torchtitan_lite.suite.model import Selection
 
 STATES = ("empty", "warm")
@@ -28,8 +27,9 @@ STATES = ("empty", "warm")
 def run_baseline(selection: Selection, out: Path, cache: Path, compiling: bool) -> float:
     """One after another, with no probe, no references and no checks."""
     options = RunOptions(out)
-    works: list[Work] = [w for w in plan_work(selection, out) if w.is_selected and w.compiles == compiling]
-    commands = [torchrun_command(job) for work in works for job in build_jobs(work, options, Devices("cpu"))]
+    planned = plan_tests(selection, out, "cpu")
+    tests = [test for test in planned if test.is_selected and (test.trainer.compiles != "no") == compiling]
+    commands = [torchrun_command(job) for test in tests for job in build_jobs(test, options)]
     cache.mkdir(exist_ok=True)
     # torch keeps its precompiled headers under TMPDIR, and they are part of the cache's state.
     env = {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TMPDIR": str(cache)}

@@ -16,10 +16,10 @@ from torchtitan_lite.report import wording
 from torchtitan_lite.report.console import Screen
 from torchtitan_lite.results.events import Event, RankOutput
 from torchtitan_lite.results.model import FAILURES, Diagnosis, TestResult
-from torchtitan_lite.runner.session import Runner
+from torchtitan_lite.runner.run import Runner
+from torchtitan_lite.runner.selection import Criteria, select
 from torchtitan_lite.suite.loading import matches_chain
 from torchtitan_lite.suite.model import Selection, TestDefinition
-from torchtitan_lite.suite.selection import Criteria, select
 from torchtitan_lite.suite.toml_suite import override_strings, toml_value
 
 Override = tuple[str, ...]

@@ -5,7 +5,6 @@ from pathlib import Path
 from torchtitan_lite.results.model import (
     Attempt,
     CacheWait,
-    Check,
     Comparison,
     CompiledFrame,
     CompileSummary,
@@ -27,6 +26,7 @@ from torchtitan_lite.results.model import (
     Span,
     StackGroup,
     Step,
+    StoredCheck,
     TestResult,
 )
 from torchtitan_lite.results.storage import save_results
@@ -75,8 +75,8 @@ def trained(name, status="passed", count=10, drift_from=None, **more):
         "steps": own,
         "comparisons": [comparison],
         "checks": [
-            Check(name="trained", passed=True, detail="all steps"),
-            Check(name="matches", passed=not drift_from),
+            StoredCheck(name="trained", passed=True, detail="all steps"),
+            StoredCheck(name="matches", passed=not drift_from),
         ],
         "features": ["fsdp"],
         "suite_file": "suites/suite.toml",
@@ -161,7 +161,7 @@ def hostile():
         "hostile",
         "failed",
         diagnosis=diagnosis,
-        checks=[Check(name=HOSTILE, passed=False, detail=f"other {HOSTILE}")],
+        checks=[StoredCheck(name=HOSTILE, passed=False, detail=f"other {HOSTILE}")],
         **dict.fromkeys(("description", "reason", "rerun", "suite_file"), HOSTILE),
         **{key: [HOSTILE] for key in ("warnings", "tags", "features")},
     )

@@ -3,7 +3,7 @@ import pytest
 from tests.report.sample import compiled, every_kind, steps, trained, write_output
 from torchtitan_lite.analysis.compare import compare_runs
 from torchtitan_lite.cli.main import main
-from torchtitan_lite.results.model import Check, RunResult
+from torchtitan_lite.results.model import RunResult, StoredCheck
 
 
 def base(status="passed", **changes):
@@ -44,7 +44,7 @@ def nudged(quantity, factor):
         (base(collectives_per_step=9), {"collectives per step": "regression"}),
         (base(seconds=11.0), {}),
         (base(seconds=50.0, peak_memory_mb=200.0), {"time": "note", "peak memory": "note"}),
-        (base(checks=[Check(name="matches", passed=None)]), {"check matches": "note"}),
+        (base(checks=[StoredCheck(name="matches", passed=None)]), {"check matches": "note"}),
     ],
 )
 def test_only_repeatable_metrics_are_regressions(new, expected):

@@ -21,11 +21,11 @@ def replay(result, verbose=False, line="a rank's line"):
     with TerminalReporter(verbose) as report:
         report(events.RunStarted(Path("out"), "cpu", len(result.tests)))
         for test in result.tests:
-            report(events.WorkStarted(test.name, test.ngpu))
-            report(events.WorkProgressed(test.name, "backward", 3))
+            report(events.JobsStarted(test.name, test.ngpu))
+            report(events.JobProgressed(test.name, "backward", 3))
             report(events.RankOutput(test.name, 1, line))
-            report(events.WorkEnded(test.name))
-            report(events.Verdict(test))
+            report(events.JobsEnded(test.name))
+            report(events.TestJudged(test))
         report(events.RunFinished(Path("out"), result))
 
 

@@ -3,7 +3,7 @@ from textwrap import dedent
 import pytest
 
 from torchtitan_lite.cli.main import main
-from torchtitan_lite.suite.loading import load_tests
+from torchtitan_lite.runner.selection import load_tests
 
 
 @pytest.fixture

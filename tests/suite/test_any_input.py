@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 
 from torchtitan_lite.core.arguments import split_words
 from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.runner.selection import Criteria, load_tests, select
 from torchtitan_lite.suite.entries import Entry
-from torchtitan_lite.suite.loading import load_tests
-from torchtitan_lite.suite.selection import Criteria, select
 from torchtitan_lite.suite.toml_suite import override_strings, toml_value
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=250)

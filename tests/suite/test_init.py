@@ -1,7 +1,6 @@
 import re
 
-from torchtitan_lite.suite.loading import load_tests
-from torchtitan_lite.suite.selection import Criteria, select
+from torchtitan_lite.runner.selection import Criteria, load_tests, select
 
 
 def test_init_writes_a_parity_suite_whose_commented_entries_work_too(write, command, tmp_path):

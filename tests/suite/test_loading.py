@@ -4,13 +4,13 @@ from dataclasses import fields, replace
 from pathlib import Path
 
 import pytest
+from torchtitan_lite.suite.arguments import job_arguments
 
 from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.runner.selection import load_tests
 from torchtitan_lite.suite import model as limits
-from torchtitan_lite.suite.arguments import job_arguments
 from torchtitan_lite.suite.config_dir import packaged_config_dir
 from torchtitan_lite.suite.entries import ExpectTable, ToleranceTable, suite_json_schema
-from torchtitan_lite.suite.loading import load_tests
 from torchtitan_lite.suite.model import Expect, Program, Tolerance
 
 SCRIPT = 'script = "train.py"'

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.runner.selection import Criteria, select
 from torchtitan_lite.suite.matrix import pairwise_rows
-from torchtitan_lite.suite.selection import Criteria, select
 
 GRID = """
     [[test]]

@@ -7,7 +7,7 @@ import pytest
 
 from torchtitan_lite.cli.selection import add_selection_arguments, select_tests, selection_flags
 from torchtitan_lite.core.errors import UsageError
-from torchtitan_lite.suite.selection import Criteria, select
+from torchtitan_lite.runner.selection import Criteria, select
 
 SUITE = """
     [suite]

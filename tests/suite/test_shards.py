@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 
 from torchtitan_lite.results.model import RunResult, TestResult
 from torchtitan_lite.results.storage import save_results
+from torchtitan_lite.runner.selection import Candidates, Criteria, load_tests
 from torchtitan_lite.suite.config_dir import packaged_config_dir
-from torchtitan_lite.suite.loading import load_tests
 from torchtitan_lite.suite.model import Program, TestDefinition
-from torchtitan_lite.suite.selection import Candidates, Criteria
 from torchtitan_lite.suite.shards import assign_shards, estimated_cost
 
 

@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 from tests.helpers import titan_test
 from torchtitan_lite.results.model import Diagnosis, TestResult
 from torchtitan_lite.results.storage import load_results
+from torchtitan_lite.runner.selection import Criteria, load_tests
 from torchtitan_lite.shrink import Case, ShrinkTarget, shrink, symptom_of
-from torchtitan_lite.suite.loading import load_tests
-from torchtitan_lite.suite.selection import Criteria
 
 SUITE = """
 [suite]

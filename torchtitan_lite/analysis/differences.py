@@ -1,11 +1,12 @@
-"""How far one step is from the same step of a reference."""
+"""How far each step of a test is from the same step of its reference."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from torchtitan_lite.analysis.training import Fingerprints, Training, global_norm
+from torchtitan_lite.analysis.training import Fingerprints, TrainedStep, Training, global_norm
 from torchtitan_lite.core.fingerprints import PROJECTIONS, Floats
 
 # A gradient far below the others is mostly rounding from the sums that made it, so its error is taken
@@ -20,6 +21,64 @@ class Difference:
     quantity: str
     error: float
     parameter: str | None = None
+
+
+@dataclass
+class StepComparison:
+    ours: TrainedStep
+    theirs: TrainedStep
+    by_parameter: dict[str, dict[str, float]] = field(default_factory=dict)
+    """By quantity, each parameter's error."""
+    differences: dict[str, Difference] = field(default_factory=dict)
+    """By quantity, with causes before their effects."""
+
+
+def compare_steps(training: Training, reference: Training, left_out: set[str], exact: bool) -> Iterator[StepComparison]:
+    """The weights in `left_out` are not compared. With `exact`, checksums are compared too."""
+    our_weights: Fingerprints = {}
+    their_weights: Fingerprints = {}
+    for ours, theirs in zip(training.steps, reference.steps, strict=False):
+        step = StepComparison(ours, theirs)
+        for quantity, our_rows, their_rows in [
+            ("starting_weights", ours.starting_weights, their_weights | theirs.starting_weights),
+            ("weights", ours.weights, theirs.weights),
+        ]:
+            errors = weight_errors(our_rows, their_rows, reference.shapes)
+            step.by_parameter[quantity] = {name: error for name, error in errors.items() if name not in left_out}
+        step.by_parameter["gradient"] = gradient_errors(ours.gradients, theirs.gradients)
+        their_buffers = theirs.buffers if training.steps_by_rank[1:] else {}
+        step.by_parameter["buffers"] = weight_errors(ours.buffers, their_buffers, reference.buffer_shapes)
+        found = [
+            worst("starting_weights", step.by_parameter["starting_weights"]),
+            Difference("lr", rate_error(ours.rates, theirs.rates)),
+            worst("gradient", step.by_parameter["gradient"]),
+            Difference("grad_norm", relative(ours.grad_norm, theirs.grad_norm)),
+        ]
+        if ours.loss is not None and theirs.loss is not None and ours.loss_is_reported and theirs.loss_is_reported:
+            found.append(Difference("loss", relative(ours.loss, theirs.loss)))
+        found.append(Difference("clipped_grad_norm", relative(ours.clipped_grad_norm, theirs.clipped_grad_norm)))
+        found.append(worst("weights", step.by_parameter["weights"]))
+        if exact:
+            found += _checksum_differences(ours, theirs) if found[-1].error == 0 else []
+        elif ours.is_first_of_job and our_weights:
+            # What a resume loses can be small beside the weights, but not beside one step's change in them.
+            kept = {name: row for name, row in theirs.weights.items() if name not in left_out}
+            found.append(Difference("update", update_error((our_weights, ours.weights), (their_weights, kept))))
+        if step.by_parameter["buffers"]:
+            found.append(worst("buffers", step.by_parameter["buffers"]))
+        our_weights |= ours.weights
+        their_weights |= theirs.weights
+        step.differences = {difference.quantity: difference for difference in found}
+        yield step
+
+
+def _checksum_differences(ours: TrainedStep, theirs: TrainedStep) -> Iterator[Difference]:
+    for shard, replicas in theirs.replicas.items():
+        if [copy.checksum for copy in ours.replicas.get(shard, [])] != [copy.checksum for copy in replicas]:
+            yield Difference("weights", math.inf, shard.name)
+            break
+    for kind, checksums in theirs.state.items():
+        yield Difference(kind, 0.0 if ours.state.get(kind) == checksums else math.inf)
 
 
 def relative(value: float, reference: float) -> float:

@@ -1,84 +1,85 @@
-"""It trained: every rank finished every step, all values are finite, and the weights moved."""
+"""`trained`: every rank finished every step, all values are finite, and the weights moved."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
-from torchtitan_lite.analysis.training import TrainedStep, Training
-from torchtitan_lite.checks.finding import Finding, failed, passed
-from torchtitan_lite.core.text import rank_list
+from torchtitan_lite.analysis.evidence import Evidence
+from torchtitan_lite.analysis.training import Training
+from torchtitan_lite.checks.base import CheckResult, failed, passed
+from torchtitan_lite.core.text import name_list, rank_list
 from torchtitan_lite.results.model import Divergence
 
 NAME = "trained"
 
 
-def check_trained(training: Training, ranks: int, planned: Sequence[range] | None, total: int | None) -> Finding:
-    """`planned` is each run's steps where they are known, and `total` what the test says it takes."""
-    if problem := _wrong_count(training, ranks, planned, total):
-        return problem
-    if not training.steps:
-        return passed(NAME, "no steps, as the test says")
-    for step in training.steps:
-        if divergence := _not_finite(step):
-            what = f"the {divergence.quantity} of {divergence.parameter}" if divergence.parameter else "the loss"
-            return failed(NAME, f"{what} is not finite at step {step.number}", divergence)
-    moved, trainable = _moved(training)
-    if not moved:
-        return failed(NAME, f"no weight changed in {len(training.steps)} steps")
-    counted = f"{len(training.steps)} steps on every rank"
-    return passed(NAME, f"{counted}, all finite; {moved} of {trainable} parameters moved")
+def trained(evidence: Evidence) -> Iterator[CheckResult]:
+    training = evidence.training
+    yield _wrong_step_count(evidence) or _not_finite(training) or _weights_moved(training)
 
 
-def doubts(training: Training, has_a_plan: bool) -> Iterator[str]:
-    """What is often a slip, but may be meant."""
-    if names := training.never_stepped:
-        more = f" and {len(names) - 3} more" if names[3:] else ""
-        yield f"no optimizer steps {', '.join(names[:3])}{more}, though requires_grad is set"
-    if training.steps and not has_a_plan:
-        for run in range(1, len(training.steps_by_rank) + 1):
-            if not training.steps_of_job(run):
-                yield f"run {run} took no optimizer step, so it tests no resume"
+def training_warnings(evidence: Evidence) -> Iterator[str]:
+    """What is often a mistake, but may be intended."""
+    if names := evidence.training.never_stepped:
+        needs, them = ("require gradients", "them") if names[1:] else ("requires a gradient", "it")
+        yield f"{name_list(names)} {needs}, but no optimizer updates {them}"
+    for job in evidence.jobs if evidence.training.steps else ():
+        if job.manifest.steps is None and not job.steps:
+            yield f"job {job.number} took no optimizer step, so it tests no resume"
 
 
-def _wrong_count(training: Training, ranks: int, planned: Sequence[range] | None, total: int | None) -> Finding | None:
-    for run, by_rank in enumerate(training.steps_by_rank, 1):
-        where = f" in run {run}" if len(training.steps_by_rank) > 1 else ""
-        counts = {rank: by_rank.get(rank, 0) for rank in range(ranks)}
-        before = sum(step.job < run for step in training.steps)
-        due = len(planned[run - 1]) if planned else max(counts.values())
-        if wrong := [rank for rank, count in counts.items() if count != due]:
-            return _miscounted(
-                f"{rank_list(wrong)} finished {counts[wrong[0]]} steps{where}, not {due}",
-                before + min(due, *counts.values()),
-            )
-        for step, number in zip(training.steps_of_job(run), planned[run - 1] if planned else (), strict=False):
+def _wrong_step_count(evidence: Evidence) -> CheckResult | None:
+    training, total = evidence.training, evidence.manifest.expect.steps
+    steps_before = 0
+    for job, counts in zip(evidence.jobs, training.steps_by_rank, strict=True):
+        where = f" in job {job.number}" if len(evidence.jobs) > 1 else ""
+        planned = range(*job.manifest.steps) if job.manifest.steps else None
+        expected = max(counts.values()) if planned is None else len(planned)
+        if wrong := [rank for rank, count in counts.items() if count != expected]:
+            detail = f"{rank_list(wrong)} finished {counts[wrong[0]]} steps{where}, not {expected}"
+            return _miscounted(detail, steps_before + min(expected, *counts.values()))
+        for step, number in zip(job.steps, planned or (), strict=False):
             if step.trainer_step not in (None, number):
-                detail = f"the trainer took its step {step.trainer_step}{where} where step {number} was due"
+                detail = f"the trainer took its step {step.trainer_step}{where}, but step {number} was expected"
                 return _miscounted(detail, step.number - 1)
+        steps_before += len(job.steps)
     if total is not None and len(training.steps) != total:
         detail = f"it took {len(training.steps)} optimizer steps, but expect.steps is {total}"
         return _miscounted(detail, min(total, len(training.steps)))
-    if total is None and planned is None and not training.steps:
+    if total is None and not training.steps and all(job.manifest.steps is None for job in evidence.jobs):
         return _miscounted("it exited 0 without one optimizer step; set expect.steps = 0 if it trains nothing", 0)
     return None
 
 
-def _miscounted(detail: str, right_steps: int) -> Finding:
-    return failed(NAME, detail, Divergence(step=right_steps + 1, quantity="steps"))
+def _miscounted(detail: str, correct_steps: int) -> CheckResult:
+    return failed(NAME, detail, Divergence(step=correct_steps + 1, quantity="steps"))
 
 
-def _not_finite(step: TrainedStep) -> Divergence | None:
-    if step.loss is not None and not math.isfinite(step.loss):
-        return Divergence(step=step.number, quantity="loss", pattern="not finite")
-    for quantity, fingerprints in [("gradient", step.gradients), ("weights", step.weights)]:
-        for name, row in fingerprints.items():
-            if not math.isfinite(row[0]):
-                return Divergence(step=step.number, quantity=quantity, parameter=name, pattern="not finite")
+def _not_finite(training: Training) -> CheckResult | None:
+    for step in training.steps:
+        if step.loss is not None and not math.isfinite(step.loss):
+            divergence = Divergence(step=step.number, quantity="loss", pattern="not finite")
+            return failed(NAME, f"the loss is not finite at step {step.number}", divergence)
+        for quantity, noun, fingerprints in [
+            ("gradient", "gradient", step.gradients),
+            ("weights", "value", step.weights),
+        ]:
+            for name, row in fingerprints.items():
+                if not math.isfinite(row[0]):
+                    divergence = Divergence(step=step.number, quantity=quantity, parameter=name, pattern="not finite")
+                    return failed(NAME, f"the {noun} of {name} is not finite at step {step.number}", divergence)
     return None
 
 
-def _moved(training: Training) -> tuple[int, int]:
+def _weights_moved(training: Training) -> CheckResult:
+    if not training.steps:
+        return passed(NAME, "no steps, as the test expects")
     first = {name: row for step in reversed(training.steps) for name, row in step.starting_weights.items()}
     last = {name: row for step in training.steps for name, row in step.weights.items()}
-    return sum(not np.array_equal(row, first[name]) for name, row in last.items()), len(last)
+    moved = sum(not np.array_equal(row, first[name]) for name, row in last.items())
+    if not moved:
+        return failed(NAME, f"no weight changed in {len(training.steps)} steps")
+    return passed(
+        NAME, f"{len(training.steps)} steps on every rank, all finite; {moved} of {len(last)} parameters moved"
+    )

@@ -39,13 +39,12 @@ def execute(args: argparse.Namespace) -> int:
 
 def _matrix_jobs(args: argparse.Namespace) -> list[dict[str, Any]]:
     """Fewer shards than were asked for, when that many would leave one with nothing to run."""
-    from torchtitan_lite.suite.loading import load_tests
-    from torchtitan_lite.suite.selection import Candidates
+    from torchtitan_lite.runner.selection import Candidates, load_tests
 
     if args.shard:
         raise UsageError("--github-matrix plans every shard, so it does not take --shard")
     candidates = Candidates(load_tests(args.suite, args.config_dir), criteria_from(args))
-    runnable = len(candidates.ranks_needed(candidates.whole()))
+    runnable = len(candidates.ranks_needed(candidates.unsharded()))
     for count in range(min(args.github_matrix, runnable), 0, -1):
         ranks = [candidates.ranks_needed(shard) for shard in candidates.shards(count)]
         if all(ranks):

@@ -13,6 +13,7 @@ COMMANDS = {
     "run": ("run", "run tests on real ranks and check what they trained"),
     "list": ("list_tests", "show the tests that would run"),
     "init": ("init", "write a suite for a training script"),
+    "check": ("check", "judge an output folder again, without training"),
     "report": ("report", "rebuild the reports of an output folder, or merge shards"),
     "compare": ("compare", "hold two output folders against each other"),
     "profile": ("profile", "show self and total time per operator of a profiler trace"),

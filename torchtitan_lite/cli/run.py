@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from torchtitan_lite.cli.selection import add_selection_arguments, count_up_to, select_tests, selection_flags
 from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.launch.launchers import LAUNCHERS
 from torchtitan_lite.runner import options as defaults
 from torchtitan_lite.runner.options import RunOptions
 
@@ -38,7 +39,7 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--launcher",
         type=str.lower,
-        choices=["auto", "warm", "torchrun", "slurm"],
+        choices=list(LAUNCHERS),
         default="auto",
         help="auto: warm, and torchrun for a test that needs it",
     )
@@ -100,17 +101,17 @@ def execute(args: argparse.Namespace) -> int:
     options = run_options(args, args.out)
     options = replace(options, retries=args.retries, fail_fast=args.fail_fast, rerun=_rerun_command(args))
     selection = select_tests(args)
-    _refuse_a_run_of_nothing(selection)
+    _refuse_empty_run(selection)
     if args.last_failed:
-        settled = _settled_names(args.out)
-        selection = select_tests(args, only={test.name for test in selection.tests} - settled)
-        options = replace(options, passed_earlier=tuple(sorted(settled)))
+        passed = _passed_names(args.out)
+        selection = select_tests(args, only={test.name for test in selection.tests} - passed)
+        options = replace(options, passed_earlier=tuple(sorted(passed)))
         if all(test.skip for test in selection.tests):
             print(f"Nothing to run: no selected test failed or was left out in {args.out}.")
             return 0
     elif selection.shard is None:
         with suppress(UsageError):  # Earlier results that cannot be read are no obstacle to a new run.
-            others = _settled_names(args.out) - {test.name for test in selection.tests}
+            others = _passed_names(args.out) - {test.name for test in selection.tests}
             options = replace(options, passed_earlier=tuple(sorted(others)))
     return _print_commands(selection, options) if args.dry_run else _run(selection, options)
 
@@ -119,7 +120,7 @@ def _run(selection: "Selection", options: RunOptions) -> int:
     from torchtitan_lite.report.github import publish
     from torchtitan_lite.report.terminal import TerminalReporter
     from torchtitan_lite.results.model import FAILURES
-    from torchtitan_lite.runner.session import Runner
+    from torchtitan_lite.runner.run import Runner
 
     runner = Runner(options)
     with on_stop_signals(runner.interrupt), runner, TerminalReporter(options.verbose) as reporter:
@@ -132,29 +133,28 @@ def _run(selection: "Selection", options: RunOptions) -> int:
 
 def _print_commands(selection: "Selection", options: RunOptions) -> int:
     from torchtitan_lite.launch.command import torchrun_command
-    from torchtitan_lite.runner.jobs import build_jobs
     from torchtitan_lite.runner.machine import choose_devices, find_gpus
-    from torchtitan_lite.runner.plan import plan_work
+    from torchtitan_lite.runner.plan import build_jobs, plan_tests
 
     devices = choose_devices(options, [] if options.device == "cpu" else find_gpus())
     for test in selection.tests:
         if test.skip:
             print(f"# {test.name} is skipped: {' '.join(test.skip.split())}")
-    for work in plan_work(selection, options.out.absolute()):
-        print(f"# {work.relative_folder}")
-        for job in build_jobs(work, options, devices):
+    for planned in plan_tests(selection, options.out.absolute(), devices.kind):
+        print(f"# {planned.relative_folder}")
+        for job in build_jobs(planned, options):
             print(torchrun_command(job))
     return 0
 
 
-def _refuse_a_run_of_nothing(selection: "Selection") -> None:
+def _refuse_empty_run(selection: "Selection") -> None:
     # One shard of many may well be left with nothing.
     if selection.shard is None and all(test.skip for test in selection.tests):
         reasons = "".join(f"\n  {test.name}: {test.skip}" for test in selection.tests[:20])
         raise UsageError(f"no test can run: every selected one is skipped{reasons}")
 
 
-def _settled_names(out: Path) -> set[str]:
+def _passed_names(out: Path) -> set[str]:
     from torchtitan_lite.core.folders import RESULTS
     from torchtitan_lite.results.storage import load_results
 
@@ -166,13 +166,13 @@ def _settled_names(out: Path) -> set[str]:
 
 def _rerun_command(args: argparse.Namespace) -> tuple[str, ...]:
     program = ["python", sys.argv[0]] if Path(sys.argv[0]).name == "test_runner.py" else ["titan-test", "run"]
-    words = [*program, str(args.out), *selection_flags(args)]
+    command = [*program, str(args.out), *selection_flags(args)]
     for name in _REPEATED_IN_A_RERUN:
         if (value := getattr(args, name)) not in (None, "auto"):
-            words += [f"--{name.replace('_', '-')}", value if isinstance(value, str) else f"{value:g}"]
+            command += [f"--{name.replace('_', '-')}", value if isinstance(value, str) else f"{value:g}"]
     for key, value in args.slurm:
-        words += ["--slurm", f"{key}={value}"]
-    return tuple(words)
+        command += ["--slurm", f"{key}={value}"]
+    return tuple(command)
 
 
 @contextmanager

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from torchtitan_lite.suite.model import DEFAULT_NGPU, MAX_RANKS, MAX_SHARDS
 
 if TYPE_CHECKING:
+    from torchtitan_lite.runner.selection import Criteria
     from torchtitan_lite.suite.model import Selection
-    from torchtitan_lite.suite.selection import Criteria
 
 
 def add_selection_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,14 +48,13 @@ def add_selection_arguments(parser: argparse.ArgumentParser) -> None:
 
 def select_tests(args: argparse.Namespace, only: Collection[str] | None = None) -> "Selection":
     """`only` narrows the selection by exact names. It, or a shard, may leave nothing."""
-    from torchtitan_lite.suite.loading import load_tests
-    from torchtitan_lite.suite.selection import select
+    from torchtitan_lite.runner.selection import load_tests, select
 
     return select(load_tests(args.suite, args.config_dir), criteria_from(args), only)
 
 
 def criteria_from(args: argparse.Namespace) -> "Criteria":
-    from torchtitan_lite.suite.selection import Criteria
+    from torchtitan_lite.runner.selection import Criteria
     from torchtitan_lite.suite.shards import recorded_seconds
 
     return Criteria(

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     target = _target(args)
 
-    from torchtitan_lite.runner.session import Runner
+    from torchtitan_lite.runner.run import Runner
     from torchtitan_lite.shrink import Trials
 
     runner = Runner(run_options(args, args.out))
@@ -41,9 +41,8 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _target(args: argparse.Namespace) -> ShrinkTarget:
+    from torchtitan_lite.runner.selection import load_tests, select
     from torchtitan_lite.shrink import ShrinkTarget
-    from torchtitan_lite.suite.loading import load_tests
-    from torchtitan_lite.suite.selection import select
 
     tests, criteria = load_tests(args.suite, args.config_dir), criteria_from(args)
     test, *others = select(tests, replace(criteria, tests=[args.name], shard=None)).tests

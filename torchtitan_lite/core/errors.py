@@ -1,5 +1,6 @@
 """Errors that the user can fix."""
 
+import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -8,8 +9,20 @@ class UsageError(Exception):
     """Bad usage or input. The command prints the message, with no traceback, and exits 2."""
 
 
+class DoesNotFit(UsageError):
+    """Each setting is valid alone, but the degrees do not fit the ranks or the combination is refused."""
+
+
 class DamagedEvidence(Exception):
     """A file that a verdict depends on is missing or cannot be read. The test fails with this message."""
+
+
+def describe_own_error(verb: str, error: Exception) -> str:
+    """A test's cause, when the runner itself failed to `verb` the test."""
+    if isinstance(error, OSError):
+        return f"the runner could not {verb} it: {error}"
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"the runner could not {verb} it: {type(error).__name__}: {error} ({place.filename}:{place.lineno})"
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -18,6 +18,11 @@ TENSORBOARD = "tb"
 CHECKPOINT = "checkpoint"
 ATTEMPTS = "attempts"
 
+# Inside `records`, since a script may well write a manifest.json of its own into the test's folder.
+MANIFEST = f"{RECORDS}/manifest.json"
+FILE_EVIDENCE = f"{RECORDS}/files.json"
+USER_CHECKS = f"{RECORDS}/user_checks.json"
+
 
 @dataclass(frozen=True)
 class JobFolders:
@@ -33,6 +38,10 @@ class JobFolders:
     @property
     def records(self) -> Path:
         return self.test_dir / RECORDS / f"run{self.run}"
+
+    @property
+    def outcome(self) -> Path:
+        return self.records / "outcome.json"
 
     @property
     def compile_trace(self) -> Path:

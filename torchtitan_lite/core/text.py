@@ -1,7 +1,7 @@
 """Numbers, ranks and untrusted text, as messages and reports show them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 _MOST_RANKS_LISTED = 8
@@ -50,5 +50,10 @@ def rank_list(ranks: Iterable[int], singular: str = "", plural: str | None = Non
     names = [f"{part[0]}-{part[-1]}" if part[1:] else str(part[0]) for part in parts]
     if len(parts) > _MOST_RANKS_LISTED:
         names[_MOST_RANKS_LISTED - 1 :] = [f"{sum(map(len, parts[_MOST_RANKS_LISTED - 1 :]))} more"]
-    listed = " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
-    return f"ranks {listed} {singular if plural is None else plural}".rstrip()
+    return f"ranks {name_list(names, len(names))} {singular if plural is None else plural}".rstrip()
+
+
+def name_list(names: Sequence[str], most: int = 3) -> str:
+    """Such as "a and b", or "a, b, c and 4 more"."""
+    shown = [*names[:most], f"{len(names) - most} more"] if len(names) > most else list(names)
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))

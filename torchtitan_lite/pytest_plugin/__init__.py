@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from torchtitan_lite.launch.launchers import LAUNCHERS
+
 if TYPE_CHECKING:
     from torchtitan_lite.results.model import TestResult
 
@@ -19,7 +21,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--titan-device", choices=["auto", "cpu", "cuda"], default="auto", help="see `titan-test run`")
     add(
         "--titan-launcher",
-        choices=["auto", "warm", "torchrun", "slurm"],
+        choices=list(LAUNCHERS),
         default="auto",
         help="as for `titan-test run`",
     )

@@ -21,13 +21,12 @@ from torchtitan_lite.report.files import write_reports
 from torchtitan_lite.results.model import FAILURES, RunResult, TestResult
 from torchtitan_lite.results.storage import save_results
 from torchtitan_lite.runner.options import RunOptions
-from torchtitan_lite.runner.session import Runner
-from torchtitan_lite.suite.config_dir import default_config_dir, is_suite
+from torchtitan_lite.runner.run import Runner
+from torchtitan_lite.runner.selection import Candidates, Criteria, load_definition, load_tests, select
+from torchtitan_lite.suite.config_dir import is_suite
 from torchtitan_lite.suite.definitions import OverrideDefinitions
-from torchtitan_lite.suite.loading import check_together, load_tests
+from torchtitan_lite.suite.loading import check_together
 from torchtitan_lite.suite.model import DEFAULT_NGPU, MAX_RANKS, Selection, TestDefinition
-from torchtitan_lite.suite.python_suite import from_definition
-from torchtitan_lite.suite.selection import Candidates, Criteria, select
 
 _SESSION_RUNNER = pytest.StashKey["SessionRunner"]()
 
@@ -120,7 +119,7 @@ class SessionRunner:
 def _load(definition: OverrideDefinitions) -> TestDefinition:
     if not isinstance(definition, OverrideDefinitions):
         raise UsageError(f"titan_run takes OverrideDefinitions, not {type(definition).__name__}")
-    test, *others = from_definition(definition, definition._written_at[0].absolute(), default_config_dir())
+    test, *others = load_definition(definition)
     if others:
         raise UsageError(f"{test.origin}: titan_run runs one test; use pytest.mark.parametrize for a matrix")
     return test
@@ -138,7 +137,7 @@ class SuiteFile(pytest.File):
             candidates = Candidates(load_tests([self.path]), session_runner(self.config).criteria)
         except UsageError as error:
             raise self.CollectError(with_pytest_flags(error)) from None
-        for test in candidates.whole().tests:
+        for test in candidates.unsharded().tests:
             yield SuiteTest.from_parent(self, name=test.name, test=test, candidates=candidates)
 
 
@@ -158,7 +157,7 @@ class SuiteTest(pytest.Item):
                 self.add_marker(tag)
 
     def runtest(self) -> None:
-        result = session_runner(self.config).run(self._candidates.whole(only=[self._test.name]))
+        result = session_runner(self.config).run(self._candidates.unsharded(only=[self._test.name]))
         notes = [f"{check.name}: {check.detail}" for check in result.checks] + result.warnings
         self.add_report_section("call", "checks", printable("\n".join(notes)))
         if result.status == "xfailed":

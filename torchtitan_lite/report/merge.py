@@ -3,11 +3,14 @@
 import os
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.errors import DamagedEvidence, UsageError
+from torchtitan_lite.core.folders import ATTEMPTS, MANIFEST
+from torchtitan_lite.core.manifest import Manifest, load, save
 from torchtitan_lite.report.artifacts import inside
 from torchtitan_lite.results import output_folder
 from torchtitan_lite.results.model import RunResult
@@ -75,23 +78,27 @@ def merge(sources: Sequence[Source], into: Path) -> RunResult:
     runs = [source.result.model_copy(deep=True) for source in sources]
     warnings = [*dict.fromkeys(warning for run in runs for warning in run.warnings), *_differences(runs)]
     copies: dict[Path, Path] = {}
+    renames: dict[Path, dict[str, str]] = {}
     taken: set[str] = set()
     for number, (source, run) in enumerate(zip(sources, runs, strict=True), 1):
-        for old, new in _place_folders(run, number, taken).items():
+        places = _place_folders(run, number, taken)
+        for old, new in places.items():
             origin = inside(source.out, old)
             if origin and origin.is_dir() and inside(into, new):
-                copies[into / new] = origin
+                copies[into / new], renames[into / new] = origin, places
             else:
                 warnings.append(f"The folder {source.out / old} was not found or not copied.")
     for target, origin in copies.items():
         _refuse_overwriting(origin, target, sources)
     for target, origin in copies.items():
         _copy(origin, target)
+        _relink_references(target, renames[target])
 
     tests = [test for run in runs for test in run.tests]
     if len(runs) > 1:
         tests.sort(key=lambda test: (os.path.basename(test.suite_file or ""), test.suite_line or 0, test.name))
     return RunResult(
+        folder_version=min(run.folder_version for run in runs),
         device=runs[0].device,
         seconds=max(run.seconds for run in runs),
         tests=tests,
@@ -137,6 +144,17 @@ def _refuse_overwriting(origin: Path, target: Path, sources: Sequence[Source]) -
         for part in map(str, (Path(name), *Path(name).parents)):
             if part in foreign:
                 raise UsageError(f"{target / part} was not written by titan-test; move it away")
+
+
+def _relink_references(folder: Path, places: Mapping[str, str]) -> None:
+    """Point the manifests, those of earlier attempts too, at the references' new folders."""
+    for path in (*folder.glob(MANIFEST), *folder.glob(f"{ATTEMPTS}/*/{MANIFEST}")):
+        with suppress(DamagedEvidence):  # `check` will report it.
+            manifest = load(Manifest, path)
+            if any(places.get(link.folder, link.folder) != link.folder for link in manifest.references):
+                for link in manifest.references:
+                    link.folder = places.get(link.folder, link.folder)
+                save(manifest, path)
 
 
 def _copy(origin: Path, target: Path) -> None:

@@ -142,20 +142,20 @@ class TerminalReporter:
                 self._start(event)
             case events.Notice(text):
                 self._say("note", "cyan", text)
-            case events.WorkStarted(name, ngpu, is_reference):
+            case events.JobsStarted(name, ngpu, is_reference):
                 self._running[name] = _Progress(ngpu)
                 if not self._live:
                     kind = "reference, " if is_reference else ""
                     self._say("start", "dim", f"{name} ({kind}{plural(ngpu, 'rank')})")
-            case events.WorkProgressed(name, phase, step) if name in self._running:
+            case events.JobProgressed(name, phase, step) if name in self._running:
                 self._running[name] = replace(self._running[name], phase=phase, step=step)
-            case events.WorkEnded(name):
+            case events.JobsEnded(name):
                 self._running.pop(name, None)
             case events.RankOutput(name, rank, line) if self._verbose:
                 prefix = self._screen.text(f"[{one_line(name)} rank {rank}] ", "dim")
                 for part in printable(line).rstrip("\n").split("\n"):
                     self._screen.say(prefix, part)
-            case events.Verdict(result):
+            case events.TestJudged(result):
                 self._verdict(result)
             case events.RunFinished(out, result):
                 self._stop_redrawing()

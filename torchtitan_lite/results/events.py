@@ -20,7 +20,7 @@ class Notice:
 
 
 @dataclass(frozen=True)
-class WorkStarted:
+class JobsStarted:
     """The ranks of a test, or of a reference, are starting."""
 
     name: str
@@ -29,14 +29,14 @@ class WorkStarted:
 
 
 @dataclass(frozen=True)
-class WorkProgressed:
+class JobProgressed:
     name: str
     phase: str
     step: int
 
 
 @dataclass(frozen=True)
-class WorkEnded:
+class JobsEnded:
     """Its ranks are gone. A test's verdict follows once its references have ended too."""
 
     name: str
@@ -52,7 +52,7 @@ class RankOutput:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class TestJudged:
     result: TestResult
 
 
@@ -62,5 +62,5 @@ class RunFinished:
     result: RunResult
 
 
-Event = RunStarted | Notice | WorkStarted | WorkProgressed | WorkEnded | RankOutput | Verdict | RunFinished
+Event = RunStarted | Notice | JobsStarted | JobProgressed | JobsEnded | RankOutput | TestJudged | RunFinished
 Listener = Callable[[Event], None]

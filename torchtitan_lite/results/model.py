@@ -7,9 +7,9 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
 
 
 class Model(BaseModel):
-    """Unknown keys are passed over, so a reader opens what a later release wrote in the same schema.
+    """Unknown keys are ignored, so a reader opens what a later release wrote in the same schema.
 
-    JSON has no NaN or infinity: they are written as null, so a figure that may not be finite is optional.
+    JSON has no NaN or infinity: they are written as null, so a number that may not be finite is optional.
     """
 
     # No defer_build: a late build reads its caller's frame, which can crash Python 3.13.0, and threads would race.
@@ -18,7 +18,7 @@ class Model(BaseModel):
 
 class Step(Model):
     step: int
-    """Counts from 1; the runs of a test are joined end to end."""
+    """Counts from 1; the jobs of a test are joined end to end."""
     loss: float | None = None
     grad_norm: float | None = None
     """The global norm before clipping."""
@@ -27,7 +27,9 @@ class Step(Model):
     """What the trainer reported through `log_metrics`."""
 
 
-class Check(Model):
+class StoredCheck(Model):
+    """The result of one check."""
+
     name: str
     passed: bool | None
     """Null when the check could not be made; `detail` says why."""
@@ -62,12 +64,12 @@ class ParameterError(Model):
 
 
 class Comparison(Model):
-    """A test held against one reference."""
+    """A test compared with one reference."""
 
     check: str
     """The name of the check that this backs."""
     reference: str
-    """In words: "one rank", "the unbroken run" or a test's name."""
+    """Such as "one rank", "the unbroken run" or a test's name."""
     folder: str | None = None
     """The reference's folder, relative to the output folder."""
     steps: list[Step] = []
@@ -110,7 +112,7 @@ class Recompile(Model):
     frame: str
     guard: str
     step: int | None = None
-    """The step under way, counted from 1 within its run. Only the runner's own traces have it."""
+    """The step under way, counted from 1 within its job. Only the runner's own traces have it."""
 
 
 class GraphBreak(Model):
@@ -150,7 +152,7 @@ class RankCompile(Model):
 
 
 class CompileSummary(Model):
-    """The four figures are each the largest over the ranks."""
+    """The four metrics are each the largest over the ranks."""
 
     seconds: float = 0.0
     unattributed_seconds: float = 0.0
@@ -213,13 +215,14 @@ class ProfileSummary(Model):
 
 
 SCHEMA = 1
+FOLDER_VERSION = 2
 
 Status = Literal["passed", "failed", "timeout", "flaky", "skipped", "xfailed", "interrupted"]
 FAILURES: tuple[Status, ...] = ("failed", "timeout")
 
 
 class JobResult(Model):
-    """One of a test's runs."""
+    """One of a test's jobs."""
 
     overrides: list[str] = []
     command: str = ""
@@ -241,7 +244,7 @@ class Attempt(Model):
 
 
 class TestResult(Model):
-    """One test's verdict and figures. A part that does not apply is null or empty."""
+    """One test's verdict and metrics. A part that does not apply is null or empty."""
 
     __test__: ClassVar[bool] = False
 
@@ -252,7 +255,7 @@ class TestResult(Model):
     reason: str | None = None
     warnings: list[str] = []
     steps: list[Step] = []
-    checks: list[Check] = []
+    checks: list[StoredCheck] = []
     divergence: Divergence | None = None
     culprit_ranks: list[int] = []
     compile: CompileSummary | None = None
@@ -289,7 +292,7 @@ class TestResult(Model):
 
 
 class ReferenceRun(Model):
-    """A run that the runner added to check tests against."""
+    """A reference that is not among the selected tests."""
 
     name: str
     folder: str
@@ -317,6 +320,8 @@ class Environment(Model):
 
 class RunResult(Model):
     schema_version: int = Field(default=SCHEMA, alias="schema")
+    folder_version: int = 1
+    """From version 2, each test's folder holds a manifest and can be judged again."""
     device: str = "cpu"
     seconds: float = 0.0
     tests: list[TestResult] = []

@@ -1,1 +1,1 @@
-"""From a selection to a result: plans jobs, runs them and judges them."""
+"""From a selection of tests to their results, in four steps: plan, execute, judge, tidy. Start at `run.py`."""

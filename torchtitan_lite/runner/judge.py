@@ -1,187 +1,166 @@
-"""From the files of a piece of work to its verdict."""
+"""Step 3, judge: a test's verdict is a function of its folder and its references' verdicts. Nothing here writes."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import count, takewhile
+from pathlib import Path
+from typing import Any
 
-from torchtitan_lite.analysis.diagnosis import diagnose
-from torchtitan_lite.analysis.observations import observe
-from torchtitan_lite.analysis.records import JobRecords, read_job_records
-from torchtitan_lite.analysis.traces.files import shrink_traces, write_tlparse_pages
-from torchtitan_lite.analysis.training import Training, read_training
-from torchtitan_lite.checks.budgets import check_budgets
-from torchtitan_lite.checks.checkpoints import check_checkpoints
-from torchtitan_lite.checks.features import check_features
-from torchtitan_lite.checks.finding import Finding, failed, not_checked
-from torchtitan_lite.checks.matches import Reference, check_matches, check_seen_loss
-from torchtitan_lite.checks.replicas import check_replicas
-from torchtitan_lite.checks.tolerances import EXACT, limits_for
-from torchtitan_lite.checks.trained import check_trained, doubts
-from torchtitan_lite.checks.user_checks import run_user_checks
-from torchtitan_lite.core.folders import CHECKPOINT, JobFolders
-from torchtitan_lite.core.records import CollectivesRecord
-from torchtitan_lite.results.model import FAILURES, TestResult
-from torchtitan_lite.runner import artifacts
-from torchtitan_lite.runner.jobs import Execution
-from torchtitan_lite.runner.options import RunOptions
-from torchtitan_lite.runner.plan import Work
-from torchtitan_lite.trainer.config import idle_options
+from torchtitan_lite.adapters import adapter_named
+from torchtitan_lite.analysis.evidence import Evidence, Reference, read_evidence
+from torchtitan_lite.checks import CHECKS
+from torchtitan_lite.checks.base import CheckResult, run_checks
+from torchtitan_lite.checks.trained import trained, training_warnings
+from torchtitan_lite.checks.user_checks import as_results, stored_outcomes
+from torchtitan_lite.core import folders
+from torchtitan_lite.core.errors import DamagedEvidence
+from torchtitan_lite.core.folders import JobFolders
+from torchtitan_lite.core.manifest import Manifest, ReferenceLink, Tolerance, UserCheckOutcomes, load
+from torchtitan_lite.results.model import FAILURES, Attempt, JobResult, Status, StoredCheck, TestResult
 
-
-@dataclass
-class Judged:
-    result: TestResult
-    training: Training | None = None
-    """Kept for as long as another test has to be compared with it."""
-    is_own_fault: bool = True
-    """False when it failed only because a reference or the machine did."""
+UserChecks = Callable[[Evidence, TestResult], UserCheckOutcomes]
+"""Given the result of all other checks, the outcomes of the suite's own."""
 
 
 @dataclass(frozen=True)
-class Judge:
-    options: RunOptions
-    device: str
+class Verdict:
+    result: TestResult
+    evidence: Evidence | None = None
+    """Kept for the tests that are compared with this one."""
+    passed_despite_xfail: bool = False
 
-    def judge(self, work: Work, execution: Execution, result: TestResult, needs: Mapping[Work, Judged]) -> Judged:
-        """Fill in `result`. `needs` has the verdicts of the work's references, unless its own jobs failed."""
-        test = work.test
-        records = [read_job_records(JobFolders(work.folder, run + 1)) for run in range(len(execution.outcomes))]
-        training = read_training(records, test.replicas)
-        _add_figures(result, work, execution, records, training)
-        judged = Judged(result, training if work.dependents else None)
-        if execution.finished:
-            findings = list(self._findings(work, records, training, result, needs))
-            _add_findings(result, findings)
-            failures = [finding for finding in findings if finding.check.passed is False]
-            broken = {name for name, needed in _references(work) if not _is_usable(needs[needed])}
-            judged.is_own_fault = not failures or any(finding.check.name not in broken for finding in failures)
-        else:
-            _add_job_failure(result, work, execution)
-            judged.is_own_fault = result.diagnosis is None or result.diagnosis.kind != "infrastructure"
-        artifacts.compress_records(work.folder)
-        shrink_traces(work.folder)
+
+@dataclass(frozen=True)
+class _Status:
+    status: Status
+    reason: str | None = None
+    is_own_fault: bool = True
+    """False for a failure of a reference or of the machine, which `xfail` does not excuse."""
+
+
+def judge(
+    out: Path,
+    folder: str,
+    references: Mapping[str, Verdict],
+    user_checks: UserChecks = stored_outcomes,
+    tolerance: Tolerance | None = None,
+) -> Verdict:
+    """The verdict of the test in `out / folder`. Raises `DamagedEvidence` when the folder cannot be read.
+
+    `references` has verdicts by folder, and needs those of the test's references if its jobs finished.
+    The keys that `tolerance` sets win over the test's own.
+    """
+    manifest = load(Manifest, out / folder / folders.MANIFEST)
+    if tolerance:
+        manifest.tolerance = manifest.tolerance.model_copy(update=tolerance.model_dump(exclude_none=True))
+    evidence = read_evidence(out / folder, manifest)
+    results: list[CheckResult] = []
+    if evidence.finished:
+        linked: dict[str, Reference] = {
+            link.check: _reference(link, references[link.folder]) for link in manifest.references
+        }
+        compared = replace(evidence, references=linked)
+        checks = [trained] if manifest.is_derived else [*CHECKS, *adapter_named(manifest.adapter).checks()]
+        results = sorted(run_checks(checks, compared), key=lambda result: result.is_secondary)
+        if manifest.user_checks:
+            so_far = _build_result(evidence, folder, results, _status_of_attempt(evidence, results))
+            results += as_results(manifest, user_checks(evidence, so_far))
+    attempts = _failed_attempts(out, folder, references, tolerance)
+    last = _status_of_attempt(evidence, results)
+    result = _build_result(evidence, folder, results, _final_status(last, manifest.xfail, attempts), attempts)
+    return Verdict(result, evidence, passed_despite_xfail=bool(manifest.xfail) and last.status == "passed")
+
+
+def _reference(link: ReferenceLink, verdict: Verdict) -> Reference:
+    is_usable = verdict.result.status in ("passed", "flaky")
+    return Reference(link, verdict.evidence if is_usable else None, verdict.result.reason)
+
+
+def _failed_attempts(
+    out: Path, folder: str, references: Mapping[str, Verdict], tolerance: Tolerance | None
+) -> list[Attempt]:
+    """Each attempt that was retried is a whole test folder below `attempts`."""
+    numbered = (f"{folder}/{folders.ATTEMPTS}/{number}" for number in count(1))
+    attempts = []
+    for path in takewhile(lambda path: (out / path / folders.MANIFEST).exists(), numbered):
+        try:
+            result = judge(out, path, references, tolerance=tolerance).result
+        except DamagedEvidence as error:
+            result = TestResult(name="", status="failed", reason=str(error))
         if result.status in FAILURES:
-            write_tlparse_pages(work.folder)
-        result.artifact_bytes = artifacts.sizes_by_kind(work)
-        if execution.finished:
-            self._hold_to_the_suite(work, result)
-        if result.status == "passed" and self.options.keep != "all" and not test.xfail:
-            artifacts.drop_checkpoints(work)
-            result.artifact_bytes.pop(CHECKPOINT, None)
-        return judged
-
-    def _findings(
-        self,
-        work: Work,
-        records: Sequence[JobRecords],
-        training: Training,
-        result: TestResult,
-        needs: Mapping[Work, Judged],
-    ) -> Iterator[Finding]:
-        test = work.test
-        planned = [run.steps for run in work.runs] or None
-        yield check_trained(training, test.ngpu, planned, test.expect.steps)
-        if work.is_derived:
-            return
-        for name, needed in _references(work):
-            yield from self._compare(name, work, training, needed, needs[needed])
-        if work.why_no_reference:
-            yield not_checked("matches", work.why_no_reference)
-        if replicas := check_replicas(training):
-            yield replicas
-        if work.runs:
-            yield from check_checkpoints(work.runs, records, training)
-            yield from check_features(work.runs, records, training, result.compile, self.device)
-
-    def _compare(self, name: str, work: Work, training: Training, needed: Work, judged: Judged) -> Iterator[Finding]:
-        if not _is_usable(judged) or judged.training is None:
-            where = f"see {needed.relative_folder}"
-            yield failed(name, f"its reference, {needed.label}, failed ({where}): {judged.result.reason}")
-            return
-        reference = Reference(needed.label, judged.training, needed.relative_folder)
-        # The dtype in which gradients travel leaves no mark that the probe could see.
-        reduced_in = [run.config.training.mixed_precision_reduce for run in (*work.runs, *needed.runs)]
-        limits = limits_for([training.precision, judged.training.precision, *reduced_in], work.test.tolerance)
-        exact = name == "resume" and self.device == "cpu"
-        yield check_matches(name, training, reference, EXACT if exact else limits, _degrees(work))
-        if seen_loss := check_seen_loss(training, reference, limits):
-            yield seen_loss
-
-    def _hold_to_the_suite(self, work: Work, result: TestResult) -> None:
-        # The size budget is about what a pass leaves behind.
-        kept = {kind: size for kind, size in result.artifact_bytes.items() if kind != CHECKPOINT}
-        measured = result if self.options.keep == "all" else result.model_copy(update={"artifact_bytes": kept})
-        _add_findings(result, [Finding(check) for check in check_budgets(work.test.expect, measured)])
-        _add_findings(result, list(run_user_checks(work.test, result)))
+            attempts.append(Attempt(status=result.status, reason=result.reason, seconds=result.seconds, folder=path))
+    return attempts
 
 
-def _references(work: Work) -> list[tuple[str, Work]]:
-    return [(name, needed) for name, needed in [("resume", work.unbroken), ("matches", work.reference)] if needed]
-
-
-def _is_usable(judged: Judged) -> bool:
-    return judged.result.status in ("passed", "flaky")
-
-
-def _degrees(work: Work) -> dict[str, int]:
-    if not work.runs:
-        return {"the number of ranks": work.test.ngpu}
-    degrees = work.runs[0].degrees
-    return {
-        "the data-parallel degree": degrees.dp,
-        "the number of microbatches": degrees.microbatches,
-        "the number of accumulation steps": degrees.accumulation_steps,
-        "the context-parallel degree": degrees.cp,
-        "the tensor-parallel degree": degrees.tp,
-        "the pipeline degree": degrees.pp,
-        "the number of ranks": degrees.world_size,
-    }
-
-
-def _add_figures(
-    result: TestResult, work: Work, execution: Execution, records: Sequence[JobRecords], training: Training
-) -> None:
-    seen = observe(work.folder, records)
-    counts = [
-        record.count for job in records for rank in job.values() for record in _steady(rank.all(CollectivesRecord))
-    ]
-    result.status = "passed"
-    result.reason = None
-    result.steps = [step.as_result() for step in training.steps]
-    result.compile, result.cache_waits, result.profile = seen.compile, seen.cache_waits, seen.profile
-    result.peak_memory_mb = seen.peak_memory_mb
-    result.collectives_per_step = max(counts, default=None)
-    warnings = [warning for outcome in execution.outcomes for warning in outcome.warnings]
-    warnings += [warning for run in work.runs for warning in idle_options(run.config)]
-    warnings += doubts(training, has_a_plan=bool(work.runs)) if execution.finished else []
-    result.warnings = list(dict.fromkeys([*warnings, *seen.warnings]))
-
-
-def _steady(steps: Sequence[CollectivesRecord]) -> Sequence[CollectivesRecord]:
-    """A job's first step also holds its set-up."""
-    return steps[1:] or steps
-
-
-def _add_findings(result: TestResult, findings: Sequence[Finding]) -> None:
-    result.checks += [finding.check for finding in findings]
-    result.comparisons += [finding.comparison for finding in findings if finding.comparison]
-    failures = [finding for finding in findings if finding.check.passed is False]
-    if failures and result.status == "passed":
+def _status_of_attempt(evidence: Evidence, results: Sequence[CheckResult]) -> _Status:
+    if evidence.finished:
+        failures = [result for result in results if result.passed is False]
+        if not failures:
+            return _Status("passed")
         # The earliest step is nearest to the cause. A fault that belongs to no step was there from the start.
-        first = min(failures, key=lambda finding: finding.divergence.step if finding.divergence else 0)
-        divergences = [finding.divergence for finding in failures if finding.divergence]
-        result.status, result.reason = "failed", first.check.detail
-        result.divergence = min(divergences, key=lambda divergence: divergence.step, default=None)
+        first = min(failures, key=lambda one: (one.is_secondary, one.divergence.step if one.divergence else 0))
+        primary = [one for one in failures if not one.is_secondary] or failures
+        return _Status("failed", first.detail, is_own_fault=not all(one.reference_failed for one in primary))
+    last, diagnosis = evidence.jobs[-1], evidence.diagnosis
+    where = f"in job {last.number}: " if last.number > 1 else ""
+    if diagnosis is None:
+        return _Status("interrupted", f"{where}it was stopped before it ended")
+    is_own_fault = diagnosis.kind != "infrastructure"
+    timed_out = is_own_fault and last.outcome.ending in ("stall", "deadline")
+    return _Status("timeout" if timed_out else "failed", where + diagnosis.summary, is_own_fault)
 
 
-def _add_job_failure(result: TestResult, work: Work, execution: Execution) -> None:
-    if execution.error:
-        result.status, result.reason = "failed", execution.error
-        return
-    outcome = execution.outcomes[-1]
-    diagnosis = result.diagnosis = diagnose(JobFolders(work.folder, len(execution.outcomes)), outcome)
-    timed_out = outcome.ending in ("stall", "deadline") and diagnosis and diagnosis.kind != "infrastructure"
-    result.status = "interrupted" if diagnosis is None else "timeout" if timed_out else "failed"
-    result.reason = diagnosis.summary if diagnosis else "it was stopped before it ended"
-    result.culprit_ranks = diagnosis.culprit_ranks if diagnosis else []
-    if len(execution.outcomes) > 1:
-        result.reason = f"in run {len(execution.outcomes)}: {result.reason}"
+def _final_status(last: _Status, xfail: str | None, attempts: Sequence[Attempt]) -> _Status:
+    if xfail and last.status == "passed":
+        return _Status("failed", f"it passed, but is marked xfail: {xfail}")
+    if xfail and last.status in FAILURES and last.is_own_fault:
+        return _Status("xfailed", f"{xfail}; it failed with: {last.reason}")
+    if attempts and last.status == "passed":
+        return _Status("flaky", f"it passed at attempt {len(attempts) + 1}, after: {attempts[0].reason}")
+    return last
+
+
+def _build_result(
+    evidence: Evidence, folder: str, results: Sequence[CheckResult], status: _Status, attempts: Sequence[Attempt] = ()
+) -> TestResult:
+    manifest, diagnosis = evidence.manifest, evidence.diagnosis
+    divergences = [result.divergence for result in results if result.passed is False and result.divergence]
+    warnings = [*evidence.warnings, *(training_warnings(evidence) if evidence.finished else ())]
+    copied: dict[str, Any] = manifest.model_dump(
+        include={"name", "ngpu", "description", "tags", "features", "suite_file", "suite_line", "rerun"}
+    )
+    result = TestResult(
+        **copied,
+        status=status.status,
+        reason=status.reason,
+        folder=folder,
+        started=evidence.jobs[0].outcome.started,
+        seconds=sum(job.outcome.seconds for job in evidence.jobs),
+        warnings=list(dict.fromkeys(warnings)),
+        steps=[step.as_result() for step in evidence.training.steps],
+        checks=[StoredCheck(name=result.name, passed=result.passed, detail=result.detail) for result in results],
+        comparisons=[result.comparison for result in results if result.comparison],
+        divergence=min(divergences, key=lambda divergence: divergence.step, default=None),
+        diagnosis=diagnosis,
+        culprit_ranks=diagnosis.culprit_ranks if diagnosis else [],
+        jobs=[
+            JobResult(
+                overrides=job.manifest.overrides,
+                command=job.manifest.command,
+                launcher=job.outcome.launcher,
+                seconds=job.outcome.seconds,
+                exit_codes=list(job.outcome.exit_codes),
+                logs=[JobFolders(Path(folder), job.number).log(rank).as_posix() for rank in range(manifest.ngpu)],
+            )
+            for job in evidence.jobs
+        ],
+        attempts=list(attempts),
+        compile=evidence.compile,
+        cache_waits=evidence.cache_waits,
+        profile=evidence.profile,
+        peak_memory_mb=evidence.peak_memory_mb,
+        collectives_per_step=evidence.collectives_per_step,
+        artifact_bytes=evidence.files.sizes,
+    )
+    result._output_dir = evidence.folder
+    return result

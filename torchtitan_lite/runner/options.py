@@ -15,7 +15,8 @@ class RunOptions:
     out: Path
     ngpu: int = 4
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    launcher: Literal["auto", "warm", "torchrun", "slurm"] = "auto"
+    launcher: str = "auto"
+    """A key of `LAUNCHERS`."""
     jobs: int | None = None
     timeout: float | None = None
     """Wins over the suite's, as does `stall_timeout`."""

@@ -1,80 +1,216 @@
-"""Turns a selection into pieces of work: the tests, and the references that they need."""
+"""Step 1, plan: turns a selection into the tests and references to run, their jobs and their manifests."""
 
-from dataclasses import dataclass, field
+import math
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import median
+from typing import Literal
 
-from torchtitan_lite.core.folders import REFERENCES
-from torchtitan_lite.runner.references import one_rank_reference, unbroken_run, why_not_derived
+from torchtitan_lite.adapters import adapter_for
+from torchtitan_lite.adapters.base import NoReference, TrainerPlan
+from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.folders import REFERENCES, JobFolders
+from torchtitan_lite.core.manifest import Expect, JobManifest, Manifest, ReferenceLink, Tolerance
+from torchtitan_lite.launch.command import torchrun_command
+from torchtitan_lite.launch.compile_cache import WARM_UP, missing_compiler, missing_redis
+from torchtitan_lite.launch.job import Job
+from torchtitan_lite.launch.slurm import sbatch_options
+from torchtitan_lite.probe.context import ProbeSettings
+from torchtitan_lite.results.output_folder import refuse_foreign_folder
+from torchtitan_lite.runner.options import DEFAULT_STALL_TIMEOUT, DEFAULT_TIMEOUT, RunOptions
 from torchtitan_lite.suite.model import Selection, TestDefinition
-from torchtitan_lite.suite.trainer_runs import TrainerRun, trainer_runs
+from torchtitan_lite.suite.shards import estimated_cost
 
 
 @dataclass(eq=False)
-class Work:
-    """A test or a reference: jobs in a row that share a folder."""
+class PlannedTest:
+    """A selected test or a reference: jobs in a row that share a folder."""
 
-    test: TestDefinition
+    definition: TestDefinition
     folder: Path
-    runs: list[TrainerRun]
-    is_selected: bool = False
-    is_derived: bool = False
+    relative_folder: str
+    device: Literal["cpu", "cuda"]
+    trainer: TrainerPlan
+    label: str
+    """What messages call it when it is a reference."""
+    is_selected: bool
+    is_derived: bool
     """The runner made it up, so it only has to train."""
-    label: str = ""
-    """What a comparison calls it."""
-    reference: "Work | None" = None
+    references: dict[Literal["matches", "resume"], "PlannedTest"] = field(default_factory=dict)
+    """By the check that uses each."""
+    dependents: list["PlannedTest"] = field(default_factory=list)
+    """The tests that it is a reference of."""
     why_no_reference: str | None = None
-    unbroken: "Work | None" = None
     records_state: bool = False
     records_buffers: bool = False
-    dependents: list["Work"] = field(default_factory=list)
+    retries: int = 0
+    """How often it has been started again."""
 
     @property
-    def relative_folder(self) -> str:
-        return _relative_folder(self.test, self.is_selected)
-
-    @property
-    def needs(self) -> list["Work"]:
-        return [work for work in (self.reference, self.unbroken) if work is not None]
-
-    @property
-    def compiles(self) -> bool:
-        return any(run.config.training.compile for run in self.runs)
+    def name(self) -> str:
+        return self.definition.name
 
 
-def plan_work(selection: Selection, out: Path) -> list[Work]:
+def plan_tests(selection: Selection, out: Path, device: Literal["cpu", "cuda"]) -> list[PlannedTest]:
     """The selected tests that are not skipped, in order, and then their references."""
-    works: dict[tuple[str, bool], Work] = {}
+    planned: dict[tuple[str, bool], PlannedTest] = {}
 
-    def add(test: TestDefinition, label: str, is_selected: bool = False, is_derived: bool = False) -> Work:
-        key = test.name, is_derived
-        if key not in works:
-            folder = out / _relative_folder(test, is_selected)
-            works[key] = Work(test, folder, trainer_runs(test, folder), is_selected, is_derived, label)
-        return works[key]
+    def add(definition: TestDefinition, label: str, is_selected: bool = False, is_derived: bool = False) -> PlannedTest:
+        key = definition.name, is_derived
+        if key not in planned:
+            relative = definition.name if is_selected else f"{REFERENCES}/{definition.name}"
+            trainer = adapter_for(definition).plan(definition, out / relative, device)
+            planned[key] = PlannedTest(
+                definition, out / relative, relative, device, trainer, label, is_selected, is_derived
+            )
+        return planned[key]
 
-    for test in selection.tests:
-        if not test.skip:
-            add(test, test.name, is_selected=True)
-    for test in selection.references.values():
-        add(test, test.name)
-    for work in list(works.values()):
-        test = work.test
-        if test.matches:
-            work.reference = works[test.matches, False]
-            # Statistics such as a batch norm's depend on the number of ranks, so only a resume is held to them.
-            if len(test.runs) > 1 and test.ngpu == work.reference.test.ngpu:
-                work.records_buffers = work.reference.records_buffers = True
-        elif test.expect.steps != 0 and (not work.runs or any(run.steps for run in work.runs)):
-            work.why_no_reference = why_not_derived(test, work.runs)
-            if work.why_no_reference is None:
-                work.reference = add(one_rank_reference(test, work.runs), "one rank", is_derived=True)
-        if test.resume_at:
-            work.unbroken = add(unbroken_run(test), "the unbroken run", is_derived=True)
-            work.records_state = work.unbroken.records_state = True
-        for needed in work.needs:
-            needed.dependents.append(work)
-    return list(works.values())
+    for definition in selection.tests:
+        if not definition.skip:
+            add(definition, definition.name, is_selected=True)
+    for definition in selection.references.values():
+        add(definition, definition.name)
+    for test in list(planned.values()):
+        definition = test.definition
+        if definition.resume_at:
+            unbroken = test.references["resume"] = add(_unbroken(definition), "the unbroken run", is_derived=True)
+            test.records_state = unbroken.records_state = True
+        if definition.matches:
+            named = test.references["matches"] = planned[definition.matches, False]
+            # Statistics such as a batch norm's depend on the number of ranks, so they are compared only in a resume.
+            if len(definition.runs) > 1 and definition.ngpu == named.definition.ngpu:
+                test.records_buffers = named.records_buffers = True
+        elif definition.expect.steps != 0:
+            derived = adapter_for(definition).derive_reference(definition)
+            if isinstance(derived, NoReference):
+                test.why_no_reference = derived.why
+            else:
+                test.references["matches"] = add(derived, "one rank", is_derived=True)
+        for reference in test.references.values():
+            reference.dependents.append(test)
+    return list(planned.values())
 
 
-def _relative_folder(test: TestDefinition, is_selected: bool) -> str:
-    return test.name if is_selected else f"{REFERENCES}/{test.name}"
+def _unbroken(test: TestDefinition) -> TestDefinition:
+    """The same test, never stopped."""
+    plain = replace(test, name=f"{test.name}-unbroken", resume_at=(), matches=None, xfail=None, reference=False)
+    return replace(plain, checks=(), expect=Expect(), tolerance=Tolerance(), profile=False)
+
+
+def refuse_what_cannot_run(tests: Sequence[PlannedTest], options: RunOptions) -> None:
+    """Raise `UsageError` before any rank starts, for what this machine or this output folder rules out."""
+    is_local = options.launcher != "slurm"
+    for test in tests:
+        definition = test.definition
+        refuse_foreign_folder(test.folder)
+        adapter_for(definition).refuse_stale_files(definition, test.folder)
+        if is_local and definition.nnodes > 1:
+            raise UsageError(f"test {test.name!r} spans {definition.nnodes} nodes, and needs --launcher slurm")
+        if definition.remote_cache and not definition.program.python and (problem := missing_redis()):
+            raise UsageError(f"{definition.origin}: {problem}")
+        if not is_local:
+            sbatch_options(definition.slurm, f"test {test.name!r}")
+    compiling = [test.name for test in tests if test.trainer.compiles == "yes"]
+    if compiling and is_local and (problem := missing_compiler()):
+        raise UsageError(f"{problem}. These tests need it: {', '.join(compiling)}")
+
+
+def start_priorities(tests: Sequence[PlannedTest]) -> dict[PlannedTest, float]:
+    """Longest first, but one-rank references before that, so that each test can be judged as soon as it ends.
+
+    Tests that compile all wait for the compiler's warm-up, which keeps one core busy. So the longest of them starts
+    at once, and the others start after the longer half of all tests.
+    """
+    costs = {test: estimated_cost(test.definition) + test.trainer.extra_cost for test in tests}
+    middle = median(costs.values())
+    compiling = sorted((test for test in tests if test.trainer.compiles != "no"), key=costs.__getitem__)
+    first = [*compiling[-1:], *(test for test in tests if test.is_derived and test.definition.ngpu == 1)]
+    return costs | {test: min(costs[test], middle) for test in compiling} | dict.fromkeys(first, math.inf)
+
+
+def build_jobs(test: PlannedTest, options: RunOptions, gpus: Sequence[str] = ()) -> list[Job]:
+    definition = test.definition
+    # A derived reference uses the longest timeout among its tests.
+    owners = [dependent.definition for dependent in test.dependents] if test.is_derived else [definition]
+    timeout = max(options.timeout or owner.timeout or DEFAULT_TIMEOUT for owner in owners)
+    stall_timeout = max(options.stall_timeout or owner.stall_timeout or DEFAULT_STALL_TIMEOUT for owner in owners)
+    warms_up = test.trainer.compiles != "no" and not definition.cold_compile_cache and not missing_compiler()
+    probe = ProbeSettings(
+        profile=definition.profile,
+        deterministic=definition.deterministic,
+        record_state=test.records_state,
+        record_buffers=test.records_buffers,
+        hooks=definition.hooks,
+    )
+    return [
+        Job(
+            name=test.name,
+            folders=JobFolders(test.folder, number),
+            cwd=definition.cwd,
+            ngpu=definition.ngpu,
+            script=test.trainer.script,
+            module=test.trainer.module,
+            args=job.args,
+            env=definition.env,
+            device=test.device,
+            gpus=tuple(gpus),
+            nnodes=definition.nnodes,
+            python=definition.program.python,
+            timeout=timeout,
+            stall_timeout=stall_timeout,
+            probe=probe,
+            slurm=owners[0].slurm,
+            warm_up=(WARM_UP,) if warms_up else (),
+        )
+        for number, job in enumerate(test.trainer.jobs, 1)
+    ]
+
+
+def build_manifest(test: PlannedTest, jobs: Sequence[Job], options: RunOptions) -> Manifest:
+    definition, trainer = test.definition, test.trainer
+    inside = [path for path in trainer.checkpoint_folders if test.folder in path.parents]
+    no_compiler = missing_compiler() if trainer.compiles == "maybe" and options.launcher != "slurm" else None
+    return Manifest(
+        name=test.name,
+        adapter=adapter_for(definition).name,
+        ngpu=definition.ngpu,
+        device=test.device,
+        jobs=[
+            JobManifest(
+                overrides=list(plan.overrides),
+                command=torchrun_command(job),
+                steps=None if plan.steps is None else (plan.steps.start, plan.steps.stop),
+                settings=plan.settings,
+            )
+            for plan, job in zip(trainer.jobs, jobs, strict=True)
+        ],
+        is_derived=test.is_derived,
+        references=[
+            ReferenceLink(check=check, label=reference.label, folder=reference.relative_folder)
+            for check, reference in test.references.items()
+        ],
+        why_no_reference=test.why_no_reference,
+        replicas=definition.replicas,
+        expect=definition.expect,
+        tolerance=definition.tolerance,
+        xfail=definition.xfail,
+        user_checks=list(definition.checks),
+        cwd=str(definition.cwd),
+        keeps_checkpoints=options.keep == "all",
+        checkpoint_folders=[path.relative_to(test.folder).as_posix() for path in inside],
+        divisors=dict(trainer.divisors),
+        hidden_precisions=list(trainer.hidden_precisions),
+        description=definition.description,
+        tags=list(definition.tags),
+        features=list(trainer.features),
+        suite_file=str(definition.suite_file) if definition.suite_file else None,
+        suite_line=definition.suite_line,
+        rerun=rerun_command(definition, options),
+        warnings=[*trainer.warnings, *filter(None, [no_compiler])],
+    )
+
+
+def rerun_command(definition: TestDefinition, options: RunOptions) -> str | None:
+    return shlex.join([*options.rerun, "--test", definition.name]) if options.rerun else None

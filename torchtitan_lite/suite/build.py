@@ -12,6 +12,7 @@ from torchtitan_lite.suite.entries import Entry, Settings
 from torchtitan_lite.suite.matrix import expand_matrix
 from torchtitan_lite.suite.model import MAX_TESTS, Expect, Program, TestDefinition, Tolerance, place
 from torchtitan_lite.suite.names import check_name
+from torchtitan_lite.suite.validation import ValidateForTrainer
 
 PROGRAM_KEYS = ("config", "script", "module")
 _ADDED_LISTS = ("tags", "hooks", "checks")
@@ -22,11 +23,12 @@ _SET_BY_THE_RUNNER = frozenset(
 
 @dataclass(frozen=True)
 class Source:
-    """Where an entry was written. Both paths are absolute."""
+    """Where an entry was written, and what is needed to build its tests. Both paths are absolute."""
 
     file: Path
-    line: int | None
     config_dir: Path
+    validate: ValidateForTrainer
+    line: int | None = None
 
     def path(self, written: str) -> Path:
         # Links stay as they are: a virtual environment's interpreter is one.
@@ -43,7 +45,7 @@ def build_tests(entry: Entry, defaults: Settings, source: Source) -> list[TestDe
         check_name(entry.name)
         test = _definition(entry, _merged(entry, defaults), source)
         if entry.matrix:
-            return expand_matrix(test, entry)
+            return expand_matrix(test, entry, source.validate)
         if entry.matrix_exclude or entry.matrix_cover:
             raise UsageError("'matrix_exclude' and 'matrix_cover' need a 'matrix'")
         return [test]
@@ -69,9 +71,9 @@ def _merged(entry: Entry, defaults: Settings) -> dict[str, Any]:
 
 
 def _definition(entry: Entry, keys: dict[str, Any], source: Source) -> TestDefinition:
-    """Takes from `keys` those that need work; the rest are fields of the definition as they stand."""
+    """Takes from `keys` those that need converting; the rest are fields of the definition as they stand."""
     if entry.overrides is not None and entry.runs is not None:
-        raise UsageError("give 'overrides' or 'runs', not both; arguments for every run go in 'args'")
+        raise UsageError("give 'overrides' or 'runs', not both; arguments for every job go in 'args'")
     written = entry.model_dump(exclude_none=True)
     flavor: tuple[str, ...] = ()
     if "model_flavor" in keys:
@@ -124,11 +126,11 @@ def _find_config(written: str, source: Source) -> Path:
 
 
 def _function(text: str, source: Source) -> str:
-    home, _, name = (part.strip() for part in text.rpartition(":"))
-    if name.isidentifier() and home.endswith(".py"):
-        return f"{source.path(home)}:{name}"
-    if name.isidentifier() and _is_dotted_name(home):
-        return f"{home}:{name}"
+    location, _, name = (part.strip() for part in text.rpartition(":"))
+    if name.isidentifier() and location.endswith(".py"):
+        return f"{source.path(location)}:{name}"
+    if name.isidentifier() and _is_dotted_name(location):
+        return f"{location}:{name}"
     raise UsageError(f"{text!r} names no function; write 'file.py:function' or 'module:function'")
 
 

@@ -5,15 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from torchtitan_lite.suite.model import DEFAULT_NGPU
-
+DEFAULT_NGPU = 4
 DEFAULT_FLAVOR = "debugmodel"
 
 
 class OverrideDefinitions:
     """One test, with the arguments of torchtitan's class of the same name.
 
-    `override_args` holds one list of overrides for each run. Any other key of a TOML `[[test]]` entry, such as
+    `override_args` holds one list of overrides for each job. Any other key of a TOML `[[test]]` entry, such as
     `matches`, `script` or `expect`, may be given by keyword.
     """
 

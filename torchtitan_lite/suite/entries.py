@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, WithJsonSchema
 
 from torchtitan_lite.core.errors import UsageError, did_you_mean
+from torchtitan_lite.core.manifest import Expect, Table, Tolerance
 from torchtitan_lite.suite.model import MAX_MATRIX_AXES, MAX_RANKS, MAX_RUNS, MAX_SECONDS, MAX_TESTS, MAX_TEXT_LENGTH
 
 SUITE_VERSION = 1
@@ -69,53 +70,7 @@ Scalar = Annotated[Text, BeforeValidator(_as_text), WithJsonSchema({"type": ["st
 Reason = Annotated[Filled, BeforeValidator(_reason)]
 Ranks = Annotated[int, Field(ge=1, le=MAX_RANKS)]
 Seconds = Annotated[float, Field(gt=0, le=MAX_SECONDS)]
-Count = Annotated[int, Field(ge=0)]
-Amount = Annotated[float, Field(ge=0)]
 Axis = Annotated[list[Text | Ranks] | dict[Filled, Text | Ranks], BeforeValidator(_axis)]
-
-
-class Table(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", strict=True, allow_inf_nan=False, defer_build=True, use_attribute_docstrings=True
-    )
-
-
-class ExpectTable(Table):
-    """Budgets. A test fails when it goes over one."""
-
-    max_recompiles: Count | None = None
-    """Recompiles on any one rank."""
-    max_graph_breaks: Count | None = None
-    """Graph breaks on any one rank."""
-    max_compile_seconds: Amount | None = None
-    """Compile time on any one rank."""
-    max_cache_wait_seconds: Amount | None = None
-    """Time that any one rank waits for the remote compile cache."""
-    max_peak_memory_mb: Amount | None = None
-    """Peak memory on any one rank: the allocator's on a GPU, resident pages on the CPU."""
-    max_collectives_per_step: Count | None = None
-    """Collectives in one step on any one rank."""
-    max_artifact_mb: Amount | None = None
-    """The size of the test's output folder."""
-    steps: Count | None = None
-    """The exact number of optimizer steps over all runs; 0 says that the test trains nothing."""
-
-
-class ToleranceTable(Table):
-    """The largest relative errors against the reference. One that is not set follows from the precision."""
-
-    loss: Amount | None = None
-    """Each step's loss."""
-    grad_norm: Amount | None = None
-    """Each step's gradient norm before clipping."""
-    gradient: Amount | None = None
-    """Each parameter's gradient."""
-    weights: Amount | None = None
-    """Each parameter's value."""
-    lr: Amount | None = None
-    """Each step's learning rate."""
-    update: Amount | None = None
-    """How far the weights move from the end of one run to the end of the next one's first step."""
 
 
 class Settings(Table):
@@ -171,8 +126,8 @@ class Settings(Table):
     """Functions, as `file.py:name` or `module:name`, called in each rank at every step. They add to the suite's."""
     checks: Names | None = None
     """Functions, named like hooks, called with the test's result. They add to the suite's."""
-    expect: ExpectTable | None = None
-    tolerance: ToleranceTable | None = None
+    expect: Expect | None = None
+    tolerance: Tolerance | None = None
     slurm: dict[Filled, Annotated[Text | int | bool, BeforeValidator(_setting)]] | None = None
     """Resources for `--launcher slurm`, such as partition, account and time."""
 
@@ -214,7 +169,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T", bound=Table)
 
-_SUBTABLES: dict[object, type[Table]] = {"expect": ExpectTable, "tolerance": ToleranceTable}
+_SUBTABLES: dict[object, type[Table]] = {"expect": Expect, "tolerance": Tolerance}
 _KINDS = {
     "bool_type": "true or false",
     "dict_type": "a table",

@@ -5,17 +5,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from torchtitan_lite.core.errors import UsageError, did_you_mean
-from torchtitan_lite.suite.build import check_count
+from torchtitan_lite.suite.build import Source, check_count
 from torchtitan_lite.suite.config_dir import default_config_dir, suites_in
 from torchtitan_lite.suite.model import MAX_MATCHES_CHAIN, TestDefinition
 from torchtitan_lite.suite.names import check_unique
 from torchtitan_lite.suite.python_suite import load_python_suite
 from torchtitan_lite.suite.toml_suite import load_toml_suite
+from torchtitan_lite.suite.validation import ValidateForTrainer
 
 _LOADERS = {".toml": load_toml_suite, ".py": load_python_suite}
 
 
-def load_tests(suites: Sequence[Path] = (), config_dir: Path | None = None) -> list[TestDefinition]:
+def load_suites(suites: Sequence[Path], config_dir: Path | None, validate: ValidateForTrainer) -> list[TestDefinition]:
     """With no suite named, those of the config folder."""
     folder = Path(os.path.abspath(config_dir)) if config_dir else default_config_dir()
     if config_dir and not os.path.isdir(folder):
@@ -26,7 +27,7 @@ def load_tests(suites: Sequence[Path] = (), config_dir: Path | None = None) -> l
         if load is None:
             hint = "; for a folder of suites, use --config_dir" if os.path.isdir(file) else ""
             raise UsageError(f"{file}: a suite is a .toml or a .py file{hint}")
-        tests += load(file, folder)
+        tests += load(Source(file, folder, validate))
         check_count(len(tests), file)
     check_together(tests)
     return tests

@@ -14,7 +14,7 @@ from torchtitan_lite.core.errors import UsageError, did_you_mean
 from torchtitan_lite.suite.entries import Entry
 from torchtitan_lite.suite.model import MAX_MATRIX_TESTS, MAX_PAIRWISE_PAIRS, TestDefinition
 from torchtitan_lite.suite.names import check_name
-from torchtitan_lite.suite.validation import fits
+from torchtitan_lite.suite.validation import ValidateForTrainer, fits
 
 Row = tuple[int, ...]
 Exclusion = Mapping[int, int]
@@ -88,7 +88,7 @@ class _Search:
         if is_excluded(chosen, self._exclusions):
             self._dead_ends += 1
             if self._dead_ends > _MAX_DEAD_ENDS:
-                raise UsageError("'matrix_exclude' is too tangled for a pairwise cover; split the matrix")
+                raise UsageError("'matrix_exclude' has too many exclusions for a pairwise cover; split the matrix")
             return
         axis = next((axis for axis in range(len(self._sizes)) if axis not in chosen), None)
         if axis is None:
@@ -112,7 +112,7 @@ class Choice:
 Axes = Mapping[str, list[Choice]]
 
 
-def expand_matrix(base: TestDefinition, entry: Entry) -> list[TestDefinition]:
+def expand_matrix(base: TestDefinition, entry: Entry, validate: ValidateForTrainer) -> list[TestDefinition]:
     axes = {name: _choices(name, values) for name, values in (entry.matrix or {}).items()}
     exclusions = [_exclusion(table, axes) for table in entry.matrix_exclude or []]
     sizes = [len(choices) for choices in axes.values()]
@@ -120,7 +120,7 @@ def expand_matrix(base: TestDefinition, entry: Entry) -> list[TestDefinition]:
         pairs = sum(first * second for first, second in combinations(sizes, 2))
         if pairs > MAX_PAIRWISE_PAIRS:
             raise UsageError(f"the matrix has {pairs:,} pairs of choices, over the limit of {MAX_PAIRWISE_PAIRS:,}")
-        rows = pairwise_rows(sizes, exclusions, lambda row: fits(_combination(base, axes, row)))
+        rows = pairwise_rows(sizes, exclusions, lambda row: fits(_combination(base, axes, row), validate))
     elif (count := math.prod(sizes)) > MAX_MATRIX_TESTS:
         raise UsageError(
             f"the matrix has {count:,} combinations, over the limit of {MAX_MATRIX_TESTS:,}; "

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-DEFAULT_NGPU = 4
+from torchtitan_lite.core.manifest import Expect, Tolerance
+from torchtitan_lite.suite.definitions import DEFAULT_NGPU
 
 MAX_TESTS = 100_000
 MAX_RANKS = 4096
@@ -23,10 +24,9 @@ MAX_SHARDS = 256  # GitHub Actions starts no more jobs from one matrix.
 if TYPE_CHECKING:
     from torchtitan_lite.results.model import Shard
 
-TRAINER_MODULE = "torchtitan_lite.trainer"
-
 
 def place(file: Path | None, line: int | None) -> str:
+    """How a message about a line of a suite file starts."""
     if file is None:
         return ""
     return f"{file}:{line}: " if line else f"{file}: "
@@ -44,33 +44,6 @@ class Program:
 
 
 @dataclass(frozen=True)
-class Expect:
-    """Budgets, and what the test says about its own steps."""
-
-    max_recompiles: int | None = None
-    max_graph_breaks: int | None = None
-    max_compile_seconds: float | None = None
-    max_cache_wait_seconds: float | None = None
-    max_peak_memory_mb: float | None = None
-    max_collectives_per_step: int | None = None
-    max_artifact_mb: float | None = None
-    steps: int | None = None
-    """Optimizer steps over all runs; 0 says that the test trains nothing."""
-
-
-@dataclass(frozen=True)
-class Tolerance:
-    """Relative errors. One that is not set follows from the precision."""
-
-    loss: float | None = None
-    grad_norm: float | None = None
-    gradient: float | None = None
-    weights: float | None = None
-    lr: float | None = None
-    update: float | None = None
-
-
-@dataclass(frozen=True)
 class TestDefinition:
     __test__: ClassVar[bool] = False
 
@@ -79,7 +52,7 @@ class TestDefinition:
     cwd: Path
     """The ranks' working directory: the suite file's folder."""
     runs: tuple[tuple[str, ...], ...] = ((),)
-    """Each run's overrides as words, with `{output_dir}` and `{ngpu}` not yet filled in."""
+    """Each job's overrides, split into arguments, with `{output_dir}` and `{ngpu}` not yet filled in."""
     ngpu: int = DEFAULT_NGPU
     nnodes: int = 1
     description: str = ""
@@ -104,15 +77,15 @@ class TestDefinition:
     """`/absolute/file.py:function` or `module:function`, called in each rank at every step."""
     checks: tuple[str, ...] = ()
     """Named like hooks, and called with the test's result."""
-    expect: Expect = Expect()
-    tolerance: Tolerance = Tolerance()
+    expect: Expect = field(default_factory=Expect)
+    tolerance: Tolerance = field(default_factory=Tolerance)
     slurm: Mapping[str, str | int] = field(default_factory=dict)
     matrix: str | None = None
     """The name of the entry whose matrix made this test."""
     suite_file: Path | None = None
     suite_line: int | None = None
     written: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
-    """The entry's own keys, and the `model_flavor` that leads each run."""
+    """The entry's own keys, and the `model_flavor` that leads each job's overrides."""
 
     @property
     def origin(self) -> str:

@@ -23,7 +23,8 @@ _MODULE_NAME = "titan_test_suite"
 _DEEPEST_VALUE = 4
 
 
-def load_python_suite(path: Path, config_dir: Path) -> list[TestDefinition]:
+def load_python_suite(source: Source) -> list[TestDefinition]:
+    path = source.file
     built = _call_build_test_list(path)
     by_config = built if isinstance(built, Mapping) else {DEFAULT_CONFIG: built}
     tests: list[TestDefinition] = []
@@ -35,7 +36,7 @@ def load_python_suite(path: Path, config_dir: Path) -> list[TestDefinition]:
             )
         check_count(len(definitions), path)
         for definition in definitions:
-            tests += from_definition(definition, path, config_dir, config)
+            tests += from_definition(definition, source, config)
             check_count(len(tests), path)
     if not tests:
         raise UsageError(f"{path}: build_test_list() returned no test")
@@ -55,14 +56,15 @@ def _opt_out(config: Path) -> str | None:
 
 
 def from_definition(
-    definition: OverrideDefinitions, file: Path, config_dir: Path, config: str = DEFAULT_CONFIG
+    definition: OverrideDefinitions, source: Source, config: str = DEFAULT_CONFIG
 ) -> list[TestDefinition]:
-    """Paths in the definition are relative to `file`."""
+    """Paths in the definition are relative to the source's file."""
+    file = source.file
     if not isinstance(definition, OverrideDefinitions):
         kind = type(definition)
         raise UsageError(f"{file}: {kind.__module__}.{kind.__name__} is not torchtitan_lite.OverrideDefinitions")
     written_in, line = definition._written_at
-    source = Source(file, line if written_in == file else None, config_dir)
+    source = replace(source, line=line if written_in == file else None)
     subject = f"{place(file, source.line)}test {definition.test_name!r}"
 
     table = {"name": definition.test_name, "description": definition.test_descr, "ngpu": definition.ngpu}

@@ -5,7 +5,6 @@ import heapq
 import json
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 from torchtitan_lite.core.arguments import group_options
@@ -90,6 +89,13 @@ def selection_digest(tests: Sequence[TestDefinition], shards: Mapping[str, int])
         program = test.program
         file = program.config or program.script
         identity = [test.name, shards[test.name], test.ngpu, file.name if file else program.module, program.args]
-        claims = [test.matches, test.resume_at, test.reference, test.xfail, asdict(test.expect), asdict(test.tolerance)]
+        claims = [
+            test.matches,
+            test.resume_at,
+            test.reference,
+            test.xfail,
+            test.expect.model_dump(),
+            test.tolerance.model_dump(),
+        ]
         digest.update(json.dumps([identity, test.runs, claims]).encode())
     return digest.hexdigest()[:16]

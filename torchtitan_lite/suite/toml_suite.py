@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,8 @@ _TEST_HEADER = re.compile(r"""\s*\[\[\s*["']?test["']?\s*\]\]""")
 _SUITE_HEADER = re.compile(r"""\s*\[\s*["']?suite["']?\s*\]""")
 
 
-def load_toml_suite(path: Path, config_dir: Path) -> list[TestDefinition]:
+def load_toml_suite(source: Source) -> list[TestDefinition]:
+    path = source.file
     text = read_text(path)
     data = parse_toml(text, path)
     lines = _Lines(path, text)
@@ -37,7 +39,7 @@ def load_toml_suite(path: Path, config_dir: Path) -> list[TestDefinition]:
         name = table.get("name") if isinstance(table, dict) else None
         subject = f"test {name[:200]!r}" if isinstance(name, str) else f"test number {number}"
         entry = parse_table(Entry, table, partial(lines.locate, start, subject))
-        tests += build_tests(entry, defaults, Source(path, start, config_dir))
+        tests += build_tests(entry, defaults, replace(source, line=start))
         check_count(len(tests), path)
     return tests
 

@@ -3,89 +3,50 @@
 import os
 import re
 import shutil
+from collections.abc import Callable
 from dataclasses import replace
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from torchtitan_lite.core.errors import UsageError, did_you_mean
-from torchtitan_lite.suite.arguments import job_arguments
+from torchtitan_lite.core.errors import DoesNotFit, UsageError, did_you_mean
 from torchtitan_lite.suite.model import TestDefinition
 
-if TYPE_CHECKING:
-    from torchtitan_lite.trainer.config import JobConfig
+ValidateForTrainer = Callable[[TestDefinition], str | None]
+"""`Adapter.validate` of the test's adapter. Adapters are a layer above suites, so callers pass it in."""
 
 
-class _Misfit(UsageError):
-    """Each setting is sound, but they do not go together on these ranks."""
-
-
-def validated(test: TestDefinition) -> tuple[TestDefinition, str | None]:
+def validated(test: TestDefinition, validate: ValidateForTrainer) -> tuple[TestDefinition, str | None]:
     """The test, and what this machine lacks to run it. A matrix's combination that does not fit comes back skipped."""
     if test.skip:
         return test, None
     try:
         _check_files(test)
-        return test, _check_jobs(test)
+        return test, _check_jobs(test, validate)
     except UsageError as error:
-        if test.matrix and isinstance(error, _Misfit):
+        if test.matrix and isinstance(error, DoesNotFit):
             return replace(test, skip=f"does not fit: {error}"), None
         raise UsageError(f"{test.origin}: {error}") from None
 
 
-def fits(test: TestDefinition) -> bool:
-    """Any other fault is reported when the test is selected."""
+def fits(test: TestDefinition, validate: ValidateForTrainer) -> bool:
+    """Whether the test's settings go together on its ranks. Any other fault is reported when it is selected."""
     try:
-        _check_jobs(test)
+        _check_jobs(test, validate)
     except UsageError as error:
-        return not isinstance(error, _Misfit)
+        return not isinstance(error, DoesNotFit)
     return True
 
 
-def _check_jobs(test: TestDefinition) -> str | None:
+def _check_jobs(test: TestDefinition, validate: ValidateForTrainer) -> str | None:
     if test.ngpu % test.nnodes:
-        raise _Misfit(f"{test.ngpu} ranks cannot be spread evenly over {test.nnodes} nodes")
-    if test.program.config is None:
-        if test.resume_at:
-            raise UsageError(
-                "'resume_at' needs the built-in trainer; for your own, write the stop and the resume as 'runs', "
-                "and name the unbroken run in 'matches'"
-            )
-        return None
-    return _check_trainer_jobs(test)
-
-
-def _check_trainer_jobs(test: TestDefinition) -> str | None:
-    # Suites of users' scripts never pay for these imports.
-    from torchtitan_lite.trainer.config import load_job_config
-    from torchtitan_lite.trainer.validate import DoesNotFit, check_job, missing_requirement
-
-    missing = None
-    for number, words in enumerate(test.runs, 1):
-        try:
-            config = load_job_config(job_arguments(test, words, Path("OUT", test.name)), test.cwd)
-            check_job(config, test.ngpu)
-        except UsageError as error:
-            kind = _Misfit if isinstance(error, DoesNotFit) else UsageError
-            raise kind(f"run {number}: {error}" if len(test.runs) > 1 else str(error)) from None
-        if test.resume_at:
-            _check_resume(test, config)
-        missing = missing or missing_requirement(config)
-    return missing
-
-
-def _check_resume(test: TestDefinition, config: "JobConfig") -> None:
-    if len(test.runs) > 1:
-        raise UsageError("'resume_at' makes its own runs out of one; give 'overrides', not 'runs'")
+        raise DoesNotFit(f"{test.ngpu} ranks cannot be spread evenly over {test.nnodes} nodes")
+    if test.resume_at and len(test.runs) > 1:
+        raise UsageError("'resume_at' makes several jobs out of one; give 'overrides', not 'runs'")
     if any(later <= earlier for earlier, later in pairwise(test.resume_at)):
         raise UsageError(f"the steps of 'resume_at' must rise, and are {list(test.resume_at)}")
-    if test.resume_at[-1] >= config.training.steps:
-        raise UsageError(
-            f"'resume_at' has step {test.resume_at[-1]}, but training.steps is {config.training.steps}: "
-            "nothing would be left to resume"
-        )
+    return validate(test)
 
 
 def _check_files(test: TestDefinition) -> None:
@@ -99,11 +60,11 @@ def _check_files(test: TestDefinition) -> None:
     if program.module and not program.python:
         _require_module(program.module, test)
     for function in (*test.hooks, *test.checks):
-        home, _, name = function.rpartition(":")
-        if home.endswith(".py"):
-            _require_function(Path(home), name)
+        location, _, name = function.rpartition(":")
+        if location.endswith(".py"):
+            _require_function(Path(location), name)
         elif not program.python:
-            _require_module(home, test)
+            _require_module(location, test)
     if test.remote_cache and not test.remote_cache.startswith(("redis://", "rediss://", "unix://")):
         raise UsageError("'remote_cache' takes a URL that starts with redis://, rediss:// or unix://")
 

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from math import prod
 from pathlib import Path
 
-from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.errors import DoesNotFit, UsageError
 from torchtitan_lite.trainer.corpus import load_tokens
 from torchtitan_lite.trainer.flavors import model_shape
 from torchtitan_lite.trainer.options import JobConfig
@@ -20,10 +20,6 @@ CSV_SCHEDULE = "PipelineScheduleMulti"
 MAX_SIMULATED_RANKS = 2**17
 AXES = ("pp", "dp_replicate", "dp_shard", "cp", "tp")
 """The ranks form a grid with these axes, outermost first, so tensor-parallel ranks are neighbours."""
-
-
-class DoesNotFit(UsageError):
-    """Each option is valid alone, but the degrees do not fit the ranks or the combination is refused."""
 
 
 @dataclass(frozen=True)

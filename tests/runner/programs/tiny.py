@@ -22,6 +22,6 @@ if action == "write":
 weight = torch.nn.Parameter(torch.ones(3))
 optimizer = torch.optim.SGD([weight], lr=0.1)
 for _ in range(2):
-    weight.square().sum().backward()
+    (weight.square().sum() * (float(arguments[0]) if action == "scale" else 1)).backward()
     optimizer.step()
     optimizer.zero_grad()

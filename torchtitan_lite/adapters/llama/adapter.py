@@ -1,0 +1,132 @@
+"""Validates and plans tests on the built-in trainer."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torchtitan_lite.adapters.base import Adapter, JobPlan, NoReference, TrainerPlan
+from torchtitan_lite.adapters.llama.jobs import LlamaJob, job_overrides, llama_jobs, trainer_args
+from torchtitan_lite.adapters.llama.reference import one_rank_reference
+from torchtitan_lite.core.errors import DoesNotFit, UsageError
+from torchtitan_lite.suite.model import TestDefinition
+from torchtitan_lite.trainer.checkpoint_folder import CheckpointFolder
+from torchtitan_lite.trainer.config import idle_options, load_job_config
+from torchtitan_lite.trainer.flavors import model_shape
+from torchtitan_lite.trainer.validate import check_job, missing_requirement
+
+if TYPE_CHECKING:
+    from torchtitan_lite.checks.base import CheckFunction
+
+_MODULE = "torchtitan_lite.trainer"
+# Stands for the test's folder where the answer does not depend on it.
+_ANY_FOLDER = Path("OUT")
+_FAKE_LAYER_COST = 0.25
+
+
+class LlamaAdapter(Adapter):
+    name = "llama"
+    preload = (f"{_MODULE}.preload",)
+
+    def validate(self, test: TestDefinition) -> str | None:
+        missing = None
+        for number, overrides in enumerate(test.runs, 1):
+            try:
+                config = load_job_config(trainer_args(test, overrides, _ANY_FOLDER / test.name), test.cwd)
+                check_job(config, test.ngpu)
+            except UsageError as error:
+                kind = DoesNotFit if isinstance(error, DoesNotFit) else UsageError
+                raise kind(f"job {number}: {error}" if len(test.runs) > 1 else str(error)) from None
+            if test.resume_at and test.resume_at[-1] >= config.training.steps:
+                raise UsageError(
+                    f"'resume_at' has step {test.resume_at[-1]}, but training.steps is {config.training.steps}: "
+                    "nothing would be left to resume"
+                )
+            missing = missing or missing_requirement(config)
+        return missing
+
+    def plan(self, test: TestDefinition, folder: Path, device: str) -> TrainerPlan:
+        jobs = llama_jobs(test, folder)
+        deterministic = ("--training.deterministic",) if device == "cuda" else ()
+        estimated = [job.config.model for job in jobs if job.config.memory_estimation.enabled]
+        return TrainerPlan(
+            jobs=[
+                JobPlan(overrides, trainer_args(test, overrides + deterministic, folder), job.steps, job.to_settings())
+                for overrides, job in zip(job_overrides(test), jobs, strict=True)
+            ],
+            module=_MODULE,
+            compiles="yes" if any(job.config.training.compile for job in jobs) else "no",
+            features=_features(test, jobs),
+            warnings=[warning for job in jobs for warning in idle_options(job.config)],
+            checkpoint_folders=[job.checkpoint_folder for job in jobs if job.saves],
+            divisors=_divisors(jobs[0]),
+            hidden_precisions=[job.config.training.mixed_precision_reduce for job in jobs],
+            extra_cost=_FAKE_LAYER_COST * sum(model_shape(model).n_layers for model in estimated),
+        )
+
+    def derive_reference(self, test: TestDefinition) -> TestDefinition | NoReference:
+        return one_rank_reference(test, llama_jobs(test, _ANY_FOLDER))
+
+    def refuse_stale_files(self, test: TestDefinition, folder: Path) -> None:
+        for job in llama_jobs(test, folder):
+            path, settings = job.checkpoint_folder.resolve(), job.config.checkpoint
+            loads_the_latest = settings.enable_checkpoint and settings.load_step < 0
+            if loads_the_latest and not path.is_relative_to(folder.resolve()) and CheckpointFolder(path).steps():
+                raise UsageError(
+                    f"{test.origin}: it would resume from an old checkpoint in {path}; "
+                    "remove that, or name its step in checkpoint.load_step"
+                )
+
+    # The next two import numpy, which listing tests should not wait for.
+
+    def read_output_files(self, plan: TrainerPlan) -> list[dict[str, Any]]:
+        from torchtitan_lite.adapters.llama.output_files import read_output_files
+
+        return [read_output_files(LlamaJob.from_settings(job.settings)).model_dump() for job in plan.jobs]
+
+    def checks(self) -> Sequence["CheckFunction"]:
+        from torchtitan_lite.adapters.llama.checks import CHECKS
+
+        return CHECKS
+
+
+def _divisors(job: LlamaJob) -> dict[str, int]:
+    degrees = job.degrees
+    return {
+        "the data-parallel degree": degrees.dp,
+        "the number of microbatches": degrees.microbatches,
+        "the number of accumulation steps": degrees.accumulation_steps,
+        "the context-parallel degree": degrees.cp,
+        "the tensor-parallel degree": degrees.tp,
+        "the pipeline degree": degrees.pp,
+        "the number of ranks": degrees.world_size,
+    }
+
+
+def _features(test: TestDefinition, jobs: Sequence[LlamaJob]) -> list[str]:
+    features: dict[str, bool] = {}
+    for job in jobs:
+        config, degrees, ac = job.config, job.degrees, job.config.activation_checkpoint
+        of_job = {
+            "fsdp": degrees.dp_shard > 1 and degrees.dp_replicate == 1,
+            "ddp": degrees.dp_shard == 1 and degrees.dp_replicate > 1,
+            "hsdp": degrees.dp_shard > 1 and degrees.dp_replicate > 1,
+            "tp": degrees.tp > 1,
+            "pp": degrees.pp > 1,
+            "cp": degrees.cp > 1,
+            "compile": config.training.compile,
+            "full ac": ac.mode == "full",
+            "per-op ac": ac.mode == "selective" and ac.selective_ac_option == "op",
+            "bfloat16": config.training.mixed_precision_param == "bfloat16",
+            "float8": config.float8.enable_float8_linear,
+            "accumulation": degrees.accumulation_steps > 1,
+            "offload": config.training.enable_cpu_offload,
+            "fused optimizer": config.optimizer.fused,
+            "step in backward": config.optimizer.early_step_in_backward,
+            "checkpoint": bool(job.saves),
+            "resume": job.first_step > 1,
+            "export": job.exports,
+            "profile": config.profiling.enable_profiling or test.profile,
+            "memory estimate": config.memory_estimation.enabled,
+        }
+        features = {name: features.get(name, False) or is_on for name, is_on in of_job.items()}
+    return [name for name, is_on in features.items() if is_on]

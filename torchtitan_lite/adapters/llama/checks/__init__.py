@@ -1,0 +1,28 @@
+"""Checks for the built-in trainer. The config says what to look for, and the probe's records show what happened."""
+
+from torchtitan_lite.adapters.llama.checks import computation, layout, outputs
+from torchtitan_lite.checks.base import CheckFunction
+
+CHECKS: list[CheckFunction] = [
+    outputs.checkpoints,
+    outputs.export,
+    layout.sharding,
+    layout.data_parallel,
+    layout.tensor_parallel,
+    layout.context_parallel,
+    layout.pipeline,
+    layout.accumulation,
+    computation.compiled,
+    computation.activation_checkpointing,
+    computation.dtype,
+    computation.float8,
+    computation.norm,
+    computation.optimizer,
+    computation.clipping,
+    computation.cpu_offload,
+    outputs.async_checkpoint,
+    outputs.tensorboard,
+    outputs.profiling,
+    outputs.memory_snapshot,
+    outputs.memory_estimate,
+]

@@ -1,0 +1,124 @@
+"""Everything that a test's folder shows, read once and handed to every check."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torchtitan_lite.analysis.diagnosis import diagnose
+from torchtitan_lite.analysis.records import JobRecords, R, read_job_records
+from torchtitan_lite.analysis.traces.cache_waits import summarize_cache_waits
+from torchtitan_lite.analysis.traces.compile import summarize_compile
+from torchtitan_lite.analysis.traces.profile import summarize_profiles
+from torchtitan_lite.analysis.training import TrainedStep, Training, read_training
+from torchtitan_lite.core import folders
+from torchtitan_lite.core.errors import DamagedEvidence
+from torchtitan_lite.core.folders import JobFolders
+from torchtitan_lite.core.manifest import FileEvidence, JobManifest, Manifest, ReferenceLink, load
+from torchtitan_lite.core.outcome import JobOutcome
+from torchtitan_lite.core.records import CollectivesRecord, MemoryRecord, ProfileRecord, StartRecord
+from torchtitan_lite.core.text import rank_list
+from torchtitan_lite.results.model import CacheWait, CompileSummary, Diagnosis, ProfileSummary
+
+
+class MissingEvidence(Exception):
+    """Raised inside a check, which is then reported as not checked."""
+
+
+@dataclass(frozen=True)
+class JobEvidence:
+    number: int
+    """From 1."""
+    manifest: JobManifest
+    outcome: JobOutcome
+    ranks: JobRecords
+    steps: Sequence[TrainedStep]
+
+    def records(self, kind: type[R]) -> dict[int, list[R]]:
+        """By rank. Raises unless every rank wrote one, so that no check can pass by looping over nothing."""
+        found = {rank: records.all(kind) for rank, records in self.ranks.items()}
+        if without := [rank for rank, records in found.items() if not records]:
+            raise MissingEvidence(f"{rank_list(without)} wrote no {kind.kind} record")
+        return found
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A test that another one is compared with."""
+
+    link: ReferenceLink
+    evidence: "Evidence | None"
+    """None when the reference failed."""
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Evidence:
+    folder: Path
+    manifest: Manifest
+    jobs: Sequence[JobEvidence]
+    """Those that started. A job that does not finish is the last."""
+    training: Training
+    diagnosis: Diagnosis | None
+    """Why the last job did not finish."""
+    files: FileEvidence
+    compile: CompileSummary | None
+    cache_waits: list[CacheWait]
+    profile: ProfileSummary | None
+    warnings: list[str]
+    references: Mapping[str, Reference] = field(default_factory=dict)
+    """By the check that uses each: `matches` or `resume`."""
+
+    @property
+    def finished(self) -> bool:
+        return self.jobs[-1].outcome.finished
+
+    @property
+    def peak_memory_mb(self) -> float | None:
+        ranks = (records for job in self.jobs for records in job.ranks.values())
+        peaks = [sample.peak_bytes for records in ranks for sample in records.all(MemoryRecord)]
+        return round(max(peaks) / 1e6, 3) if peaks else None
+
+    @property
+    def collectives_per_step(self) -> int | None:
+        by_rank = (records.all(CollectivesRecord) for job in self.jobs for records in job.ranks.values())
+        # A job's first step includes its set-up, so it counts only when it is the only one.
+        return max((step.count for steps in by_rank for step in steps[1:] or steps), default=None)
+
+
+def read_evidence(folder: Path, manifest: Manifest) -> Evidence:
+    """A damaged trace gives a warning. Any other missing or damaged file raises `DamagedEvidence`."""
+    outcomes, records = [], []
+    for number in range(1, len(manifest.jobs) + 1):
+        job_folders = JobFolders(folder, number)
+        outcomes.append(load(JobOutcome, job_folders.outcome))
+        records.append(read_job_records(job_folders))
+        if not outcomes[-1].finished:
+            break
+        _require_every_rank(records[-1], manifest.ngpu, job_folders)
+    training = read_training(records, manifest.replicas)
+    compiled, profile = summarize_compile(folder), summarize_profiles(folder)
+    cache_waits, warnings = summarize_cache_waits(records)
+    for summary in (compiled, profile):
+        warnings += summary.warnings if summary else []
+    if profile is None and any(rank.all(ProfileRecord) for job in records for rank in job.values()):
+        warnings.append("no profile was taken: it needs a second optimizer step, and no profiler of the script's own")
+    return Evidence(
+        folder=folder,
+        manifest=manifest,
+        jobs=[
+            JobEvidence(number, job, outcome, ranks, training.steps_of_job(number))
+            for number, (job, outcome, ranks) in enumerate(zip(manifest.jobs, outcomes, records, strict=False), 1)
+        ],
+        training=training,
+        diagnosis=diagnose(JobFolders(folder, len(outcomes)), outcomes[-1]),
+        files=load(FileEvidence, folder / folders.FILE_EVIDENCE),
+        compile=compiled,
+        cache_waits=cache_waits,
+        profile=profile,
+        warnings=[*(warning for outcome in outcomes for warning in outcome.warnings), *manifest.warnings, *warnings],
+    )
+
+
+def _require_every_rank(records: JobRecords, ranks: int, job_folders: JobFolders) -> None:
+    if missing := [rank for rank in range(ranks) if rank not in records or not records[rank].all(StartRecord)]:
+        raise DamagedEvidence(f"the records of {rank_list(missing)} are missing from {job_folders.records}")

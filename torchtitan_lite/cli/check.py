@@ -1,0 +1,73 @@
+"""`titan-test check`."""
+
+import argparse
+import math
+import sys
+from pathlib import Path
+
+from torchtitan_lite.core.errors import UsageError, did_you_mean
+from torchtitan_lite.core.folders import RESULTS
+from torchtitan_lite.core.manifest import Tolerance
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("out", type=Path, metavar="OUT", help="the output folder of a run, here or copied")
+    parser.add_argument(
+        "--tolerance",
+        type=_tolerance,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="a tolerance for every test, such as gradient=1e-3; wins over the suite's; repeatable",
+    )
+    parser.epilog = "Rewrites the folder's reports, and exits as `run` does."
+
+
+def execute(args: argparse.Namespace) -> int:
+    from torchtitan_lite.report.console import Screen
+    from torchtitan_lite.report.files import write_reports
+    from torchtitan_lite.report.github import publish
+    from torchtitan_lite.report.terminal import print_closing
+    from torchtitan_lite.results.model import FAILURES
+    from torchtitan_lite.results.output_folder import hold_output_folder
+    from torchtitan_lite.results.storage import load_results, save_results
+    from torchtitan_lite.runner.recheck import Recheck
+
+    out = args.out.parent if args.out.name == RESULTS and args.out.is_file() else args.out
+    if not (out / RESULTS).is_file():
+        raise UsageError(f"{args.out}: not an output folder, since it has no {RESULTS}")
+    recheck = Recheck(out.absolute(), Tolerance(**dict(args.tolerance)))
+    with hold_output_folder(out):
+        stored = load_results(out)
+        result = recheck.run(stored)
+        try:
+            if result is not stored:
+                save_results(result, out)
+        except OSError as error:
+            raise UsageError(f"cannot write {out / RESULTS}: {error.strerror}") from None
+        unwritten = write_reports(result, out)
+
+    screen = Screen()
+    for label, texts in [("warning: ", result.warnings), ("note: ", recheck.notes)]:
+        for text in texts:
+            screen.say(label, " ".join(text.split()))
+    publish(result)
+    print_closing(screen, result, out)
+    for problem in unwritten:
+        print(f"warning: {problem}", file=sys.stderr)
+    statuses = {test.status for test in result.tests}
+    return 1 if statuses.intersection(FAILURES) else 130 if "interrupted" in statuses else 0
+
+
+def _tolerance(text: str) -> tuple[str, float]:
+    key, _, value = (part.strip() for part in text.partition("="))
+    if key not in Tolerance.model_fields:
+        hint = did_you_mean(key, Tolerance.model_fields) or f"; the keys are {', '.join(Tolerance.model_fields)}"
+        raise argparse.ArgumentTypeError(f"unknown tolerance {key!r}{hint}")
+    try:
+        number = float(value)
+    except ValueError:
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not {key}=NUMBER with a number of 0 or more")
+    return key, number

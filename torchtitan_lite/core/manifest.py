@@ -1,0 +1,160 @@
+"""The files that let a test's folder be judged alone: what was asked, and what was measured before files were deleted.
+
+Later releases must read these files, so a new field needs a default.
+"""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from torchtitan_lite.core.errors import DamagedEvidence, UsageError
+from torchtitan_lite.core.files import write_atomically
+
+Count = Annotated[int, Field(ge=0)]
+Amount = Annotated[float, Field(ge=0)]
+
+
+class Table(BaseModel):
+    """A table of a suite file. The docstrings of its keys go into the published JSON Schema."""
+
+    model_config = ConfigDict(
+        extra="forbid", strict=True, frozen=True, allow_inf_nan=False, defer_build=True, use_attribute_docstrings=True
+    )
+
+
+class Expect(Table):
+    """Budgets. A test fails when it goes over one."""
+
+    max_recompiles: Count | None = None
+    """Recompiles on any one rank."""
+    max_graph_breaks: Count | None = None
+    """Graph breaks on any one rank."""
+    max_compile_seconds: Amount | None = None
+    """Compile time on any one rank."""
+    max_cache_wait_seconds: Amount | None = None
+    """Time that any one rank waits for the remote compile cache."""
+    max_peak_memory_mb: Amount | None = None
+    """Peak memory on any one rank: the allocator's on a GPU, resident pages on the CPU."""
+    max_collectives_per_step: Count | None = None
+    """Collectives in one step on any one rank."""
+    max_artifact_mb: Amount | None = None
+    """The size of the test's output folder."""
+    steps: Count | None = None
+    """The exact number of optimizer steps over all jobs; 0 says that the test trains nothing."""
+
+
+class Tolerance(Table):
+    """The largest relative errors against the reference. One that is not set follows from the precision."""
+
+    loss: Amount | None = None
+    """Each step's loss."""
+    grad_norm: Amount | None = None
+    """Each step's gradient norm before clipping."""
+    gradient: Amount | None = None
+    """Each parameter's gradient."""
+    weights: Amount | None = None
+    """Each parameter's value."""
+    lr: Amount | None = None
+    """Each step's learning rate."""
+    update: Amount | None = None
+    """How far the weights move from the end of one job to the end of the next one's first step."""
+
+
+class JobManifest(BaseModel):
+    overrides: list[str]
+    command: str
+    """A plain torchrun command that reproduces the job."""
+    steps: tuple[int, int] | None = None
+    """The trainer's own step numbers as `range` arguments, where the adapter knows them."""
+    settings: dict[str, Any] = {}
+    """What the adapter's own checks need to know about the job."""
+
+
+class ReferenceLink(BaseModel):
+    check: Literal["matches", "resume"]
+    label: str
+    """What messages call the reference, such as "one rank"."""
+    folder: str
+    """Relative to the output folder."""
+
+
+class Manifest(BaseModel):
+    """`manifest.json`: written before the test's first job starts."""
+
+    version: Literal[1] = 1
+    name: str
+    adapter: str
+    ngpu: int
+    device: Literal["cpu", "cuda"]
+    jobs: list[JobManifest]
+    is_derived: bool = False
+    """A reference that the runner made up, which only has to train."""
+
+    references: list[ReferenceLink] = []
+    why_no_reference: str | None = None
+    replicas: bool = True
+    expect: Expect = Field(default_factory=Expect)
+    tolerance: Tolerance = Field(default_factory=Tolerance)
+    xfail: str | None = None
+    user_checks: list[str] = []
+    cwd: str = ""
+    """Where the modules of `user_checks` are looked up."""
+    keeps_checkpoints: bool = False
+    """Whether checkpoints stay after a pass."""
+    checkpoint_folders: list[str] = []
+    """Relative to the test's folder."""
+    divisors: dict[str, int] = {}
+    """Counts, by name, that a trainer could forget to divide its gradients by."""
+    hidden_precisions: list[str] = []
+    """Precisions that the probe cannot see, such as that of the gradient reduction."""
+
+    description: str = ""
+    tags: list[str] = []
+    features: list[str] = []
+    suite_file: str | None = None
+    suite_line: int | None = None
+    rerun: str | None = None
+    warnings: list[str] = []
+
+
+class FileEvidence(BaseModel):
+    """`files.json`: written after the test's last job, since tidying deletes some of the files."""
+
+    version: Literal[1] = 1
+    sizes: dict[str, int]
+    """Bytes by kind of artifact."""
+    jobs: list[dict[str, Any]] = []
+    """For each job, what the adapter read from the job's output files."""
+
+
+class UserCheckOutcome(BaseModel):
+    passed: bool
+    detail: str
+
+
+class UserCheckOutcomes(BaseModel):
+    """`user_checks.json`: stands in for the suite's own checks where their code is absent."""
+
+    version: Literal[1] = 1
+    by_function: dict[str, UserCheckOutcome] = {}
+
+
+M = TypeVar("M", bound=BaseModel)
+
+
+def save(content: BaseModel, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, content.model_dump_json() + "\n")
+
+
+def load(kind: type[M], path: Path) -> M:
+    try:
+        return kind.model_validate_json(path.read_bytes())
+    except OSError as error:
+        raise DamagedEvidence(f"{path} cannot be read: {error.strerror}") from None
+    except ValidationError as error:
+        problem = error.errors()[0]
+        if problem["loc"] == ("version",):
+            raise UsageError(f"{path}: written by a later release; upgrade torchtitan-lite") from None
+        raise DamagedEvidence(": ".join([str(path), *map(str, problem["loc"]), problem["msg"]])) from None

@@ -1,0 +1,158 @@
+"""Step 2, execute: runs each test's jobs, and leaves in its folder all that its verdict needs."""
+
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from queue import SimpleQueue
+
+from torchtitan_lite.adapters import adapter_for
+from torchtitan_lite.analysis.traces.files import shrink_traces
+from torchtitan_lite.core import folders
+from torchtitan_lite.core.errors import describe_own_error
+from torchtitan_lite.core.files import compress
+from torchtitan_lite.core.manifest import FileEvidence, Manifest, save
+from torchtitan_lite.core.outcome import JobOutcome
+from torchtitan_lite.launch.compile_cache import CompileCache, remote_cache_env
+from torchtitan_lite.launch.job import Job, JobControl, Launcher
+from torchtitan_lite.launch.scheduler import Scheduler
+from torchtitan_lite.results import output_folder
+from torchtitan_lite.results.events import JobProgressed, JobsEnded, JobsStarted, Listener, RankOutput
+from torchtitan_lite.runner.machine import Devices, default_jobs
+from torchtitan_lite.runner.options import RunOptions
+from torchtitan_lite.runner.plan import PlannedTest, build_jobs, build_manifest, start_priorities
+from torchtitan_lite.runner.store import without_secrets
+from torchtitan_lite.runner.tidy import artifact_sizes
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """What all the tests of a run share."""
+
+    options: RunOptions
+    devices: Devices
+    launcher: Launcher
+    cache: CompileCache
+    listener: Listener
+    cancel: threading.Event
+    started: float
+    """By `time.monotonic`."""
+
+
+@dataclass(frozen=True)
+class Executed:
+    test: PlannedTest
+    finished: bool
+    """Whether every rank of every job exited with code 0."""
+    holds_gpus: bool = False
+    """A process of it could not be killed."""
+    error: str | None = None
+    """Why the runner itself could not run the test or write its folder."""
+
+
+class Executor:
+    """Runs tests side by side, as devices come free. This class holds all of the runner's threads.
+
+    Iterate over it to get each test as it ends. Later tests keep starting while the caller judges one.
+    """
+
+    def __init__(self, context: RunContext, tests: Sequence[PlannedTest]) -> None:
+        self._context = context
+        self._priorities = start_priorities(tests)
+        at_once = context.options.jobs or default_jobs(context.options, context.devices)
+        self._scheduler: Scheduler[PlannedTest] = Scheduler(context.devices.pool, at_once)
+        self._threads = ThreadPoolExecutor(at_once, "titan-job")
+        self._lock = threading.Lock()
+        self._ended: SimpleQueue[Executed] = SimpleQueue()
+        self._unreported = 0
+        for test in tests:
+            self._scheduler.add(test, test.definition.ngpu, self._priorities[test])
+
+    def __enter__(self) -> "Executor":
+        with self._lock:
+            self._start_what_fits()
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type:
+            with self._lock:
+                self._context.cancel.set()
+        self._threads.shutdown()
+
+    def __iter__(self) -> Iterator[Executed]:
+        while self._unreported:
+            executed = self._ended.get()
+            with self._lock:
+                self._unreported -= 1
+            yield executed
+
+    def retry(self, test: PlannedTest) -> None:
+        with self._lock:
+            test.retries += 1
+            self._scheduler.add(test, test.definition.ngpu, self._priorities[test])
+            self._start_what_fits()
+
+    def _start_what_fits(self) -> None:
+        for test, gpus in [] if self._context.cancel.is_set() else self._scheduler.take():
+            self._unreported += 1
+            self._threads.submit(self._run, test, gpus)
+
+    def _run(self, test: PlannedTest, gpus: Sequence[str]) -> None:
+        context = self._context
+        try:
+            context.listener(JobsStarted(test.name, test.definition.ngpu, not test.is_selected))
+            if not test.retries:
+                output_folder.begin(test.folder)
+            executed = execute(test, context, gpus)
+        except Exception as error:  # One test's trouble, such as a full disk, must not stop the rest.
+            executed = Executed(test, finished=False, error=describe_own_error("run", error))
+        try:
+            context.listener(JobsEnded(test.name))
+        finally:
+            with self._lock:
+                if executed.holds_gpus:
+                    context.cancel.set()
+                self._scheduler.release(test)
+                self._start_what_fits()
+            self._ended.put(executed)
+
+
+def execute(test: PlannedTest, context: RunContext, gpus: Sequence[str]) -> Executed:
+    """Stops at the first job that does not finish. The test's deadline covers all of its jobs."""
+    jobs = build_jobs(test, context.options, gpus)
+    manifest = without_secrets(build_manifest(test, jobs, context.options), test.definition)
+    save(manifest, test.folder / folders.MANIFEST)
+    seconds = 0.0
+    for job in jobs:
+        outcome = _run_job(test, replace(job, timeout=max(job.timeout - seconds, 0.001)), context)
+        save(outcome, job.folders.outcome)
+        seconds += outcome.seconds
+        if not outcome.finished:
+            break
+    _record_files(test, manifest)
+    return Executed(test, outcome.finished, holds_gpus=outcome.unkillable and bool(gpus))
+
+
+def _run_job(test: PlannedTest, job: Job, context: RunContext) -> JobOutcome:
+    definition, listener = test.definition, context.listener
+    control = JobControl(
+        cancel=context.cancel,
+        on_progress=lambda phase, step: listener(JobProgressed(test.name, phase, step)),
+        on_output=(lambda rank, line: listener(RankOutput(test.name, rank, line))) if context.options.verbose else None,
+    )
+    remote_env = remote_cache_env(definition.remote_cache) if definition.remote_cache else {}
+    with context.cache.for_job(definition.cold_compile_cache) as cache_env:
+        outcome = context.launcher.run(replace(job, runner_env={**cache_env, **remote_env}), control)
+    # Counted back from the end, since the job may first have waited for the warm server or in a queue.
+    return outcome.model_copy(update={"started": time.monotonic() - context.started - outcome.seconds})
+
+
+def _record_files(test: PlannedTest, manifest: Manifest) -> None:
+    """Compress the records and traces first, so that the sizes are those that stay on disk."""
+    for path in (test.folder / folders.RECORDS).glob("run*/rank*.jsonl"):
+        compress(path, level=3)
+    shrink_traces(test.folder)
+    read_by_adapter = adapter_for(test.definition).read_output_files(test.trainer)
+    evidence = FileEvidence(sizes=artifact_sizes(test.folder, manifest), jobs=read_by_adapter)
+    save(evidence, test.folder / folders.FILE_EVIDENCE)
