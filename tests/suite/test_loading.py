@@ -1,17 +1,18 @@
 import codecs
 import json
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from torchtitan_lite.suite.arguments import job_arguments
 
+from torchtitan_lite.adapters.base import fill_placeholders
+from torchtitan_lite.adapters.llama.jobs import trainer_args
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.runner.selection import load_tests
 from torchtitan_lite.suite import model as limits
 from torchtitan_lite.suite.config_dir import packaged_config_dir
-from torchtitan_lite.suite.entries import ExpectTable, ToleranceTable, suite_json_schema
-from torchtitan_lite.suite.model import Expect, Program, Tolerance
+from torchtitan_lite.suite.entries import suite_json_schema
+from torchtitan_lite.suite.model import Expect, Program
 
 SCRIPT = 'script = "train.py"'
 
@@ -229,20 +230,19 @@ def test_the_config_folder_is_the_local_one_else_the_packaged_one(write, tmp_pat
 def test_only_two_placeholders_are_filled_in_and_only_once(load):
     entry = """[[test]]\nname = "t"\nngpu = 2\noverrides = ['{ngpu}x{output_dir} {other} {} $HOME *']"""
     [test] = load(entry, SCRIPT)
-    assert job_arguments(test, test.runs[0], Path("/a b/{ngpu}")) == ["2x/a b/{ngpu}", "{other}", "{}", "$HOME", "*"]
+    args = fill_placeholders(test, test.runs[0], Path("/a b/{ngpu}"))
+    assert args == ("2x/a b/{ngpu}", "{other}", "{}", "$HOME", "*")
 
 
 def test_the_trainer_gets_its_config_first_and_its_folder_last(load):
     [test] = load('[[test]]\nname = "t"\nargs = ["--training.seed 1"]')
-    assert job_arguments(test, ["--training.compile"], Path("/out")) == [
+    assert list(trainer_args(test, ["--training.compile"], Path("/out"))) == [
         *("--job.config_file", str(test.program.config), "--training.seed", "1"),
         *("--training.compile", "--job.dump_folder", "/out"),
     ]
 
 
-def test_every_budget_and_tolerance_is_a_key_and_every_key_is_described():
-    assert set(ExpectTable.model_fields) == {field.name for field in fields(Expect)}
-    assert set(ToleranceTable.model_fields) == {field.name for field in fields(Tolerance)}
+def test_every_key_is_described():
     for table in suite_json_schema()["$defs"].values():
         for key, described in table["properties"].items():
             assert "description" in described or "$ref" in json.dumps(described), key

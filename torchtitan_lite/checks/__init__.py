@@ -1,12 +1,15 @@
 """Checks: functions from a test's evidence to results. `CHECKS` lists those that apply to any trainer."""
 
-from torchtitan_lite.checks import budgets, matches, replicas, trained
+from pkgutil import resolve_name
+
 from torchtitan_lite.checks.base import CheckFunction
 
-CHECKS: list[CheckFunction] = [
-    trained.trained,
-    matches.resume,
-    matches.matches,
-    replicas.replicas,
-    budgets.budgets,
+# Each is `module:function` in this package. Reports show the results in this order.
+_NAMES = [
+    "trained:trained",
+    "matches:resume",
+    "matches:matches",
+    "replicas:replicas",
+    "budgets:budgets",
 ]
+CHECKS: list[CheckFunction] = [resolve_name(f"{__name__}.{name}") for name in _NAMES]
