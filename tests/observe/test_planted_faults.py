@@ -29,6 +29,7 @@ SUITE = suite(
         "expect = { max_recompiles = 9, max_graph_breaks = 9, max_compile_seconds = 9, max_cache_wait_seconds = 9 }",
     ),
     entry("straggler", "straggler=1", "ngpu = 3", "profile = true"),
+    entry("all_to_all", "all_reduces=0 all_to_all", "ngpu = 2", "profile = true"),
 )
 
 
@@ -137,3 +138,9 @@ def test_a_straggler_is_named(run):
     assert min(first.waiting_us, last.waiting_us) > slow.waiting_us and slow.compute_us > 1_000_000
     assert "straggler: rank 1" in titan_test("profile", run.out / "straggler").stdout
     assert [path.suffix for path in (run.out / "straggler" / "profile_trace").iterdir()] == [".gz"] * 3
+
+
+def test_gloos_all_to_all_counts_as_communication(run):
+    profile = run["all_to_all"].profile
+    assert [(op.name, op.calls) for op in profile.ops if op.name.startswith("gloo:")] == [("gloo:all_to_all", 6)]
+    assert sum(rank.communication_us for rank in profile.ranks) > 0 and profile.pipeline_idle_share is None

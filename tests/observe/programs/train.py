@@ -48,6 +48,8 @@ for step in range(1, STEPS + 1):
         time.sleep(0.5)
     for _ in range(int(options.get("all_reduces", 1))):
         dist.all_reduce(model.weight.grad)
+    if "all_to_all" in options:
+        dist.all_to_all_single(torch.empty(1 << 20), torch.ones(1 << 20))
     optimizer.step()
     optimizer.zero_grad()
 dist.destroy_process_group()

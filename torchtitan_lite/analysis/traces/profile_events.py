@@ -58,6 +58,8 @@ class Events:
     """Equal for a runtime call and the device work that it launched; otherwise -1."""
     groups: dict[int, str]
     """The process group of a collective, by its index, where the trace names one."""
+    collectives: dict[int, str]
+    """The collective that an NCCL kernel runs, by its index, where the trace names one."""
     rank: int | None
     epoch_ns: int
     """What to add to a time to get the wall clock."""
@@ -100,6 +102,7 @@ def load_events(path: Path, progress: Progress | None = None) -> Events:
         duration=np.frombuffer(columns.duration, dtype=np.int64),
         correlation=np.frombuffer(columns.correlation, dtype=np.int64),
         groups=columns.groups,
+        collectives=columns.collectives,
         rank=rank_in_name(path) if rank is None else rank,
         epoch_ns=_as_count(trace.fields.get("baseTimeNanoseconds")) or 0,
         first_ns=min(int(start.min()), columns.started_ns or int(start[0])),
@@ -125,6 +128,7 @@ class _Columns:
         self.name, self.kind, self.thread = array("i"), array("b"), array("i")
         self.start, self.duration, self.correlation = array("q"), array("q"), array("q")
         self.groups: dict[int, str] = {}
+        self.collectives: dict[int, str] = {}
         self.steps: set[str] = set()
         self.started_ns = 0
         self.malformed = 0
@@ -151,6 +155,8 @@ class _Columns:
             correlation = _as_count(arguments.get("correlation"))
             if "Process Group Name" in arguments:
                 self.groups[len(self.start)] = str(arguments["Process Group Name"])
+            if "Collective name" in arguments:
+                self.collectives[len(self.start)] = str(arguments["Collective name"])
         self.name.append(self.names.setdefault(name, len(self.names)))
         self.kind.append(kind)
         self.thread.append(thread)

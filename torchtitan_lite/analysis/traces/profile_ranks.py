@@ -14,6 +14,8 @@ from torchtitan_lite.results.model import RankTime, Span
 _NCCL = re.compile(r"[nr]ccl", re.IGNORECASE)
 _ARITHMETIC = re.compile(r"aten::")
 _POINT_TO_POINT = re.compile(r"send|recv", re.IGNORECASE)
+# NCCL runs these collectives in its send-and-receive kernel, so the kernel's name does not show them.
+_BUILT_FROM_SENDS = re.compile(r"all_?to_?all|gather|scatter")
 _PIPELINE_WORK = re.compile(r"PP:(\d{1,6})([FBIW])\d*$|(Forward|Backward) \d+$")
 
 
@@ -59,7 +61,8 @@ def rank_activity(events: Events, rank: int) -> Activity:
     busy = _union(start[is_device & ~is_nccl], end[is_device & ~is_nccl]) if is_device.any() else None
 
     def transfer(index: int, blocked: list[tuple[int, int]]) -> Transfer:
-        name = events.names[events.name[index]]
+        collective = events.collectives.get(index, "")
+        name = collective if _BUILT_FROM_SENDS.match(collective) else events.names[events.name[index]]
         return Transfer(name, events.groups.get(index, ""), int(start[index]), int(end[index]), blocked)
 
     transfers = [transfer(i, _gaps(busy, int(start[i]), int(end[i]))) for i in np.flatnonzero(is_nccl).tolist()]
