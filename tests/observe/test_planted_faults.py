@@ -29,6 +29,7 @@ SUITE = suite(
         "expect = { max_recompiles = 9, max_graph_breaks = 9, max_compile_seconds = 9, max_cache_wait_seconds = 9 }",
     ),
     entry("straggler", "straggler=1", "ngpu = 3", "profile = true"),
+    entry("slow_hook", "", "ngpu = 2", "profile = true", f"hooks = ['{PROGRAMS / 'hooks.py'}:slow_on_rank_1']"),
     entry("all_to_all", "all_reduces=0 all_to_all", "ngpu = 2", "profile = true"),
 )
 
@@ -144,3 +145,11 @@ def test_gloos_all_to_all_counts_as_communication(run):
     profile = run["all_to_all"].profile
     assert [(op.name, op.calls) for op in profile.ops if op.name.startswith("gloo:")] == [("gloo:all_to_all", 6)]
     assert sum(rank.communication_us for rank in profile.ranks) > 0 and profile.pipeline_idle_share is None
+
+
+def test_the_probes_time_is_apart_from_the_optimizer_and_makes_no_straggler(run):
+    profile = run["slow_hook"].profile
+    [optimizer] = [op for op in profile.ops if op.name == "Optimizer.step#SGD.step"]
+    assert profile.straggler is None and optimizer.cpu_us < profile.probe_us / 2
+    assert profile.ranks[1].probe_us >= 2_000_000 and "probe" in {span.kind for span in profile.ranks[1].timeline}
+    assert "the probe took" in titan_test("profile", run.out / "slow_hook").stdout

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from torchtitan_lite.analysis.traces.profile import summarize_profile_files
+from torchtitan_lite.core.records import PROBE_SPAN
 
 
 def event(category, name, start_ms, end_ms, **args):
@@ -33,3 +34,37 @@ def test_nccls_send_and_receive_kernel_is_communication_when_it_runs_a_collectiv
     ]
     times = [(rank.communication_us / 1000, rank.waiting_us / 1000) for rank in summarize(tmp_path, *ranks).ranks]
     assert times == [(communication_ms, 35 - communication_ms), (communication_ms, 30 - communication_ms)]
+
+
+def test_the_probes_work_counts_towards_no_operator(tmp_path):
+    events = [
+        event("user_annotation", "train_step", 0, 100),
+        event("user_annotation", "SGD.step", 10, 90),
+        event("user_annotation", PROBE_SPAN, 20, 70),
+        event("user_annotation", PROBE_SPAN, 25, 50),
+        event("cpu_op", "aten::sum", 30, 40),
+        event("cuda_runtime", "cudaLaunchKernel", 31, 32, correlation=1),
+        event("kernel", "reduce", 33, 38, correlation=1),
+        event("cpu_op", "aten::add_", 70, 80),
+    ]
+    summary = summarize(tmp_path, events)
+    times = {op.name: (op.self_cpu_us / 1000, op.cpu_us / 1000) for op in summary.ops}
+    assert times == {"train_step": (20, 50), "SGD.step": (20, 30), "aten::add_": (10, 10)}
+    assert (summary.probe_us, summary.self_cpu_us, summary.self_device_us) == (50_000, 50_000, 0)
+
+
+@pytest.mark.parametrize(("probe_launched_it", "straggler", "probe_ms"), [(True, None, 80), (False, 1, 0)])
+def test_a_probe_that_waits_for_the_programs_kernel_hides_no_straggler(
+    tmp_path, probe_launched_it, straggler, probe_ms
+):
+    on_time = [event("kernel", "gemm", 0, 10), event("kernel", "ncclAllReduce", 10, 100)]
+    launch = 10 if probe_launched_it else 5
+    late = [
+        event("kernel", "gemm", 0, 10),
+        event("user_annotation", PROBE_SPAN, 10, 90),
+        event("cuda_runtime", "cudaLaunchKernel", launch, launch + 1, correlation=1),
+        event("kernel", "slow", 10, 90, correlation=1),
+        event("kernel", "ncclAllReduce", 90, 100),
+    ]
+    summary = summarize(tmp_path, on_time, late)
+    assert (summary.straggler, summary.ranks[1].probe_us / 1000) == (straggler, probe_ms)

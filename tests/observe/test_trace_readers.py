@@ -18,6 +18,7 @@ from torchtitan_lite.analysis.traces.files import shrink_traces
 from torchtitan_lite.analysis.traces.profile import summarize_profile_files
 from torchtitan_lite.analysis.traces.reading import TraceInput
 from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.records import PROBE_SPAN
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 values = st.sampled_from(["X", "B", "E", "cpu_op", "kernel", "gloo:all_reduce", "PP:0F", "\ud800", -1, 1e30, [], {}])
@@ -96,7 +97,9 @@ good_events = st.fixed_dictionaries(
     {
         "ph": st.just("X"),
         "cat": st.sampled_from(["cpu_op", "user_annotation", "cuda_runtime", "kernel"]),
-        "name": st.sampled_from(["a", "gloo:all_reduce", "gloo:recv", "c10d::allreduce_", "PP:0F", "ncclKernel"]),
+        "name": st.sampled_from(
+            ["a", "gloo:all_reduce", "gloo:recv", "c10d::allreduce_", "PP:0F", "ncclKernel", PROBE_SPAN]
+        ),
         "tid": st.integers(0, 1),
         "ts": st.integers(0, 50),
         "dur": st.integers(0, 50),

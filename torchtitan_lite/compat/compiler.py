@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib import import_module
 from typing import Any
 
@@ -91,6 +91,15 @@ def remote_wait_counters() -> dict[str, dict[str, int]]:
 
 def profiler_is_on() -> bool:
     return bool(getattr(sys.modules.get("torch.autograd.profiler"), "_is_profiler_enabled", False))
+
+
+def span_if_profiling(name: str) -> AbstractContextManager[Any]:
+    """`record_function(name)` while a profiler runs. At other times it would only cost time."""
+    if not profiler_is_on():
+        return nullcontext()
+    from torch.profiler import record_function
+
+    return record_function(name)
 
 
 def find_backend(name: str) -> Callable[..., Any]:

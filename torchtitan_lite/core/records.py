@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 RECORDS_VERSION = 1
+PROBE_SPAN = "titan_test::probe"
+"""In a profiler trace, the name of the spans around the probe's own work."""
 
 
 class Record:

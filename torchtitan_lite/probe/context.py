@@ -12,8 +12,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ParamSpec
 
+from torchtitan_lite.compat.compiler import span_if_profiling
 from torchtitan_lite.core.folders import JobFolders
-from torchtitan_lite.core.records import RECORDS_VERSION, NotRecordedRecord, Record, StartRecord
+from torchtitan_lite.core.records import PROBE_SPAN, RECORDS_VERSION, NotRecordedRecord, Record, StartRecord
 
 if TYPE_CHECKING:
     import torch
@@ -116,7 +117,7 @@ class ProbeContext:
 
     def notify(self, listeners: list[Callable[P, None]], *args: P.args, **kwargs: P.kwargs) -> None:
         for listener in tuple(listeners):
-            with self.guard(instrument_name(listener)):
+            with self.guard(instrument_name(listener)), span_if_profiling(PROBE_SPAN):
                 listener(*args, **kwargs)
 
     @contextmanager

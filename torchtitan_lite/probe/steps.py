@@ -16,10 +16,18 @@ import numpy as np
 import torch
 from torch.optim import Optimizer
 
+from torchtitan_lite.compat.compiler import span_if_profiling
 from torchtitan_lite.compat.tensors import hidden_from_dynamo, in_backward, local_tensor
 from torchtitan_lite.core.callables import load_callable, short_name
 from torchtitan_lite.core.fingerprints import Floats, pack
-from torchtitan_lite.core.records import BufferFingerprint, MetricsRecord, OptimizerRecord, ParameterTable, StepRecord
+from torchtitan_lite.core.records import (
+    PROBE_SPAN,
+    BufferFingerprint,
+    MetricsRecord,
+    OptimizerRecord,
+    ParameterTable,
+    StepRecord,
+)
 from torchtitan_lite.probe import api
 from torchtitan_lite.probe.context import Clipping, ProbeContext
 from torchtitan_lite.probe.effects import EffectWatcher
@@ -159,7 +167,8 @@ class StepRecorder:
             parameters: Any = {name: tracked.tensor for name, tracked in self._registry.by_name.items()}
             rate = step.rates[0] if step.rates else None
             number, rank = self._context.steps_done, self._context.rank
-            self._hooks.call(api.StepInfo(number, rank, loss, rate, parameters, tuple(step.optimizers)))
+            with span_if_profiling(PROBE_SPAN):  # After step 1, the profiler has only just started.
+                self._hooks.call(api.StepInfo(number, rank, loss, rate, parameters, tuple(step.optimizers)))
 
     def log_metrics(self, trainer_step: int | None, metrics: Mapping[str, SupportsFloat]) -> None:
         if self._context.is_muted:

@@ -21,12 +21,17 @@ def print_profile(screen: Screen, summary: ProfileSummary, top: int) -> None:
         screen.say(f"and {len(summary.ops) - top:,} more; --top 0 shows all")
     device = f", {_time(summary.self_device_us)} on the device" if on_device else ""
     screen.say(f"total self time: {_time(summary.self_cpu_us)} on the CPU{device}")
+    if summary.probe_us:
+        screen.say(f"the probe took {_time(summary.probe_us)} more, which no operator includes")
     if summary.ranks:
         screen.say()
         print_columns(
             screen,
-            ["rank", "compute", "communication", "waiting"],
-            ([str(r.rank), *map(_time, (r.compute_us, r.communication_us, r.waiting_us))] for r in summary.ranks),
+            ["rank", "compute", "communication", "waiting", "probe"],
+            (
+                [str(r.rank), *map(_time, (r.compute_us, r.communication_us, r.waiting_us, r.probe_us))]
+                for r in summary.ranks
+            ),
         )
     if summary.straggler is not None:
         screen.say(f"straggler: rank {summary.straggler}, by {_time(summary.straggler_delay_us or 0)} a step")

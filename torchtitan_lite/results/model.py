@@ -186,7 +186,7 @@ class OperatorTime(Model):
 
 
 class Span(Model):
-    kind: Literal["compute", "communication", "waiting", "forward", "backward"]
+    kind: Literal["compute", "communication", "waiting", "probe", "forward", "backward"]
     start_us: float
     """From the start of the earliest rank's profile."""
     duration_us: float
@@ -199,6 +199,7 @@ class RankTime(Model):
     compute_us: float = 0.0
     communication_us: float = 0.0
     waiting_us: float = 0.0
+    probe_us: float = 0.0
     timeline: list[Span] = []
     """Coarse, at most a few hundred spans; the raw trace has the rest."""
 
@@ -206,6 +207,8 @@ class RankTime(Model):
 class ProfileSummary(Model):
     self_cpu_us: float = 0.0
     self_device_us: float = 0.0
+    probe_us: float = 0.0
+    """The CPU time of the probe and of the suite's hooks, which the operators and their totals leave out."""
     ops: list[OperatorTime] = []
     ranks: list[RankTime] = []
     straggler: int | None = None

@@ -58,6 +58,7 @@ def summarize_profile_files(files: Sequence[Path], progress: Progress | None = N
     summary = ProfileSummary(
         self_cpu_us=round(sum(op.self_cpu_us for op in ops), 3),
         self_device_us=round(sum(op.self_device_us for op in ops), 3),
+        probe_us=table.probe_ns / 1000,
         ops=ops,
         warnings=warnings,
     )

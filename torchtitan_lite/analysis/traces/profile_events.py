@@ -15,6 +15,7 @@ import numpy as np
 
 from torchtitan_lite.analysis.traces.reading import MAX_RECORD_BYTES, Progress, TraceInput, rank_in_name
 from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.records import PROBE_SPAN
 from torchtitan_lite.results.model import OperatorTime
 
 
@@ -67,6 +68,11 @@ class Events:
     """When the profiler started."""
     steps: int | None
     warnings: list[str]
+
+    @property
+    def is_probe(self) -> np.ndarray:
+        """Which events are the spans around the probe's own work."""
+        return self.matching(re.compile(f"{PROBE_SPAN}$")) & (self.kind == Kind.OPERATOR)
 
     def matching(self, pattern: re.Pattern[str]) -> np.ndarray:
         """Which events have a name that the compiled pattern matches."""
@@ -290,11 +296,13 @@ class OperatorTable:
 
     def __init__(self) -> None:
         self._rows: dict[str, _Row] = defaultdict(_Row)
+        self.probe_ns = 0
+        """The CPU time of the probe's work, which is in no row."""
 
     def add(self, events: Events) -> None:
         rows = [self._rows[name] for name in events.names]
         launched, orphans = _device_time_by_launch(events)
-        _add_nested_calls(events, launched, rows)
+        self.probe_ns += _add_nested_calls(events, launched, rows)
         # Device work with no launch in the trace gets its own row, so that the total includes it.
         for name, duration in _in_batches(orphans, events.name, events.duration):
             rows[name].calls += 1
@@ -343,7 +351,8 @@ def _device_time_by_launch(events: Events) -> tuple[np.ndarray, np.ndarray]:
     return launched, work[~found]
 
 
-def _add_nested_calls(events: Events, launched: np.ndarray, rows: list[_Row]) -> None:
+def _add_nested_calls(events: Events, launched: np.ndarray, rows: list[_Row]) -> int:
+    """Add each call to its row, except the probe's work, whose time is returned."""
     stack: list[_Call] = []
 
     def close() -> None:
@@ -368,13 +377,23 @@ def _add_nested_calls(events: Events, launched: np.ndarray, rows: list[_Row]) ->
 
     order = np.lexsort((events.kind, -events.duration, events.start, events.thread))
     order = order[events.kind[order] <= Kind.RUNTIME]
-    columns = (events.name, events.kind, events.thread, events.start, events.duration, launched)
-    current_thread = -1
-    for name, kind, thread, start, duration, device in _in_batches(order, *columns):
+    columns = (events.name, events.kind, events.thread, events.start, events.duration, launched, events.is_probe)
+    current_thread, probe_end, probe_ns = -1, -1, 0
+    for name, kind, thread, start, duration, device, is_probe in _in_batches(order, *columns):
+        if thread != current_thread:
+            probe_end = -1
+        elif start < probe_end:
+            continue
         end = start + duration
         while stack and (thread != current_thread or start >= stack[-1].end or end > stack[-1].end):
             close()
         current_thread = thread
+        if is_probe:
+            probe_end, probe_ns = end, probe_ns + duration
+            for outer in stack:
+                outer.cpu -= duration
+                outer.self_cpu -= duration
+            continue
         call = _Call(name, end, duration, duration, kind != 0)
         if device:
             owner = next((outer for outer in reversed(stack) if not outer.is_runtime), call)
@@ -383,3 +402,4 @@ def _add_nested_calls(events: Events, launched: np.ndarray, rows: list[_Row]) ->
         stack.append(call)
     while stack:
         close()
+    return probe_ns

@@ -1,4 +1,4 @@
-"""Splits each rank's time into compute, communication and waiting, and finds the straggler."""
+"""Splits each rank's time into compute, communication, waiting and the probe's work, and finds the straggler."""
 
 import re
 from collections import Counter, defaultdict
@@ -49,6 +49,8 @@ class Activity:
     steps: int | None
     transfers: list[Transfer]
     stage_work: list[StageWork]
+    probe_work: list[tuple[int, int]]
+    """On a GPU, without the intervals in which the probe only waited for the program's kernels."""
     device_busy: np.ndarray | None
     """On a GPU, the starts and the ends of the intervals in which kernels computed."""
 
@@ -58,7 +60,10 @@ def rank_activity(events: Events, rank: int) -> Activity:
     end = start + events.duration
     is_device = events.kind == Kind.DEVICE
     is_nccl = is_device & events.matching(_NCCL)
-    busy = _union(start[is_device & ~is_nccl], end[is_device & ~is_nccl]) if is_device.any() else None
+    is_compute = is_device & ~is_nccl & ~_launched_by_probe(events)
+    busy = _union(start[is_compute], end[is_compute]) if is_device.any() else None
+    probe_spans = _union(start[events.is_probe], end[events.is_probe]).T.tolist()
+    probe_work = [gap for left, right in probe_spans for gap in _gaps(busy, left, right)]
 
     def transfer(index: int, blocked: list[tuple[int, int]]) -> Transfer:
         collective = events.collectives.get(index, "")
@@ -82,7 +87,19 @@ def rank_activity(events: Events, rank: int) -> Activity:
         is_forward = (letter or word).startswith("F")
         stage_work.append(StageWork(int(start[index]), int(end[index]), is_forward, int(stage) if stage else None))
     transfers.sort(key=lambda one: one.start)
-    return Activity(rank, events.first_ns + events.epoch_ns, int(end.max()), events.steps, transfers, stage_work, busy)
+    first = events.first_ns + events.epoch_ns
+    return Activity(rank, first, int(end.max()), events.steps, transfers, stage_work, probe_work, busy)
+
+
+def _launched_by_probe(events: Events) -> np.ndarray:
+    """Which events belong to a kernel launch inside one of the probe's spans."""
+    calls = np.flatnonzero((events.kind == Kind.RUNTIME) & (events.correlation >= 0))
+    in_probe = np.zeros(len(calls), dtype=bool)
+    for thread in np.unique(events.thread[events.is_probe]):
+        spans = events.is_probe & (events.thread == thread)
+        edges = _union(events.start[spans], events.start[spans] + events.duration[spans]).T.ravel()
+        in_probe |= (events.thread[calls] == thread) & (np.searchsorted(edges, events.start[calls], "right") % 2 == 1)
+    return np.isin(events.correlation, events.correlation[calls[in_probe]])
 
 
 def _program_threads(events: Events) -> np.ndarray:
@@ -135,6 +152,7 @@ class _Split:
     end: int
     waiting: list[tuple[int, int]]
     communication: list[tuple[int, int]]
+    probe: list[tuple[int, int]]
 
 
 def compare_ranks(activities: list[Activity]) -> RankComparison:
@@ -178,24 +196,26 @@ def _wire_times(activities: list[Activity]) -> list[list[int]]:
 
 
 def _split(activity: Activity, wire_times: list[int], start: int) -> _Split:
-    changes: dict[int, list[int]] = defaultdict(lambda: [0, 0])
+    intervals = [("probe", left, right) for left, right in activity.probe_work]
     for transfer, wire_time in zip(activity.transfers, wire_times, strict=True):
         all_present = transfer.end - wire_time
         for left, right in transfer.blocked:
-            for which, (first, last) in enumerate([(left, min(right, all_present)), (max(left, all_present), right)]):
-                if max(first, start) < last:
-                    changes[max(first, start)][which] += 1
-                    changes[last][which] -= 1
-    split = _Split(start, activity.end, [], [])
-    waiting = moving = 0
+            intervals += [("waiting", left, min(right, all_present)), ("communication", max(left, all_present), right)]
+    changes: dict[int, Counter[str]] = defaultdict(Counter)
+    for state, left, right in intervals:
+        if max(left, start) < right:
+            changes[max(left, start)][state] += 1
+            changes[right][state] -= 1
+    # Where intervals overlap, the first of these states gets the time.
+    states: dict[str, list[tuple[int, int]]] = {"communication": [], "waiting": [], "probe": []}
+    open_intervals: Counter[str] = Counter()
     previous = start
     for time in sorted(changes):
-        if moving or waiting:
-            (split.communication if moving else split.waiting).append((previous, time))
-        waiting += changes[time][0]
-        moving += changes[time][1]
+        if current := next((state for state in states if open_intervals[state]), None):
+            states[current].append((previous, time))
+        open_intervals.update(changes[time])
         previous = time
-    return split
+    return _Split(start, activity.end, **states)
 
 
 def _length(intervals: list[tuple[int, int]]) -> int:
@@ -203,8 +223,8 @@ def _length(intervals: list[tuple[int, int]]) -> int:
 
 
 def _rank_time(activity: Activity, split: _Split, origin: int) -> RankTime:
-    waiting, communication = _length(split.waiting), _length(split.communication)
-    compute = split.end - split.start - waiting - communication
+    waiting, communication, probe = _length(split.waiting), _length(split.communication), _length(split.probe)
+    compute = split.end - split.start - waiting - communication - probe
     if activity.device_busy is not None:
         starts, ends = activity.device_busy.clip(min=split.start)
         compute = int((ends - starts).sum())
@@ -213,6 +233,7 @@ def _rank_time(activity: Activity, split: _Split, origin: int) -> RankTime:
         compute_us=compute / 1000,
         communication_us=communication / 1000,
         waiting_us=waiting / 1000,
+        probe_us=probe / 1000,
         timeline=_timeline(activity, split, origin),
     )
 
@@ -227,6 +248,7 @@ def _timeline(activity: Activity, split: _Split, origin: int) -> list[Span]:
             (one.start, one.end, ("forward" if one.is_forward else "backward", one.stage))
             for one in activity.stage_work
         ),
+        *((start, end, ("probe", None)) for start, end in split.probe),
         *((start, end, ("waiting", None)) for start, end in split.waiting),
         *((start, end, ("communication", None)) for start, end in split.communication),
     ]
@@ -249,7 +271,8 @@ def _straggler(activities: list[Activity], splits: list[_Split]) -> tuple[int | 
     """The rank that waits least, when all others wait much longer, and by how much in each step."""
     if len(activities) < 2 or not all(activity.transfers for activity in activities):
         return None, None
-    waits = [_length(split.waiting) + _length(split.communication) for split in splits]
+    # The probe's time counts as a wait, so that a rank which only the probe delays is not a straggler.
+    waits = [_length(split.waiting + split.communication + split.probe) for split in splits]
     least, *others = sorted(waits)
     index = waits.index(least)
     steps = activities[index].steps or 1

@@ -68,8 +68,8 @@ function cacheWaitsPanel({ cache_waits: waits }) {
   ], waits, { limit: 16, tone: (wait) => (wait.errors ? "bad" : "") });
 }
 
-const SPAN_COLORS = { compute: color(0), communication: color(1), waiting: "var(--rest)", forward: color(2), backward: color(3) };
-const RANK_TIME = ["compute", "communication", "waiting"];
+const SPAN_COLORS = { compute: color(0), communication: color(1), waiting: "var(--rest)", probe: color(4), forward: color(2), backward: color(3) };
+const RANK_TIME = ["compute", "communication", "waiting", "probe"];
 
 function profilePanel({ profile }) {
   if (!profile) return null;
@@ -81,6 +81,7 @@ function profilePanel({ profile }) {
     facts({
       "Self CPU time": micros(profile.self_cpu_us),
       "Self device time": onDevice && micros(profile.self_device_us),
+      "Probe time": profile.probe_us > 0 && micros(profile.probe_us),
       Straggler: profile.straggler != null && `rank ${profile.straggler}, by ${micros(profile.straggler_delay_us)}`,
       "Pipeline idle": profile.pipeline_idle_share != null && percent(profile.pipeline_idle_share),
     }),
