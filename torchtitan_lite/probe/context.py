@@ -28,6 +28,7 @@ P = ParamSpec("P")
 class ProbeSettings:
     profile: bool = False
     deterministic: bool = False
+    cuda_on_cpu: bool = False
     record_state: bool = False
     """Also record checksums of the optimizer state and the random state, for tests of a resume."""
     record_buffers: bool = False
