@@ -5,6 +5,7 @@ for that GPU is then served by the CPU. Tensors still say that they are on the C
 """
 
 import functools
+import os
 
 import wrapt
 
@@ -21,6 +22,7 @@ def turn_on() -> None:
     """Independent of the rank, so a warm server can call it before it preloads libraries that look for a GPU."""
     from torchtitan_lite.probe.cuda_on_cpu import devices, stand_ins, sync_batch_norm, unsupported
 
+    os.environ.setdefault("USE_HUB_KERNELS", "0")  # Or transformers downloads CUDA kernels for its "cuda" models.
     devices.install()
     stand_ins.install()
     sync_batch_norm.install()
