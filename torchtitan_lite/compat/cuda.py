@@ -36,8 +36,8 @@ def keep_mode_on(mode: TorchFunctionMode) -> None:
 
 def hide_built_in_accelerator() -> None:
     """A CUDA build names CUDA as its accelerator even with no GPU, and FSDP and c10d take that as their default."""
-    torch._C._get_accelerator = lambda check=False: torch.device("cpu")
-    torch._C._accelerator_getAccelerator = lambda: None
+    vars(torch._C).update(_get_accelerator=lambda check=False: torch.device("cpu"))
+    vars(torch._C).update(_accelerator_getAccelerator=lambda: None)
 
 
 def trace_as_python(prefixes: Iterable[str]) -> None:
@@ -45,6 +45,7 @@ def trace_as_python(prefixes: Iterable[str]) -> None:
     from torch._dynamo import trace_rules
     from torch._dynamo.variables.user_defined import UserDefinedClassVariable
 
+    rules: Any
     for rules in trace_rules.torch_name_rule_map:
         for name in [name for name in rules if name.startswith(tuple(prefixes)) and "._" not in name]:
             del rules[name]

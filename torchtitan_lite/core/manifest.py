@@ -90,6 +90,7 @@ class Manifest(BaseModel):
     jobs: list[JobManifest]
     is_derived: bool = False
     """A reference that the runner made up, which only has to train."""
+    cuda_on_cpu: bool = False
 
     references: list[ReferenceLink] = []
     why_no_reference: str | None = None

@@ -31,6 +31,7 @@ def render_summary(result: RunResult) -> str:
         "Python": environment.python,
         "commit": wording.short_commit(environment.commit or ""),
     }
+    facts["note:"] = wording.cuda_on_cpu_line(result) or ""
     facts["artifacts"] = wording.sizes_line(result)
     blocks = [
         f"## titan-test: {_text(wording.headline(result))}",

@@ -267,6 +267,8 @@ class TestResult(Model):
     tags: list[str] = []
     features: list[str] = []
     """What the test covers, such as "fsdp" or "compile"."""
+    cuda_on_cpu: bool = False
+    """The CPU stood in for the script's CUDA devices."""
     suite_file: str | None = None
     suite_line: int | None = None
     folder: str | None = None

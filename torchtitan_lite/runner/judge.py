@@ -134,6 +134,7 @@ def _build_result(
         status=status.status,
         reason=status.reason,
         folder=folder,
+        cuda_on_cpu=manifest.cuda_on_cpu,
         started=evidence.jobs[0].outcome.started,
         seconds=sum(job.outcome.seconds for job in evidence.jobs),
         warnings=list(dict.fromkeys(warnings)),

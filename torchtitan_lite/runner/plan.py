@@ -52,6 +52,10 @@ class PlannedTest:
     def name(self) -> str:
         return self.definition.name
 
+    @property
+    def cuda_on_cpu(self) -> bool:
+        return self.definition.cuda_on_cpu and self.device == "cpu"
+
 
 def plan_tests(selection: Selection, out: Path, device: Literal["cpu", "cuda"]) -> list[PlannedTest]:
     """The selected tests that are not skipped, in order, and then their references."""
@@ -140,6 +144,7 @@ def build_jobs(test: PlannedTest, options: RunOptions, gpus: Sequence[str] = ())
     probe = ProbeSettings(
         profile=definition.profile,
         deterministic=definition.deterministic,
+        cuda_on_cpu=test.cuda_on_cpu,
         record_state=test.records_state,
         record_buffers=test.records_buffers,
         hooks=definition.hooks,
@@ -187,6 +192,7 @@ def build_manifest(test: PlannedTest, jobs: Sequence[Job], options: RunOptions) 
             for plan, job in zip(trainer.jobs, jobs, strict=True)
         ],
         is_derived=test.is_derived,
+        cuda_on_cpu=test.cuda_on_cpu,
         references=[
             ReferenceLink(check=check, label=reference.label, folder=reference.relative_folder)
             for check, reference in test.references.items()

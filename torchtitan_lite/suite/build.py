@@ -83,7 +83,7 @@ def _definition(entry: Entry, keys: dict[str, Any], source: Source) -> TestDefin
     return TestDefinition(
         name=entry.name,
         program=_program(keys, source),
-        cwd=source.file.parent,
+        cwd=_working_directory(keys.pop("cwd", None), source),
         runs=tuple(flavor + split_words(run) for run in entry.runs or [entry.overrides or []]),
         tags=_tags(keys.pop("tags", [])),
         resume_at=tuple(keys.pop("resume_at", ())),
@@ -114,6 +114,14 @@ def _program(keys: dict[str, Any], source: Source) -> Program:
         args=split_words(keys.pop("args", ())),
         python=str(source.path(python)) if python and os.sep in python else python,
     )
+
+
+def _working_directory(written: str | None, source: Source) -> Path:
+    if written is None:
+        return source.file.parent
+    if not os.path.isdir(source.path(written)):
+        raise UsageError(f"'cwd' names {source.path(written)}, which is not a folder")
+    return source.path(written).resolve()
 
 
 def _find_config(written: str, source: Source) -> Path:

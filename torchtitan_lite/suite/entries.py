@@ -84,6 +84,8 @@ class Settings(Table):
     """A training module, run as with `python -m`."""
     args: Texts | None = None
     """Arguments that come before the overrides in every run."""
+    cwd: Filled | None = None
+    """The ranks' working directory, relative to this file; this file's folder by default."""
     python: Filled | None = None
     """The interpreter of the ranks, when it is not the runner's."""
     model_flavor: Filled | None = None
@@ -118,6 +120,8 @@ class Settings(Table):
     """Profile the ranks."""
     deterministic: bool | None = None
     """Run a script with deterministic kernels and without TF32."""
+    cuda_on_cpu: bool | None = None
+    """On CPU ranks, the script's "cuda" and "nccl" mean the CPU and gloo. It has no effect on GPUs."""
     cold_compile_cache: bool | None = None
     """Start from an empty compile cache."""
     remote_cache: Filled | None = None

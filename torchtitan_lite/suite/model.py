@@ -50,7 +50,7 @@ class TestDefinition:
     name: str
     program: Program
     cwd: Path
-    """The ranks' working directory: the suite file's folder."""
+    """The ranks' working directory: the suite file's folder, unless the suite sets another."""
     runs: tuple[tuple[str, ...], ...] = ((),)
     """Each job's overrides, split into arguments, with `{output_dir}` and `{ngpu}` not yet filled in."""
     ngpu: int = DEFAULT_NGPU
@@ -70,6 +70,7 @@ class TestDefinition:
     profile: bool = False
     deterministic: bool = False
     """A user's script opts in to deterministic kernels and no TF32; the built-in trainer always gets them."""
+    cuda_on_cpu: bool = False
     cold_compile_cache: bool = False
     remote_cache: str | None = None
     """A Redis URL. It may hold a password."""

@@ -159,7 +159,7 @@ _MEMORY = {
     "empty_cache reset_peak_memory_stats reset_accumulated_memory_stats": _returns(None),
     "memory_stats": lambda *args, **kwargs: collections.defaultdict(int),
 }
-_CUDA_MEMORY = {
+_CUDA_MEMORY: dict[str, Any] = {
     **_MEMORY,
     "memory_cached max_memory_cached": _returns(0),
     "reset_max_memory_allocated reset_max_memory_cached set_per_process_memory_fraction": _returns(None),

@@ -40,7 +40,7 @@ function testPanels(entry, { test, logs, files, step_count: stepCount }) {
   ];
 }
 
-function testFacts(entry, { jobs, peak_memory_mb: memory, collectives_per_step: collectives }) {
+function testFacts(entry, { jobs, peak_memory_mb: memory, collectives_per_step: collectives, cuda_on_cpu: cudaOnCpu }) {
   // A flag and its values read as one override.
   const chips = (job) => job.overrides.join(" ").split(/ (?=--)/).map((text) => el("span.chip", text));
   return [
@@ -49,6 +49,7 @@ function testFacts(entry, { jobs, peak_memory_mb: memory, collectives_per_step: 
       entry.seconds > 0 && wallTime(entry.seconds),
       memory > 0 && `peak memory ${size(memory * 1e6)}`,
       collectives > 0 && `${plural(collectives, "collective")} a step`,
+      cudaOnCpu && "CUDA script on CPU ranks",
       entry.source,
       [...new Set([...entry.features, ...entry.tags])].join(", ")),
     jobs.map((job, index) => job.overrides.length > 0 &&
