@@ -68,7 +68,9 @@ class TrainedStep:
 
     def as_result(self) -> Step:
         lr = self.rates[0] if self.rates else None
-        return Step(step=self.number, loss=self.loss, grad_norm=self.grad_norm, lr=lr, metrics={**self.metrics})
+        return Step(
+            step=self.number, loss=self.loss, grad_norm=self.grad_norm, lr=lr, metrics={**self.metrics}, job=self.job
+        )
 
 
 @dataclass

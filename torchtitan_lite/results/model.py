@@ -25,6 +25,8 @@ class Step(Model):
     lr: float | None = None
     metrics: dict[str, float | None] = {}
     """What the trainer reported through `log_metrics`."""
+    job: int = 1
+    """Which of the test's jobs took the step, from 1."""
 
 
 class StoredCheck(Model):
@@ -45,6 +47,8 @@ class Divergence(Model):
     error: float | None = None
     tolerance: float = 0.0
     pattern: str | None = None
+    module: str | None = None
+    """The first module that differs, where that is known."""
 
 
 class ErrorSeries(Model):
@@ -53,6 +57,21 @@ class ErrorSeries(Model):
     quantity: str
     tolerance: float
     errors: list[float | None] = []
+    """One for each of the test's steps; null where it was not measured or is not finite."""
+    tolerance_source: str = ""
+    """Where the tolerance came from."""
+    tolerances: list[float] = []
+    """One for each step, where the tolerance was measured. It then replaces `tolerance`."""
+
+
+class LayerError(Model):
+    """The relative error of one module's output, or of its gradient."""
+
+    module: str
+    direction: Literal["forward", "backward"]
+    error: float | None
+    """Null when it is not finite."""
+    tolerance: float
 
 
 class ParameterError(Model):
@@ -76,6 +95,17 @@ class Comparison(Model):
     """The reference's steps."""
     series: list[ErrorSeries] = []
     worst_parameters: list[ParameterError] = []
+    layers: list[LayerError] = []
+    """At the first bad step, in order of execution."""
+
+
+class Lint(Model):
+    """A known mistake that one run shows. docs/lints.md explains each id."""
+
+    id: str
+    detail: str
+    """Also in the test's `warnings`."""
+    step: int | None = None
 
 
 DiagnosisKind = Literal["crash", "hang", "deadlock", "mismatch", "deadline", "out_of_memory", "infrastructure"]
@@ -262,6 +292,13 @@ class TestResult(Model):
     divergence: Divergence | None = None
     culprit_ranks: list[int] = []
     compile: CompileSummary | None = None
+    lints: list[Lint] = []
+    cached: bool = False
+    """Whether `--changed` reused the result of an earlier run."""
+    device: str | None = None
+    """The test's own device, in a run that mixes devices."""
+    cuda_on_cpu: bool = False
+    """Whether the script's CUDA calls were mapped to the CPU."""
 
     description: str = ""
     tags: list[str] = []
