@@ -3,6 +3,8 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.report.sample import every_view, write_page
+
 THREE_FRAMES = "async () => { for (let frame = 0; frame < 3; frame++) await new Promise(requestAnimationFrame) }"
 
 
@@ -11,6 +13,11 @@ def outside_github(monkeypatch):
     """These red runs must not reach the summary of the workflow that runs the tests."""
     for name in ("GITHUB_STEP_SUMMARY", "GITHUB_ACTIONS"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="session")
+def report(tmp_path_factory):
+    return write_page(every_view(), tmp_path_factory.mktemp("sample"))
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +32,10 @@ def browser():
 
 @pytest.fixture
 def visit(browser):
-    """Opens pages from disk, and fails the test on any console message, script error or request for anything else."""
+    """Opens pages from disk, and fails the test on any console message, script error or request for anything else.
+
+    Add a file to `visit.opened` before following a link to it.
+    """
     page = browser.new_page(viewport={"width": 1200, "height": 800}, offline=True)
     opened, requests, complaints = set(), set(), []
     page.on("request", lambda request: requests.add(request.url.partition("#")[0]))
@@ -38,6 +48,7 @@ def visit(browser):
         page.evaluate(THREE_FRAMES)  # Charts are drawn once their width is known.
         return page
 
+    visit.opened = opened
     yield visit
     page.close()
     assert (complaints, requests) == ([], opened)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from torchtitan_lite.report.files import write_reports
 from torchtitan_lite.results.model import (
     Attempt,
     CacheWait,
@@ -15,6 +16,8 @@ from torchtitan_lite.results.model import (
     GraphBreak,
     JobResult,
     LastCollective,
+    LayerError,
+    Lint,
     OperatorTime,
     ParameterError,
     ProfileSummary,
@@ -152,6 +155,68 @@ def every_kind():
     )
 
 
+def linted(name="linted", detail="ranks 0 and 1 train on the same samples"):
+    lints = [Lint(id="same_data", detail=detail, step=2)]
+    return trained(name, lints=lints, warnings=[detail, "the cache was slow"])
+
+
+def replayed(name="replayed", module="layers.3.attention"):
+    """Fails `replay` at step 2, in the backward pass of `module`. Only the first three steps were replayed."""
+    modules = [f"layers.{layer}.{part}" for layer in range(6) for part in ("norm", "attention", "feed_forward")]
+    modules[10] = module
+    order = [(one, "forward") for one in modules] + [(one, "backward") for one in reversed(modules)]
+    jump = order.index((module, "backward"))
+    layers = [
+        LayerError(module=one, direction=way, error=0.05 if at >= jump else 1e-7 * (at % 3), tolerance=1e-5)
+        for at, (one, way) in enumerate(order)
+    ]
+    series = ErrorSeries(
+        quantity="gradient",
+        tolerance=1e-5,
+        errors=[2e-5, 0.05, 0.2] + [None] * 7,
+        tolerances=[4e-5, 6e-5] + [8e-5] * 8,
+        tolerance_source="measured by perturbing the weights",
+    )
+    reason = "at step 2 the gradient differs from plain eager PyTorch"
+    divergence = Divergence(step=2, quantity="gradient", error=0.05, tolerance=6e-5, module=module)
+    test = trained(name, "failed", reason=reason, divergence=divergence)
+    test.checks.append(StoredCheck(name="replay", passed=False, detail=reason))
+    test.comparisons.append(Comparison(check="replay", reference="plain eager PyTorch", series=[series], layers=layers))
+    return test
+
+
+def two_jobs():
+    """The second job starts afresh, so its loss is high again."""
+    second = [step.model_copy(update={"step": step.step + 5, "job": 2}) for step in steps(5)]
+    test = trained("two_jobs", steps=steps(5) + second, comparisons=[], peak_memory_mb=12.5)
+    test.jobs.append(JobResult(logs=[f"two_jobs/logs/run2/rank{rank}.log" for rank in range(2)]))
+    return test
+
+
+def with_update_error():
+    test = trained("fsdp+cp", features=["fsdp", "cp"])
+    errors = [None] * 5 + [3.8e-5] + [None] * 4
+    test.comparisons[0].series.append(ErrorSeries(quantity="update", tolerance=1e-3, errors=errors))
+    return test
+
+
+def every_view():
+    """`every_kind`, and the cases that have a view or a mark of their own."""
+    result = every_kind()
+    divergence = Divergence(step=1501, quantity="loss", error=0.02, tolerance=1e-5)
+    result.tests += [
+        linted(),
+        replayed(),
+        two_jobs(),
+        with_update_error(),
+        trained("long", "failed", count=2000, drift_from=1501, divergence=divergence, reason="loss differs late"),
+        trained("reused", cached=True, cuda_on_cpu=True),
+        trained("on gpu", device="cuda", peak_memory_mb=900),
+        *(trained(f"hsdp_with_tensor_parallel_and_{end}", features=["hsdp"]) for end in ("compile", "float8")),
+    ]
+    return result
+
+
 def hostile():
     """Markup, commands and control characters in every field that holds someone's text."""
     diagnosis = Diagnosis(
@@ -166,6 +231,9 @@ def hostile():
         **{key: [HOSTILE] for key in ("warnings", "tags", "features")},
     )
     test.name = HOSTILE
+    test.lints = [Lint(id=HOSTILE, detail=f"lint {HOSTILE}")]
+    replay = replayed(module=HOSTILE)
+    test.divergence, test.comparisons = replay.divergence, replay.comparisons
     return RunResult(tests=[test], warnings=[HOSTILE], environment=Environment(torch=HOSTILE))
 
 
@@ -178,3 +246,8 @@ def write_output(result: RunResult, out: Path, log="step done\n") -> Path:
         (out / name).write_text(log)
     save_results(result, out)
     return out
+
+
+def write_page(result: RunResult, out: Path, log="step done\n") -> Path:
+    assert write_reports(result, write_output(result, out, log)) == []
+    return out / "report.html"

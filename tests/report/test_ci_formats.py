@@ -8,7 +8,7 @@ import xmlschema
 from junitparser import JUnitXml
 from markdown_it import MarkdownIt
 
-from tests.report.sample import HOSTILE, every_kind, hostile, trained, write_output
+from tests.report.sample import HOSTILE, every_kind, every_view, hostile, linted, replayed, trained, write_output
 from torchtitan_lite.core.files import read_toml
 from torchtitan_lite.core.text import one_line
 from torchtitan_lite.report.files import write_reports
@@ -30,7 +30,7 @@ def outcomes(result):
     return {case.name: [(part.tag, part.get("type")) for part in case._elem if part.get("type")] for case in suite}
 
 
-@pytest.mark.parametrize("result", [every_kind(), hostile(), RunResult()], ids=["every kind", "hostile", "empty"])
+@pytest.mark.parametrize("result", [every_view(), hostile(), RunResult()], ids=["every view", "hostile", "empty"])
 def test_junit_is_valid(junit_schema, result):
     xml = render_junit(result)
     junit_schema.validate(xml)
@@ -63,6 +63,16 @@ def test_summary_puts_failures_first_with_their_commands():
     summary = render_summary(every_kind())
     assert summary.startswith("## titan-test: 2 failed, 1 timed out")
     assert summary.index("--test hangs") < summary.index("| diverges |") < summary.index("| plain |")
+
+
+@pytest.mark.parametrize("render", [render_junit, render_summary])
+def test_lints_marks_and_the_first_wrong_module_are_reported(render):
+    tests = [linted(), replayed(), trained("t", cached=True, cuda_on_cpu=True), trained("u", device="cuda")]
+    text = render(RunResult(tests=tests))
+    assert text.count("train on the same samples") == 1
+    for part in ("same_data at step 2", "docs/lints.md", "the cache was slow", "layers.3.attention"):
+        assert part in text
+    assert all(mark in text for mark in ("cached", "cuda_on_cpu", "on cuda", "cpu and cuda"))
 
 
 def test_summary_keeps_text_as_text():

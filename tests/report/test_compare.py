@@ -64,6 +64,7 @@ def test_a_test_keeps_its_own_tolerance():
 
 def test_metrics_from_another_kind_of_device_are_only_reported():
     assert changes(base(), base(steps=nudged("loss", 2)), device="cuda") == {"loss": "note"}
+    assert changes(base(), base(steps=nudged("loss", 2), device="cuda")) == {"loss": "note"}
 
 
 def test_added_and_removed_tests():

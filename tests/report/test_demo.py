@@ -86,7 +86,7 @@ def test_a_crash_opens_the_log_of_the_rank_that_raised(visit, demo):
     page = visit(demo.out / "report.html", "test=crash")
     expect(panel(page, "Diagnosis")).to_contain_text("ValueError: record 148")
     expect(panel(page, "Logs").get_by_role("button", pressed=True)).to_contain_text("rank 1")
-    expect(page.locator(".first-error")).to_contain_text("Traceback")
+    expect(page.locator(".error-line")).to_contain_text("ValueError: record 148")
 
 
 def test_a_recompile_shows_its_guard_and_a_profile_its_operators(visit, demo):
@@ -128,6 +128,19 @@ def test_a_missing_or_damaged_file_breaks_only_its_own_panel(visit, moved):
     panel(page, "Logs").get_by_role("button", name="rank 1").click()
     expect(page.locator(".log")).to_contain_text("</script><script>window.ran=1</script>")
     assert page.evaluate("window.ran") is None
+
+
+def test_rerunning_one_test_keeps_the_other_failures_on_the_page_only(visit, moved):
+    rerun = run_demo(moved, "--test", "one_rank")
+    assert rerun.process.returncode == 0 and [test.name for test in rerun.result.tests] == ["one_rank"]
+    assert "failed in an earlier run, not rerun: divergence, hang, crash, recompile" in rerun.process.stdout
+    assert not [name for name in ("junit.xml", "summary.md") if "record 148" in (moved / name).read_text()]
+    page = visit(moved / "report.html")
+    expect(page.locator("h1")).to_have_text("1 passed")
+    expect(panel(page, "Earlier failures").locator("h2 a")).to_have_text(["divergence", "hang", "crash", "recompile"])
+    page.get_by_role("link", name="crash").click()
+    expect(page.locator(".notice").first).to_contain_text("This result is from an earlier run")
+    expect(page.locator(".error-line")).to_contain_text("record 148")
 
 
 def test_three_shards_merge_into_the_same_run(visit, demo, tmp_path):

@@ -1,89 +1,170 @@
 """The pages in Chromium, on synthetic results with cases that are rare in real runs."""
 
 import math
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.report.sample import HOSTILE, TRACEBACK, every_kind, hostile, trained, write_output
+from tests.report.sample import (
+    HOSTILE,
+    TRACEBACK,
+    compiled,
+    every_kind,
+    every_view,
+    hostile,
+    trained,
+    write_output,
+    write_page,
+)
 from torchtitan_lite.cli.main import main
-from torchtitan_lite.report.files import write_reports
 from torchtitan_lite.results.model import Divergence, RunResult
 
 VIEWS = [f"view={name}" for name in ("tests", "coverage", "timeline", "artifacts")]
 
 
-def write_page(result, out, log="step done\n"):
-    assert write_reports(result, write_output(result, out, log)) == []
-    return out / "report.html"
+def panel(page, title):
+    return page.get_by_role("region", name=title, exact=True)
 
 
-@pytest.fixture(scope="module")
-def report(tmp_path_factory):
-    return write_page(every_kind(), tmp_path_factory.mktemp("sample"))
+def facts(card):
+    return dict(zip(card.locator("dt").all_inner_texts(), card.locator("dd").all_inner_texts(), strict=True))
 
 
-def listed(page):
-    return page.locator("tbody a")
-
-
-@pytest.mark.parametrize("width", [1200, 360])
-def test_every_view_is_drawn_and_fits_the_window(visit, report, width):
+@pytest.mark.parametrize(("width", "theme"), [(1200, "light"), (360, "dark")])
+def test_every_view_is_drawn_and_fits_the_window(visit, report, width, theme):
     visit(report).set_viewport_size({"width": width, "height": 800})
-    for address in [*VIEWS, *(f"test={test.name}" for test in every_kind().tests)]:
-        page = visit(report, address)
-        assert page.locator(".undrawn, #without-script").count() == 0, address
+    for address in [*VIEWS, *(f"test={test.name}" for test in every_view().tests)]:
+        page = visit(report, f"{address}&theme={theme}")
+        assert page.locator(".undrawn, #without-script, [role=alert]").count() == 0, address
         assert page.evaluate("document.documentElement.scrollWidth") <= width, address
 
 
-def test_search_filter_and_sorting(visit, report):
+def test_coverage_and_sizes_stay_true_under_a_filter(visit, report):
+    page = visit(report, "view=coverage")
+    expect(page.locator(".coverage .notice")).to_have_text("No passing test of this run covers tp.")
+    covering = sum(test.status == "passed" and "fsdp" in test.features for test in every_view().tests)
+    page.get_by_role("button", name="failed 4").click()
+    expect(page.locator(".coverage .notice")).to_have_text("No passing test of this run covers tp.")
+    expect(page.locator("th.cell").first).to_have_text(f"fsdp{covering}")
+    page.get_by_role("link", name="Artifacts").click()
+    assert facts(page.locator("section.card")) == {"Listed tests": "128 kB", "All artifacts of this run": "545 kB"}
+
+
+def test_a_narrow_window_hides_no_name_and_no_column(visit, report):
     page = visit(report)
-    page.get_by_role("searchbox").fill("SMOKE")
-    expect(listed(page)).to_have_text(["plain"])
-    page.get_by_role("searchbox").fill("rank 1")
-    expect(listed(page)).to_have_text(["crashes", "hangs"])
-    page.get_by_role("searchbox").fill("")
-    page.get_by_role("button", name="passed 3").click()
-    expect(listed(page)).to_have_text(["plain", "pipeline", "compiles"])
-    page.get_by_role("button", name="Time", exact=True).click()
-    expect(listed(page).first).to_have_text("compiles")
+    page.set_viewport_size({"width": 390, "height": 500})
+    expect(page.locator("td[data-label=Ranks]").first).to_be_visible()
+    for view in ("timeline", "coverage"):
+        names = visit(report, f"view={view}").get_by_role("link", name="hsdp_with")
+        is_cut = "links => links.map(link => link.parentNode.scrollWidth > link.parentNode.clientWidth)"
+        assert names.evaluate_all(is_cut) == [False, False]
+    page.locator("tbody tr").last.scroll_into_view_if_needed()
+    page.locator(".coverage .scroll").evaluate("pane => pane.scrollIntoView()")
+    assert page.locator(".coverage .scroll").evaluate("pane => pane.scrollTop") > 0
+    expect(page.locator("th.cell").first).to_be_in_viewport(ratio=0.9)
+    waits = panel(visit(report, "test=compiles"), "Cache waits")
+    expect(waits.locator(".scroll.overflows")).to_have_count(1)
 
 
-def test_coverage_names_a_feature_that_no_passing_test_has(visit, report):
-    expect(visit(report, "view=coverage").locator(".coverage .notice")).to_have_text("No passing test covers tp.")
+def test_flaky_interrupted_and_expected_failures_explain_themselves(visit, report):
+    for name, text in [
+        ("flaky", "Attempt 1, 0 s: port in use"),
+        ("cut", "The run ended before this test finished."),
+        ("known", "a bug in torch"),
+    ]:
+        expect(visit(report, f"test={name}").locator("article.failure")).to_contain_text(text)
 
 
-def test_keyboard_navigation(visit, report):
-    page = visit(report)
-    heading = page.locator("h1")
-    for key in ("Tab", "Tab", "Tab", "Enter"):
-        page.keyboard.press(key)
-    expect(heading).to_have_text("diverges failed")
-    expect(heading).to_be_focused()
-    for key, name in [("j", "crashes"), ("j", "hangs"), ("k", "crashes"), ("Escape", "2 failed")]:
-        page.keyboard.press(key)
-        expect(heading).to_contain_text(name)
-    page.keyboard.type("/known")
-    expect(listed(page)).to_have_text(["known"])
-    page.go_back()
-    expect(heading).to_contain_text("crashes")
+def test_graph_breaks_and_cache_waits(visit, report):
+    page = visit(report, "test=compiles")
+    expect(panel(page, "Compile").locator("tr", has_text="call to print")).to_have_text(
+        "train.py:7call to printranks 0, 1"
+    )
+    expect(panel(page, "Cache waits").locator("tbody td")).to_contain_text(["0", "fx_graph get", "1.5 s"])
 
 
-def test_the_theme_follows_the_system_until_it_is_switched(visit, report):
-    page = visit(report, "test=plain")
-    page.emulate_media(color_scheme="dark")
-    expect(page.locator("body")).to_have_css("background-color", "rgb(15, 18, 23)")
-    page.get_by_role("button", name="Light theme").click()
-    expect(page.locator("body")).to_have_css("background-color", "rgb(246, 247, 249)")
+def test_a_pipeline_has_a_lane_for_each_stage(visit, report):
+    profile = panel(visit(report, "test=pipeline"), "Profile")
+    expect(profile.locator(".lane:not(.axis) > :first-child")).to_have_text(["rank 0", "stage 0", "rank 1", "stage 1"])
+    assert facts(profile)["Pipeline idle"] == "25.0%"
 
 
-def test_a_long_log_opens_at_its_first_error(visit, tmp_path):
-    log = "before\n" * 500 + TRACEBACK + "after\n" * 500
+def test_a_long_test_shows_its_first_bad_step_and_a_zoom_can_be_reset(visit, report):
+    page = visit(report, "test=long&section=Training")
+    expect(panel(page, "Training")).to_contain_text("of 2,000 steps are shown")
+    reset, box = page.get_by_role("button", name="Reset zoom"), page.locator(".u-over").first.bounding_box()
+    expect(reset).to_have_count(0)
+    page.mouse.move(box["x"] + 100, box["y"] + 50)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 200, box["y"] + 50, steps=2)
+    page.mouse.up()
+    reset.first.click()
+    expect(reset).to_have_count(0)
+    page.get_by_text("Values and errors by step").click()
+    page.get_by_role("button", name="Show all").click()
+    expect(page.locator(".steps tr.bad td").first).to_have_text("1501")
+
+
+def test_the_table_of_steps_has_the_reference_and_the_errors(visit, report):
+    page = visit(report, "test=diverges")
+    page.get_by_text("Values and errors by step").click()
+    row = dict(zip(*(page.locator(f".steps {cells}").all_inner_texts() for cells in ("th", "tr.bad td")), strict=True))
+    assert float(row["Loss"]) == pytest.approx(1.02 * float(row["Loss of reference"]))
+    assert (row["Step"], row["loss error"], row["lr error"]) == ("4", "0.02", "0")
+
+
+def test_max_error_includes_the_update_and_names_its_step(visit, report):
+    cell = visit(report, "q=fsdp+cp").locator("td[data-label='Max error of any step']")
+    expect(cell).to_have_text("≈3.8e-5 update, step 6")
+
+
+def test_each_job_has_its_own_curve(visit, report):
+    page = visit(report, "test=two_jobs")
+    expect(page.locator("main")).to_contain_text("peak memory 12.5 MB (without torch's import)")
+    has_curve_at = """step => {
+        const [chart] = openCharts, { top, height } = chart.bbox;
+        const column = new OffscreenCanvas(1, height).getContext("2d");
+        column.drawImage(chart.ctx.canvas, -Math.round(chart.valToPos(step, "x", true)), -top);
+        const { data } = column.getImageData(0, 0, 1, height);
+        return data.some((red, at) => at % 4 === 0 && data[at + 2] > red + 100 && data[at + 3] > 100);
+    }"""
+    assert [page.evaluate(has_curve_at, step) for step in (4.3, 5.3, 6.3)] == [True, False, True]
+
+
+def test_a_lint_is_shown_once_with_its_docs(visit, report):
+    page = visit(report, "test=linted")
+    expect(page.get_by_text("train on the same samples")).to_have_count(1)
+    expect(panel(page, "Lints")).to_contain_text("docs/lints.md#same_data")
+    expect(page.locator(".notice")).to_have_text(["the cache was slow"])
+    expect(visit(report, "q=same_data").locator("tbody a")).to_have_text(["linted"])
+
+
+def test_replay_shows_the_first_wrong_layer_and_its_measured_tolerance(visit, report):
+    page = visit(report, "test=replayed")
+    shown = facts(page.locator("article.failure"))
+    assert (shown["First wrong module"], shown["Estimated error at that step"]) == ("layers.3.attention", "≈0.05")
+    expect(panel(page, "Layers").locator("canvas")).to_have_count(1)
+    expect(panel(page, "Layers").locator("tr.bad").first).to_have_text("26layers.3.attention0.051e-5backward")
+    expect(panel(page, "Training")).to_contain_text("Tolerance of gradient: measured by perturbing the weights")
+    page.get_by_text("Values and errors by step").click()
+    # Step 1 is over the fixed tolerance, but within the measured one.
+    expect(page.locator(".steps b.bad")).to_have_text(["≈0.05", "≈0.2"])
+
+
+def test_cached_and_emulated_tests_are_marked(visit, report):
+    expect(visit(report, "test=reused").locator("h1")).to_have_text("reused passed cached cuda_on_cpu")
+    expect(visit(report, "test=on gpu").locator("main")).to_contain_text("900 MB (allocated on the GPU)")
+    expect(visit(report, "view=timeline").locator(".lanes")).not_to_contain_text("reused")
+
+
+def test_a_long_log_opens_at_its_exception(visit, tmp_path):
+    frames = '  File "train.py", line 9, in step\n    call()\n' * 40
+    log = "before\n" * 500 + TRACEBACK.replace("ValueError", frames + "ValueError") + "after\n" * 500
     page = visit(write_page(RunResult(tests=[trained("t", "failed")]), tmp_path, log), "test=t")
     page.get_by_role("link", name="Logs", exact=True).click()
-    expect(page.locator(".first-error")).to_have_attribute("data-line", "501")
-    expect(page.locator(".first-error")).to_be_in_viewport()
+    expect(page.locator(".error-line")).to_have_text("ValueError: no such batch")
+    expect(page.locator(".error-line")).to_be_in_viewport()
 
 
 def test_a_non_finite_error_is_not_shown_as_no_difference(visit, tmp_path):
@@ -100,7 +181,7 @@ def test_markup_stays_text(visit, tmp_path):
     changed = hostile()
     changed.tests[0].steps[3].loss = 0.5
     main(["compare", str(write_output(changed, tmp_path / "<b>old")), str(tmp_path)])
-    test_address = urlencode({"test": HOSTILE})
+    test_address = urlencode({"test": HOSTILE}, quote_via=quote)
     for file, address in [(tmp_path / "compare.html", ""), *((report, one) for one in [*VIEWS, test_address])]:
         page = visit(file, address)
         assert page.evaluate("[window.ran, document.images.length]") == [None, 0]
@@ -119,14 +200,25 @@ def test_data_that_cannot_be_drawn_breaks_only_its_own_panel(visit, report, tmp_
 def test_a_viewer_that_blocks_scripts_still_shows_each_failure(browser, report):
     with browser.new_page(java_script_enabled=False) as page:
         page.goto(report.as_uri())
-        expect(page.locator(".failure h2")).to_have_text(["failed diverges", "timeout hangs", "failed crashes"])
+        expect(page.locator(".failure h2")).to_contain_text(["failed diverges", "timeout hangs", "failed crashes"])
         expect(page.locator(".failure").nth(1)).to_contain_text("rank 1 is stuck in load_batch")
 
 
-def test_the_comparison_draws_the_curves_that_changed(visit, report, tmp_path):
-    result = every_kind()
-    result.tests[1] = trained("pipeline", drift_from=6)
-    assert main(["compare", str(report.parent), str(write_output(result, tmp_path))]) == 1
-    page = visit(tmp_path / "compare.html")
-    expect(page.get_by_role("region", name="Regressions")).to_contain_text("first differs at step 6")
+def test_the_comparison_shows_each_kind_of_change_and_links_to_the_tests(visit, tmp_path):
+    old, new = write_page(every_kind(), tmp_path / "old #1"), every_kind()
+    new.tests[0] = trained("fsdp+cp")
+    new.tests[1] = trained("pipeline", drift_from=6)
+    new.tests[2].compile = compiled(graph_breaks=0)
+    new = write_page(new, tmp_path / "new")
+    assert main(["compare", str(old.parent), str(new.parent)]) == 1
+    page = visit(new.with_name("compare.html"))
+    expect(panel(page, "Regressions")).to_contain_text("first differs at step 6")
+    expect(panel(page, "Improvements").locator("td")).to_contain_text(["compiles", "graph breaks", "1 → 0"])
+    expect(panel(page, "Other changes").locator("tbody tr")).to_contain_text(["absent → passed", "passed → absent"])
     expect(page.locator("section:has(canvas) h2")).to_have_text(["pipeline"])
+    for name, report in [("fsdp+cp", new), ("plain", old)]:
+        visit.opened.add(report.as_uri())
+        page.get_by_role("link", name=name).click()
+        expect(page.locator("h1")).to_have_text(f"{name} passed")
+        assert page.url.startswith(report.as_uri())
+        page.go_back()

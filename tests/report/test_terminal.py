@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.report.sample import HOSTILE, every_kind, hostile, trained
+from tests.report.sample import HOSTILE, every_kind, hostile, linted, replayed, trained, with_update_error
 from torchtitan_lite.report.terminal import TerminalReporter
 from torchtitan_lite.results import events
 from torchtitan_lite.results.model import Diagnosis, RunResult
@@ -72,6 +72,17 @@ def test_a_narrow_window_loses_columns_but_no_command_is_broken(capsys, monkeypa
     assert table[0].split() == ["status", "test", "time", "ranks"]
     assert len(table) == 11 and max(map(len, table)) <= 36
     assert f" {result.tests[3].rerun}\n" in output
+
+
+def test_lints_marks_and_errors(capsys):
+    tests = [linted(), replayed(), with_update_error(), trained("reused", cached=True, cuda_on_cpu=True)]
+    replay(RunResult(tests=tests))
+    output = capsys.readouterr().out
+    assert "lint    linted: same_data at step 2: ranks 0 and 1" in output and output.count("same samples") == 1
+    assert "docs/lints.md explains same_data" in output
+    assert "  module    layers.3.attention is the first that differs\n" in output
+    assert "max error of any step" in output and re.search(r"fsdp\+cp .* ~3.8e-05 at step 6", output)
+    assert "reused (cached, cuda_on_cpu)" in output and output.endswith("on cpu, 1 cached\n")
 
 
 def test_text_cannot_drive_the_terminal_or_the_ci_runner(capsys):

@@ -56,7 +56,7 @@ def compare_runs(old: RunResult, new: RunResult) -> RunComparison:
     for before, after in pairs:
         changes += _status(before, after)
         # A test that did not pass, or ran on another kind of device, is not a valid baseline.
-        comparable = before.status in PASSING and old.device == new.device
+        comparable = before.status in PASSING and (before.device or old.device) == (after.device or new.device)
         metrics = [*_numerics(before, after), *_counts(before, after)]
         changes += metrics if comparable else [replace(change, effect="note") for change in metrics]
         changes += _noisy(before, after)
@@ -113,7 +113,7 @@ def _numerics(old: TestResult, new: TestResult) -> Iterator[Change]:
                 continue
             detail = f"first differs at step {after.step}"
             if error is not None:
-                detail += f", by {error:.1e} (tolerance {tolerance:g})"
+                detail += f", by {error:.1e}; tolerance {tolerance:g}"
             yield Change(new.name, quantity, _number(old_value), _number(new_value), "regression", detail, after.step)
             del tolerances[quantity]
 

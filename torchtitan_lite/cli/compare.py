@@ -32,8 +32,8 @@ def execute(args: argparse.Namespace) -> int:
     print_comparison(screen, comparison)
 
     folder = args.new if args.new.is_dir() else args.new.parent
-    runs = [(str(args.old), old), (str(args.new), new)]
-    if warnings := write_each(folder, {PAGE: lambda: render_comparison(comparison, runs)}):
+    runs = [(args.old, old), (args.new, new)]
+    if warnings := write_each(folder, {PAGE: lambda: render_comparison(comparison, runs, folder)}):
         print(f"warning: {warnings[0]}", file=sys.stderr)
     else:
         screen.say(f"page: {folder / PAGE}")

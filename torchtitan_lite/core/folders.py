@@ -7,8 +7,9 @@ RESULTS = "results.json"
 JUNIT = "junit.xml"
 SUMMARY = "summary.md"
 REPORT = "report.html"
+EARLIER_FAILURES = "earlier_failures.json"
 REFERENCES = "_references"
-RESERVED_NAMES = frozenset({RESULTS, JUNIT, SUMMARY, REPORT, REFERENCES, "compare.html"})
+RESERVED_NAMES = frozenset({RESULTS, JUNIT, SUMMARY, REPORT, EARLIER_FAILURES, REFERENCES, "compare.html"})
 
 LOGS = "logs"
 RECORDS = "records"

@@ -32,9 +32,13 @@ MAX_BYTES = {True: 48_000, False: 8_000}
 MIN_BYTES = 1_500
 CHUNK_BYTES = 1 << 20
 SEARCHED_BYTES = 64 << 20
+TRACEBACK_BYTES = 1 << 18
 
-_ERROR = r"Traceback \(most recent call last\)|Error: |Exception: |ERROR\b|Fatal Python error|terminate called"
-_ERROR_IN_TEXT, _ERROR_IN_BYTES = re.compile(_ERROR), re.compile(_ERROR.encode())
+_TRACEBACK = rb"Traceback \(most recent call last\)"
+_ERROR = re.compile(_TRACEBACK + rb"|Error: |Exception: |ERROR\b|Fatal Python error|terminate called")
+# The line that ends a traceback. torch prefixes it with the rank, and an exception group with a bar.
+_EXCEPTION = re.compile(rb"^(?:\[rank\d+\]: )?(?:  \| )?([A-Za-z_][\w.<>]*(?:: .*|:?\r?$))", re.MULTILINE)
+_CHAINED = re.compile(rb"(?:During handling of the above exception|The above exception was the direct cause)")
 _OVERWRITTEN = re.compile(r"(?m)^[^\n]*\r(?=[^\r\n])")
 
 
@@ -109,7 +113,8 @@ class Log:
     path: str
     bytes: int = 0
     parts: list[Part] = field(default_factory=list)
-    first_error: int | None = None
+    error_line: int | None = None
+    """Where the page opens the log: at the exception, or else at the first line that looks like an error."""
     problem: str = ""
 
 
@@ -123,15 +128,15 @@ def read_logs(tests: Sequence[TestResult], out: Path) -> list[list[Log]]:
     budget = PAGE_BYTES
     for failed in (True, False):
         pending = [
-            (log.rank not in (test.culprit_ranks or [0]), log)
+            (log.rank not in (test.culprit_ranks or [0]), log, test)
             for test, own in zip(tests, logs, strict=True)
             if (test.status not in ("passed", "skipped")) == failed
             for log in own
         ]
         pending.sort(key=lambda entry: entry[0])
-        for done, (_, log) in enumerate(pending):
+        for done, (_, log, test) in enumerate(pending):
             share = min(max(budget // (len(pending) - done), MIN_BYTES), MAX_BYTES[failed])
-            _read(log, out, share if share <= budget else 0, secrets)
+            _read(log, out, share if share <= budget else 0, secrets, _diagnosed_exception(test))
             budget -= sum(_bytes_in_page(part.text) for part in log.parts)
     return logs
 
@@ -140,7 +145,7 @@ def _bytes_in_page(text: str) -> int:
     return len(text.encode()) + 5 * text.count("<") + sum(map(text.count, '\n\t"\\'))
 
 
-def _read(log: Log, out: Path, share: int, secrets: list[str]) -> None:
+def _read(log: Log, out: Path, share: int, secrets: list[str], diagnosed: bytes) -> None:
     path = inside(out, log.path)
     if path is None:
         log.problem = "is outside the output folder"
@@ -153,14 +158,10 @@ def _read(log: Log, out: Path, share: int, secrets: list[str]) -> None:
         log.bytes = status.st_size
         if share and log.bytes:
             with path.open("rb") as file:
-                parts = _parts(file, log.bytes, share)
+                parts, log.error_line = _parts(file, log.bytes, share, _find_error(file, diagnosed))
             log.parts = [Part(line, hide(_as_shown(data), secrets)) for line, data in parts if data]
     except OSError as error:
         log.problem = MISSING if isinstance(error, FileNotFoundError) else f"cannot be read: {error.strerror}"
-    for part in log.parts:
-        if match := _ERROR_IN_TEXT.search(part.text):
-            log.first_error = part.line + part.text.count("\n", 0, match.start())
-            break
 
 
 def _as_shown(data: bytes) -> str:
@@ -169,31 +170,34 @@ def _as_shown(data: bytes) -> str:
     return printable(_OVERWRITTEN.sub("", text).replace("\r", "") if "\r" in text else text).removesuffix("\n")
 
 
-def _parts(file: BinaryIO, size: int, share: int) -> list[tuple[int, bytes]]:
-    """About `share` bytes from the start, the first error and the end, as (first line number, data) pairs."""
-    if size <= share:
-        return [(1, file.read(size))]
+def _parts(file: BinaryIO, size: int, share: int, error: int | None) -> tuple[list[tuple[int, bytes]], int | None]:
+    """About `share` bytes from the start, around the offset `error` and from the end.
+
+    Returns (first line number, data) pairs, and the error's line number.
+    """
     eighth = share // 8
-    error = _find_error(file)
-    around_error = [] if error is None else [(max(error - eighth, 0), min(error + 4 * eighth, size))]
+    around_error = [] if error is None else [(max(error - 3 * eighth, 0), min(error + 2 * eighth, size))]
     end_bytes = (7 if error is None else 2) * eighth
+    wanted = [(0, size)] if size <= share else [(0, eighth), *around_error, (size - end_bytes, size)]
     windows: list[tuple[int, int]] = []
-    for start, end in sorted([(0, eighth), *around_error, (size - end_bytes, size)]):
+    for start, end in sorted(wanted):
         if windows and start <= windows[-1][1]:
             start, earlier_end = windows.pop()
             end = max(end, earlier_end)
         windows.append((start, end))
 
     file.seek(0)
-    parts, line = [], 1
+    parts, line, error_line = [], 1, None
     for start, end in windows:
         while file.tell() < start and (skipped := file.read(min(CHUNK_BYTES, start - file.tell()))):
             line += skipped.count(b"\n")
         data = file.read(end - start)
         first, last = _whole_lines(data, cut_start=start > 0, cut_end=end < size)
         parts.append((line + data.count(b"\n", 0, first), data[first:last]))
+        if error is not None and start <= error < end:
+            error_line = line + data.count(b"\n", 0, error - start)
         line += data.count(b"\n")
-    return parts
+    return parts, error_line
 
 
 def _whole_lines(data: bytes, cut_start: bool, cut_end: bool) -> tuple[int, int]:
@@ -204,12 +208,43 @@ def _whole_lines(data: bytes, cut_start: bool, cut_end: bool) -> tuple[int, int]
     return first, last
 
 
-def _find_error(file: BinaryIO) -> int | None:
-    overlap = 64
+def _diagnosed_exception(test: TestResult) -> bytes:
+    """The start of the line that ends the diagnosis's traceback, or nothing."""
+    text = ((test.diagnosis and test.diagnosis.first_error) or "").encode(errors="replace")
+    match = _final_exception(text) if re.search(_TRACEBACK, text) else None
+    return match[1].rstrip()[:200] if match else b""
+
+
+def _find_error(file: BinaryIO, diagnosed: bytes) -> int | None:
+    """The offset of the exception. The diagnosed one wins, since a script may log errors that it survives."""
+    if diagnosed:
+        as_line = re.compile(rb"(?:(?<=\n)|(?<=\]: ))" + re.escape(diagnosed))
+        if (offset := _search(file, as_line)) is not None:
+            return offset
+    if (offset := _search(file, _ERROR)) is None:
+        return None
+    file.seek(offset)
+    text = file.read(TRACEBACK_BYTES)
+    exception = _final_exception(text) if re.match(_TRACEBACK, text) else None
+    return offset + exception.start(1) if exception else offset
+
+
+def _final_exception(text: bytes) -> re.Match[bytes] | None:
+    """The exception that ends the first traceback, or the last one chained to it."""
+    exception = None
+    for traceback in re.finditer(_TRACEBACK, text):
+        if exception and not _CHAINED.search(text, exception.end(), traceback.start()):
+            break
+        exception = _EXCEPTION.search(text, traceback.end()) or exception
+    return exception
+
+
+def _search(file: BinaryIO, pattern: re.Pattern[bytes]) -> int | None:
+    overlap = 256
     for start in range(0, SEARCHED_BYTES, CHUNK_BYTES):
         file.seek(start)
         chunk = file.read(CHUNK_BYTES + overlap)
-        if match := _ERROR_IN_BYTES.search(chunk):
+        if match := pattern.search(chunk):
             return start + match.start()
         if len(chunk) <= CHUNK_BYTES:
             break

@@ -1,9 +1,13 @@
 """Two runs side by side, in the terminal and as compare.html."""
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import quote
 
 from torchtitan_lite.analysis.compare import Effect, RunComparison
 from torchtitan_lite.core import text
+from torchtitan_lite.core.folders import REPORT, RESULTS
 from torchtitan_lite.core.text import one_line, plural
 from torchtitan_lite.report import wording
 from torchtitan_lite.report.console import Screen
@@ -38,14 +42,21 @@ def print_comparison(screen: Screen, comparison: RunComparison) -> None:
     screen.say(screen.text(verdict(comparison), "bold red" if comparison.with_effect("regression") else "bold green"))
 
 
-def render_comparison(comparison: RunComparison, runs: Sequence[tuple[str, RunResult]]) -> str:
-    """`runs` holds (path, result) for the old run, then the new run."""
+def render_comparison(comparison: RunComparison, runs: Sequence[tuple[Path, RunResult]], folder: Path) -> str:
+    """`runs` holds (path, result) for the old run, then the new run. Links are relative to `folder`."""
     first_steps: dict[str, int] = {}
     for change in comparison.changes:
         if change.step is not None:
             first_steps[change.test] = min(change.step, first_steps.get(change.test, change.step))
+    links = [_test_links(path, run, folder) for path, run in runs]
     curves = [
-        {"name": new.name, "step": step, "old": _steps(old, new, step), "new": _steps(new, new, step)}
+        {
+            "name": new.name,
+            "link": links[1].get(new.name),
+            "step": step,
+            "old": _steps(old, new, step),
+            "new": _steps(new, new, step),
+        }
         for old, new in comparison.pairs
         if (step := first_steps.get(new.name)) is not None
     ]
@@ -57,15 +68,25 @@ def render_comparison(comparison: RunComparison, runs: Sequence[tuple[str, RunRe
         comparison=comparison,
         sections={effect: title for effect, (title, _) in SECTIONS.items()},
         runs=runs,
+        links=links,
         wording=wording,
         text=text,
     )
 
 
+def _test_links(path: Path, run: RunResult, folder: Path) -> dict[str, str]:
+    """The address of each test in the run's report.html, relative to `folder`. Empty if the run has no page."""
+    page = (path if path.is_dir() else path.parent) / REPORT
+    if not page.is_file() or not (path.is_dir() or path.name == RESULTS):
+        return {}
+    relative = quote(os.fsencode(os.path.relpath(page.resolve(), folder.resolve())))
+    return {test.name: f"./{relative}#test={quote(test.name, safe='+')}" for test in run.tests}
+
+
 def _steps(test: TestResult, spaced_like: TestResult, marked: int) -> list[dict[str, object]]:
     kept = set(evenly_spaced(spaced_like.steps))
     return [
-        {"step": step.step, "loss": step.loss, "grad_norm": step.grad_norm}
+        step.model_dump(include={"step", "job", "loss", "grad_norm"})
         for index, step in enumerate(test.steps)
         if index in kept or step.step == marked
     ]

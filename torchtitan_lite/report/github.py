@@ -16,6 +16,7 @@ _MESSAGE_ESCAPES = {"%": "%25", "\n": "%0A"}
 _PROPERTY_ESCAPES = {**_MESSAGE_ESCAPES, ":": "%3A", ",": "%2C"}
 # GitHub discards a step summary that is larger than 1 MiB.
 FAILURES_BYTES = 500_000
+LINTS_BYTES = 50_000
 TABLE_BYTES = 400_000
 TRACEBACK_LINES = 30
 
@@ -33,16 +34,18 @@ def render_summary(result: RunResult) -> str:
     }
     facts["note:"] = wording.cuda_on_cpu_line(result) or ""
     facts["artifacts"] = wording.sizes_line(result)
+    rows = (_row(test, result.device) for test in wording.worst_first(result.tests))
     blocks = [
         f"## titan-test: {_text(wording.headline(result))}",
         _text("; ".join(f"{name} {value}" for name, value in facts.items() if value)),
         *(f"**Warning:** {_text(warning)}" for warning in result.warnings[:20]),
         *_within(FAILURES_BYTES, map(_failure, wording.failures(result)), "More failures are in report.html."),
+        *_lints(result),
         "\n".join(
             [
-                "| Test | Status | Ranks | Time | Checks | Max error | Note |",
+                f"| Test | Status | Ranks | Time | Checks | {wording.MAX_ERROR.capitalize()} | Note |",
                 "|---|---|--:|--:|--:|--:|---|",
-                *_within(TABLE_BYTES, map(_row, wording.worst_first(result.tests)), "\nMore tests are in report.html."),
+                *_within(TABLE_BYTES, rows, "\nMore tests are in report.html."),
             ]
         ),
     ]
@@ -52,6 +55,8 @@ def render_summary(result: RunResult) -> str:
 def _failure(test: TestResult) -> str:
     blocks = [f"### {wording.STATUS_TEXT[test.status].capitalize()}: {_text(test.name)}"]
     blocks.append(f"**Cause:** {_text(wording.cause(test))}")
+    if module := wording.first_wrong_module(test):
+        blocks.append(f"**First module that differs:** {_text(module)}")
     blocks += [f"**Also:** {_text(failure)}" for failure in wording.other_failures(test)]
     if error := wording.traceback_tail(test, TRACEBACK_LINES):
         blocks.append(_fenced("text", error))
@@ -62,10 +67,25 @@ def _failure(test: TestResult) -> str:
     return "\n\n".join(blocks)
 
 
-def _row(test: TestResult) -> str:
-    took = duration(test.seconds) if test.seconds else ""
-    note = one_line(wording.cause(test) or "; ".join(test.warnings), 200)
-    cells = [test.name, test.status, str(test.ngpu), took, wording.check_count(test), wording.largest_error(test), note]
+def _lints(result: RunResult) -> list[str]:
+    found = [(test.name, wording.lint_text(lint)) for test in result.tests for lint in test.lints]
+    items = [f"- **{_text(name)}**: {_text(text)}" for name, text in found]
+    if not items:
+        return []
+    listed = "\n".join(_within(LINTS_BYTES, items, "- More lints are in report.html."))
+    return ["### Lints", listed, f"{_text(wording.lint_help(result.tests))}."]
+
+
+def _row(test: TestResult, run_device: str) -> str:
+    cells = [
+        test.name,
+        wording.status_with_marks(test, run_device),
+        str(test.ngpu),
+        duration(test.seconds) if test.seconds else "",
+        wording.check_count(test),
+        wording.max_error_text(test),
+        one_line(wording.cause(test) or "; ".join(wording.other_warnings(test)), 200),
+    ]
     return f"| {' | '.join(map(_text, cells))} |"
 
 

@@ -5,7 +5,9 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from itertools import pairwise
 from pathlib import Path, PurePath
+from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
@@ -13,46 +15,71 @@ from markupsafe import Markup
 from torchtitan_lite.core.text import duration, printable, rank_list
 from torchtitan_lite.report import wording
 from torchtitan_lite.report.artifacts import Log, file_groups, read_logs
-from torchtitan_lite.results.model import Comparison, RunResult, Step, TestResult
+from torchtitan_lite.results.earlier_failures import EarlierFailure, load_earlier_failures
+from torchtitan_lite.results.model import FAILURES, Comparison, ErrorSeries, RunResult, Step, TestResult
 
 ASSETS = Path(__file__).with_name("assets")
-SHARED_SCRIPTS = ("uplot/uPlot.iife.min.js", "dom.js", "charts.js")
+SHARED_SCRIPTS = ("uplot/uPlot.iife.min.js", "dom.js", "address.js", "charts.js")
 MAX_STEPS = 400
 MAX_OPERATORS = 100
+MAX_FAILURES_WITHOUT_SCRIPTS = 50
 SCRIPTS = ("overview.js", "test.js", "training.js", "performance.js", "files.js", "report.js")
+# Fields that the page reads from the overview's entry, or not at all. Leaving them out keeps a large run's page small.
+_IN_ENTRY = {
+    *("name", "status", "description", "tags", "features", "ngpu", "started", "seconds", "warnings", "artifact_bytes"),
+    *("suite_file", "suite_line", "folder", "cached", "device", "cuda_on_cpu"),
+}
+
+Entry = dict[str, Any]
+"""What the overview shows of one test."""
 
 
 def render_html(result: RunResult, out: Path) -> str:
-    data = {"run": to_json(_overview(result))}
-    for index, (test, logs) in enumerate(zip(result.tests, read_logs(result.tests, out), strict=True)):
-        data[f"test-{index}"] = _details(test, logs, out)
-    failures = [
-        {"name": test.name, "status": test.status, "cause": wording.cause(test), "rerun": test.rerun}
-        for test in wording.failures(result)[:50]
+    earlier = load_earlier_failures(out, result)
+    tests = [*result.tests, *(failure.test for failure in earlier)]
+    # The page looks up a test's details by its index in `tests`.
+    entries = [_entry(test, index, result.device) for index, test in enumerate(result.tests)]
+    earlier_entries = [
+        _entry(failure.test, index, failure.device) | {"earlier": _earlier_run(failure)}
+        for index, failure in enumerate(earlier, len(entries))
     ]
-    return render_page("report.html", SCRIPTS, data, title=wording.tally(result.tests), failures=failures)
+    data = {"run": to_json(_overview(result, entries, earlier_entries))}
+    for index, (test, logs) in enumerate(zip(tests, read_logs(tests, out), strict=True)):
+        data[f"test-{index}"] = _details(test, logs, out)
+    failures = [entry for entry in (*entries, *earlier_entries) if entry["status"] in FAILURES]
+    title = wording.tally(result.tests)
+    return render_page("report.html", SCRIPTS, data, title=title, failures=failures[:MAX_FAILURES_WITHOUT_SCRIPTS])
 
 
-def _overview(result: RunResult) -> dict[str, object]:
-    positions = {id(test): index for index, test in enumerate(result.tests)}
+def _earlier_run(failure: EarlierFailure) -> str:
+    return "from an earlier run" + (f", {wording.timestamp(failure.started_at)}" if failure.started_at else "")
+
+
+def _overview(result: RunResult, entries: list[Entry], earlier: list[Entry]) -> dict[str, object]:
+    order = list(wording.STATUS_TEXT)
     return {
         "tally": list(wording.tally_by_status(result.tests).items()) or [("skipped", "No tests")],
         "facts": _facts(result),
         "warnings": result.warnings,
-        "tests": [_entry(test, positions[id(test)]) for test in wording.worst_first(result.tests)],
+        "tests": sorted(entries, key=lambda entry: order.index(entry["status"])),
+        "earlier": earlier,
         "references": [
             {"name": run.name, "started": run.started, "seconds": run.seconds, "bytes": run.artifact_bytes}
             for run in result.references
         ],
+        "lint_docs": wording.LINT_DOCS,
+        "estimated": wording.ESTIMATED_QUANTITIES,
     }
 
 
 def _facts(result: RunResult) -> list[str | None]:
     environment = result.environment
+    devices, cached = wording.devices(result), sum(test.cached for test in result.tests)
     return [
         duration(result.seconds),
+        f"{cached:,} cached" if cached else None,
         f"shard {result.shard.index} of {result.shard.count}" if result.shard else None,
-        f"{result.device} ({environment.device_name})" if environment.device_name else result.device,
+        f"{devices} ({environment.device_name})" if environment.device_name else devices,
         environment.torch and f"torch {environment.torch}",
         environment.python and f"Python {environment.python}",
         environment.commit and f"commit {wording.short_commit(environment.commit)}",
@@ -60,9 +87,11 @@ def _facts(result: RunResult) -> list[str | None]:
     ]
 
 
-def _entry(test: TestResult, index: int) -> dict[str, object]:
+def _entry(test: TestResult, index: int, run_device: str) -> Entry:
     source = ":".join(str(part) for part in (PurePath(test.suite_file or "").name, test.suite_line) if part)
     step = test.divergence and f"step {test.divergence.step}"
+    module = test.divergence and test.divergence.module
+    max_error = wording.max_error(test)
     return {
         "index": index,
         "name": test.name,
@@ -71,15 +100,19 @@ def _entry(test: TestResult, index: int) -> dict[str, object]:
         "tags": test.tags,
         "features": test.features,
         "ngpu": test.ngpu,
-        "started": test.started,
+        "device": test.device or run_device,
+        "marks": wording.marks(test, run_device),
+        "earlier": "",
+        "started": None if test.cached else test.started,
         "seconds": test.seconds,
         "cause": wording.cause(test),
-        "warning": test.warnings[0] if test.warnings else "",
+        "warnings": wording.other_warnings(test),
+        "lints": list(dict.fromkeys(lint.id for lint in test.lints)),
         "source": source,
-        "where": [step, rank_list(test.culprit_ranks) if test.culprit_ranks else None, source],
+        "where": [step, module, rank_list(test.culprit_ranks) if test.culprit_ranks else None, source],
         "rerun": test.rerun,
         "checks": wording.check_count(test),
-        "error": wording.largest_error(test),
+        "error": max_error and max_error._asdict(),
         "compile": test.compile.seconds if test.compile else 0,
         "bytes": test.artifact_bytes,
     }
@@ -91,7 +124,7 @@ def _details(test: TestResult, logs: list[Log], out: Path) -> str:
         "files": [asdict(group) for group in file_groups(test, out)],
         "step_count": len(test.steps),
     }
-    return f'{{"test":{downsample(test).model_dump_json()},{to_json(extra)[1:]}'
+    return f'{{"test":{downsample(test).model_dump_json(exclude=_IN_ENTRY)},{to_json(extra)[1:]}'
 
 
 def downsample(test: TestResult) -> TestResult:
@@ -114,21 +147,38 @@ def evenly_spaced(steps: Sequence[Step]) -> list[int]:
 
 
 def _steps_to_keep(test: TestResult) -> list[int]:
-    """Evenly spaced steps, plus each quantity's first step over tolerance and its worst step."""
+    """Evenly spaced steps, the peaks, both ends of each job, and the notable steps of each error series."""
     kept = set(evenly_spaced(test.steps))
-    if test.divergence:
-        kept.update(index for index, step in enumerate(test.steps) if abs(step.step - test.divergence.step) <= 1)
+    for values in ([step.loss or 0.0 for step in test.steps], [step.grad_norm or 0.0 for step in test.steps]):
+        kept.add(max(range(len(values)), key=values.__getitem__))
+    for index, (before, step) in enumerate(pairwise(test.steps), 1):
+        if before.job != step.job:
+            kept |= {index - 1, index}
+    marked = [lint.step for lint in test.lints] + ([test.divergence.step] if test.divergence else [])
+    near_marked = {step + offset for step in marked if step is not None for offset in (-1, 0, 1)}
+    kept.update(index for index, step in enumerate(test.steps) if step.step in near_marked)
     for comparison in test.comparisons:
         for series in comparison.series:
-            errors = [error or 0.0 for error in series.errors[: len(test.steps)]] or [0.0]
-            kept.add(errors.index(max(errors)))
-            kept.add(next((index for index, error in enumerate(errors) if error > series.tolerance), 0))
+            kept.update(_notable_steps(series, len(test.steps)))
     return sorted(kept)
 
 
+def _notable_steps(series: ErrorSeries, step_count: int) -> list[int]:
+    """The worst step and the first over its tolerance; or every measured step, if there are few."""
+    errors = {index: error for index, error in enumerate(series.errors[:step_count]) if error is not None}
+    if len(errors) <= MAX_STEPS // 10:
+        return list(errors)
+    tolerances = dict(enumerate(series.tolerances))
+    over = [index for index, error in errors.items() if error > tolerances.get(index, series.tolerance)]
+    return [max(errors, key=errors.__getitem__), *over[:1]]
+
+
 def _at_steps(comparison: Comparison, kept: list[int], numbers: set[int]) -> Comparison:
+    def pick(values: Sequence[float | None]) -> list[float | None]:
+        return [values[index] for index in kept if index < len(values)]
+
     series = [
-        one.model_copy(update={"errors": [one.errors[index] for index in kept if index < len(one.errors)]})
+        one.model_copy(update={"errors": pick(one.errors), "tolerances": pick(one.tolerances)})
         for one in comparison.series
     ]
     steps = [step for step in comparison.steps if step.step in numbers]

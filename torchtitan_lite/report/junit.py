@@ -16,11 +16,11 @@ def render_junit(result: RunResult) -> str:
     if result.started_at:
         suite.set("timestamp", one_line(result.started_at[:19]))
     properties = SubElement(suite, "properties")
-    for name, value in {"device": result.device, **result.environment.model_dump()}.items():
+    for name, value in {"device": wording.devices(result), **result.environment.model_dump()}.items():
         if value:
             _add(properties, "property", name=name, value=value)
     run_failed = bool(wording.failures(result))
-    suite.extend([_case(test, run_failed) for test in result.tests])
+    suite.extend([_case(test, result.device, run_failed) for test in result.tests])
 
     for count, path in {"tests": "", "failures": "/failure", "errors": "/error", "skipped": "/skipped"}.items():
         suite.set(count, str(len(suite.findall(f"testcase{path}"))))
@@ -30,7 +30,7 @@ def render_junit(result: RunResult) -> str:
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'
 
 
-def _case(test: TestResult, run_failed: bool) -> Element:
+def _case(test: TestResult, run_device: str, run_failed: bool) -> Element:
     group = one_line(PurePath(test.suite_file).stem) if test.suite_file else SUITE
     case = Element("testcase", name=one_line(test.name), classname=group, time=f"{test.seconds:.3f}")
     message = wording.cause(test) or test.status
@@ -49,8 +49,10 @@ def _case(test: TestResult, run_failed: bool) -> Element:
         _add(case, retried, type=attempt.status, message=attempt.reason or attempt.status)
     if test.status == "flaky" and not test.attempts:
         _add(case, retried, type="failed", message=message)
-    lines = [f"{CHECK_TEXT[check.passed]} {check.name}: {check.detail}" for check in test.checks]
-    lines += [f"warning: {warning}" for warning in test.warnings]
+    lines = [f"{label}: {meaning}" for label, meaning in wording.marks(test, run_device).items()]
+    lines += [f"{CHECK_TEXT[check.passed]} {check.name}: {check.detail}" for check in test.checks]
+    lines += [f"lint {wording.lint_text(lint)} (see {wording.LINT_DOCS}#{lint.id})" for lint in test.lints]
+    lines += [f"warning: {warning}" for warning in wording.other_warnings(test)]
     if lines:
         _add(case, "system-out", "\n".join(lines))
     return case
@@ -64,6 +66,8 @@ def _kind_of_failure(test: TestResult) -> str:
 
 def _explanation(test: TestResult) -> str:
     lines = [wording.cause(test), *wording.other_failures(test)]
+    if module := wording.first_wrong_module(test):
+        lines.append(f"first module that differs: {module}")
     if test.diagnosis and test.diagnosis.first_error:
         lines += ["", test.diagnosis.first_error.rstrip()]
     lines.append("")

@@ -1,7 +1,7 @@
 """A run in the terminal: live progress while it runs, then a table of the tests and each failure."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from torchtitan_lite.core.text import duration, one_line, plural, printable
 from torchtitan_lite.report import wording
 from torchtitan_lite.report.console import Screen
 from torchtitan_lite.results import events
+from torchtitan_lite.results.earlier_failures import load_earlier_failures
 from torchtitan_lite.results.model import RunResult, Status, TestResult
 
 STATUS_STYLES: dict[Status, str] = {
@@ -38,7 +39,7 @@ COLUMNS: dict[str, Callable[[TestResult], str]] = {
     "time": lambda test: duration(test.seconds) if test.seconds else "",
     "ranks": lambda test: str(test.ngpu),
     "checks": wording.check_count,
-    "max error": wording.largest_error,
+    wording.MAX_ERROR: wording.max_error_text,
     "loss": wording.final_loss,
     "steps": lambda test: str(len(test.steps) or ""),
     "compile": lambda test: duration(test.compile.seconds) if test.compile else "",
@@ -49,7 +50,7 @@ def print_closing(screen: Screen, result: RunResult, out: Path) -> None:
     """Print the table, the artifact sizes and then the failures, which come last so that they stay on screen."""
     if result.tests:
         screen.say()
-        screen.show(_table(screen, result.tests))
+        screen.show(_table(screen, result))
     screen.say()
     if sizes := wording.sizes_line(result):
         screen.say(Text("artifacts  ", "dim"), sizes)
@@ -57,6 +58,10 @@ def print_closing(screen: Screen, result: RunResult, out: Path) -> None:
         screen.say(Text("device     ", "dim"), stood_in)
     if (out / REPORT).is_file():
         screen.say(Text("report     ", "dim"), one_line(str(out / REPORT)))
+    if lint_help := wording.lint_help(result.tests):
+        screen.say(Text("lints      ", "dim"), one_line(lint_help))
+    if earlier := [failure.test.name for failure in load_earlier_failures(out, result)]:
+        screen.say(Text("earlier    ", "dim"), one_line(f"failed in an earlier run, not rerun: {', '.join(earlier)}"))
     first_with_error: dict[str, str] = {}
     for test in wording.failures(result):
         _print_failure(screen, test, out, first_with_error)
@@ -65,7 +70,8 @@ def print_closing(screen: Screen, result: RunResult, out: Path) -> None:
     screen.say(screen.text(one_line(wording.headline(result)), f"bold {STATUS_STYLES[worst]}"))
 
 
-def _table(screen: Screen, tests: Sequence[TestResult]) -> Table:
+def _table(screen: Screen, result: RunResult) -> Table:
+    tests = result.tests
     names = [screen.text(one_line(test.name)) for test in tests]
     longest_name = max(name.cell_len for name in names)
     status_width = max(len("status"), *(len(test.status) for test in tests))
@@ -75,14 +81,15 @@ def _table(screen: Screen, tests: Sequence[TestResult]) -> Table:
     table.add_column("status", no_wrap=True, min_width=status_width)
     table.add_column("test", overflow="fold")
     columns = []
-    for title, cell in COLUMNS.items():
+    marks = {"note": lambda test: one_line(", ".join(wording.marks(test, result.device)))}
+    for title, cell in (marks | COLUMNS).items():
         cells = [cell(test) for test in tests]
         if not any(cells):
             continue
         room -= max(map(cell_len, [title, *cells])) + GAP
         if room < 0:
             break
-        table.add_column(title, justify="right", no_wrap=True)
+        table.add_column(title, justify="left" if title in marks else "right", no_wrap=True)
         columns.append(cells)
     for test, name, *cells in zip(tests, names, *columns, strict=True):
         table.add_row(Text(test.status, STATUS_STYLES[test.status]), name, *cells)
@@ -99,6 +106,8 @@ def _print_failure(screen: Screen, test: TestResult, out: Path, first_with_error
     screen.say()
     screen.say(screen.text(f"{test.status.upper()} {one_line(test.name)}", STATUS_STYLES[test.status]))
     field("cause", wording.cause(test))
+    if module := wording.first_wrong_module(test):
+        field("module", f"{module} is the first that differs")
     for failure in wording.other_failures(test):
         field("also", failure)
     if error := "\n".join(wording.traceback_tail(test, TRACEBACK_LINES)):
@@ -129,6 +138,7 @@ class TerminalReporter:
         self._live: Live | None = None
         self._started = time.monotonic()
         self._total = 0
+        self._device = ""
         self._verdicts: list[TestResult] = []
         self._running: dict[str, _Progress] = {}
 
@@ -164,7 +174,7 @@ class TerminalReporter:
                 print_closing(self._screen, result, out)
 
     def _start(self, event: events.RunStarted) -> None:
-        self._total = event.tests
+        self._total, self._device = event.tests, event.device
         self._started = time.monotonic()
         self._say("run", "bold", f"{plural(event.tests, 'test')} on {event.device}, into {event.out}")
         if self._screen.can_redraw:
@@ -184,10 +194,14 @@ class TerminalReporter:
         self._verdicts.append(test)
         self._running.pop(test.name, None)
         count = f"[{len(self._verdicts):>{len(str(self._total))}}/{self._total}]"
-        took = f" ({duration(test.seconds)})" if test.seconds else ""
+        facts = [duration(test.seconds)] if test.seconds and not test.cached else []
+        facts += wording.marks(test, self._device)
+        took = f" ({', '.join(facts)})" if facts else ""
         why = f": {one_line(cause, 400)}" if (cause := wording.cause(test)) else ""
         self._say(test.status, STATUS_STYLES[test.status], f"{count} {test.name}{took}{why}")
-        for warning in test.warnings:
+        for lint in test.lints:
+            self._say("lint", "yellow", f"{test.name}: {wording.lint_text(lint)}")
+        for warning in wording.other_warnings(test):
             self._say("warning", "yellow", f"{test.name}: {warning}")
 
     def _say(self, label: str, style: str, text: str) -> None:

@@ -4,9 +4,10 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torchtitan_lite.core.text import duration, plural, size
-from torchtitan_lite.results.model import FAILURES, RunResult, Status, TestResult
+from torchtitan_lite.results.model import FAILURES, Lint, RunResult, Status, TestResult
 
 # Worst first, the order in which reports list tests.
 STATUS_TEXT: dict[Status, str] = {
@@ -18,6 +19,16 @@ STATUS_TEXT: dict[Status, str] = {
     "xfailed": "failed as expected",
     "skipped": "skipped",
 }
+MAX_ERROR = "max error of any step"
+LINT_DOCS = "docs/lints.md"
+# The errors of these quantities are computed from fingerprints, not from whole tensors.
+ESTIMATED_QUANTITIES = ("starting_weights", "gradient", "weights", "update", "buffers")
+
+
+class MaxError(NamedTuple):
+    error: float
+    quantity: str
+    step: int
 
 
 def cause(test: TestResult) -> str:
@@ -51,6 +62,45 @@ def traceback_tail(test: TestResult, max_lines: int) -> list[str]:
     return lines[next((index for index, line in enumerate(lines) if line.lstrip().startswith('File "')), 0) :]
 
 
+def marks(test: TestResult, run_device: str) -> dict[str, str]:
+    """Short labels that qualify a test's status, each with its explanation."""
+    found = {}
+    if test.cached:
+        found["cached"] = "not run again: nothing that it depends on has changed since it passed"
+    if test.device and test.device != run_device:
+        found[f"on {test.device}"] = f"ran on {test.device}, not on {run_device}"
+    if test.cuda_on_cpu:
+        found["cuda_on_cpu"] = "the script's CUDA calls ran on the CPU, so no GPU was tested"
+    return found
+
+
+def status_with_marks(test: TestResult, run_device: str) -> str:
+    labels = ", ".join(marks(test, run_device))
+    return f"{test.status} ({labels})" if labels else test.status
+
+
+def lint_text(lint: Lint) -> str:
+    return f"{lint.id}{'' if lint.step is None else f' at step {lint.step}'}: {lint.detail}"
+
+
+def lint_help(tests: Sequence[TestResult]) -> str:
+    """Where to read about the lints that these tests raised; empty when there are none."""
+    ids = dict.fromkeys(lint.id for test in tests for lint in test.lints)
+    return f"{LINT_DOCS} explains {', '.join(ids)}" if ids else ""
+
+
+def other_warnings(test: TestResult) -> list[str]:
+    """The warnings that do not repeat a lint."""
+    details = [lint.detail for lint in test.lints if lint.detail]
+    return [warning for warning in test.warnings if not any(detail in warning for detail in details)]
+
+
+def first_wrong_module(test: TestResult) -> str:
+    """Empty when it is unknown, or when the cause already names it."""
+    module = (test.divergence and test.divergence.module) or ""
+    return "" if re.search(rf"(?<![\w.]){re.escape(module)}(?!\.?\w)", cause(test)) else module
+
+
 def torchrun_commands(test: TestResult) -> list[str]:
     return [job.command for job in test.jobs if job.command]
 
@@ -75,7 +125,12 @@ def timestamp(iso_8601: str) -> str:
 
 def headline(result: RunResult) -> str:
     shard = f", shard {result.shard.index}/{result.shard.count}" if result.shard else ""
-    return f"{tally(result.tests)} in {duration(result.seconds)} on {result.device}{shard}"
+    cached = f", {count:,} cached" if (count := sum(test.cached for test in result.tests)) else ""
+    return f"{tally(result.tests)} in {duration(result.seconds)} on {devices(result)}{shard}{cached}"
+
+
+def devices(result: RunResult) -> str:
+    return " and ".join(dict.fromkeys(test.device or result.device for test in result.tests)) or result.device
 
 
 def worst_first(tests: Sequence[TestResult]) -> list[TestResult]:
@@ -114,13 +169,27 @@ def final_loss(test: TestResult) -> str:
     return "" if loss is None else f"{loss:.4f}" if abs(loss) < 1e4 else f"{loss:.3g}"
 
 
-def largest_error(test: TestResult) -> str:
-    """The largest relative error against any reference; empty when nothing was compared, or the error is not finite."""
+def max_error(test: TestResult) -> MaxError | None:
+    """The largest relative error of any quantity, step and reference. None if there is none, or one is not finite."""
     if test.divergence and test.divergence.error is None:
+        return None
+    errors = (
+        MaxError(error, series.quantity, step.step)
+        for comparison in test.comparisons
+        for series in comparison.series
+        for step, error in zip(test.steps, series.errors, strict=False)
+        if error is not None and math.isfinite(error)
+    )
+    return max(errors, key=lambda found: found.error, default=None)
+
+
+def max_error_text(test: TestResult) -> str:
+    """Such as "~3.8e-05 at step 9". The step sets it apart from the cause's error, at the first bad step."""
+    found = max_error(test)
+    if found is None:
         return ""
-    every = (error for one in test.comparisons for series in one.series for error in series.errors)
-    errors = [error for error in every if error is not None and math.isfinite(error)]
-    return "" if not errors else f"{max(errors):.1e}" if max(errors) else "0"
+    about = "~" if found.quantity in ESTIMATED_QUANTITIES else ""
+    return f"{about}{found.error:.1e} at step {found.step}" if found.error else "0"
 
 
 def check_count(test: TestResult) -> str:

@@ -297,8 +297,6 @@ class TestResult(Model):
     """Whether `--changed` reused the result of an earlier run."""
     device: str | None = None
     """The test's own device, in a run that mixes devices."""
-    cuda_on_cpu: bool = False
-    """Whether the script's CUDA calls were mapped to the CPU."""
 
     description: str = ""
     tags: list[str] = []

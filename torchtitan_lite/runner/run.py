@@ -18,6 +18,7 @@ from torchtitan_lite.launch.job import Launcher
 from torchtitan_lite.launch.launchers import open_launcher
 from torchtitan_lite.report.files import write_reports
 from torchtitan_lite.results import output_folder
+from torchtitan_lite.results.earlier_failures import keep_earlier_failures
 from torchtitan_lite.results.events import Event, Listener, Notice, RunFinished, RunStarted, TestJudged
 from torchtitan_lite.results.model import FAILURES, RunResult, TestResult
 from torchtitan_lite.runner.execute import Executed, Executor, RunContext
@@ -96,6 +97,10 @@ class Runner:
             listener(Notice(devices.notice))
         for warning in self._cache.warnings:
             store.warn(warning)
+        try:
+            keep_earlier_failures(self._options.out, selection.left_out)
+        except OSError as error:
+            store.warn(f"the failures of earlier runs could not be kept for the page: {error.strerror}")
         for result in store.result.tests:
             if result.status == "skipped":
                 listener(TestJudged(result))

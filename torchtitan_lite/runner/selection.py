@@ -117,7 +117,8 @@ class Candidates:
         kept = set(names) if only is None else set(names).intersection(only)
         tests = tuple(self._with_skip_reason(self._tests[name]) for name in names if name in kept)
         targets = (target for test in tests if not test.skip for target in matches_chain(test, self._tests))
-        return Selection(tests, {target.name: target for target in targets if target.name not in kept})
+        references = {target.name: target for target in targets if target.name not in kept}
+        return Selection(tests, references, left_out=frozenset(self._tests) - kept)
 
     def _with_skip_reason(self, test: TestDefinition) -> TestDefinition:
         if reason := self._why_skipped(test):

@@ -103,3 +103,5 @@ class Selection:
     references: Mapping[str, TestDefinition] = field(default_factory=dict)
     """Tests that `matches` names, directly or not, and that are not among `tests`."""
     shard: "Shard | None" = None
+    left_out: frozenset[str] = frozenset()
+    """The names of the suites' other tests."""

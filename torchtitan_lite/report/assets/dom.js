@@ -78,7 +78,27 @@ const badge = (tone, text = tone) => el(`span.status.${tone}`, text);
 const notices = (texts) => texts.map((text) => el("p.notice", text));
 const meta = (...items) => el("div.meta", items.filter(Boolean).map((item) => el("span", item)));
 const legend = (entries) => el("div.legend", entries.map(([text, background]) => el("span", el("i", { style: { background } }), text)));
-const details = (summary, ...content) => el("details", el("summary", summary), content);
+
+/** Back and a reload find it as it was left. */
+function details(summary, ...content) {
+  const key = `open: ${summary}`, remember = (event) => place.set({ [key]: !event.target.parentNode.open });
+  return el("details", { open: place.get(key) ? "" : null }, el("summary", { click: remember }, summary), content);
+}
+
+// Marks an element whose content is wider than it is, so that the style can say that there is more.
+const overflowObserver = new ResizeObserver((entries) => requestAnimationFrame(() => {
+  for (const { target } of entries) {
+    const pane = target.closest(".scroll");
+    if (pane?.isConnected) pane.classList.toggle("overflows", pane.scrollWidth > pane.clientWidth + 1);
+    else overflowObserver.unobserve(target);
+  }
+}));
+
+function watchOverflow(pane) {
+  [pane, pane.firstElementChild].forEach((node) => overflowObserver.observe(node));
+  return pane;
+}
+const scrollPane = (content) => watchOverflow(el("div.scroll", content));
 
 function facts(entries) {
   const known = Object.entries(entries).filter(([, value]) => value || value === 0);
@@ -111,37 +131,46 @@ function stackedBar(parts, full, format) {
   return el("div.stack", parts.filter(([, amount]) => amount > 0).map(part));
 }
 
-/** Buttons of which one is pressed. `choose` is called with its index, at first with `chosen`. */
+/** Buttons of which one is pressed. `choose(index, byUser)` is called at first with `chosen`. */
 function choices(label, texts, chosen, choose) {
-  const buttons = texts.map((text, index) => el("button", { type: "button", click: () => press(index) }, text));
-  function press(pressed) {
+  const buttons = texts.map((text, index) => el("button", { type: "button", click: () => press(index, true) }, text));
+  function press(pressed, byUser) {
     buttons.forEach((button, index) => button.setAttribute("aria-pressed", index === pressed));
-    choose(pressed);
+    choose(pressed, byUser);
   }
   press(chosen);
   return el("div.row", { role: "group", "aria-label": label }, buttons);
 }
 
-/** Columns are [title, classes, cell(row), sortKey(row)?]; a false one is left out. */
-function table(allColumns, rows, { limit = Infinity, tone = () => "" } = {}) {
-  const columns = allColumns.filter(Boolean), body = el("tbody");
-  const showAll = el("button", { type: "button", click: () => draw((limit = Infinity)) }, `Show all ${rows.length}`);
-  const heads = columns.map(([title, classes, , key], index) =>
-    el(`th.${classes.replace("mono", "")}`, { scope: "col" }, key ? el("button", { type: "button", click: () => sort(index) }, title) : title));
-  function sort(index) {
-    const [, classes, , key] = columns[index], before = heads[index].ariaSort;
-    const descending = before ? before === "ascending" : classes.includes("number");
-    heads.forEach((head) => head.removeAttribute("aria-sort"));
-    heads[index].ariaSort = descending ? "descending" : "ascending";
-    rows = rows.toSorted((a, b) => ((key(a) > key(b)) - (key(a) < key(b))) * (descending ? -1 : 1));
+/** A sort is {column, descending}, where `column` is an index. Rows without a key come last. */
+function sortRows(rows, columns, sort) {
+  const key = columns[sort?.column]?.[3];
+  if (!key) return rows;
+  const order = (a, b) => (a == null) - (b == null) || ((a > b) - (a < b)) * (sort.descending ? -1 : 1);
+  return rows.toSorted((a, b) => order(key(a), key(b)));
+}
+
+/** Columns are [title, classes, cell(row), sortKey(row)?]; a false one is left out. `sorted` is told of each new sort. */
+function table(columns, rows, { limit = Infinity, tone = () => "", sort, sorted } = {}) {
+  const body = el("tbody"), expandedKey = `all: ${columns.map((column) => column?.[0])}`;
+  const showAll = el("button", { type: "button", click: () => draw(place.set({ [expandedKey]: true })) }, `Show all ${rows.length}`);
+  const head = ([title, classes, , key], index) =>
+    el(`th.${classes.replace("mono", "")}`, { scope: "col" }, key ? el("button", { type: "button", click: () => sortBy(index) }, title) : title);
+  const heads = columns.map((column, index) => column && head(column, index));
+  const cell = ([title, classes, content], row) => el(`td.${classes}`, { "data-label": typeof title === "string" ? title : null }, content(row));
+  function sortBy(column) {
+    sort = { column, descending: sort?.column === column ? !sort.descending : columns[column][1].includes("number") };
+    sorted?.(sort);
     draw();
   }
   function draw() {
-    fill(body, rows.slice(0, limit).map((row) => el(`tr.${tone(row)}`, columns.map(([, classes, cell]) => el(`td.${classes}`, cell(row))))));
-    showAll.hidden = rows.length <= limit;
+    const shown = sortRows(rows, columns, sort).slice(0, place.get(expandedKey) ? Infinity : limit);
+    heads.forEach((one, index) => one && (one.ariaSort = index !== sort?.column ? null : sort.descending ? "descending" : "ascending"));
+    fill(body, shown.map((row) => el(`tr.${tone(row)}`, columns.map((column) => column && cell(column, row)))));
+    showAll.hidden = shown.length === rows.length;
   }
   draw();
-  return el("div", el("div.scroll", el("table.data", el("thead", el("tr", heads)), body)), showAll);
+  return el("div", scrollPane(el("table.data", el("thead", el("tr", heads)), body)), showAll);
 }
 
 /** Draws one part of a page. An error replaces only that part with a notice. */
@@ -151,21 +180,4 @@ function guarded(draw) {
   } catch (error) {
     return el("p.notice.undrawn", `This part could not be drawn: ${error.message}`);
   }
-}
-
-function setUpThemes() {
-  const button = document.getElementById("theme"), root = document.documentElement;
-  const system = matchMedia("(prefers-color-scheme: dark)");
-  const isDark = () => (root.dataset.theme ? root.dataset.theme === "dark" : system.matches);
-  function apply() {
-    button.textContent = isDark() ? "Light theme" : "Dark theme";
-    repaintCharts();
-  }
-  button.addEventListener("click", () => {
-    root.dataset.theme = isDark() ? "light" : "dark";
-    apply();
-  });
-  system.addEventListener("change", apply);
-  button.hidden = false;
-  apply();
 }

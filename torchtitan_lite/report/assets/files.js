@@ -4,28 +4,35 @@ const fileLink = (path, text = path) => el("a", { href: `./${path.split("/").map
 
 function logsPanel(test, logs) {
   if (!logs.length) return null;
-  const severalRuns = logs.some((log) => log.run > 1), content = el("div");
-  const hasError = (log) => log.first_error != null, blamed = (log) => test.culprit_ranks.includes(log.rank);
-  const lastRun = logs.filter((log) => log.run === logs.at(-1).run);
-  const first = lastRun.find(blamed) ?? lastRun.find(hasError) ?? lastRun[0];
-  const label = (log) => [`${severalRuns ? `run ${log.run}, ` : ""}rank ${log.rank}`, hasError(log) && el("span.bad.toned", { title: "has an error" }, " ✕")];
-  return [choices("Rank", logs.map(label), logs.indexOf(first), (index) => fill(content, logView(logs[index]))), content];
+  const severalJobs = logs.some((log) => log.run > 1), content = el("div"), { job = logs.at(-1).run, rank } = address.read();
+  const hasError = (log) => log.error_line != null, blamed = (log) => test.culprit_ranks.includes(log.rank);
+  const lastJob = logs.filter((log) => log.run === logs.at(-1).run);
+  const addressed = logs.find((log) => log.run === Number(job) && String(log.rank) === rank);
+  const first = addressed ?? lastJob.find(blamed) ?? lastJob.find(hasError) ?? lastJob[0];
+  const label = (log) => [`${severalJobs ? `job ${log.run}, ` : ""}rank ${log.rank}`, hasError(log) && el("span.bad.toned", { title: "has an error" }, " ✕")];
+  function show(index, byUser) {
+    if (byUser) address.update({ job: severalJobs && logs[index].run, rank: logs[index].rank });
+    fill(content, logView(logs[index]));
+  }
+  return [choices("Rank", logs.map(label), logs.indexOf(first), show), content];
 }
 
 function logView(log) {
   if (log.problem) return el("p.notice", `${log.path}: ${log.problem}`);
-  const source = meta(fileLink(log.path), size(log.bytes), log.first_error != null && `first error at line ${log.first_error}`);
+  const source = meta(fileLink(log.path), size(log.bytes), log.error_line != null && `error at line ${log.error_line}`);
   if (!log.parts.length) return [source, el("p.muted", log.bytes ? "To keep this page small, this log is only linked." : "This rank printed nothing.")];
   const lines = log.parts.map((part, index) => [
-    index > 0 && el("div.gap", "left out here; the file has the rest"),
+    index > 0 && el("div.gap", "Lines are left out here; the file has them all."),
     part.text.split("\n").map((text, offset) =>
-      el(`div.${part.line + offset === log.first_error ? "first-error" : ""}`, { "data-line": part.line + offset }, el("span", text))),
+      el(`div.${part.line + offset === log.error_line ? "error-line" : ""}`, { "data-line": part.line + offset }, el("span", text))),
   ]);
-  const pane = el("div.log", { tabindex: 0, role: "region", "aria-label": log.path }, lines);
-  // Nothing can scroll before it is laid out.
+  const remember = () => pane.isConnected && place.set({ [log.path]: pane.scrollTop });
+  const pane = el("div.log", { tabindex: 0, role: "region", "aria-label": log.path, scrollend: remember }, lines);
+  // Nothing can scroll before it is laid out. The exception goes low in the pane, below its traceback.
   requestAnimationFrame(() => {
-    const error = pane.querySelector(".first-error");
-    pane.scrollTop = error ? error.offsetTop - 60 : pane.scrollHeight;
+    const error = pane.querySelector(".error-line");
+    const above = error && Math.max(20, Math.min(0.7 * pane.clientHeight, pane.clientHeight - error.offsetHeight - 20));
+    pane.scrollTop = place.get(log.path) ?? (error ? error.offsetTop - above : pane.scrollHeight);
   });
   return [source, pane];
 }

@@ -2,8 +2,8 @@
 
 function compilePanel({ compile }) {
   if (!compile) return null;
-  const { ranks } = compile, severalRuns = ranks.some((rank) => rank.run > 1);
-  const label = (rank) => `${severalRuns ? `run ${rank.run}, ` : ""}rank ${rank.rank ?? "?"}`;
+  const { ranks } = compile, severalJobs = ranks.some((rank) => rank.run > 1);
+  const label = (rank) => `${severalJobs ? `job ${rank.run}, ` : ""}rank ${rank.rank ?? "?"}`;
   const slowest = ranks.toSorted((a, b) => b.seconds - a.seconds)[0];
 
   // Ranks mostly do the same, so list each entry once, with the ranks that have it.
@@ -30,8 +30,8 @@ function compilePanel({ compile }) {
     slowest && [phaseBars(ranks, label), details(`Frames of ${label(slowest)}, the slowest`, table([
       ["Id", "tight", (frame) => frame.compile_id],
       ["Function", "mono", (frame) => [frame.name, el("div.muted", frame.source)]],
-      ["Cache hits", "number.optional", (frame) => frame.cache_hits],
-      ["Misses", "number.optional", (frame) => frame.cache_misses],
+      ["Cache hits", "number", (frame) => frame.cache_hits],
+      ["Misses", "number", (frame) => frame.cache_misses],
       ["Time", "number", (frame) => duration(frame.seconds), (frame) => frame.seconds],
     ], slowest.frames, { limit: 20 }))],
   ];
@@ -89,16 +89,16 @@ function profilePanel({ profile }) {
     profile.ranks.length > 0 && [el("h3", "Time by rank"), rankTimeline(profile.ranks), table([
       ["Rank", "tight", (rank) => rank.rank],
       ...RANK_TIME.map((kind) => time(kind[0].toUpperCase() + kind.slice(1), `${kind}_us`, "tight")),
-      ["", "optional", (rank) => stackedBar(RANK_TIME.map((kind) => [kind, rank[`${kind}_us`], SPAN_COLORS[kind]]), busiest, micros)],
+      ["", "", (rank) => stackedBar(RANK_TIME.map((kind) => [kind, rank[`${kind}_us`], SPAN_COLORS[kind]]), busiest, micros)],
     ], profile.ranks, { limit: 16 })],
     ops.length > 0 && [el("h3", "Operators by self time"), table([
       ["Operator", "mono", (op) => op.name, (op) => op.name],
-      ["", "optional.wide", (op) => stackedBar([[op.name, selfTime(op), color(0)]], selfTime(ops[0]), micros)],
-      ["Share", "number.optional", (op) => whole > 0 && percent(selfTime(op) / whole)],
+      ["", "wide", (op) => stackedBar([[op.name, selfTime(op), color(0)]], selfTime(ops[0]), micros)],
+      ["Share", "number", (op) => whole > 0 && percent(selfTime(op) / whole)],
       onDevice && time("Self device", "self_device_us"),
-      onDevice && time("Total device", "device_us", "optional"),
+      onDevice && time("Total device", "device_us"),
       time("Self CPU", "self_cpu_us"),
-      time("Total CPU", "cpu_us", "optional"),
+      time("Total CPU", "cpu_us"),
       ["Calls", "number", (op) => op.calls.toLocaleString("en"), (op) => op.calls],
     ], ops, { limit: 12 })],
   ];

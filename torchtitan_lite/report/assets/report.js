@@ -1,47 +1,87 @@
-// Addresses and keys. `#test=NAME` is a test, `#view=coverage` a tab of the overview.
+// Navigation: draws the view that the address names.
+
+// These stay in the address from one view to the next.
+const KEPT_KEYS = ["view", "q", "status", "sort", "theme"];
 
 const run = embedded("run"), view = document.getElementById("view"), overviewTitle = document.title;
-const overview = createOverview(run);
-let position = -1, overviewScroll = 0, overviewFocus;
+let current, overviewPlace = {};
+
+function findTest(name) {
+  const named = (wanted) => [...run.tests, ...run.earlier].find((test) => test.name === wanted);
+  // Pages of the first release wrote a space as `+`.
+  return name == null ? null : named(name) ?? named(name.replaceAll("+", " "));
+}
+
+/** The tests that Next, Previous, `j` and `k` step through. */
+function siblings(test) {
+  const listed = listedTests();
+  return test?.earlier ? run.earlier : !test || listed.includes(test) ? listed : run.tests;
+}
 
 function route() {
-  const address = new URLSearchParams(location.hash.slice(1));
-  if (overview.node.isConnected) [overviewScroll, overviewFocus] = [scrollY, document.activeElement];
-  position = run.tests.findIndex((test) => test.name === address.get("test"));
+  const previous = current, { test: name, section } = address.read();
+  current = findTest(name);
   closeCharts();
-  if (position >= 0) {
-    const test = run.tests[position];
-    document.title = `${test.name}: ${test.status} · titan-test`;
-    fill(view, testView(test, run.tests[position - 1], run.tests[position + 1]));
-    view.querySelector("h1").focus();
-    scrollTo(0, 0);
-    return;
+  if (current) {
+    document.title = `${current.name}: ${current.status} · titan-test`;
+    fill(view, testView(current, siblings(current)));
+    view.querySelector("h1").focus({ preventScroll: true });
+  } else {
+    document.title = overviewTitle;
+    fill(view, name != null && el("p.notice", { role: "alert" }, `This report has no test named "${name}".`), overview());
+    if (previous) [...view.querySelectorAll("a")].find((link) => link.getAttribute("href") === testAddress(previous))?.focus({ preventScroll: true });
   }
-  document.title = overviewTitle;
-  overview.open(address.get("view"));
-  if (!overview.node.isConnected) {
-    fill(view, overview.node);
-    overviewFocus?.focus({ preventScroll: true });
-    scrollTo(0, overviewScroll);
-  }
+  const top = place.get("top"), panel = current && findPanel(section);
+  const restore = () => (top == null && panel ? panel.scrollIntoView() : scrollTo(0, top ?? 0));
+  restore();
+  // Charts get their final height a frame after their width is known.
+  const hash = location.hash, restored = scrollY;
+  requestAnimationFrame(() => requestAnimationFrame(() => requestAnimationFrame(() => location.hash === hash && scrollY === restored && restore())));
 }
 
-function go(address) {
-  history.pushState(null, "", address);
-  route();
+function savePlace() {
+  place.set({ top: scrollY });
+  if (!current) overviewPlace = history.state;
 }
+
+/** Opens a link's target in a new history entry. */
+function go(hash) {
+  savePlace();
+  const here = address.read(), target = address.read(hash), isTab = !current && "view" in target;
+  const kept = Object.fromEntries(KEPT_KEYS.map((key) => [key, here[key]]));
+  history.pushState("test" in target ? {} : overviewPlace, "", address.format({ test: target.test, ...kept, ...target }));
+  route();
+  if (isTab) view.querySelector(".tabs [aria-current]").focus({ preventScroll: true });
+}
+
+addEventListener("click", (event) => {
+  const link = event.target.closest("a");
+  if (!link || event.defaultPrevented || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  if (!link.getAttribute("href").startsWith("#")) return savePlace();
+  event.preventDefault();
+  go(link.getAttribute("href"));
+});
 
 addEventListener("keydown", (event) => {
   if (event.ctrlKey || event.metaKey || event.altKey || event.target.matches("input")) return;
-  const neighbour = run.tests[position + { j: 1, k: -1 }[event.key]];
-  if (neighbour) go(testAddress(neighbour));
-  if (position >= 0 && ["Escape", "/"].includes(event.key)) go("#");
+  if (event.key === "j" || event.key === "k") {
+    const tests = siblings(current), neighbour = tests[tests.indexOf(current) + (event.key === "j" ? 1 : -1)];
+    if (neighbour) go(testAddress(neighbour));
+  }
+  if (current && ["Escape", "/"].includes(event.key)) go("#");
   if (event.key === "/") {
     event.preventDefault();
-    overview.search.focus();
+    view.querySelector("input").focus();
   }
 });
-addEventListener("hashchange", route);
+
+// Browsers limit how often the history may change, so save once scrolling has stopped.
+let pendingSave;
+addEventListener("scroll", () => {
+  clearTimeout(pendingSave);
+  pendingSave = setTimeout(savePlace, 200);
+});
+addEventListener("popstate", route);
 history.scrollRestoration = "manual";
 setUpThemes();
 route();

@@ -1,11 +1,19 @@
 // One test's page.
 
-function testView(entry, previous, next) {
-  const step = (test, text, rel) => test && el("a", { href: testAddress(test), rel, title: test.name }, text);
+const findPanel = (title) => [...document.querySelectorAll("section.card")].find((panel) => title && panel.ariaLabel === title);
+
+/** `siblings` are the tests that Previous and Next lead to. */
+function testView(entry, siblings) {
+  const position = siblings.indexOf(entry);
+  const link = (test, text, rel) => test && el("a", { href: testAddress(test), rel, title: test.name }, text);
   return el("div",
-    el("nav.row.spread", el("a", { href: "#" }, "← All tests"), meta(step(previous, "Previous", "prev"), step(next, "Next", "next"))),
-    el("h1", { tabindex: -1 }, entry.name, " ", badge(entry.status)),
+    el("nav.row.spread",
+      el("a", { href: "#" }, "← Overview"),
+      meta(link(siblings[position - 1], "Previous", "prev"), `${position + 1} of ${siblings.length}`, link(siblings[position + 1], "Next", "next"))),
+    el("h1", { tabindex: -1 }, entry.name, " ", badge(entry.status), markBadges(entry)),
+    entry.earlier && el("p.notice", `This result is ${entry.earlier}. The latest run left this test out.`),
     entry.description && el("p", entry.description),
+    Object.entries(entry.marks).map(([label, meaning]) => el("p.muted", el("b", label), `: ${meaning}`)),
     guarded(() => testPanels(entry, embedded(`test-${entry.index}`))));
 }
 
@@ -13,6 +21,8 @@ function testPanels(entry, { test, logs, files, step_count: stepCount }) {
   const checks = { Checks: () => checksPanel(test) }, training = { Training: () => trainingPanel(test, stepCount) };
   const parts = {
     Diagnosis: () => diagnosisPanel(test),
+    Layers: () => layersPanel(test),
+    Lints: () => lintsPanel(test),
     ...(test.divergence ? { ...training, ...checks } : { ...checks, ...training }),
     Compile: () => compilePanel(test),
     "Cache waits": () => cacheWaitsPanel(test),
@@ -27,47 +37,50 @@ function testPanels(entry, { test, logs, files, step_count: stepCount }) {
   });
   const jump = (panel) => (event) => {
     event.preventDefault();
+    address.update({ section: panel.ariaLabel });
     panel.scrollIntoView();
     panel.focus({ preventScroll: true });
   };
   return [
     guarded(() => testFacts(entry, test)),
     guarded(() => verdictCard(entry, test)),
-    notices(test.warnings),
+    notices(entry.warnings),
     panels.length > 1 && el("nav.tabs.sticky", { "aria-label": "Parts of this test" },
-      panels.map((panel) => el("a", { href: testAddress(entry), click: jump(panel) }, panel.ariaLabel))),
+      panels.map((panel) => el("a", { href: address.format({ test: entry.name, section: panel.ariaLabel }), click: jump(panel) }, panel.ariaLabel))),
     panels,
   ];
 }
 
-function testFacts(entry, { jobs, peak_memory_mb: memory, collectives_per_step: collectives, cuda_on_cpu: cudaOnCpu }) {
+function testFacts(entry, { jobs, peak_memory_mb: memory, collectives_per_step: collectives }) {
   // A flag and its values read as one override.
   const chips = (job) => job.overrides.join(" ").split(/ (?=--)/).map((text) => el("span.chip", text));
   return [
     meta(
       plural(entry.ngpu, "rank"),
       entry.seconds > 0 && wallTime(entry.seconds),
-      memory > 0 && `peak memory ${size(memory * 1e6)}`,
+      memory > 0 && `peak memory ${size(memory * 1e6)} (${entry.device === "cpu" ? "without torch's import" : "allocated on the GPU"})`,
       collectives > 0 && `${plural(collectives, "collective")} a step`,
-      cudaOnCpu && "CUDA script on CPU ranks",
       entry.source,
       [...new Set([...entry.features, ...entry.tags])].join(", ")),
     jobs.map((job, index) => job.overrides.length > 0 &&
-      el("div.row.overrides", el("span.muted", jobs.length > 1 ? `Run ${index + 1}` : "Overrides"), chips(job))),
+      el("div.row.overrides", el("span.muted", jobs.length > 1 ? `Job ${index + 1}` : "Overrides"), chips(job))),
   ];
 }
 
 function verdictCard(entry, { divergence, attempts, culprit_ranks: culprits, diagnosis }) {
-  if (!entry.cause) return null;
+  const cause = entry.cause || (entry.status === "interrupted" && "The run ended before this test finished.");
+  if (!cause) return null;
   const blamed = culprits.length ? culprits : diagnosis?.culprit_ranks ?? [];
+  const errorLabel = run.estimated.includes(divergence?.quantity) ? "Estimated error at that step" : "Error at that step";
   return el(`article.card.failure.${entry.status}`,
-    el("p.cause", entry.cause),
+    el("p.cause", cause),
     divergence?.pattern && !entry.cause.includes(divergence.pattern) && el("p", divergence.pattern),
     facts({
       "First bad step": divergence?.step,
+      "First wrong module": divergence?.module,
       Quantity: divergence?.quantity,
       Parameter: divergence?.parameter,
-      Error: divergence?.error != null && errorText(divergence.error),
+      [errorLabel]: divergence?.error != null && errorOf(divergence.quantity, divergence.error),
       Tolerance: divergence?.error != null && toleranceText(divergence.tolerance),
       Kind: diagnosis?.kind.replaceAll("_", " "),
       Culprit: blamed.length > 0 && rankList(blamed),
@@ -106,6 +119,14 @@ function diagnosisPanel({ diagnosis }) {
   ];
 }
 
+function lintsPanel({ lints }) {
+  return lints.length > 0 && el("div.stacked", table([
+    ["Lint", "tight", (lint) => badge("warn", lint.id)],
+    lints.some((lint) => lint.step != null) && ["When", "tight", (lint) => lint.step != null && `step ${lint.step}`],
+    ["Detail", "prose", (lint) => [lint.detail, el("div.muted", "Why it matters, and how to fix it: ", el("code", `${run.lint_docs}#${lint.id}`))]],
+  ], lints));
+}
+
 function checksPanel({ checks }) {
   const outcome = (check) => (check.passed ? badge("passed") : check.passed === false ? badge("failed") : badge("neutral", "not checked"));
   return checks.length > 0 && el("div.stacked", table([
@@ -121,7 +142,7 @@ function reproducePanel({ rerun, jobs }) {
   return [
     rerun && [el("h3", "With its checks"), command(rerun)],
     jobs.map((job, index) => [
-      el("h3", jobs.length > 1 ? `Run ${index + 1} of ${jobs.length} under plain torchrun` : "Under plain torchrun"),
+      el("h3", jobs.length > 1 ? `Job ${index + 1} of ${jobs.length} under plain torchrun` : "Under plain torchrun"),
       job.command && command(job.command),
       meta(job.launcher && `ran under the ${job.launcher} launcher`, job.seconds > 0 && wallTime(job.seconds), exits(job)),
     ]),

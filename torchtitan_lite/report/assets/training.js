@@ -1,46 +1,58 @@
-// A test's training curves, compared with its references.
+// A test's training curves, and its errors against each reference by step and by layer.
+
+const isOver = (row) => row.error == null || row.error > row.tolerance;
+const toleranceAt = (series, index) => series.tolerances[index] ?? series.tolerance;
+const measuredSeries = (comparison) => comparison?.series.filter((series) => series.errors.some((error) => error != null)) ?? [];
+const comparisonName = ({ check, reference }) => (check === "replay" ? `${reference} (replay)` : reference);
+
+function failedFirst(test) {
+  const failed = (comparison) => test.checks.some((check) => check.name === comparison.check && check.passed === false);
+  const explains = (comparison) => test.checks.some((check) => check.name === comparison.check && check.detail && test.reason?.includes(check.detail));
+  return test.comparisons.toSorted((a, b) => failed(b) - failed(a) || explains(b) - explains(a));
+}
 
 function trainingPanel(test, stepCount) {
   if (!test.steps.length) return null;
-  const metrics = [...new Set(test.steps.flatMap((step) => Object.keys(step.metrics)))];
-  const failed = (comparison) => test.checks.some((check) => check.name === comparison.check && check.passed === false);
-  const comparisons = test.comparisons.toSorted((a, b) => failed(b) - failed(a));
-  const content = el("div");
-  const draw = (index) => fill(content, guarded(() => comparisonView(test, comparisons[index], index === 0 ? test.divergence?.step : null)));
-  const picker = choices("Reference", comparisons.map((one) => `against ${one.reference}`), 0, draw);
+  const comparisons = failedFirst(test), content = el("div");
+  function draw(index, byUser) {
+    if (byUser) address.update({ check: comparisons[index].check });
+    const badStep = index === 0 ? test.divergence?.step : null;
+    fill(content, guarded(() => [comparisonView(test, comparisons[index], badStep), stepTable(test, comparisons[index], badStep)]));
+  }
+  const chosen = Math.max(0, comparisons.findIndex((comparison) => comparison.check === address.read().check));
+  const picker = choices("Reference", comparisons.map((comparison) => `against ${comparisonName(comparison)}`), chosen, draw);
+  // Results of the first release do not say which job took a step.
+  const jobsAreJoined = test.jobs.length > 1 && !firstStepsOfLaterJobs(test.steps).length;
   return [
     comparisons.length > 1 && [picker, el("p")],
     content,
-    stepCount > test.steps.length && el("p.muted", `${test.steps.length} of ${plural(stepCount, "step")} are drawn; results.json has them all.`),
-    details("Values by step", table([
-      ["Step", "number.tight", (step) => step.step],
-      ["Loss", "number", (step) => number(step.loss)],
-      ["Gradient norm", "number", (step) => number(step.grad_norm)],
-      ["Learning rate", "number", (step) => number(step.lr)],
-      ...metrics.map((name) => [name, "number", (step) => number(step.metrics[name])]),
-    ], test.steps, { limit: 50, tone: (step) => (step.step === test.divergence?.step ? "bad" : "") })),
+    jobsAreJoined && el("p.muted", `The steps of this test's ${test.jobs.length} jobs are numbered end to end.`),
+    stepCount > test.steps.length && el("p.muted", `${test.steps.length} of ${plural(stepCount, "step")} are shown; results.json has them all.`),
   ];
 }
 
 function comparisonView(test, comparison, badStep) {
-  const runs = [["this test", test.steps], [comparison?.reference, comparison?.steps ?? []]];
+  const both = [["this test", test.steps], [comparison?.reference, comparison?.steps ?? []]];
   const curves = el("div.charts",
-    overlayChart("Loss", (step) => step.loss, ...runs, badStep),
-    overlayChart("Gradient norm", (step) => step.grad_norm, ...runs, badStep));
+    overlayChart("Loss", (step) => step.loss, ...both, badStep),
+    overlayChart("Gradient norm", (step) => step.grad_norm, ...both, badStep));
   if (!comparison) return curves;
-  const measured = comparison.series.filter((series) => series.errors.some((error) => error != null));
-  const exact = measured.filter((series) => series.errors.every((error) => error === 0));
-  const steps = test.steps.map((step) => step.step);
-  const beyond = (row) => row.error == null || row.error > row.tolerance;
-  const worst = comparison.worst_parameters.filter((row) => row.error !== 0);
+  const measured = measuredSeries(comparison), knownBadStep = (series) => (test.divergence?.quantity === series.quantity ? badStep : null);
+  // A null error was either not measured or not finite. After a divergence it may be the second.
+  const isExact = (series) => series.errors.every((error) => error === 0 || (error == null && badStep == null));
+  const exact = measured.filter(isExact), worst = comparison.worst_parameters.filter((row) => row.error !== 0);
+  const sources = [...groupBy(measured.filter((series) => series.tolerance_source), (series) => series.tolerance_source)];
+  const quantities = (some) => some.map((series) => series.quantity).join(", ");
   return [
     curves,
-    measured.length > 0 && el("h3", `Relative error against ${comparison.reference}`),
-    el("div.charts.small", measured.filter((series) => !exact.includes(series)).map((series) => errorChart(series, steps, test.divergence?.quantity === series.quantity ? badStep : null))),
-    exact.length > 0 && el("p.muted", `No difference at any step: ${exact.map((series) => series.quantity).join(", ")}.`),
+    measured.length > 0 && el("h3", `Relative error against ${comparisonName(comparison)}`),
+    el("div.charts.small", measured.filter((series) => !isExact(series)).map((series) => stepErrorChart(series, test.steps, knownBadStep(series)))),
+    exact.length > 0 && el("p.muted", `No difference at any compared step: ${quantities(exact)}.`),
+    sources.map(([source, some]) => el("p.muted", `Tolerance of ${quantities(some)}: ${source}`)),
+    measured.some((series) => run.estimated.includes(series.quantity) && !isExact(series)) && el("p.muted", "≈ marks an estimate: tensors are compared by their fingerprints."),
     worst.length > 0 && [el("h3", "Worst parameters"), table([
       ["Parameter", "mono", (row) => row.parameter],
-      ["Error", "number", (row) => el(beyond(row) ? "b.bad.toned" : "span", errorText(row.error))],
+      ["Error", "number", (row) => el(isOver(row) ? "b.bad.toned" : "span", errorOf(row.quantity, row.error))],
       ["Tolerance", "number", (row) => toleranceText(row.tolerance)],
       ["Step", "number", (row) => row.step],
       ["Quantity", "number", (row) => row.quantity],
@@ -48,30 +60,101 @@ function comparisonView(test, comparison, badStep) {
   ];
 }
 
+/** Every value that the charts draw. */
+function stepTable(test, comparison, badStep) {
+  const theirs = new Map(comparison?.steps.map((step) => [step.step, step]));
+  const metrics = [...new Set(test.steps.flatMap((step) => Object.keys(step.metrics)))];
+  const value = (title, valueOf) => [
+    [title, "number", ({ step }) => number(valueOf(step))],
+    [...theirs.values()].some((step) => valueOf(step) != null) &&
+      [`${title} of reference`, "number.reference-value", ({ step }) => number(theirs.has(step.step) ? valueOf(theirs.get(step.step)) : null)],
+  ];
+  const error = (series) => [`${series.quantity} error`, "number", ({ index }) => {
+    const error = series.errors[index], tolerance = toleranceAt(series, index);
+    if (error == null) return "–";
+    return [el(error > tolerance ? "b.bad.toned" : "span", errorOf(series.quantity, error)), series.tolerances.length > 0 && el("span.muted", ` / ${errorText(tolerance)}`)];
+  }];
+  return details("Values and errors by step", el("div.steps", table([
+    ["Step", "number.tight", ({ step }) => step.step],
+    firstStepsOfLaterJobs(test.steps).length > 0 && ["Job", "number.tight", ({ step }) => step.job],
+    ...value("Loss", (step) => step.loss),
+    ...value("Gradient norm", (step) => step.grad_norm),
+    ...value("Learning rate", (step) => step.lr),
+    ...measuredSeries(comparison).map(error),
+    ...metrics.flatMap((name) => value(name, (step) => step.metrics[name])),
+  ], test.steps.map((step, index) => ({ step, index })), { limit: 50, tone: ({ step }) => (step.step === badStep ? "bad" : "") })));
+}
+
+function stepErrorChart(series, steps, knownBadStep) {
+  const { quantity, errors } = series, tolerances = steps.map((_, index) => toleranceAt(series, index));
+  // An error that is not finite is stored as null.
+  const bad = errors.findIndex((error, index) => error > tolerances[index] || steps[index]?.step === knownBadStep);
+  const used = tolerances.filter((_, index) => errors[index] != null);
+  const range = [...new Set([Math.min(...used), Math.max(...used)].map(errorText))].join(" to ");
+  return errorChart(errors, tolerances, {
+    title: quantity,
+    note: `${errors.some(Boolean) ? `up to ${errorOf(quantity, largest(errors))}, ` : ""}tolerance ${range}`,
+    xs: steps.map((step) => step.step),
+    height: 150,
+    mark: badStepMark(steps[bad]?.step),
+  });
+}
+
 /** Errors span many powers of ten and may be exactly 0, so the axis is logarithmic with 0 as its floor. */
-function errorChart({ quantity, tolerance, errors }, steps, knownBadStep) {
-  const powers = [...errors, tolerance || largest(errors) || 1].filter((error) => error > 0).map(Math.log10);
+function errorChart(errors, tolerances, options) {
+  const positive = [...errors, ...tolerances].filter((value) => value > 0), powers = positive.length ? positive.map(Math.log10) : [0];
   const top = Math.floor(Math.max(...powers)) + 1, lowest = Math.floor(Math.min(...powers));
   const stride = Math.ceil((top - lowest) / 4), ticks = [];
   for (let power = top; power > lowest - stride; power -= stride) ticks.unshift(power);
-  const hasZero = errors.includes(0) || !tolerance;
+  const hasZero = errors.includes(0) || tolerances.includes(0);
   if (hasZero) ticks.unshift(ticks[0] - stride);
-  const place = (error) => (error == null ? null : error > 0 ? Math.log10(error) : ticks[0]);
-  // An error that is not finite is stored as null.
-  const bad = errors.findIndex((error, index) => error > tolerance || steps[index] === knownBadStep);
+  const line = (values) => ({
+    values: options.xs.map((_, index) => (values[index] == null ? null : values[index] > 0 ? Math.log10(values[index]) : ticks[0])),
+    text: (index) => (values[index] == null ? "–" : errorText(values[index])),
+  });
   return lineChart({
-    title: quantity,
-    note: `${errors.some(Boolean) ? `up to ${errorText(largest(errors))}, ` : ""}tolerance ${errorText(tolerance)}`,
-    steps,
-    height: 150,
-    badStep: steps[bad],
+    ...options,
     lines: [
-      { label: "error", values: steps.map((_, index) => place(errors[index])), color: bad < 0 ? "good" : "bad", text: (index) => (errors[index] == null ? "–" : errorText(errors[index])) },
-      { label: "tolerance", values: steps.map(() => place(tolerance)), color: "muted", dash: [3, 4], text: () => "" },
+      { label: "error", ...line(errors), color: options.mark ? "bad" : "good" },
+      { label: "tolerance", ...line(tolerances), color: "muted", dash: [3, 4] },
     ],
     y: {
       scale: { range: () => [ticks[0] - stride / 8, top] },
       axis: { size: 46, splits: () => ticks, values: () => ticks.map((power, index) => (hasZero && !index ? "0" : power ? `1e${power}` : "1")) },
     },
   });
+}
+
+const LAYERS_AROUND = 3;
+
+function layersPanel(test) {
+  const comparisons = failedFirst(test).filter((comparison) => comparison.layers.length);
+  return comparisons.length > 0 && comparisons.map((comparison) => layersView(comparison, test.divergence?.module));
+}
+
+/** The error of each module in order of execution: a chart of all, and a table of those around the jump. */
+function layersView(comparison, namedModule) {
+  const rows = comparison.layers.map((layer, index) => ({ ...layer, position: index + 1 }));
+  const first = rows.find((row) => row.module === namedModule && isOver(row)) ?? rows.find(isOver);
+  const name = (row) => row.module || "(the whole model)";
+  const layerTable = (some) => table([
+    ["#", "number.tight", (row) => row.position],
+    ["Module", "mono", (row) => (row === first ? el("b", name(row)) : name(row))],
+    ["Error", "number", (row) => el(isOver(row) ? "b.bad.toned" : "span", errorText(row.error))],
+    ["Tolerance", "number", (row) => toleranceText(row.tolerance)],
+    ["Pass", "number", (row) => row.direction],
+  ], some, { tone: (row) => (row === first ? "bad" : "") });
+  const turns = rows.filter((row, index) => index > 0 && row.direction !== rows[index - 1].direction);
+  return [
+    el("div.charts", errorChart(rows.map((row) => row.error), rows.map((row) => row.tolerance), {
+      title: `Relative error against ${comparisonName(comparison)}`,
+      note: "by module, in order of execution",
+      xs: rows.map((row) => row.position),
+      x: { name: "module", text: (index) => `${name(rows[index])}, ${rows[index].direction}` },
+      mark: first && { x: first.position, text: `${name(first)}, ${first.direction}` },
+      dividers: turns.map((row) => ({ x: row.position, text: row.direction })),
+    })),
+    first ? layerTable(rows.filter((row) => Math.abs(row.position - first.position) <= LAYERS_AROUND)) : el("p.muted", "Every module is within its tolerance."),
+    details(`All ${plural(rows.length, "error")} against ${comparisonName(comparison)}`, layerTable(rows)),
+  ];
 }
