@@ -48,7 +48,8 @@ def test_what_a_resume_loses_shows_in_its_first_step(run, habits, quantity):
 
 
 def test_parameters_that_no_optimizer_has_get_a_warning(run):
-    assert run["forget_head"].warnings == ["no optimizer steps 3.bias, 3.weight, though requires_grad is set"]
+    [lint] = run["forget_head"].lints
+    assert lint.detail.startswith("3.bias and 3.weight require gradients, but no optimizer updates them")
 
 
 def test_a_run_with_no_step_gets_a_warning(run):

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
+from torchtitan_lite.analysis.batches import JobBatches
 from torchtitan_lite.analysis.diagnosis import diagnose
 from torchtitan_lite.analysis.records import JobRecords, R, read_job_records
 from torchtitan_lite.analysis.traces.cache_waits import summarize_cache_waits
@@ -32,6 +34,10 @@ class JobEvidence:
     outcome: JobOutcome
     ranks: JobRecords
     steps: Sequence[TrainedStep]
+
+    @cached_property
+    def batches(self) -> JobBatches:
+        return JobBatches(self.ranks)
 
     def records(self, kind: type[R]) -> dict[int, list[R]]:
         """By rank. Raises unless every rank wrote one, so that no check can pass by looping over nothing."""

@@ -9,6 +9,7 @@ _NAMES = [
     "trained:trained",
     "matches:resume",
     "matches:matches",
+    "metrics:metrics",
     "replicas:replicas",
     "budgets:budgets",
 ]

@@ -14,7 +14,7 @@ from torchtitan_lite.analysis.differences import (
 from torchtitan_lite.analysis.evidence import Evidence, Reference
 from torchtitan_lite.analysis.training import Training
 from torchtitan_lite.checks.base import CheckResult, failed, not_checked, passed
-from torchtitan_lite.checks.causes import explain
+from torchtitan_lite.checks.causes import explain, gradient_factor
 from torchtitan_lite.checks.tolerances import EXACT, Tolerances, tolerances_for
 from torchtitan_lite.core.manifest import ReferenceLink
 from torchtitan_lite.results.model import Comparison, Divergence, ErrorSeries, ParameterError
@@ -95,11 +95,13 @@ def _first_difference(
         for difference in _too_large(step, tolerances):
             tolerance = tolerances.of(difference.quantity)
             pattern = _gradual_growth(previous, difference, tolerance)
+            factor = gradient_factor(step, difference, tolerances)
+            error = difference.error if factor is None else abs(factor - 1)
             divergence = Divergence(
                 step=step.ours.number,
                 quantity="weights" if difference.quantity == "starting_weights" else difference.quantity,
                 parameter=difference.parameter,
-                error=difference.error if math.isfinite(difference.error) else None,
+                error=error if math.isfinite(error) else None,
                 tolerance=tolerance,
                 pattern=pattern or explain(evidence, reference, step, difference, tolerances),
             )
@@ -123,7 +125,8 @@ def _gradual_growth(previous: StepComparison | None, difference: Difference, tol
 
 def _describe(quantity: str, divergence: Divergence, link: ReferenceLink) -> str:
     what = f"the {_NOUNS.get(quantity, quantity)}" + (f" of {divergence.parameter}" if divergence.parameter else "")
-    amount = f" by {divergence.error:.1e}" if divergence.error is not None else ""
+    is_estimate = divergence.parameter or quantity == "update"  # It comes from fingerprints.
+    amount = f" by {'about ' if is_estimate else ''}{divergence.error:.1e}" if divergence.error is not None else ""
     allowed = f"tolerance {divergence.tolerance:g}" if divergence.tolerance else "it must be exact"
     pattern = f": {divergence.pattern}" if divergence.pattern else ""
     return f"at step {divergence.step} {what} differs from {link.label}{amount} ({allowed}){pattern}"

@@ -31,7 +31,7 @@ def replicas(evidence: Evidence) -> Iterator[CheckResult]:
             pattern = which_parameters(list(differing), list(step.weights))
             detail = f"after step {step.number}, {name} differs between ranks {first.rank} and {other.rank}"
             divergence = Divergence(step=step.number, quantity="replicas", parameter=name, error=error, pattern=pattern)
-            yield failed(NAME, f"{detail} by {error:.1e}; {pattern}", divergence)
+            yield failed(NAME, f"{detail} by about {error:.1e}; {pattern}", divergence)
             return
     if replicated:
         yield passed(NAME, f"the copies of {len(replicated)} parameters are equal after every step")

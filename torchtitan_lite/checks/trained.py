@@ -8,7 +8,7 @@ import numpy as np
 from torchtitan_lite.analysis.evidence import Evidence
 from torchtitan_lite.analysis.training import Training
 from torchtitan_lite.checks.base import CheckResult, failed, passed
-from torchtitan_lite.core.text import name_list, rank_list
+from torchtitan_lite.core.text import rank_list
 from torchtitan_lite.results.model import Divergence
 
 NAME = "trained"
@@ -21,9 +21,6 @@ def trained(evidence: Evidence) -> Iterator[CheckResult]:
 
 def training_warnings(evidence: Evidence) -> Iterator[str]:
     """What is often a mistake, but may be intended."""
-    if names := evidence.training.never_stepped:
-        needs, them = ("require gradients", "them") if names[1:] else ("requires a gradient", "it")
-        yield f"{name_list(names)} {needs}, but no optimizer updates {them}"
     for job in evidence.jobs if evidence.training.steps else ():
         if job.manifest.steps is None and not job.steps:
             yield f"job {job.number} took no optimizer step, so it tests no resume"

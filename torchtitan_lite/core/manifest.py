@@ -3,16 +3,30 @@
 Later releases must read these files, so a new field needs a default.
 """
 
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from torchtitan_lite.core.errors import DamagedEvidence, UsageError
 from torchtitan_lite.core.files import write_atomically
 
 Count = Annotated[int, Field(ge=0)]
 Amount = Annotated[float, Field(ge=0)]
+
+LintId = Literal[
+    "same_data",
+    "repeated_data",
+    "same_seed",
+    "not_learning",
+    "eval_mode",
+    "memory_growth",
+    "tie_lost",
+    "saved_weights",
+    "scaled_clipping",
+    "metric_differs",
+]
 
 
 class Table(BaseModel):
@@ -45,7 +59,13 @@ class Expect(Table):
 
 
 class Tolerance(Table):
-    """The largest relative errors against the reference. One that is not set follows from the precision."""
+    """The largest relative errors against the reference. One that is not set follows from the precision.
+
+    Any other key names a `log_metrics` value, which must then match the reference's.
+    """
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, Amount] = Field(init=False)
 
     loss: Amount | None = None
     """Each step's loss."""
@@ -59,6 +79,17 @@ class Tolerance(Table):
     """Each step's learning rate."""
     update: Amount | None = None
     """How far the weights move from the end of one job to the end of the next one's first step."""
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return self.__pydantic_extra__ or {}
+
+    @model_validator(mode="after")
+    def _refuse_misspelled_keys(self) -> "Tolerance":
+        for name in self.metrics:
+            for key in get_close_matches(name, list(type(self).model_fields), n=1, cutoff=0.85):
+                raise ValueError(f"has the unknown key {name!r}; did you mean {key!r}?")
+        return self
 
 
 class JobManifest(BaseModel):
@@ -97,6 +128,8 @@ class Manifest(BaseModel):
     replicas: bool = True
     expect: Expect = Field(default_factory=Expect)
     tolerance: Tolerance = Field(default_factory=Tolerance)
+    fail_on: list[str] = []
+    ignore: list[str] = []
     xfail: str | None = None
     user_checks: list[str] = []
     cwd: str = ""

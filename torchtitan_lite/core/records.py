@@ -179,6 +179,153 @@ class SaveRecord(Record, kind="save"):
     in_background: bool
 
 
+# What the lints and the causes of a difference need
+
+
+@dataclass
+class InputFingerprint:
+    """One tensor argument of a model, over a step's training calls. It does not depend on the rows' order."""
+
+    name: str
+    calls: int
+    rows: int
+    values: int
+    row_hash: int
+    """The sum of the rows' hashes, modulo 2**64, so ranks and microbatches add up."""
+    value_hash: int | None
+    """The same for single values, which survives a split along any dimension. None if rows were thinned."""
+    moments: tuple[float, float] | None
+    """The sum and the sum of squares of floating-point values, which rounding hardly changes."""
+
+
+@dataclass
+class ForwardRecord(Record, kind="forward"):
+    """The model calls that one step's gradients came from."""
+
+    step: int
+    inputs: list[InputFingerprint]
+    random_state: int
+    """A checksum of torch's generator as the first call began."""
+    draws: bool
+    """Whether the calls drew from that generator."""
+
+
+@dataclass
+class StartingBuffersRecord(Record, kind="starting_buffers"):
+    """A model's buffers before its first training call, with those that no checkpoint holds."""
+
+    buffers: list[InputFingerprint]
+
+
+@dataclass
+class ModesRecord(Record, kind="modes"):
+    """The layers that act differently in eval mode, from this step on."""
+
+    step: int
+    dropout: list[str]
+    """In training mode."""
+    batch_norm: list[str]
+    """In training mode, with statistics of this rank's batch alone."""
+    left_in_eval: list[str]
+    """Of both kinds: their whole model is in eval mode, and was trained or validated before."""
+
+
+@dataclass
+class TensorParallelRecord(Record, kind="tensor_parallel"):
+    """The ranks that this one splits parameters with, other than through FSDP."""
+
+    ranks: list[int]
+
+
+@dataclass
+class EpochRecord(Record, kind="epoch"):
+    """A shuffling sampler began a pass over the training data."""
+
+    step: int
+    sampler: str
+    order: int
+    """A checksum of its first indices."""
+
+
+@dataclass
+class LoaderDrawRecord(Record, kind="loader_draw"):
+    """A dataset drew random numbers for one of a loader's first batches."""
+
+    step: int
+    worker: int | None
+    generator: str
+    state: int
+    """A checksum of the generator after the batch."""
+    indices: int
+    """A checksum of the batch's indices."""
+
+
+@dataclass
+class GroupSettings:
+    group: int
+    parameters: list[str] | None
+    """Those that require gradients. None if they are as before."""
+    settings: dict[str, Any]
+    """Those that changed, such as `lr`. `optimizer` is the class."""
+
+
+@dataclass
+class SettingsRecord(Record, kind="settings"):
+    """The optimizers' parameter groups that are new or changed in this step."""
+
+    step: int
+    groups: list[GroupSettings]
+
+
+@dataclass
+class IdleOptimizerRecord(Record, kind="idle_optimizer"):
+    """Parameters with gradients whose optimizer has not stepped yet. A later record replaces this one."""
+
+    parameters: list[str]
+
+
+@dataclass
+class ClipRecord(Record, kind="clip"):
+    """The last clipping of an optimizer's gradients before its update."""
+
+    step: int
+    limit: float
+    norm: float | None
+    """What the clipping function returned, if that was a plain number."""
+    later_divisor: float | None
+    """What the gradients were divided by between the clipping and the update."""
+
+
+@dataclass
+class LostTieRecord(Record, kind="lost_tie"):
+    """Two parameters that were once one."""
+
+    step: int
+    parameters: tuple[str, str]
+
+
+@dataclass
+class SavedTensor:
+    parameters: list[str]
+    """Those that its key may stand for. Two models can have the same keys."""
+    shape: tuple[int, ...]
+    """Of the values in the file."""
+    dtype: str
+    fingerprint: str | None
+    """None if it is the memory of a live parameter."""
+
+
+@dataclass
+class SavedWeightsRecord(Record, kind="saved_weights"):
+    """A dictionary of weights in a file that the script saved."""
+
+    steps_done: int
+    file: str | None
+    key: str
+    """The dictionary's place in the file, such as "model"."""
+    tensors: list[SavedTensor]
+
+
 # Communication
 
 
@@ -202,6 +349,14 @@ class MemoryRecord(Record, kind="memory"):
     """A new peak of this rank's memory."""
 
     peak_bytes: int
+
+
+@dataclass
+class MemoryUseRecord(Record, kind="memory_use"):
+    """This rank's memory at the end of a step."""
+
+    step: int
+    used_bytes: int
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Records a rank's peak memory: the allocator's on a GPU, and on the CPU what the rank added to its resident pages."""
+"""Records a rank's memory: the allocator's on a GPU, and on the CPU what the rank added to its resident pages."""
 
 import re
 import resource
@@ -6,7 +6,7 @@ import sys
 
 import wrapt
 
-from torchtitan_lite.core.records import MemoryRecord
+from torchtitan_lite.core.records import MemoryRecord, MemoryUseRecord
 from torchtitan_lite.probe.context import ProbeContext
 
 _STATUS_FIELD = re.compile(rb"^(VmHWM|VmRSS|RssFile):\s+(\d+) kB", re.MULTILINE)
@@ -18,8 +18,11 @@ def install(context: ProbeContext) -> None:
 
     def sample(step: int = 0) -> None:
         nonlocal peak
-        if (size := gauge.peak_bytes()) > peak:
-            peak = size
+        used, highest = gauge.used_and_peak_bytes()
+        if step:
+            context.write(MemoryUseRecord(step, used))
+        if highest > peak:
+            peak = highest
             context.write(MemoryRecord(peak))
 
     # Every step, because a trainer may reset the allocator's peak, and a rank may be killed.
@@ -29,15 +32,16 @@ def install(context: ProbeContext) -> None:
 
 def peak_bytes(device: str) -> int:
     """This process's peak since it started, with its imports."""
-    return _CudaGauge().peak_bytes() if device == "cuda" else _resident()[1]
+    return _CudaGauge().used_and_peak_bytes()[1] if device == "cuda" else _resident()[1]
 
 
 class _CudaGauge:
-    def peak_bytes(self) -> int:
+    def used_and_peak_bytes(self) -> tuple[int, int]:
         torch = sys.modules.get("torch")
         if torch is None or not torch.cuda.is_initialized():
-            return 0
-        return max(int(torch.cuda.max_memory_allocated(index)) for index in range(torch.cuda.device_count()))
+            return 0, 0
+        devices = range(torch.cuda.device_count())
+        return max(map(torch.cuda.memory_allocated, devices)), max(map(torch.cuda.max_memory_allocated, devices))
 
 
 class _ResidentGauge:
@@ -61,8 +65,9 @@ class _ResidentGauge:
         if (before := self._before_import.get(getattr(module, "__name__", ""))) is not None:
             self._floor += _resident()[0] - before
 
-    def peak_bytes(self) -> int:
-        return _resident()[1] - self._floor
+    def used_and_peak_bytes(self) -> tuple[int, int]:
+        used, highest = _resident()
+        return used - self._floor, highest - self._floor
 
 
 def _resident() -> tuple[int, int]:

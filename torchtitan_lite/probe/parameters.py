@@ -46,24 +46,24 @@ def find_owners() -> dict[int, ParameterOwner]:
 
 def named_parameters(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """Like the module's own method, but without wrappers' names. A tied parameter comes once for each name."""
-    for prefix, module in _modules(model):
+    for prefix, module in named_modules(model):
         for name, parameter in nn.Module.named_parameters(module, recurse=False):
             yield prefix + name, parameter
 
 
 def saved_buffers(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """The buffers that belong in a checkpoint, such as a batch norm's running mean."""
-    for prefix, module in _modules(model):
+    for prefix, module in named_modules(model):
         for name, buffer in nn.Module.named_buffers(module, recurse=False):
             if is_persistent(module, name):
                 yield prefix + name, buffer
 
 
-def _modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+def named_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     yield prefix, module
     for name, child in module.named_children():
         is_wrapped = name in WRAPPER_CHILDREN or (name == "module" and isinstance(module, _DATA_PARALLEL))
-        yield from _modules(child, prefix if is_wrapped else f"{prefix}{name}.")
+        yield from named_modules(child, prefix if is_wrapped else f"{prefix}{name}.")
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,14 +9,15 @@ from typing import Any
 from torchtitan_lite.adapters import adapter_named
 from torchtitan_lite.analysis.evidence import Evidence, Reference, read_evidence
 from torchtitan_lite.checks import CHECKS
-from torchtitan_lite.checks.base import CheckResult, run_checks
+from torchtitan_lite.checks.base import CheckResult, failed, not_checked, passed, run_checks
 from torchtitan_lite.checks.trained import trained, training_warnings
 from torchtitan_lite.checks.user_checks import as_results, stored_outcomes
 from torchtitan_lite.core import folders
 from torchtitan_lite.core.errors import DamagedEvidence
 from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.core.manifest import Manifest, ReferenceLink, Tolerance, UserCheckOutcomes, load
-from torchtitan_lite.results.model import FAILURES, Attempt, JobResult, Status, StoredCheck, TestResult
+from torchtitan_lite.lints import LintOutcome, run_lints
+from torchtitan_lite.results.model import FAILURES, Attempt, JobResult, Lint, Status, StoredCheck, TestResult
 
 UserChecks = Callable[[Evidence, TestResult], UserCheckOutcomes]
 """Given the result of all other checks, the outcomes of the suite's own."""
@@ -55,20 +56,31 @@ def judge(
         manifest.tolerance = manifest.tolerance.model_copy(update=tolerance.model_dump(exclude_none=True))
     evidence = read_evidence(out / folder, manifest)
     results: list[CheckResult] = []
+    lints: list[Lint] = []
     if evidence.finished:
         linked: dict[str, Reference] = {
             link.check: _reference(link, references[link.folder]) for link in manifest.references
         }
         compared = replace(evidence, references=linked)
         checks = [trained] if manifest.is_derived else [*CHECKS, *adapter_named(manifest.adapter).checks()]
-        results = sorted(run_checks(checks, compared), key=lambda result: result.is_secondary)
+        outcomes = [] if manifest.is_derived else list(run_lints(compared))
+        lints = [lint for outcome in outcomes for lint in outcome.found]
+        results = [*run_checks(checks, compared), *(_as_check(outcome) for outcome in outcomes if outcome.is_required)]
+        results.sort(key=lambda result: result.is_secondary)
         if manifest.user_checks:
-            so_far = _build_result(evidence, folder, results, _status_of_attempt(evidence, results))
+            so_far = _build_result(evidence, folder, results, lints, _status_of_attempt(evidence, results))
             results += as_results(manifest, user_checks(evidence, so_far))
     attempts = _failed_attempts(out, folder, references, tolerance)
     last = _status_of_attempt(evidence, results)
-    result = _build_result(evidence, folder, results, _final_status(last, manifest.xfail, attempts), attempts)
+    result = _build_result(evidence, folder, results, lints, _final_status(last, manifest.xfail, attempts), attempts)
     return Verdict(result, evidence, passed_despite_xfail=bool(manifest.xfail) and last.status == "passed")
+
+
+def _as_check(outcome: LintOutcome) -> CheckResult:
+    name = f"lint:{outcome.id}"
+    if outcome.found:
+        return replace(failed(name, f"{outcome.id}: {outcome.found[0].detail}"), is_secondary=True)
+    return not_checked(name, outcome.missing) if outcome.missing else passed(name, "not found")
 
 
 def _reference(link: ReferenceLink, verdict: Verdict) -> Reference:
@@ -121,7 +133,12 @@ def _final_status(last: _Status, xfail: str | None, attempts: Sequence[Attempt])
 
 
 def _build_result(
-    evidence: Evidence, folder: str, results: Sequence[CheckResult], status: _Status, attempts: Sequence[Attempt] = ()
+    evidence: Evidence,
+    folder: str,
+    results: Sequence[CheckResult],
+    lints: list[Lint],
+    status: _Status,
+    attempts: Sequence[Attempt] = (),
 ) -> TestResult:
     manifest, diagnosis = evidence.manifest, evidence.diagnosis
     divergences = [result.divergence for result in results if result.passed is False and result.divergence]
@@ -137,7 +154,8 @@ def _build_result(
         cuda_on_cpu=manifest.cuda_on_cpu,
         started=evidence.jobs[0].outcome.started,
         seconds=sum(job.outcome.seconds for job in evidence.jobs),
-        warnings=list(dict.fromkeys(warnings)),
+        warnings=list(dict.fromkeys([*warnings, *(lint.detail for lint in lints)])),
+        lints=lints,
         steps=[step.as_result() for step in evidence.training.steps],
         checks=[StoredCheck(name=result.name, passed=result.passed, detail=result.detail) for result in results],
         comparisons=[result.comparison for result in results if result.comparison],

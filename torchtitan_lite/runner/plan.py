@@ -100,7 +100,7 @@ def plan_tests(selection: Selection, out: Path, device: Literal["cpu", "cuda"]) 
 def _unbroken(test: TestDefinition) -> TestDefinition:
     """The same test, never stopped."""
     plain = replace(test, name=f"{test.name}-unbroken", resume_at=(), matches=None, xfail=None, reference=False)
-    return replace(plain, checks=(), expect=Expect(), tolerance=Tolerance(), profile=False)
+    return replace(plain, checks=(), fail_on=(), expect=Expect(), tolerance=Tolerance(), profile=False)
 
 
 def refuse_what_cannot_run(tests: Sequence[PlannedTest], options: RunOptions) -> None:
@@ -201,6 +201,8 @@ def build_manifest(test: PlannedTest, jobs: Sequence[Job], options: RunOptions) 
         replicas=definition.replicas,
         expect=definition.expect,
         tolerance=definition.tolerance,
+        fail_on=list(definition.fail_on),
+        ignore=list(definition.ignore),
         xfail=definition.xfail,
         user_checks=list(definition.checks),
         cwd=str(definition.cwd),

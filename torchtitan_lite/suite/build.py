@@ -15,7 +15,7 @@ from torchtitan_lite.suite.names import check_name
 from torchtitan_lite.suite.validation import ValidateForTrainer
 
 PROGRAM_KEYS = ("config", "script", "module")
-_ADDED_LISTS = ("tags", "hooks", "checks")
+_ADDED_LISTS = ("fail_on", "ignore", "tags", "hooks", "checks")
 _SET_BY_THE_RUNNER = frozenset(
     {"CUDA_VISIBLE_DEVICES", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE"}
 )
@@ -60,6 +60,8 @@ def _merged(entry: Entry, defaults: Settings) -> dict[str, Any]:
         keys = {key: value for key, value in keys.items() if key not in PROGRAM_KEYS}
     if keys.get("matches") == entry.name:
         del keys["matches"]
+    # A lint that the test itself fails on is not ignored for the suite's sake.
+    keys["ignore"] = [lint for lint in keys.get("ignore", []) if lint not in own.get("fail_on", [])]
     for key, value in own.items():
         if isinstance(value, dict):
             keys[key] = keys.get(key, {}) | value
@@ -89,6 +91,8 @@ def _definition(entry: Entry, keys: dict[str, Any], source: Source) -> TestDefin
         resume_at=tuple(keys.pop("resume_at", ())),
         hooks=tuple(_function(text, source) for text in keys.pop("hooks", ())),
         checks=tuple(_function(text, source) for text in keys.pop("checks", ())),
+        fail_on=tuple(keys.pop("fail_on", ())),
+        ignore=tuple(keys.pop("ignore", ())),
         expect=Expect(**keys.pop("expect", {})),
         tolerance=Tolerance(**keys.pop("tolerance", {})),
         suite_file=source.file,

@@ -1,12 +1,12 @@
 """A suite file as it is written. The docstrings of the keys go into the published JSON Schema."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, WithJsonSchema
 
 from torchtitan_lite.core.errors import UsageError, did_you_mean
-from torchtitan_lite.core.manifest import Expect, Table, Tolerance
+from torchtitan_lite.core.manifest import Expect, LintId, Table, Tolerance
 from torchtitan_lite.suite.model import MAX_MATRIX_AXES, MAX_RANKS, MAX_RUNS, MAX_SECONDS, MAX_TESTS, MAX_TEXT_LENGTH
 
 SUITE_VERSION = 1
@@ -73,6 +73,18 @@ Seconds = Annotated[float, Field(gt=0, le=MAX_SECONDS)]
 Axis = Annotated[list[Text | Ranks] | dict[Filled, Text | Ranks], BeforeValidator(_axis)]
 
 
+def _lint_ids(value: Any) -> Any:
+    ids = ["all"] if value == "all" else value
+    if not isinstance(ids, list):
+        raise ValueError('should be a list of lints, or "all"')
+    known = get_args(LintId)
+    for name in ids:
+        if name not in (*known, "all"):
+            hint = did_you_mean(str(name), known) or f"; the lints are {', '.join(known)}"
+            raise ValueError(f"names the unknown lint {name!r}{hint}")
+    return ids
+
+
 class Settings(Table):
     """The keys that both [suite] and [[test]] take."""
 
@@ -130,6 +142,10 @@ class Settings(Table):
     """Functions, as `file.py:name` or `module:name`, called in each rank at every step. They add to the suite's."""
     checks: Names | None = None
     """Functions, named like hooks, called with the test's result. They add to the suite's."""
+    fail_on: Annotated[list[LintId | Literal["all"]] | Literal["all"], BeforeValidator(_lint_ids)] | None = None
+    """Lints that fail the test, or "all". They add to the suite's."""
+    ignore: Annotated[list[LintId | Literal["all"]] | Literal["all"], BeforeValidator(_lint_ids)] | None = None
+    """Lints that are not reported, or "all". They add to the suite's."""
     expect: Expect | None = None
     tolerance: Tolerance | None = None
     slurm: dict[Filled, Annotated[Text | int | bool, BeforeValidator(_setting)]] | None = None

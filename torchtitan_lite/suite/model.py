@@ -78,6 +78,9 @@ class TestDefinition:
     """`/absolute/file.py:function` or `module:function`, called in each rank at every step."""
     checks: tuple[str, ...] = ()
     """Named like hooks, and called with the test's result."""
+    fail_on: tuple[str, ...] = ()
+    """Lint ids, or "all"."""
+    ignore: tuple[str, ...] = ()
     expect: Expect = field(default_factory=Expect)
     tolerance: Tolerance = field(default_factory=Tolerance)
     slurm: Mapping[str, str | int] = field(default_factory=dict)

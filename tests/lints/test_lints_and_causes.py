@@ -1,0 +1,198 @@
+"""Each lint and each cause on a planted slip, and silence on the sound twins. All share one run."""
+
+import re
+from pathlib import Path
+from typing import get_args
+
+import pytest
+
+from tests.helpers import ROOT, run_suite, titan_test
+from torchtitan_lite.analysis.evidence import read_evidence
+from torchtitan_lite.checks.causes import why_incomparable
+from torchtitan_lite.core.folders import MANIFEST
+from torchtitan_lite.core.manifest import LintId, Manifest, load
+from torchtitan_lite.lints import LINTS
+
+PROGRAMS = Path(__file__).parent / "programs"
+
+# name: (ranks, switches, more keys)
+SLIPS = {
+    "one": (1, "", ""),
+    "sound": (2, "scaler history to_empty validates_with_gradients", 'matches = "one"\nfail_on = "all"'),
+    "sound_random": (2, "dropout noise augment workers", 'fail_on = "all"'),
+    "sound_workers": (1, "own_generator workers seed_workers critic", 'fail_on = "all"'),
+    "sound_frozen_statistics": (1, "batch_norm frozen_statistics", 'fail_on = "all"'),
+    "same_data": (2, "same_data", ""),
+    "same_data_fails": (2, "same_data no_set_epoch", 'fail_on = ["same_data"]\nignore = ["repeated_data"]'),
+    "no_sampler": (2, "no_sampler", ""),
+    "no_set_epoch": (2, "no_set_epoch", ""),
+    "reseeded": (1, "no_sampler reseeded", ""),
+    "same_masks": (2, "dropout same_seed", ""),
+    "same_noise": (2, "noise same_seed", ""),
+    "same_augmentation": (2, "augment workers same_seed", ""),
+    "copied_generator": (1, "own_generator workers", ""),
+    "detached": (1, "detached", ""),
+    "pure_bf16": (1, "pure_bf16", ""),
+    "idle_critic": (1, "critic idle_critic", ""),
+    "left_in_eval": (1, "dropout left_in_eval", ""),
+    "leak": (1, "history leak", ""),
+    "tie_lost": (1, "to_empty tie_lost", ""),
+    "saves_untrained": (1, "saves_untrained", ""),
+    "saves_transposed": (1, "saves_transposed", ""),
+    "scaled_clipping": (1, "scaler scaled_clipping", ""),
+    "scaled_clipping_fused": (1, "scaler scaled_clipping fused", ""),
+    "local_metric": (1, "local_metric", 'matches = "one"'),
+    "named_metric": (1, "local_metric", 'matches = "one"\ntolerance = { score = 1e-5 }'),
+    "named_metrics": (1, "", 'matches = "one"\ntolerance = { score = 1e-5, accuracy = 0.1 }'),
+    "one_dropout": (1, "dropout", ""),
+    "one_batch_norm": (1, "batch_norm", ""),
+    "why_seed": (1, "seed_first", 'matches = "one"'),
+    "why_buffer": (1, "to_empty buffer_lost", 'matches = "one"'),
+    "why_settings": (1, "more_decay", 'matches = "one"'),
+    "why_batch": (2, "batch_per_rank", 'matches = "one"'),
+    "why_same_data": (2, "same_data", 'matches = "one"'),
+    "why_samples": (1, "other_order", 'matches = "one"'),
+    "why_epoch": (1, "no_set_epoch", 'matches = "one"'),
+    "why_dropout": (2, "dropout", 'matches = "one_dropout"'),
+    "why_batch_norm": (2, "batch_norm", 'matches = "one_batch_norm"'),
+    "why_limit": (1, "tight_clip", 'matches = "one"'),
+    "why_backward": (1, "detached", 'matches = "one"'),
+}
+LAYOUTS = {
+    "plain": (1, "plain", ""),
+    "plain_clips": (1, "plain clips", ""),
+    "sound_fsdp_tp": (4, "fsdp_tp saves_shards", 'matches = "plain"\nfail_on = "all"'),
+    "sound_hand_tp": (2, "hand_tp", 'replicas = false\nfail_on = "all"'),
+    "same_data_fsdp_tp": (4, "fsdp_tp same_data", ""),
+    "saves_one_shard": (2, "fsdp saves_one_shard", ""),
+    "hidden_calls": (2, "plain compiled_function", 'fail_on = ["same_data"]\nexpect = { max_graph_breaks = 0 }'),
+    "why_factor": (2, "plain summed", 'matches = "plain"'),
+    "why_apart": (2, "plain seed_by_rank", 'matches = "plain"'),
+    "why_local_norm": (2, "plain clips_first", 'matches = "plain_clips"'),
+}
+
+
+@pytest.fixture(scope="module")
+def planted(tmp_path_factory):
+    text = "".join(
+        f'[[test]]\nname = "{name}"\nscript = "{PROGRAMS / script}"\nngpu = {ranks}\n'
+        f'overrides = ["{{output_dir}} {switches}"]\n{keys}\n'
+        for script, tests in [("slips.py", SLIPS), ("layouts.py", LAYOUTS)]
+        for name, (ranks, switches, keys) in tests.items()
+    )
+    return run_suite(tmp_path_factory.mktemp("lints"), text)
+
+
+FOUND = {
+    "same_data": ("same_data", 1, "ranks 0 and 1 read the same samples in every step"),
+    "same_data_fsdp_tp": ("same_data", 1, "ranks 0 and 2 read the same samples"),
+    "no_sampler": ("same_data", 2, "each in its own order"),
+    "no_set_epoch": ("repeated_data", 5, "step 5 repeats step 1: DistributedSampler"),
+    "reseeded": ("repeated_data", 3, "step 3 repeats step 1: RandomSampler"),
+    "same_masks": ("same_seed", 1, "dropout masks"),
+    "same_noise": ("same_seed", 1, "for an input of the model"),
+    "same_augmentation": ("same_seed", 1, "and rank 1's loader worker"),
+    "copied_generator": ("same_seed", 1, "from dataset.rng"),
+    "detached": ("not_learning", None, "mix.bias and mix.weight get no gradient"),
+    "pure_bf16": ("not_learning", None, "norm.weight gets gradients and never changes"),
+    "idle_critic": ("not_learning", None, "their optimizer never steps"),
+    "left_in_eval": ("eval_mode", 5, "in eval mode (drop)"),
+    "leak": ("memory_growth", 3, "MB a step"),
+    "tie_lost": ("tie_lost", 1, "embed.weight and head.weight were tied"),
+    "saves_untrained": ("saved_weights", 8, "still has its starting values"),
+    "saves_transposed": ("saved_weights", 8, "mix.weight has values that the model never had"),
+    "saves_one_shard": ("saved_weights", 4, "0.weight has shape [8, 8], but the model's has [16, 8]"),
+    "scaled_clipping": ("scaled_clipping", 1, "the loss scale, 1024"),
+    "scaled_clipping_fused": ("scaled_clipping", 1, "the loss scale, 1024"),
+    "local_metric": ("metric_differs", 4, "score is"),
+}
+# name: (step, what `why_incomparable` finds, part of the reason)
+CAUSES = {
+    "why_seed": (1, "starting_weights", "it starts from other weights"),
+    "why_apart": (1, "starting_weights", "ranks 0 and 1 began with different weights"),
+    "why_buffer": (1, "buffers", "the buffer positions starts with other values"),
+    "why_settings": (1, None, "weight_decay is 0.5 for embed.weight"),
+    "why_batch": (1, "batch_size", "saw 32 samples a step and the reference 16; halve the batch size for each rank"),
+    "why_same_data": (1, "same_data", "ranks 0 and 1 read the same samples"),
+    "why_samples": (1, "samples", "it read other samples than the reference"),
+    "why_epoch": (5, "samples", "how the next is shuffled"),
+    "why_dropout": (1, "dropout", "dropout (drop) drew other random numbers"),
+    "why_batch_norm": (1, "batch_norm", "batch norm (norm) averages over 8 samples, and 16"),
+    "why_backward": (1, None, "the loss agrees, which points at the backward pass"),
+    "why_local_norm": (1, None, "clip after the gradients are reduced"),
+    "why_limit": (1, None, "it clips to 0.25 and the reference to 0.5"),
+    "why_factor": (1, None, "by about 1.0e+00 (tolerance 0.0002): every gradient is 2.00 times the reference"),
+}
+
+
+def evidence_of(folder):
+    return read_evidence(folder, load(Manifest, folder / MANIFEST))
+
+
+@pytest.mark.parametrize("name", FOUND)
+def test_a_slip_raises_its_lint_and_no_other(planted, name):
+    test, (lint_id, step, text) = planted[name], FOUND[name]
+    assert (test.status, [(lint.id, lint.step) for lint in test.lints]) == ("passed", [(lint_id, step)])
+    assert text in test.lints[0].detail
+    assert test.lints[0].detail in test.warnings
+
+
+@pytest.mark.parametrize("name", [name for name in SLIPS | LAYOUTS if name.startswith(("sound", "one", "plain"))])
+def test_a_sound_twin_is_quiet(planted, name):
+    assert (planted[name].status, planted[name].warnings) == ("passed", [])
+
+
+def test_every_lint_is_planted_checked_on_a_sound_twin_and_documented(planted):
+    ids = [lint.__name__ for lint in LINTS]
+    assert ids == list(get_args(LintId)) == re.findall(r"^## `(\w+)`", (ROOT / "docs/lints.md").read_text(), re.M)
+    assert {lint_id for lint_id, _, _ in FOUND.values()} == set(ids)
+    assert all(planted.check("sound", f"lint:{lint_id}").passed for lint_id in ids)
+
+
+def test_fail_on_fails_and_ignore_silences(planted):
+    test = planted["same_data_fails"]
+    assert (test.status, [lint.id for lint in test.lints]) == ("failed", ["same_data"])
+    assert test.reason.startswith("same_data: data-parallel ranks 0 and 1")
+
+
+def test_a_required_lint_without_evidence_is_not_checked(planted):
+    check = planted.check("hidden_calls", "lint:same_data")
+    assert check.passed is None and "compiled function" in check.detail
+    assert planted["hidden_calls"].status == "passed"
+
+
+def test_a_metric_under_tolerance_must_match_and_must_exist(planted):
+    test = planted["named_metric"]
+    assert (test.status, test.divergence.step, test.divergence.quantity) == ("failed", 4, "score")
+    assert planted.check("named_metrics", "metric:score").passed
+    assert "tolerance names 'accuracy'" in planted["named_metrics"].reason
+
+
+@pytest.mark.parametrize("name", CAUSES)
+def test_a_difference_names_its_cause(planted, name):
+    test, (step, kind, text) = planted[name], CAUSES[name]
+    assert (test.status, test.divergence.step) == ("failed", step)
+    assert text in test.reason
+    cause = why_incomparable(evidence_of(planted.out / name), evidence_of(planted.out / test.comparisons[0].folder))
+    assert (cause and cause.kind) == kind
+
+
+def test_a_global_batch_has_one_fingerprint_under_every_layout(planted):
+    plain, split = (evidence_of(planted.out / name) for name in ("plain", "sound_fsdp_tp"))
+    ours, theirs = (side.jobs[0].batches.batch(3).samples[0] for side in (split, plain))
+    assert (ours.rows, ours.row_hash, ours.calls) == (8, theirs.row_hash, 4)
+    assert why_incomparable(split, plain) is None
+
+
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [
+        ('fail_on = ["same_date"]', "unknown lint 'same_date'; did you mean 'same_data'"),
+        ('ignore = "same_data"', 'should be a list of lints, or "all"'),
+        ("tolerance = { gradients = 0.1 }", "did you mean 'gradient'?"),
+    ],
+)
+def test_a_misspelled_lint_or_tolerance_is_refused(tmp_path, key, message):
+    (tmp_path / "suite.toml").write_text(f'[[test]]\nname = "a"\nscript = "{PROGRAMS / "slips.py"}"\n{key}\n')
+    process = titan_test("list", "--suite", tmp_path / "suite.toml")
+    assert process.returncode == 2 and message in process.stderr

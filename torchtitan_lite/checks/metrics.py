@@ -1,0 +1,36 @@
+"""`metric:NAME`: a `log_metrics` value that `tolerance` names equals the reference's."""
+
+import math
+from collections.abc import Iterator
+
+from torchtitan_lite.analysis.evidence import Evidence
+from torchtitan_lite.analysis.metrics import metric_pairs
+from torchtitan_lite.checks.base import CheckResult, failed, not_checked, passed
+from torchtitan_lite.core.text import plural
+from torchtitan_lite.results.model import Divergence
+
+
+def metrics(evidence: Evidence) -> Iterator[CheckResult]:
+    for name, tolerance in evidence.manifest.tolerance.metrics.items():
+        if not evidence.references:
+            yield not_checked(f"metric:{name}", "the test has no reference")
+        for reference in evidence.references.values():
+            if reference.evidence is not None:
+                yield _compare(name, tolerance, evidence, reference.evidence, reference.link.label)
+
+
+def _compare(name: str, tolerance: float, evidence: Evidence, reference: Evidence, label: str) -> CheckResult:
+    check, pairs = f"metric:{name}", metric_pairs(evidence.training, reference.training).get(name, [])
+    for pair in pairs:
+        if pair.error > tolerance:
+            error = pair.error if math.isfinite(pair.error) else None
+            divergence = Divergence(step=pair.step, quantity=name, error=error, tolerance=tolerance)
+            return failed(check, pair.describe(label, tolerance), divergence)
+    for ours, theirs in zip(evidence.training.steps, reference.training.steps, strict=False):
+        if (name in ours.metrics) != (name in theirs.metrics):
+            detail = f"at step {ours.number} only {'this test' if name in ours.metrics else label} reported {name}"
+            return failed(check, detail, Divergence(step=ours.number, quantity=name))
+    if not pairs:
+        return failed(check, f"tolerance names {name!r}, but neither this test nor {label} gave it to log_metrics")
+    largest = max(pair.error for pair in pairs)
+    return passed(check, f"within {largest:.1e} of {label} in {plural(len(pairs), 'step')} (tolerance {tolerance:g})")

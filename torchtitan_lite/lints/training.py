@@ -1,0 +1,157 @@
+"""Lints about how the model is trained."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import pairwise
+from statistics import median
+
+import numpy as np
+
+from torchtitan_lite.analysis.differences import weight_errors
+from torchtitan_lite.analysis.evidence import Evidence, MissingEvidence
+from torchtitan_lite.analysis.metrics import metric_pairs
+from torchtitan_lite.analysis.settings import settings_by_step
+from torchtitan_lite.core.records import ClipRecord, IdleOptimizerRecord, MemoryUseRecord, ModesRecord, ProfileRecord
+from torchtitan_lite.core.text import name_list, size
+from torchtitan_lite.lints.base import require_calls, step_in_test, trained_jobs
+from torchtitan_lite.results.model import Lint
+
+# Behind layers that start at zero, a parameter rightly has a zero gradient for a few steps.
+_MIN_STEPS_WITHOUT_LEARNING = 4
+# A gradient below this share of the global norm is itself rounding, as an attention key's bias has.
+_ROUNDING_SHARE = 1e-5
+
+_WARM_UP_STEPS = 2
+_MEMORY_WINDOWS = 5
+_MIN_GROWTH_BYTES = 16e6
+
+# A limit above this, or near the divisor, was multiplied by the loss scale on purpose.
+_MAX_USUAL_LIMIT = 100
+_MIN_LOSS_SCALE = 8
+
+_FLOAT32_METRICS = 2e-4
+_COARSER_METRICS = 0.05
+_MEASURES_THE_MACHINE = re.compile(
+    r"time|throughput|flops|memory|per_s|(?<![a-z])(m?s|secs?|seconds|mfu|[tw]ps|mem|[gm]i?b|eta)(?![a-z])"
+)
+
+
+def not_learning(evidence: Evidence) -> Iterator[Lint]:
+    for names, singular, plural, fix in _not_learning(evidence):
+        if names:
+            detail = f"{name_list(names)} {plural if names[1:] else singular}"
+            yield Lint(id="not_learning", detail=f"{detail}; {fix}", step=None)
+
+
+def _not_learning(evidence: Evidence) -> Iterator[tuple[list[str], str, str, str]]:
+    yield (
+        evidence.training.never_stepped,
+        "requires gradients, but no optimizer updates it",
+        "require gradients, but no optimizer updates them",
+        "create the optimizer after the model is complete, or turn requires_grad off",
+    )
+    last = [records.all(IdleOptimizerRecord)[-1:] for job in evidence.jobs[-1:] for records in job.ranks.values()]
+    yield (
+        sorted({name for records in last for record in records for name in record.parameters}),
+        "gets gradients, but its optimizer never steps",
+        "get gradients, but their optimizer never steps",
+        "call step() on every optimizer",
+    )
+    trainable: Counter[str] = Counter()
+    pushed: Counter[str] = Counter()
+    with_gradient, moved = set(), set()
+    for job in trained_jobs(evidence):
+        weights = {}
+        for step, settings in zip(job.steps, settings_by_step(job.ranks), strict=False):
+            weights.update(step.starting_weights)
+            floor = _ROUNDING_SHARE * step.grad_norm
+            for name in settings.keys() & step.weights.keys():
+                norm = step.gradients[name][0] if name in step.gradients else 0.0
+                trainable[name] += 1
+                pushed[name] += bool(norm > floor and settings[name].get("lr"))
+                if norm != 0:
+                    with_gradient.add(name)
+                if not np.array_equal(step.weights[name], weights.get(name, ())):
+                    moved.add(name)
+            weights.update(step.weights)
+    yield (
+        sorted(name for name, n in trainable.items() if n >= _MIN_STEPS_WITHOUT_LEARNING and name not in with_gradient),
+        "gets no gradient in any step",
+        "get no gradient in any step",
+        "look for an unused layer, detach() or no_grad() on the way to the loss, or turn requires_grad off",
+    )
+    stuck = sorted(name for name, n in pushed.items() if n >= _MIN_STEPS_WITHOUT_LEARNING and name not in moved)
+    yield (
+        stuck,
+        "gets gradients and never changes, so its updates round away",
+        "get gradients and never change, so their updates round away",
+        "keep the weights in float32 and use autocast, or raise the learning rate",
+    )
+
+
+def eval_mode(evidence: Evidence) -> Iterator[Lint]:
+    for job in trained_jobs(evidence):
+        require_calls(job)
+        for records in job.ranks.values():
+            for modes in records.all(ModesRecord):
+                if modes.left_in_eval:
+                    step = step_in_test(job, modes.step)
+                    layers = name_list(modes.left_in_eval)
+                    detail = f"from step {step} the model trains with dropout or batch norm in eval mode ({layers})"
+                    yield Lint(id="eval_mode", detail=f"{detail}; call model.train() after validation", step=step)
+
+
+def memory_growth(evidence: Evidence) -> Iterator[Lint]:
+    series = [
+        (job, rank, [record.used_bytes for record in records.all(MemoryUseRecord)][_WARM_UP_STEPS:])
+        for job in trained_jobs(evidence)
+        for rank, records in job.ranks.items()
+        if not records.all(ProfileRecord)
+    ]
+    series = [(job, rank, used) for job, rank, used in series if len(used) >= _MEMORY_WINDOWS]
+    if not series:
+        raise MissingEvidence(f"it needs a job of {_WARM_UP_STEPS + _MEMORY_WINDOWS} steps without the profiler")
+    for job, rank, used in series:
+        # A window's lowest value ignores passing peaks. An allocator that warms up rises in jumps, or ever slower.
+        width = len(used) // _MEMORY_WINDOWS
+        floors = [min(window) for window in np.reshape(used[-width * _MEMORY_WINDOWS :], (-1, width)).tolist()]
+        rises = [later - earlier for earlier, later in pairwise(floors)]
+        if median(rises) * len(rises) >= _MIN_GROWTH_BYTES and min(rises) >= median(rises) / 2:
+            first, last = step_in_test(job, _WARM_UP_STEPS + 1), job.steps[-1].number
+            detail = f"rank {rank}'s memory grows by {size(median(rises) / width)} a step from step {first} to {last}"
+            fix = "look for a tensor that is kept with its graph, and store .item() or .detach() instead"
+            yield Lint(id="memory_growth", detail=f"{detail}; {fix}", step=first)
+
+
+def scaled_clipping(evidence: Evidence) -> Iterator[Lint]:
+    for job in trained_jobs(evidence):
+        for clip in (clip for records in job.ranks.values() for clip in records.all(ClipRecord)):
+            divisor = clip.later_divisor or 1.0
+            if divisor >= max(_MIN_LOSS_SCALE, 16 * clip.limit) and clip.limit <= _MAX_USUAL_LIMIT:
+                detail = f"gradients are clipped to {clip.limit:g} and then divided by the loss scale, {divisor:.0f}"
+                fix = "call scaler.unscale_(optimizer) before clipping"
+                yield Lint(
+                    id="scaled_clipping",
+                    detail=f"{detail}, so the real limit is {clip.limit / divisor:.1e}; {fix}",
+                    step=step_in_test(job, clip.step),
+                )
+
+
+def metric_differs(evidence: Evidence) -> Iterator[Lint]:
+    named = evidence.manifest.tolerance.metrics
+    references = [(one.link.label, one.evidence.training) for one in evidence.references.values() if one.evidence]
+    if not references:
+        raise MissingEvidence("the test has no reference")
+    label, reference = references[0]
+    is_float32 = evidence.training.precision == reference.precision == "float32"
+    usual = _FLOAT32_METRICS if is_float32 else _COARSER_METRICS
+    for name, pairs in metric_pairs(evidence.training, reference).items():
+        tolerance = named.get(name, usual)
+        pair = next((pair for pair in pairs if pair.error > tolerance), None)
+        if pair is None or (name not in named and _MEASURES_THE_MACHINE.search(name.lower())):
+            continue
+        # Once the weights differ, so does every metric, and `matches` says why.
+        ours, theirs = (side.steps[pair.step - 1].weights for side in (evidence.training, reference))
+        if name in named or max(weight_errors(ours, theirs, reference.shapes).values(), default=0.0) <= usual:
+            yield Lint(id="metric_differs", detail=pair.describe(label, tolerance), step=pair.step)

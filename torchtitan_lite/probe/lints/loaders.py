@@ -1,0 +1,155 @@
+"""Records the order that a shuffling sampler gives each epoch, and the random numbers that a dataset draws."""
+
+import contextlib
+import copy
+import json
+import os
+import random
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import get_worker_info
+
+from torchtitan_lite.compat.interception import intercept
+from torchtitan_lite.compat.module_calls import FETCH
+from torchtitan_lite.core.records import EpochRecord, LoaderDrawRecord
+from torchtitan_lite.probe.context import ProbeContext
+from torchtitan_lite.probe.lints import SUBJECT
+from torchtitan_lite.probe.lints.forward import ForwardWatcher
+
+_INDICES_READ = 12
+# A shorter order could repeat by chance.
+_MIN_INDICES = 8
+_FETCHES_WATCHED = 4
+_GENERATOR_DEPTH = 3
+
+Original = Callable[..., Any]
+
+
+@dataclass(eq=False)
+class _Epoch:
+    sampler: str
+    step: int
+    length: int
+    indices: list[Any] = field(default_factory=list)
+    is_training: bool | None = None
+    """Whether the next model call had gradients on. Validation may rightly repeat its order."""
+
+
+class EpochWatcher:
+    def __init__(self, context: ProbeContext, calls: ForwardWatcher) -> None:
+        self._context = context
+        self._epochs: list[_Epoch] = []
+        intercept(("torch.utils.data.distributed", "DistributedSampler.__iter__"), self._distributed)
+        for name in ("RandomSampler", "SubsetRandomSampler"):
+            intercept(("torch.utils.data.sampler", f"{name}.__iter__"), self._random)
+        calls.call_listeners.append(self._model_called)
+        context.step_listeners.append(self._write)
+
+    def _distributed(self, original: Original, sampler: Any) -> Iterator[int]:
+        indices = original(sampler)
+        with self._context.guard(SUBJECT):
+            if sampler.shuffle and (epoch := self._begin(sampler)):
+                epoch.indices = list(islice(copy.copy(indices), epoch.length))
+        return indices
+
+    def _random(self, original: Original, sampler: Any) -> Iterator[int]:
+        indices, epoch = original(sampler), None
+        with self._context.guard(SUBJECT):
+            epoch = self._begin(sampler)
+        # These samplers shuffle when the first index is asked for, so reading ahead would move their draw.
+        for index in indices:
+            if epoch and len(epoch.indices) < epoch.length:
+                epoch.indices.append(index)
+            yield index
+
+    def _begin(self, sampler: Any) -> _Epoch | None:
+        if self._context.is_muted or len(sampler) < _MIN_INDICES:
+            return None
+        epoch = _Epoch(type(sampler).__name__, self._context.steps_done + 1, min(len(sampler), _INDICES_READ))
+        self._epochs.append(epoch)
+        return epoch
+
+    def _model_called(self, with_gradients: bool) -> None:
+        for epoch in self._epochs:
+            if epoch.is_training is None:
+                epoch.is_training = with_gradients
+
+    def _write(self, step: int) -> None:
+        training = [epoch for epoch in self._epochs if epoch.is_training]
+        # An epoch that is dropped after its first batches never fills its indices.
+        self._epochs = [epoch for epoch in training if len(epoch.indices) < epoch.length][-4:]
+        for epoch in training:
+            if len(epoch.indices) == epoch.length:
+                self._context.write(EpochRecord(epoch.step, epoch.sampler, _checksum(epoch.indices)))
+
+
+class LoaderDrawWatcher:
+    """Watches the first fetches of the rank and of each forked worker, which reports through a pipe.
+
+    Iterable datasets are left out: their workers and ranks often share a seed on purpose, to split one stream.
+    """
+
+    def __init__(self, context: ProbeContext) -> None:
+        self._context = context
+        self._fetches: dict[tuple[int, type], int] = {}
+        self._reader, self._writer = os.pipe()
+        os.set_blocking(self._reader, False)
+        os.set_blocking(self._writer, False)
+        intercept(FETCH, self._fetch)
+        context.step_listeners.append(self._write)
+
+    def _fetch(self, original: Original, fetcher: Any, indices: Any) -> Any:
+        key = (os.getpid(), type(fetcher.dataset))
+        self._fetches[key] = self._fetches.get(key, 0) + 1
+        if self._fetches[key] > _FETCHES_WATCHED:
+            return original(fetcher, indices)
+        before: dict[str, int] = {}
+        with self._context.guard(SUBJECT):
+            before = _generator_states(fetcher.dataset)
+        batch = original(fetcher, indices)
+        with self._context.guard(SUBJECT), contextlib.suppress(BlockingIOError):
+            worker = get_worker_info()
+            for name, state in _generator_states(fetcher.dataset).items():
+                if before.get(name, state) != state:
+                    fields = [self._context.steps_done + 1, worker.id if worker else None, name, state]
+                    os.write(self._writer, json.dumps([*fields, _checksum(indices)]).encode() + b"\n")
+        return batch
+
+    def _write(self, step: int) -> None:
+        with contextlib.suppress(BlockingIOError):
+            for line in os.read(self._reader, 1 << 20).splitlines():
+                self._context.write(LoaderDrawRecord(*json.loads(line)))
+
+
+def _generator_states(dataset: Any) -> dict[str, int]:
+    generators = {"torch": torch.default_generator, "numpy.random": np.random, "random": random}
+    generators.update(_own_generators(dataset, "dataset", _GENERATOR_DEPTH))
+    return {name: _state_of(generator) for name, generator in generators.items()}
+
+
+def _own_generators(owner: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
+    """Those that a dataset keeps, which every worker gets a copy of."""
+    for name, value in list(getattr(owner, "__dict__", {}).items()):
+        if type(value) in (torch.Generator, np.random.Generator, np.random.RandomState, random.Random):
+            yield f"{path}.{name}", value
+        elif depth and ("dataset" in name or "transform" in name):
+            yield from _own_generators(value, f"{path}.{name}", depth - 1)
+
+
+def _state_of(generator: Any) -> int:
+    if isinstance(generator, torch.Generator):
+        return zlib.crc32(generator.get_state().numpy().data)
+    if hasattr(generator, "getstate"):
+        return hash(generator.getstate()[1])
+    state = generator.get_state(legacy=False) if hasattr(generator, "get_state") else generator.bit_generator.state
+    return zlib.crc32(json.dumps(state, default=np.ndarray.tolist).encode())
+
+
+def _checksum(indices: Any) -> int:
+    return zlib.crc32(repr(indices).encode())
