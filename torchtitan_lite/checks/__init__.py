@@ -7,6 +7,7 @@ from torchtitan_lite.checks.base import CheckFunction
 # Each is `module:function` in this package. Reports show the results in this order.
 _NAMES = [
     "trained:trained",
+    "replay:replay",
     "matches:resume",
     "matches:matches",
     "metrics:metrics",

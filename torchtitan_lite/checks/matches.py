@@ -12,6 +12,7 @@ from torchtitan_lite.analysis.differences import (
     relative,
 )
 from torchtitan_lite.analysis.evidence import Evidence, Reference
+from torchtitan_lite.analysis.layers import mark_first_wrong_layer
 from torchtitan_lite.analysis.training import Training
 from torchtitan_lite.checks.base import CheckResult, failed, not_checked, passed
 from torchtitan_lite.checks.causes import explain, gradient_factor
@@ -66,7 +67,9 @@ def _compare(evidence: Evidence, reference: Reference, exact: bool) -> Iterator[
             or _different_length(evidence.training, other.training, link)
             or passed(link.check, _summary(link, steps, tolerances, left_out))
         )
-        yield replace(result, comparison=_comparison(link, other.training, steps, tolerances))
+        comparison = _comparison(link, other.training, steps, tolerances)
+        mark_first_wrong_layer(evidence, other, steps, result.divergence, comparison)
+        yield replace(result, comparison=comparison)
     yield from _observed_loss(evidence.training, other.training, link, usual.of("loss"))
 
 

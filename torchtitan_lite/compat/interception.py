@@ -1,7 +1,8 @@
 """Wraps torch's functions, as soon as their module is imported."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -35,3 +36,17 @@ def intercept(target: Target, around: Callable[..., Any]) -> None:
         setattr(owner, name, intercepted)
 
     wrapt.register_post_import_hook(patch, target[0])
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Sets an attribute for the length of a block. An inherited attribute is inherited again afterwards."""
+    own = {name: vars(owner)[name]} if name in vars(owner) else {}
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if own:
+            setattr(owner, name, own[name])
+        else:
+            delattr(owner, name)

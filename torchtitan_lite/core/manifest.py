@@ -126,6 +126,8 @@ class Manifest(BaseModel):
     references: list[ReferenceLink] = []
     why_no_reference: str | None = None
     replicas: bool = True
+    replay_steps: int = 0
+    """How many of each job's first steps were to be replayed."""
     expect: Expect = Field(default_factory=Expect)
     tolerance: Tolerance = Field(default_factory=Tolerance)
     fail_on: list[str] = []

@@ -144,6 +144,116 @@ class MetricsRecord(Record, kind="metrics"):
     values: dict[str, float]
 
 
+# Replay, and the modules' outputs
+
+
+@dataclass
+class Deviation:
+    """Relative to the norm of the tensor."""
+
+    error: float
+    """Between the real tensor and the twin's."""
+    noise: float
+    """Between the twin's tensor and that of a twin whose weights were perturbed in the last bits."""
+
+
+@dataclass
+class ReplayedLayer:
+    name: str
+    caller: str | None
+    """The module that called it."""
+    began: int
+    """Sorts the modules by when their calls began."""
+    deviations: dict[str, Deviation]
+    """Those of `input`, `output`, `input_gradient` and `output_gradient` that were seen in both passes."""
+
+
+@dataclass
+class ReplayedParameter:
+    """Gradients are sketches of whole tensors, as float32 in base64. They are linear, so those of ranks add up."""
+
+    name: str
+    size: int
+    twin: str
+    """The sum over this rank's backward passes."""
+    noise: str | None
+    """What each perturbed twin's sum differs by, one after the other."""
+    terms: int
+    magnitude: float
+    """The root of the sum of the terms' squared norms."""
+    is_replayed: bool
+    """False if the parameter belongs to no module whose call was seen."""
+    is_carried: bool
+    """Whether it still had the gradient of its last update when the first backward pass began."""
+    doubt: str
+    """Why a difference in this gradient may not be a fault."""
+    gradient: str | None
+    """The real one, with clipping undone. None if this rank did not use it."""
+    norm: float
+    """Of the real gradient before clipping."""
+    clip: int | None
+    """The position of the call that clipped it."""
+    optimizer: int | None
+
+
+@dataclass
+class Clip:
+    max_norm: float | None
+    """None unless the call clipped by the Euclidean norm."""
+    factor: float | None
+    """What the call multiplied the gradients by."""
+
+
+@dataclass
+class ReplayRecord(Record, kind="replay"):
+    """One step beside its replay on a plain twin of the model."""
+
+    step: int
+    not_checked: str = ""
+    """Why the step was not replayed."""
+    doubts: list[str] = field(default_factory=list)
+    """Why a difference may not be a fault."""
+    is_exact: bool = False
+    """Whether every module's output, and its gradient, equalled the twin's bit for bit."""
+    compute_dtype: str = "float32"
+    sum_dtype: str = "float32"
+    """The coarsest in which gradients were added up."""
+    clips: list[Clip] = field(default_factory=list)
+    parameters: list[ReplayedParameter] = field(default_factory=list)
+    layers: list[ReplayedLayer] = field(default_factory=list)
+    """In the order in which their calls ended."""
+    buffers: dict[str, Deviation] = field(default_factory=dict)
+
+
+@dataclass
+class Moments:
+    """Sums over a tensor's elements. Their means are the same however the tensor is split or copied over ranks."""
+
+    width: int
+    """The size of the last dimension, or 0 if it varies."""
+    sums: list[float]
+    """The count, the sum, the sum of squares, then sums with weights that depend on the last index."""
+
+    def __add__(self, other: "Moments") -> "Moments":
+        sums = [ours + theirs for ours, theirs in zip(self.sums, other.sums, strict=True)]
+        return Moments(self.width if self.width == other.width else 0, sums)
+
+
+@dataclass
+class LayerMoments:
+    name: str
+    caller: str | None
+    input: Moments | None
+    output: Moments | None
+
+
+@dataclass
+class LayersRecord(Record, kind="layers"):
+    """What the modules were given and returned in a job's first step, in the order in which their calls ended."""
+
+    layers: list[LayerMoments]
+
+
 # Which features took effect
 
 

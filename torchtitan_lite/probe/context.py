@@ -32,6 +32,9 @@ class ProbeSettings:
     record_state: bool = False
     """Also record checksums of the optimizer state and the random state, for tests of a resume."""
     record_buffers: bool = False
+    record_layers: bool = False
+    """Summarize the modules' outputs in the first step, for a comparison with another test."""
+    replay_steps: int = 0
     hooks: tuple[str, ...] = ()
 
 

@@ -100,7 +100,7 @@ def plan_tests(selection: Selection, out: Path, device: Literal["cpu", "cuda"]) 
 def _unbroken(test: TestDefinition) -> TestDefinition:
     """The same test, never stopped."""
     plain = replace(test, name=f"{test.name}-unbroken", resume_at=(), matches=None, xfail=None, reference=False)
-    return replace(plain, checks=(), fail_on=(), expect=Expect(), tolerance=Tolerance(), profile=False)
+    return replace(plain, checks=(), fail_on=(), expect=Expect(), tolerance=Tolerance(), profile=False, replay=False)
 
 
 def refuse_what_cannot_run(tests: Sequence[PlannedTest], options: RunOptions) -> None:
@@ -147,6 +147,8 @@ def build_jobs(test: PlannedTest, options: RunOptions, gpus: Sequence[str] = ())
         cuda_on_cpu=test.cuda_on_cpu,
         record_state=test.records_state,
         record_buffers=test.records_buffers,
+        record_layers=any("matches" in other.references for other in (test, *test.dependents)),
+        replay_steps=definition.replay_steps,
         hooks=definition.hooks,
     )
     return [
@@ -199,6 +201,7 @@ def build_manifest(test: PlannedTest, jobs: Sequence[Job], options: RunOptions) 
         ],
         why_no_reference=test.why_no_reference,
         replicas=definition.replicas,
+        replay_steps=definition.replay_steps,
         expect=definition.expect,
         tolerance=definition.tolerance,
         fail_on=list(definition.fail_on),

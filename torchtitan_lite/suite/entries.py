@@ -124,6 +124,8 @@ class Settings(Table):
     """False turns off the one-rank run that the built-in trainer is compared with."""
     replicas: bool | None = None
     """False when parameters of one name on several ranks are not meant to be copies."""
+    replay: bool | Annotated[int, Field(ge=1)] | None = None
+    """Checks each job's first steps against a plain twin of the model. True is 3 steps; a number sets how many."""
     skip: Reason | None = None
     """The reason why the test is not run."""
     xfail: Reason | None = None

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from torchtitan_lite.core.manifest import Expect, Tolerance
 from torchtitan_lite.suite.definitions import DEFAULT_NGPU
 
+DEFAULT_REPLAY_STEPS = 3
 MAX_TESTS = 100_000
 MAX_RANKS = 4096
 MAX_RUNS = 100
@@ -65,6 +66,8 @@ class TestDefinition:
     reference: bool = True
     replicas: bool = True
     """False when parameters of one name on several ranks are not meant to be copies."""
+    replay: bool | int = False
+    """True, or the number of steps to replay at the start of each job."""
     skip: str | None = None
     xfail: str | None = None
     profile: bool = False
@@ -90,6 +93,10 @@ class TestDefinition:
     suite_line: int | None = None
     written: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """The entry's own keys, and the `model_flavor` that leads each job's overrides."""
+
+    @property
+    def replay_steps(self) -> int:
+        return DEFAULT_REPLAY_STEPS if self.replay is True else int(self.replay)
 
     @property
     def origin(self) -> str:

@@ -1,0 +1,150 @@
+"""A small training loop. Each argument switches on a habit of sound scripts, or plants a fault."""
+
+import contextlib
+import hashlib
+import os
+import random
+import sys
+
+import torch
+import torch.distributed as dist
+import torch.distributed.nn.functional
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.utils.checkpoint import checkpoint
+
+on = set(sys.argv[1:])
+dist.init_process_group("gloo")
+rank, ranks = dist.get_rank(), dist.get_world_size()
+torch.manual_seed(int(os.environ.get("SEED", 0)))
+forward_calls, hook_calls, side_losses = 0, [], []
+own_generator = torch.Generator().manual_seed(1)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.LazyLinear(32) if "lazy" in on else nn.Linear(16, 32)
+        norm = nn.BatchNorm1d(32) if "batch_norm" in on else nn.LayerNorm(32)
+        self.body = nn.Sequential(nn.Linear(32, 32), norm, nn.ReLU(), nn.Dropout(0.2 if "dropout" in on else 0))
+        self.last = nn.Linear(32, 4)
+        self.unused = nn.Linear(2, 2) if "unused" in on else None
+        if "spectral_norm" in on:
+            nn.utils.spectral_norm(self.first)
+
+    def forward(self, x, target=None):
+        global forward_calls
+        hidden = self.first(x)
+        if "side_effects" in on:
+            forward_calls += 1
+            hidden = hidden * (forward_calls + random.random()) + torch.rand(32, generator=own_generator)
+        if "checkpoint" in on:
+            keeps_masks = "lose_masks" not in on
+            hidden = checkpoint(self.body, hidden, use_reentrant="reentrant" in on, preserve_rng_state=keeps_masks)
+        else:
+            hidden = self.body(hidden)
+        if "gather" in on:
+            hidden = hidden - torch.cat(torch.distributed.nn.functional.all_gather(hidden)).mean(0) / 2
+        if "attribute" in on:
+            self.auxiliary = hidden.square().mean()
+        if "global_loss" in on:
+            side_losses.append(hidden.square().mean())
+        if "twin_fails_on_one_rank" in on and rank == 1 and self is not net:
+            raise ValueError("this is not the script's model")
+        if "twin_fails_on_one_rank" in on:
+            dist.all_reduce(torch.ones(1))
+        output = self.last(hidden[None] if "in_place" in on else hidden)
+        return {"loss": (output - target).square().mean(), "output": output} if "inner_loss" in on else output
+
+
+def average_gradients():
+    for parameter in net.parameters():
+        wire = parameter.grad.bfloat16() if "reduce_in_bf16" in on else parameter.grad
+        dist.all_reduce(wire.mul_((rank + 1) / 3) if "weighted" in on else wire)
+        parameter.grad.copy_(wire if on & {"summed", "weighted"} else wire / ranks)
+
+
+def loss_of(x):
+    target = x[:, :4]
+    with torch.autocast(
+        "cpu", torch.float16 if "scaler" in on else torch.bfloat16, enabled=bool(on & {"bf16", "scaler"})
+    ):
+        output = model(x.requires_grad_("gradient_penalty" in on), target)
+        if "twice" in on:
+            output = output + model(x.flip(1))
+    if "inner_loss" in on:
+        return output["loss"] + output["output"].abs().mean()
+    if "in_place" in on:
+        output /= 3
+    loss = (output.float() - target).square().mean()
+    if "attribute" in on:
+        loss = loss + net.auxiliary
+    if "global_loss" in on:
+        loss = loss + side_losses.pop()
+    if "weight_penalty" in on:
+        loss = loss + 0.01 * sum(parameter.square().sum() for parameter in net.parameters())
+    if "gradient_penalty" in on:
+        loss = loss + torch.autograd.grad(output.sum(), x, create_graph=True)[0].square().mean()
+    if critic:
+        critic_optimizer.zero_grad()
+        critic(output.detach().float()).square().mean().backward()
+        critic_optimizer.step()
+        loss = loss + critic(output.float()).mean()
+    return loss
+
+
+model = net = Net()
+critic = nn.parallel.DistributedDataParallel(nn.Linear(4, 1)) if "critic" in on else None
+critic_optimizer = critic and torch.optim.SGD(critic.parameters(), lr=0.1)
+if "counting_hooks" in on:
+    net.body.register_forward_hook(lambda *_: hook_calls.append("forward"))
+    net.last.weight.register_hook(lambda _: hook_calls.append("gradient"))
+if "changing_hook" in on:
+    net.body.register_forward_hook(lambda module, inputs, output: output * 2)
+if "gradient_hook" in on:
+    net.last.weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+if "fsdp" in on:
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16 if "mixed" in on else None)
+    for module in (net.body, net):
+        fully_shard(module, mp_policy=policy)
+elif "fsdp1" in on:
+    model = FullyShardedDataParallel(net, device_id=torch.device("cpu"))
+elif "by_hand" not in on:
+    model = nn.parallel.DistributedDataParallel(net, find_unused_parameters="unused" in on)
+if "compile" in on:
+    model = torch.compile(model, backend="inductor" if "inductor" in on else "aot_eager")
+optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
+scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20, enabled="scaler" in on)
+random.seed(rank)
+torch.manual_seed(rank + int(os.environ.get("SEED", 0)))
+passes = 2 if "accumulate" in on else 1
+for _ in range(12 if "scaler" in on else 4):
+    for number in range(passes):
+        syncs = number == (0 if "last_pass_unsynced" in on else passes - 1)
+        with contextlib.nullcontext() if syncs or "fsdp" in on else model.no_sync():
+            loss = loss_of(torch.randn(8, 16))
+            if "weights_change" in on:
+                net.first.bias.data.add_(0.1)
+            scaler.scale(loss / passes).backward()
+    if "by_hand" in on:
+        if "clip_first" in on:
+            nn.utils.clip_grad_norm_(net.parameters(), 0.1)
+        average_gradients()
+    if "two_percent" in on:
+        net.body[0].weight.grad *= 1.02
+    scaler.unscale_(optimizer)
+    if "clip" in on:
+        nn.utils.clip_grad_norm_(net.parameters(), 0.1)
+    if "clip_by_shard" in on:
+        shards = nn.utils.get_total_norm([parameter.grad.to_local() for parameter in net.parameters()])
+        nn.utils.clip_grads_with_norm_(net.parameters(), 0.1, shards)
+    scaler.step(optimizer)
+    scaler.update()
+    if "never_cleared" not in on:
+        optimizer.zero_grad()
+
+values = [*net.parameters(), *net.buffers(), torch.get_rng_state(), own_generator.get_state()]
+local = [value.detach().to_local() if hasattr(value, "to_local") else value.detach() for value in values]
+digest = hashlib.sha256(b"".join(value.numpy().tobytes() for value in local)).hexdigest()
+print("final state", digest, random.random(), forward_calls, len(hook_calls), len(side_losses))
+dist.destroy_process_group()

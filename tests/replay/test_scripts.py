@@ -1,0 +1,114 @@
+"""`replay` on a user's script: it passes sound habits, fails planted faults, and says what it cannot check."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import run_suite
+
+SCRIPT = Path(__file__).parent / "programs" / "train.py"
+
+# Habits are combined, since each test costs a job.
+INTRUSIVE = "dropout bf16 batch_norm accumulate clip side_effects counting_hooks gather"
+SHARDED = "fsdp mixed clip accumulate checkpoint dropout"
+SOUND = [
+    INTRUSIVE,
+    SHARDED,
+    "twice bf16 critic",
+    "inner_loss attribute weight_penalty unused",
+    "in_place spectral_norm checkpoint reentrant dropout",
+    "scaler clip",
+    "by_hand summed reduce_in_bf16",
+    "by_hand compile dropout",
+]
+FAULTS = {
+    "by_hand bf16 dropout two_percent": (1, "gradient", "body.0", "only body.0.weight differs"),
+    "fsdp mixed two_percent": (1, "gradient", "body.0", "only body.0.weight differs"),
+    "checkpoint dropout lose_masks": (1, "gradient", "body.3", "backward pass"),
+    "never_cleared": (2, "gradient", None, "call zero_grad()"),
+    "accumulate last_pass_unsynced": (1, "gradient", None, "not reduced"),
+    "fsdp clip_by_shard": (1, "clipped_grad_norm", None, "the global norm"),
+    "by_hand clip_first": (1, "clipped_grad_norm", None, "not yet reduced"),
+    "checkpoint batch_norm": (1, "buffers", "body.1", "recomputation"),
+}
+NOT_CHECKED = {
+    "changing_hook": "the script's hook <lambda> may change the model",
+    "gradient_hook": "for the gradient of last.weight, the script's hook",
+    "gradient_penalty": "the loss uses a tensor from inside Net",
+    "weights_change": "the weights changed between the forward pass and the backward pass",
+    "by_hand weighted": "by 0.333, 0.667",
+    "twin_fails_on_one_rank": "the twin raised ValueError in forward",
+}
+
+
+def entry(habits, keys="", name=None):
+    return f"[[test]]\nname = '{name or habits}'\noverrides = ['{habits}']\n{keys}\n"
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    entries = [entry(habits) for habits in (*SOUND, *FAULTS, *NOT_CHECKED)]
+    entries += [entry(habits, "replay = false", f"plain {habits}") for habits in (INTRUSIVE, SHARDED)]
+    entries.append(entry("two_percent", "ngpu = 1\nreplay = 1\ntolerance = { gradient = 0.03 }", "tolerated"))
+    entries.append(entry("dropout", "ngpu = 1\nreplay = 2\nruns = [[], []]", "two jobs").replace("overrides", "args"))
+    suite = f"[suite]\nscript = '{SCRIPT}'\nngpu = 2\nreplay = true\n"
+    return run_suite(tmp_path_factory.mktemp("replay"), suite + "".join(entries))
+
+
+@pytest.mark.parametrize("habits", SOUND)
+def test_a_sound_script_passes(run, habits):
+    check = run.check(habits, "replay")
+    assert run[habits].status == "passed", run[habits].reason
+    assert check.passed and "steps 1 to 3" in check.detail, check.detail
+
+
+@pytest.mark.parametrize("habits", FAULTS)
+def test_a_fault_fails_at_its_step(run, habits):
+    step, quantity, module, text = FAULTS[habits]
+    check, divergence = run.check(habits, "replay"), run[habits].divergence
+    assert check.passed is False and text in check.detail, check.detail
+    assert (divergence.step, divergence.quantity, divergence.module) == (step, quantity, module)
+
+
+@pytest.mark.parametrize("habits", NOT_CHECKED)
+def test_what_cannot_be_replayed_is_not_checked(run, habits):
+    check = run.check(habits, "replay")
+    assert run[habits].status == "passed", run[habits].reason
+    assert check.passed is None and NOT_CHECKED[habits] in check.detail, check.detail
+
+
+@pytest.mark.parametrize("habits", [INTRUSIVE, SHARDED])
+def test_replay_changes_no_result(run, habits):
+    """The script prints a hash of its weights, buffers and random state, and how often its hooks ran."""
+
+    def final_states(name):
+        logs = [(run.out / path).read_text() for path in run[name].jobs[0].logs]
+        return [re.findall(r"final state .*", log) for log in logs]
+
+    assert all(final_states(habits)) and final_states(habits) == final_states(f"plain {habits}")
+    assert run[habits].steps == run[f"plain {habits}"].steps
+    assert run[habits].collectives_per_step == run[f"plain {habits}"].collectives_per_step
+    assert "replay" not in [check.name for check in run[f"plain {habits}"].checks]
+
+
+def test_a_sum_over_ranks_is_reported(run):
+    assert "2 times the twins' mean" in run.check("by_hand summed reduce_in_bf16", "replay").detail
+
+
+def test_compiled_code_is_not_disturbed(run):
+    assert run["by_hand compile dropout"].compile.recompiles == run["by_hand compile dropout"].compile.graph_breaks == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [(SHARDED, "rounding"), ("by_hand compile dropout", "measured"), ("tolerated", "set by the suite")],
+)
+def test_results_say_where_the_tolerance_came_from(run, name, source):
+    [comparison] = run[name].comparisons
+    assert comparison.check == "replay" and source in comparison.series[0].tolerance_source
+    assert run[name].status == "passed"
+
+
+def test_each_job_replays_its_first_steps(run):
+    assert run.check("two jobs", "replay").detail.startswith("steps 1, 2, 5, 6 agreed")

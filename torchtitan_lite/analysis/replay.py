@@ -1,0 +1,281 @@
+"""Combines the ranks' twins as the layout implies, and compares them with the real gradients."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+
+import numpy as np
+
+from torchtitan_lite.analysis.differences import GRADIENT_FLOOR
+from torchtitan_lite.analysis.evidence import Evidence, JobEvidence
+from torchtitan_lite.analysis.layers import FirstWrongLayer, Layer, Measured, first_wrong_in_replay
+from torchtitan_lite.analysis.training import TrainedStep
+from torchtitan_lite.core.fingerprints import Floats, unpack
+from torchtitan_lite.core.records import Deviation, ReplayedParameter, ReplayRecord, StepRecord
+from torchtitan_lite.core.text import rank_list
+
+# How many times the measured noise an error may be. docs/replay.md has the measurements behind it.
+NOISE_MARGIN = 3.0
+# One rounding may move a tensor by this share of its precision's epsilon, which is 3.5 times its mean effect.
+_ROUNDING_MARGIN = 0.75
+_SMALLEST_TOLERANCE = 1e-5
+# With more noise than this, agreement would prove nothing.
+_LARGEST_TOLERANCE = 0.6
+_EPSILONS = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+_FLOAT16_SMALLEST = 2.0**-24
+
+
+@dataclass
+class ReplayedStep:
+    number: int
+    not_checked: str = ""
+    """Why the step proves nothing."""
+    gradients: dict[str, Measured] = field(default_factory=dict)
+    """By parameter, on its worst rank."""
+    factor: float = 1.0
+    """Every real gradient is this many times the twins' mean."""
+    ranks: int = 1
+    is_exact: bool = False
+    is_carried: bool = False
+    is_unreduced: bool = False
+    """Whether the copies of a wrong gradient differ between ranks."""
+    left_out: list[str] = field(default_factory=list)
+    clipping: tuple[Measured, str] | None = None
+    """The error of the clipping factor, and what happened."""
+    buffers: dict[str, Measured] = field(default_factory=dict)
+    first_wrong: FirstWrongLayer = field(default_factory=FirstWrongLayer)
+
+
+@dataclass
+class _Group:
+    """The ranks over which one parameter's gradient is averaged."""
+
+    name: str
+    members: dict[int, ReplayedParameter]
+    real: list[Floats]
+    expected: Floats
+    noise: float
+    scale: float = 0.0
+    tolerance: float = 0.0
+
+    def measure(self, factor: float = 1.0) -> Measured:
+        gaps = [math.dist(real / factor, self.expected) for real in self.real]
+        gap = math.inf if any(map(math.isnan, gaps)) else max(gaps)
+        return Measured(gap / self.scale if self.scale else math.inf if gap else 0.0, self.tolerance)
+
+
+def replayed_steps(evidence: Evidence) -> Iterator[ReplayedStep]:
+    for job in evidence.jobs:
+        for index, step in enumerate(job.steps[: evidence.manifest.replay_steps], 1):
+            yield _compare_step(evidence, job, index, step)
+
+
+def _compare_step(evidence: Evidence, job: JobEvidence, index: int, step: TrainedStep) -> ReplayedStep:
+    lengths = {rank: len(steps) for rank, records in job.ranks.items() if (steps := records.all(StepRecord))}
+    records = {rank: r for rank in lengths for r in job.ranks[rank].all(ReplayRecord) if r.step == index}
+    # A rank that only stopped because another did has the less telling reason.
+    if reasons := sorted(
+        (r.not_checked for r in records.values() if r.not_checked), key=lambda r: r.startswith("rank")
+    ):
+        return ReplayedStep(step.number, reasons[0])
+    if missing := sorted(lengths.keys() - records.keys()):
+        return ReplayedStep(step.number, f"{rank_list(missing)} recorded no replay")
+    is_copy = evidence.training.shapes.__contains__  # Where ranks hold different parameters, names include the rank.
+    groups, left_out = _groups(records, step, is_copy)
+    if not any(member.is_replayed for group in groups for member in group.members.values()):
+        reason = "no call of a module with the optimizer's parameters was seen, as when a whole step is compiled"
+        return ReplayedStep(step.number, reason)
+    _set_tolerances(groups, records, evidence.manifest.tolerance.gradient)
+    result = ReplayedStep(step.number, ranks=len(records), left_out=left_out)
+    result.is_exact = all(record.is_exact for record in records.values())
+    result.is_carried = any(member.is_carried for group in groups for member in group.members.values())
+    result.factor = 1.0 if result.is_carried else _best_factor(groups)
+    for group in sorted(groups, key=lambda group: group.measure(result.factor).excess):
+        result.gradients[group.name] = group.measure(result.factor)
+    wrong = [group for group in groups if group.measure(result.factor).is_wrong]
+    result.is_unreduced = any(len({real.tobytes() for real in group.real}) > 1 for group in wrong)
+    has_only_copies = all(is_copy(group.name) for group in groups)
+    result.clipping = max(_clipping(records, has_only_copies), key=lambda found: found[0].excess, default=None)
+    result.buffers = _largest([record.buffers for record in records.values()], records)
+    result.first_wrong = first_wrong_in_replay(*_layers(records), result.gradients)
+
+    doubts = [doubt for record in records.values() for doubt in record.doubts]
+    if job.outcome.finished and (len(set(lengths.values())) > 1 or len(lengths) < len(job.ranks)):
+        doubts.append("the ranks took different numbers of steps, so theirs cannot be paired")
+    clipped_wrongly = result.clipping is not None and result.clipping[0].is_wrong
+    if wrong and not result.is_carried and not clipped_wrongly:
+        doubts += _other_conventions(groups, wrong, records, has_only_copies)
+    differs = wrong or clipped_wrongly or any(measured.is_wrong for measured in result.buffers.values())
+    if differs and doubts and not result.is_carried:
+        return ReplayedStep(step.number, f"the step differs from the twin's, but {doubts[0]}")
+    typical = median(group.tolerance for group in groups)
+    if not differs and evidence.manifest.tolerance.gradient is None and typical > _LARGEST_TOLERANCE:
+        return ReplayedStep(step.number, f"rounding alone may change the gradients by {typical:.0%}")
+    return result
+
+
+def _groups(
+    records: Mapping[int, ReplayRecord], step: TrainedStep, is_copy: Callable[[str], bool]
+) -> tuple[list[_Group], list[str]]:
+    by_name: dict[str, dict[int, ReplayedParameter]] = defaultdict(dict)
+    for rank, record in records.items():
+        for parameter in record.parameters:
+            by_name[parameter.name][rank] = parameter
+    drifting = {shard.name for shard, copies in step.replicas.items() if len({c.checksum for c in copies}) > 1}
+    groups, left_out = [], []
+    for name, members in by_name.items():
+        by_gradient: dict[str, dict[int, ReplayedParameter]] = defaultdict(dict)
+        for rank, member in members.items():
+            if member.gradient is not None and member.optimizer is not None:
+                by_gradient[member.gradient][rank] = member
+        # Copies whose gradients differ and whose weights then agree were reduced by the optimizer.
+        is_one_group = is_copy(name) and (len(by_gradient) == 1 or name in drifting)
+        for held in [members] if is_one_group and by_gradient else by_gradient.values():
+            real = [unpack(gradient) for gradient, ranks in by_gradient.items() if ranks.keys() & held.keys()]
+            with np.errstate(invalid="ignore"):
+                expected = np.mean([unpack(member.twin) for member in held.values()], axis=0)
+                noises = [unpack(member.noise).reshape(-1, len(expected)) for member in held.values() if member.noise]
+                noise = np.linalg.norm(sum(noises), axis=1).max() / len(held) if noises else 0.0
+            is_seen = any(member.terms or member.is_replayed for member in held.values())
+            if is_seen and np.isfinite(expected).all() and np.isfinite(noise):
+                groups.append(_Group(name, held, real, expected, float(noise)))
+            elif np.any(real):
+                left_out.append(name)
+    return groups, left_out
+
+
+def _set_tolerances(groups: Sequence[_Group], records: Mapping[int, ReplayRecord], given: float | None) -> None:
+    floor = GRADIENT_FLOOR * math.hypot(*(math.hypot(*group.expected) for group in groups))
+    for group in groups:
+        group.scale = max(math.hypot(*group.expected), floor)
+    typical_noise = median(group.noise / group.scale if group.scale else 0.0 for group in groups)
+    computing = max(_EPSILONS[record.compute_dtype] for record in records.values())
+    adding = max(_EPSILONS[record.sum_dtype] for record in records.values())
+    underflows = any("float16" in (record.compute_dtype, record.sum_dtype) for record in records.values())
+    for group in groups:
+        members = list(group.members.values())
+        size, terms = members[0].size, sum(member.terms for member in members)
+        # Errors do not average out over a few elements, and their noise may be small by chance.
+        noise = max(group.noise * (1 + 16 / max(size, 1)), typical_noise * group.scale)
+        magnitude = max(math.hypot(*(member.magnitude for member in members)) / len(members), group.scale)
+        rounding = _ROUNDING_MARGIN * math.sqrt(computing**2 + terms * adding**2) * magnitude * (1 + 2 / max(size, 1))
+        rounding += _FLOAT16_SMALLEST * math.sqrt(size * terms) * underflows
+        allowed = NOISE_MARGIN * noise + max(rounding, _SMALLEST_TOLERANCE * magnitude)
+        group.tolerance = given if given is not None else allowed / group.scale if group.scale else 0.0
+
+
+def _best_factor(groups: Sequence[_Group]) -> float:
+    """1, unless another positive factor explains more of the gradients."""
+    ratios = [
+        ratio
+        for group in groups
+        if math.hypot(*group.expected) >= group.scale > 0
+        and math.isfinite(ratio := float(group.real[0] @ group.expected / (group.expected @ group.expected)))
+    ]
+    factors = [1.0, *([median(ratios)] if ratios and median(ratios) > 0 else [])]
+    return min(factors, key=lambda factor: sum(group.measure(factor).is_wrong for group in groups))
+
+
+def _explains(groups: Sequence[_Group]) -> bool:
+    factor = _best_factor(groups)
+    return not any(group.measure(factor).is_wrong for group in groups)
+
+
+def _other_conventions(
+    groups: Sequence[_Group], wrong: Sequence[_Group], records: Mapping[int, ReplayRecord], has_only_copies: bool
+) -> Iterator[str]:
+    """Ways in which a sound script may combine its gradients, and which a fault could mimic."""
+    doubted = [next((m.doubt for m in group.members.values() if m.doubt), "") for group in wrong]
+    if all(doubted):
+        yield f"for the gradient of {wrong[0].name}, {doubted[0]}"
+    by_optimizer = defaultdict(list)
+    for group in groups:
+        by_optimizer[max(member.optimizer or 0 for member in group.members.values())].append(group)
+    if len(by_optimizer) > 1 and all(len(own) > 1 and _explains(own) for own in by_optimizer.values()):
+        yield "each optimizer's gradients are the twin's times a factor of their own"
+    counts = [count for count in range(1, len(records) + 1) if len(records) % count == 0]
+    factors = [factor for count in counts for factor in (count, 1 / count)]
+    if not has_only_copies and all(any(not group.measure(f).is_wrong for f in factors) for group in groups):
+        yield "some gradients are summed over ranks and others averaged, as a layout written by hand may need"
+    if weights := _rank_weights(groups):
+        yield f"the ranks' gradients may be weighted on purpose: by {', '.join(f'{weight:.3g}' for weight in weights)}"
+
+
+def _rank_weights(groups: Sequence[_Group]) -> list[float]:
+    """Positive weights, one for each rank, that explain every gradient. A script may weight ranks by their tokens."""
+    if len({tuple(group.members) for group in groups}) > 1 or not all(g.scale and len(g.real) == 1 for g in groups):
+        return []
+    twins = [np.stack([unpack(member.twin) for member in g.members.values()], 1) / g.scale for g in groups]
+    real = [group.real[0] / group.scale for group in groups]
+    if not np.isfinite(real).all():
+        return []
+    weights = np.linalg.lstsq(np.concatenate(twins), np.concatenate(real), rcond=None)[0]
+    allowed = [group.tolerance * weights.sum() for group in groups]
+    fits = all(math.dist(t @ weights, r) <= most for t, r, most in zip(twins, real, allowed, strict=True))
+    return weights.tolist() if fits and weights.min() > 0.02 * weights.max() > 0 else []
+
+
+def _clipping(records: Mapping[int, ReplayRecord], has_only_copies: bool) -> Iterator[tuple[Measured, str]]:
+    """Each call must use the norm of all the gradients that it clips on any rank, or of all gradients."""
+    parameters = [parameter for record in records.values() for parameter in record.parameters]
+
+    def total(held: Sequence[ReplayedParameter]) -> float:
+        distinct = {(p.name, None if has_only_copies else p.norm): p.norm for p in held}
+        return math.hypot(*distinct.values())
+
+    clipped = [parameter for parameter in parameters if parameter.clip is not None]
+    overall = [total(clipped), total(parameters)]
+    copies_differ = has_only_copies and len({(p.name, p.norm) for p in clipped}) > len({p.name for p in clipped})
+    unreduced = "; the ranks' gradients differed, so they were not yet reduced" if copies_differ else ""
+    tolerance = max(1e-4, 2 * max(_EPSILONS[record.sum_dtype] for record in records.values()))
+    for rank, record in records.items():
+        for position, clip in enumerate(record.clips):
+            if clip.max_norm is None or clip.factor is None or not math.isfinite(clip.factor):
+                continue
+            own = total([p for p in record.parameters if p.clip == position])
+            norms = [
+                total([p for p in parameters if p.clip == position]),
+                *overall,
+                *([] if has_only_copies else [own]),
+            ]
+            factors = [min(1.0, clip.max_norm / (norm + 1e-6)) for norm in norms]
+            error = min(abs(clip.factor - factor) / factor if factor else math.inf for factor in factors)
+            detail = (
+                f"rank {rank} multiplied its gradients by {clip.factor:.4g}, but the global norm {norms[0]:.4g} "
+                f"and max_norm {clip.max_norm:g} give {factors[0]:.4g}"
+            )
+            yield Measured(error, tolerance), detail + unreduced
+
+
+def _largest(found: Sequence[Mapping[str, Deviation]], records: Mapping[int, ReplayRecord]) -> dict[str, Measured]:
+    """Over the ranks."""
+    rounding = max(_SMALLEST_TOLERANCE, *(_EPSILONS[record.compute_dtype] for record in records.values()))
+    by_key = defaultdict(list)
+    for deviations in found:
+        for key, deviation in deviations.items():
+            by_key[key].append(deviation)
+    return {
+        key: Measured(
+            max(math.inf if math.isnan(deviation.error) else deviation.error for deviation in deviations),
+            NOISE_MARGIN * max(deviation.noise for deviation in deviations) + rounding,
+        )
+        for key, deviations in by_key.items()
+    }
+
+
+def _layers(records: Mapping[int, ReplayRecord]) -> tuple[list[Layer], list[Layer]]:
+    """In the order of the forward pass, and in that of the backward pass."""
+    by_name = defaultdict(list)
+    began: dict[str, tuple[int, int]] = {}
+    for rank, record in records.items():
+        for layer in record.layers:
+            by_name[layer.name].append(layer)
+            began.setdefault(layer.name, (rank, layer.began))
+    forward = [
+        Layer(name, seen[0].caller, _largest([layer.deviations for layer in seen], records))
+        for name, seen in by_name.items()
+    ]
+    forward.sort(key=lambda layer: not layer.name)  # Each stage of a pipeline has a root, and all have one name.
+    return forward, sorted(forward, key=lambda layer: began[layer.name], reverse=True)

@@ -1,0 +1,94 @@
+"""Watches the calls of every `nn.Module`, without changing what torch.compile captures."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any, Protocol, cast
+
+import torch
+import wrapt
+from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+from torchtitan_lite.compat.tensors import hidden_from_dynamo
+
+
+class CallWatcher(Protocol):
+    is_watching: bool
+
+    def before_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Returns a token for `after_call`, or None if this call is of no interest."""
+
+    def after_call(self, token: Any, output: Any, returned: bool) -> None:
+        """`returned` is false if the module raised."""
+
+
+def watch_module_calls(watcher: CallWatcher) -> None:
+    """The watcher sees a call outside the module's hooks. It does not see calls inside a compiled graph."""
+    original = nn.Module.__call__
+    before, after = hidden_from_dynamo(watcher.before_call), hidden_from_dynamo(watcher.after_call)
+
+    @functools.wraps(original)
+    def watched(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not watcher.is_watching or (token := before(module, args, kwargs)) is None:
+            return original(module, *args, **kwargs)
+        try:
+            output = original(module, *args, **kwargs)
+        except BaseException:
+            after(token, None, False)
+            raise
+        after(token, output, True)
+        return output
+
+    def tell_dynamo(variables: ModuleType) -> None:
+        # Dynamo goes straight to `forward` only if it knows `__call__`.
+        if variables.unpatched_nn_module_call is original:
+            cast(Any, variables).unpatched_nn_module_call = watched
+
+    # All modules share this frame, so compiling it would soon reach the limit of recompiles.
+    frames = cast(Any, torch._C._dynamo.eval_frame)
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(cast(Any, watched).__code__, skip)
+    cast(Any, nn.Module).__call__ = watched
+    wrapt.register_post_import_hook(tell_dynamo, "torch._dynamo.variables.nn_module")
+
+
+def is_being_traced() -> bool:
+    """Whether a tracer, a function transform or a CUDA graph would capture the operators that run now."""
+    return (
+        torch._C._get_tracing_state() is not None
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    )
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hides operators from autograd and from dispatch modes. Selective checkpointing counts those that it sees."""
+    with torch.no_grad():
+        if torch._C._len_torch_dispatch_stack():
+            with _disable_current_modes():
+                yield
+        else:
+            yield
+
+
+def finished_values(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's plain values. It waits for a collective that is still writing them."""
+    while hasattr(tensor, "__tensor_flatten__"):
+        is_pending = type(tensor).__name__ == "AsyncCollectiveTensor"
+        tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
+        if is_pending:
+            torch.ops._c10d_functional.wait_tensor(tensor)
+    return tensor.detach()
+
+
+def function_modes() -> list[Any]:
+    return list(torch.overrides._get_current_function_mode_stack())
+
+
+def is_compiled_function(function: Callable[..., Any]) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable")

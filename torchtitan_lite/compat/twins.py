@@ -1,0 +1,131 @@
+"""Private torch APIs that replay needs: modules' hooks and wrappers, FSDP's parameters, autograd's graph."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+import torch.utils.checkpoint
+from torch import nn
+
+from torchtitan_lite.compat.interception import Target, intercept, replaced
+from torchtitan_lite.compat.tensors import is_dtensor
+
+# Zero-bubble schedules split a backward pass in two, and use `autograd.grad` for both halves.
+STAGE_INPUT_BACKWARD: Target = ("torch.distributed.pipelining.stage", "stage_backward_input")
+STAGE_WEIGHT_BACKWARD: Target = ("torch.distributed.pipelining.stage", "stage_backward_weight")
+FSDP_GROUP_CREATED: Target = ("torch.distributed.fsdp._fully_shard._fsdp_param_group", "FSDPParamGroup.__init__")
+
+CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+HOOKS_WITH_KWARGS = "_forward_pre_hooks_with_kwargs"
+MODULE_INTERNALS = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
+"""The attributes that torch gives every module."""
+MODULE_CONTENTS = frozenset({"training", "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"})
+
+
+def wrapped_module(module: nn.Module) -> nn.Module | None:
+    """The module inside a wrapper of torch.compile, activation checkpointing or DDP."""
+    children = module._modules
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        return children["module"]
+    return children.get("_orig_mod", children.get("_checkpoint_wrapped_module"))
+
+
+def plain_class(module: nn.Module) -> type[nn.Module]:
+    """`fully_shard` and `replicate` give a module a subclass of its own class."""
+    kind = type(module)
+    while getattr(vars(kind).get("__deepcopy__"), "__name__", "") == "unimplemented_deepcopy":
+        kind = kind.__bases__[-1]
+    return kind
+
+
+def global_call_hooks() -> list[Callable[..., Any]]:
+    return [hook for name in CALL_HOOKS for hook in getattr(nn.modules.module, f"_global{name}").values()]
+
+
+def gradient_hooks(tensor: torch.Tensor) -> dict[int, Callable[..., Any]]:
+    """The live table of `register_hook`, once the tensor has a hook."""
+    return tensor._backward_hooks or {}
+
+
+@dataclass(frozen=True)
+class ShardedParameter:
+    parameter: torch.Tensor
+    """The tensor that the optimizer updates."""
+    compute_dtype: torch.dtype | None
+    reduce_dtype: torch.dtype | None
+    split_over: Any
+    """The mesh that still splits the parameter after FSDP has gathered it, or None."""
+
+
+class FsdpParameters:
+    """FSDP2 swaps other tensors into a module while it runs. This leads from each of them to the parameter."""
+
+    def __init__(self) -> None:
+        self._groups: weakref.WeakSet[Any] = weakref.WeakSet()
+        intercept(FSDP_GROUP_CREATED, self._group_created)
+
+    def _group_created(self, original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> None:
+        original(group, *args, **kwargs)
+        self._groups.add(group)
+
+    def by_id(self) -> dict[int, ShardedParameter]:
+        found = {}
+        for held in (held for group in self._groups for held in group.fsdp_params):
+            policy, spec = held.mp_policy, held._unsharded_dtensor_spec
+            compute = policy.param_dtype if held.sharded_param.is_floating_point() else None
+            entry = ShardedParameter(held.sharded_param, compute, policy.reduce_dtype or compute, spec and spec.mesh)
+            for name in ("sharded_param", "_unsharded_param", "_sharded_post_forward_param"):
+                if (tensor := vars(held).get(name)) is not None:
+                    found[id(tensor)] = entry
+        return found
+
+
+def describe_parameter(tensor: torch.Tensor, fsdp: dict[int, ShardedParameter]) -> ShardedParameter:
+    mesh = cast(Any, tensor).device_mesh if is_dtensor(tensor) else None
+    return fsdp.get(id(tensor)) or ShardedParameter(tensor, None, None, mesh)
+
+
+def fsdp_casts(module: nn.Module) -> tuple[torch.dtype | None, torch.dtype | None]:
+    """The dtypes to which FSDP2 casts this module's inputs and outputs."""
+    for hook in module._forward_pre_hooks.values():
+        cells = [cell.cell_contents for cell in getattr(hook, "__closure__", None) or ()]
+        # A list of modules that is sharded as one has the state's method in a closure.
+        for method in (hook, *cells):
+            if policy := getattr(getattr(method, "__self__", None), "_mp_policy", None):
+                return policy.param_dtype if policy.cast_forward_inputs else None, policy.output_dtype
+    return None, None
+
+
+@contextmanager
+def plain_execution() -> Iterator[None]:
+    """Compiled functions run eagerly, and checkpointed ones keep their activations."""
+
+    def no_checkpoint(*args: Any, **kwargs: Any) -> Iterator[None]:
+        yield
+
+    checkpoint = torch.utils.checkpoint
+    with ExitStack() as stack:
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(replaced(checkpoint, "_checkpoint_without_reentrant_generator", no_checkpoint))
+        stack.enter_context(replaced(checkpoint.CheckpointFunction, "apply", lambda run, _, *args: run(*args)))
+        yield
+
+
+def next_node_number() -> int:
+    """Autograd numbers the nodes that a thread creates, so a call's nodes are a range of numbers."""
+    return torch.autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def running_node() -> Any:
+    return torch._C._current_autograd_node()
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base

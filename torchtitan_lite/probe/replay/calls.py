@@ -1,0 +1,181 @@
+"""Records the real model's calls, and finds the gradients that enter each of them in a backward pass.
+
+The loss function is never needed. Every edge of autograd's graph that leads from outside a call into it is watched,
+so a loss may use the outputs, an attribute or a submodule's output. An edge from outside straight to a parameter, as
+a weight penalty has, is not replayed: its real gradient is added to the twin's.
+"""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchtitan_lite.compat import twins
+from torchtitan_lite.compat.nested_calls import unobserved
+from torchtitan_lite.compat.tensors import hidden_from_dynamo, holds_no_values, is_dtensor, local_tensor
+from torchtitan_lite.probe.replay.copies import Copier, script_hooks, snapshot_tensor
+from torchtitan_lite.probe.replay.surroundings import Surroundings
+from torchtitan_lite.probe.replay.traces import Edge, Place, Port, Trace, edges_below, leaf_of, on_gradient, port_at
+from torchtitan_lite.probe.replay.values import NotReplayable, checksum
+
+_UNSUPPORTED = {
+    "FullyShardedDataParallel": "FSDP1 keeps the weights in flat buffers, from which no twin is built",
+    "DeepSpeedEngine": "DeepSpeed keeps the gradients in buffers of its own",
+    "DataParallel": "nn.DataParallel runs copies of the model in threads",
+}
+
+
+class Call:
+    """One call of an outermost module, with a copy of everything that it started from except the weights."""
+
+    def __init__(self, module: nn.Module, inputs: Any, fsdp: dict[int, twins.ShardedParameter]) -> None:
+        self.module = module
+        self.parameters: dict[int, Tensor] = {}
+        """By id: the tensors that the optimizer updates, and frozen ones."""
+        self.held_bytes = 0
+        self.trace = Trace(module)
+        for submodule in self.trace.names:
+            if reason := _UNSUPPORTED.get(type(submodule).__name__):
+                raise NotReplayable(reason)
+        copier = Copier(partial(self._note_parameter, fsdp), self._hold)
+        with unobserved():
+            self.snapshot = copier.copy((module, inputs))
+            self.surroundings = Surroundings(map(type, self.trace.names))
+        self.script_hooks = [*copier.script_hooks, *script_hooks(twins.global_call_hooks())]
+        self.nodes = range(twins.next_node_number(), 0)
+        self.is_random = False
+        self.buffers: dict[str, Tensor] = {}
+        """After the call."""
+        self._checksums: list[str] = []
+
+    def finish(self) -> None:
+        self.nodes = range(self.nodes.start, twins.next_node_number())
+        with unobserved():
+            self.is_random = self.surroundings.torch_drew_since()
+            self._checksums = list(map(checksum, self.parameters.values()))
+            # DDP overwrites the buffers with rank 0's as its call begins.
+            if not any("DDP" in type(m).__name__ or "DataParallel" in type(m).__name__ for m in self.trace.names):
+                self.buffers = {name: self._hold(buffer) for name, buffer in buffers_of(self.trace).items()}
+
+    def weights_have_changed(self) -> bool:
+        return self._checksums != list(map(checksum, self.parameters.values()))
+
+    def _note_parameter(self, fsdp: dict[int, twins.ShardedParameter], tensor: Tensor) -> Tensor:
+        if nn.parameter.is_lazy(tensor):
+            if tensor.requires_grad:
+                raise NotReplayable("a lazy module creates its weights in this step")
+            return tensor
+        if holds_no_values(tensor):
+            raise NotReplayable("some of the model's weights are on the meta device")
+        parameter = twins.describe_parameter(tensor, fsdp).parameter
+        self.parameters[id(parameter)] = parameter
+        return parameter
+
+    def _hold(self, tensor: Tensor) -> Tensor:
+        local = local_tensor(tensor)
+        self.held_bytes += local.numel() * local.element_size()
+        return snapshot_tensor(tensor)
+
+
+def buffers_of(trace: Trace) -> dict[str, Tensor]:
+    return {
+        f"{prefix}.{name}".lstrip("."): buffer
+        for module, prefix in trace.names.items()
+        for name, buffer in nn.Module.named_buffers(module, recurse=False)
+        if not is_dtensor(buffer) and buffer.layout == torch.strided and not buffer.is_complex()
+    }
+
+
+class BackwardPass:
+    """Watches one real backward pass, from when it is created until `close`."""
+
+    def __init__(
+        self,
+        roots: Sequence[tuple[Tensor, Tensor | None]],
+        calls: Sequence[Call],
+        fsdp: dict[int, twins.ShardedParameter],
+    ) -> None:
+        self.entering: dict[Call, dict[Place, Tensor]] = defaultdict(dict)
+        """The calls that this pass reaches, with the gradients that entered them."""
+        self.direct: dict[int, Tensor] = {}
+        """By parameter id, the gradients that passed through no call."""
+        self.parameters: dict[int, Tensor] = {}
+        """Every leaf that the pass reaches."""
+        self.compiled: set[Call] = set()
+        self.error: Exception | None = None
+        self._calls, self._fsdp = calls, fsdp
+        self._starts = [call.nodes.start for call in calls]
+        self._handles: list[Any] = []
+        starts = [torch.autograd.graph.get_gradient_edge(root) for root, _ in roots]
+        edges = list(edges_below(start.node for start in starts))
+        receive = hidden_from_dynamo(self._receive)
+        crossings = [(edge, sink) for edge in edges if (sink := self._sink_of_edge(edge))]
+        for (root, gradient), start in zip(roots, starts, strict=True):
+            if sink := self._sink(None, start.node, port_at(start.node, start.output_nr)):
+                self._receive(*sink, torch.ones_like(root) if gradient is None else gradient)
+        self._handles += [on_gradient(edge, partial(receive, *sink)) for edge, sink in crossings]
+        for call in self.entering:
+            self._handles += call.trace.watch_input_gradients(edges)
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def call_of(self, node: Any) -> Call | None:
+        number = twins.node_number(node)
+        position = bisect_right(self._starts, number) - 1
+        return self._calls[position] if position >= 0 and number in self._calls[position].nodes else None
+
+    def _sink_of_edge(self, edge: Edge) -> tuple[dict[Any, Tensor], Any] | None:
+        source = self.call_of(edge.source)
+        if source is not None and type(edge.source).__name__ == "CompiledFunctionBackward":
+            self.compiled.add(source)
+        if _cast_parameter(edge.source) is not None and not self._is_exit(edge.source):
+            return None  # The edges into the cast have been counted.
+        return self._sink(source, edge.target, edge.port)
+
+    def _sink(self, source: Call | None, node: Any, port: Port) -> tuple[dict[Any, Tensor], Any] | None:
+        """The table and key under which a gradient is collected. None if it stays inside a call, or outside all."""
+        leaf = leaf_of(node)
+        if leaf is None and not self._is_exit(node):
+            leaf = _cast_parameter(node)  # Autocast shares one cast of a weight between calls.
+        if leaf is not None:
+            parameter = twins.describe_parameter(leaf, self._fsdp).parameter
+            self.parameters[id(parameter)] = parameter
+            is_direct = source is None or id(parameter) not in source.parameters
+            return (self.direct, id(parameter)) if is_direct and isinstance(parameter, nn.Parameter) else None
+        target = self.call_of(node)
+        if target is None or target is source:
+            return None
+        if port not in target.trace.places:
+            raise NotReplayable(
+                f"the loss uses a tensor from inside {type(target.module).__name__} that is neither a module's output "
+                "nor an attribute, as a gradient penalty does"
+            )
+        return self.entering[target], target.trace.places[port]
+
+    def _is_exit(self, node: Any) -> bool:
+        call = self.call_of(node)
+        return call is not None and (twins.node_number(node), 0) in call.trace.places
+
+    def _receive(self, table: dict[Any, Tensor], key: Any, gradient: Tensor) -> None:
+        try:
+            with unobserved():
+                gradient = snapshot_tensor(gradient).detach()
+                if key in table:
+                    # Autograd adds in the same dtype, except for the casts of one weight.
+                    gradient = table[key] + (gradient.float() if table is self.direct else gradient)
+                table[key] = gradient
+        except Exception as error:
+            self.error = error
+
+
+def _cast_parameter(node: Any) -> Tensor | None:
+    if type(node).__name__ != "ToCopyBackward0":
+        return None
+    leaf = leaf_of(node.next_functions[0][0])
+    return leaf if isinstance(leaf, nn.Parameter) else None

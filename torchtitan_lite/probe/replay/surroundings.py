@@ -1,0 +1,135 @@
+"""What a forward pass reads besides the model and its inputs: random state, autocast, and the script's globals."""
+
+import copy
+import functools
+import random
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchtitan_lite.compat.nested_calls import function_modes
+
+Restore = Callable[[], object]
+_LARGEST_GLOBAL = 1 << 20
+
+
+class Surroundings:
+    """As they are now. `classes` are the model's, whose methods name the globals that matter."""
+
+    def __init__(self, classes: Iterable[type]) -> None:
+        self._classes = set(classes)
+        self._devices = ["cpu", "cuda"] if torch.cuda.is_initialized() else ["cpu"]
+        self.autocast = {d: torch.get_autocast_dtype(d) for d in self._devices if torch.is_autocast_enabled(d)}
+        self._modes = function_modes()
+        self._torch_random = self._torch_random_states()
+        self._restores: list[Restore] = [
+            functools.partial(torch.set_rng_state, self._torch_random[0]),
+            *(functools.partial(torch.cuda.set_rng_state, state) for state in self._torch_random[1:]),
+            functools.partial(random.setstate, random.getstate()),
+            functools.partial(np.random.set_state, np.random.get_state()),
+        ]
+        for kind in self._classes:
+            for namespace, name in _globals_named_by(kind):
+                if name in namespace:
+                    self._restores.append(functools.partial(namespace.__setitem__, name, namespace[name]))
+                    self._restores += _contents(namespace[name])
+
+    def torch_drew_since(self) -> bool:
+        return not all(map(torch.equal, self._torch_random, self._torch_random_states()))
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Afterwards everything is as it was before the block."""
+        now = Surroundings(self._classes)
+        try:
+            self._restore()
+            with ExitStack() as stack:
+                for mode in self._modes:
+                    if mode not in now._modes:  # A mode is off while it handles `Tensor.backward`.
+                        stack.enter_context(mode)
+                yield
+        finally:
+            now._restore()
+
+    @contextmanager
+    def autocasting(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for device in self._devices:
+                dtype = self.autocast.get(device)
+                stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
+            yield
+
+    def _restore(self) -> None:
+        for restore in self._restores:
+            restore()
+
+    def _torch_random_states(self) -> list[torch.Tensor]:
+        return [torch.get_rng_state(), *(torch.cuda.get_rng_state() for _ in self._devices[1:])]
+
+
+def _contents(value: Any) -> list[Restore]:
+    if isinstance(value, torch.Generator):
+        return [functools.partial(value.set_state, value.get_state())]
+    if type(value) is random.Random:
+        return [functools.partial(value.setstate, value.getstate())]
+    if isinstance(value, np.random.RandomState):
+        return [functools.partial(value.set_state, value.get_state())]
+    if isinstance(value, np.random.Generator):
+        return [functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state)]
+    if isinstance(value, list | dict | set) and len(value) < _LARGEST_GLOBAL:
+        return [functools.partial(_refill, value, copy.copy(value))]
+    if type(value) is torch.Tensor and value.numel() < _LARGEST_GLOBAL and value.layout == torch.strided:
+        return [functools.partial(_rewrite, value, value.detach().clone())]
+    return []
+
+
+def _refill(container: Any, contents: Any) -> None:
+    def identities(held: Any) -> list[int]:
+        return [id(item) for item in (held.values() if isinstance(held, dict) else held)]
+
+    if identities(container) != identities(contents):
+        container.clear()
+        (container.extend if isinstance(container, list) else container.update)(contents)
+
+
+def _rewrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    if tensor.shape == values.shape and not torch.equal(tensor, values):
+        tensor.data.copy_(values)
+
+
+@functools.cache
+def _globals_named_by(kind: type) -> list[tuple[dict[str, Any], str]]:
+    """Those that the class's methods name, and the functions that they call in turn. Libraries are left out."""
+    methods = [method for base in kind.__mro__ for name, method in vars(base).items() if name != "__init__"]
+    pending = [method for method in methods if _is_the_scripts(method)]
+    seen, found = set(pending), {}
+    while pending:
+        function = pending.pop()
+        for name in _names_in(function.__code__):
+            value = function.__globals__.get(name)
+            if _is_the_scripts(value) and value not in seen:
+                seen.add(value)
+                pending.append(value)
+            elif name in function.__globals__ and not callable(value) and not isinstance(value, types.ModuleType):
+                found[id(function.__globals__), name] = function.__globals__, name
+    return list(found.values())
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
+
+
+def _is_the_scripts(function: Any) -> bool:
+    if not isinstance(function, types.FunctionType):
+        return False
+    is_standard = function.__globals__.get("__name__", "").partition(".")[0] in sys.stdlib_module_names
+    return not is_standard and {"site-packages", "dist-packages"}.isdisjoint(Path(function.__code__.co_filename).parts)

@@ -1,0 +1,347 @@
+"""Repeats one recorded call on a plain twin: whole tensors, eager, with no hooks, wrappers or recomputation."""
+
+import contextlib
+import io
+import math
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from torchtitan_lite.compat import twins
+from torchtitan_lite.compat.tensors import is_dtensor
+from torchtitan_lite.core.fingerprints import Floats
+from torchtitan_lite.core.records import Deviation, ReplayedLayer
+from torchtitan_lite.probe.replay.calls import Call, buffers_of
+from torchtitan_lite.probe.replay.copies import Copier, script_hooks
+from torchtitan_lite.probe.replay.groups import TwinGroups, whole, wholes
+from torchtitan_lite.probe.replay.traces import Layer, Place, Trace, edges_below, leaf_of
+from torchtitan_lite.probe.replay.values import NotReplayable, checksum, coarsest, norm, sketch
+
+# Both signs, so that an activation which rounding can flip is flipped in one of the passes.
+PERTURBATIONS = (1, -1)
+_COUNT_OF_HEADS = re.compile(r"heads?(_per_\w+)?$")
+
+
+@dataclass
+class TwinPass:
+    trace: Trace
+    gradients: dict[int, Floats] = field(default_factory=dict)
+    """Sketches, by the id of the real parameter."""
+    norms: dict[int, float] = field(default_factory=dict)
+    buffers: dict[str, Tensor] = field(default_factory=dict)
+    """Those that the forward pass changed and the backward pass did not."""
+    changed_weights: bool = False
+
+
+@dataclass
+class ReplayedCall:
+    plain: TwinPass
+    perturbed: list[TwinPass]
+    """Empty if the twin's activations and their gradients equal the real ones bit for bit."""
+    precision: torch.dtype
+    layers: list[ReplayedLayer]
+    buffers: dict[str, Deviation]
+    doubt: str
+    """Why a difference may not be a fault."""
+
+
+class Twin:
+    def __init__(self, groups: TwinGroups) -> None:
+        self.trace: Trace | None = None
+        """While the twin's forward pass runs."""
+        self.module_ids: set[int] = set()
+        self.groups = groups
+        self.gathered: dict[int, tuple[Tensor, str, Tensor]] = {}
+        """Until the next update: each sharded parameter, its checksum and its whole value."""
+        self.input_dims: dict[int, int | None] = {}
+        """By module id, the dimension along which tensor parallel splits its inputs."""
+
+    def weights(self, held: dict[int, twins.ShardedParameter]) -> dict[int, Tensor]:
+        """Whole copies, in the dtype that the real model computes with."""
+        sharded = [key for key, entry in held.items() if is_dtensor(entry.parameter)]
+        if any(self.gathered[key][1] != checksum(held[key].parameter) for key in self.gathered.keys() & sharded):
+            raise NotReplayable("sharded weights changed between two backward passes of the step")
+        missing = [held[key] for key in sharded if key not in self.gathered]
+        for position, values in wholes([entry.parameter for entry in missing]):
+            parameter: Any = missing[position].parameter
+            values = values.to(parameter.device_mesh.device_type, missing[position].compute_dtype, copy=True)
+            self.gathered[id(parameter)] = parameter, checksum(parameter), values
+        plain = {
+            key: entry.parameter.detach().clone() for key, entry in held.items() if not is_dtensor(entry.parameter)
+        }
+        return plain | {key: self.gathered[key][2] for key in sharded}
+
+
+def check_memory(needed: int, device: torch.device) -> None:
+    """Leaves half of what is free to the job."""
+    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    free = (
+        torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available / ranks_here
+    )
+    if needed > free / 2:
+        raise NotReplayable(f"the twin needs about {needed / 1e9:.2g} GB, and this rank has {free / 1e9:.2g} GB free")
+
+
+class CallReplay:
+    """Create it before the real backward pass, since an optimizer may update the weights inside that."""
+
+    def __init__(self, twin: Twin, call: Call, fsdp: dict[int, twins.ShardedParameter]) -> None:
+        if call.weights_have_changed():
+            raise NotReplayable("the weights changed between the forward pass and the backward pass")
+        self.call, self._twin = call, twin
+        held = {key: twins.describe_parameter(parameter, fsdp) for key, parameter in call.parameters.items()}
+        weight_bytes = sum(p.numel() * p.element_size() for p in call.parameters.values())
+        check_memory(4 * weight_bytes + 4 * call.trace.activation_bytes, next(iter(call.parameters.values())).device)
+        self._weights = twin.weights(held)
+        self._meshes = list({entry.split_over for entry in held.values() if entry.split_over is not None})
+        self._mesh: Any = self._meshes[0] if len(self._meshes) == 1 and self._meshes[0].ndim == 1 else None
+        self.reduce_dtypes = {
+            dtype
+            for entry in held.values()
+            for dtype in (entry.reduce_dtype, entry.parameter.dtype)
+            if dtype is not None and entry.parameter.requires_grad
+        }
+        self._buffers_before = {name: buffer.clone() for name, buffer in buffers_of(call.trace).items()}
+        self._precision = coarsest({*call.trace.dtypes, *call.surroundings.autocast.values()})
+        self._input_dim: int | None = None
+        self._twin_groups: set[tuple[int, ...]] = set()
+
+    def run(self, entering: dict[Place, Tensor], is_compiled: bool) -> ReplayedCall:
+        if self._mesh is not None:
+            if id(self.call.module) not in self._twin.input_dims:
+                self._twin.input_dims[id(self.call.module)] = self._find_input_dim()
+            self._input_dim = self._twin.input_dims[id(self.call.module)]
+        plain = self._pass(entering)
+        self._precision = coarsest({self._precision, *plain.trace.dtypes, *(w.dtype for w in self._weights.values())})
+        on_cpu = all(weight.is_cpu for weight in self._weights.values())  # GPU kernels may add in any order.
+        is_exact = on_cpu and not is_compiled and not self._meshes and _are_equal(self.call.trace, plain.trace)
+        # Where the model communicates, every rank must make the same passes.
+        signs = () if is_exact and not self._twin_groups else PERTURBATIONS
+        perturbed = [self._pass(entering, sign) for sign in signs]
+        perturbed = [] if is_exact else perturbed
+        layers = _compare_layers(self.call.trace, plain.trace, [other.trace for other in perturbed])
+        doubt = "" if is_exact else self._doubt(plain, is_compiled, layers)
+        return ReplayedCall(plain, perturbed, self._precision, layers, self._compare_buffers(plain, perturbed), doubt)
+
+    def _doubt(self, plain: TwinPass, is_compiled: bool, layers: list[ReplayedLayer]) -> str:
+        call = self.call
+        hooks = [*call.script_hooks, *script_hooks(h for table in call.trace.hook_tables for h in table.values())]
+        if hooks:
+            return f"the script's hook {hooks[0]} may change the model, and the twin runs without hooks"
+        if plain.changed_weights:
+            return "the forward pass changes the weights"
+        output = layers[-1].deviations.get("output")
+        if output is not None and output.error <= 4 * output.noise:
+            return ""
+        if call.is_random and (is_compiled or self._meshes):
+            cause = "compiled code" if is_compiled else "tensor parallel"
+            return f"{cause} draws other random numbers than the twin, as for dropout masks"
+        if self._meshes and (self._mesh is None or tuple(self._mesh.mesh.tolist()) in self._twin_groups):
+            return "the model's own code depends on how its weights are split"
+        counts = (
+            n for m in call.trace.names for n, v in vars(m).items() if type(v) is int and _COUNT_OF_HEADS.search(n)
+        )
+        if self._meshes and (name := next(counts, None)):
+            return f"the attribute {name} may count only this rank's heads, and the twin has all of them"
+        return ""
+
+    def _pass(self, entering: dict[Place, Tensor], sign: int = 0) -> TwinPass:
+        generator = torch.Generator().manual_seed(0)
+        leaves = {key: self._perturbed(weight, sign, generator) for key, weight in self._weights.items()}
+        before = list(map(checksum, leaves.values()))
+        with self._forward(leaves) as (trace, buffers_before):
+            result = TwinPass(trace, changed_weights=before != list(map(checksum, leaves.values())))
+            buffers = {name: buffer.clone() for name, buffer in buffers_of(trace).items()}
+            if missing := entering.keys() - trace.tensors.keys():
+                raise NotReplayable(f"the twin did not produce a tensor that the loss uses: {min(missing, key=str)}")
+            starts = [trace.tensors[place][0] for place in entering]
+            given = [self._widen(gradient, trace.tensors[place][1]) for place, gradient in entering.items()]
+            given = [self._perturbed(gradient, sign, generator) for gradient in given]
+            edges = list(edges_below(start.node for start in starts))
+            reached = {id(leaf): leaf for edge in edges if (leaf := leaf_of(edge.target)) is not None}
+            if not reached.keys().isdisjoint(self._weights):
+                raise NotReplayable("the forward pass reaches a parameter through a global, which the twin cannot copy")
+            trace.watch_input_gradients(edges)
+            # Gradients are asked for the twin's own leaves only, so that no tensor of the script's gets one.
+            ours = [leaf for leaf in reached.values() if id(leaf) in trace.own_leaves]
+            found = torch.autograd.grad(starts, ours, given, allow_unused=True) if ours else ()
+        trace.tensors.clear()
+        if trace.error is not None:
+            raise trace.error
+        by_leaf = {id(leaf): gradient for leaf, gradient in zip(ours, found, strict=True) if gradient is not None}
+        for key, leaf in leaves.items():
+            if id(leaf) in by_leaf:
+                result.gradients[key], result.norms[key] = sketch(by_leaf[id(leaf)]), norm(by_leaf[id(leaf)])
+        for name, buffer in buffers_of(trace).items():
+            if name in buffers_before and _same(buffer, buffers[name]) and not _same(buffer, buffers_before[name]):
+                result.buffers[name] = buffer
+        trace.names.clear()  # Lets go of the twin's weights.
+        return result
+
+    @contextlib.contextmanager
+    def _forward(self, leaves: dict[int, Tensor]) -> Iterator[tuple[Trace, dict[str, Tensor]]]:
+        """The block runs with the random state and the globals that the forward pass left."""
+        own_leaves: dict[int, Tensor] = {}
+        inputs_copied = False
+
+        def parameter(real: Tensor) -> Tensor:
+            if id(real) not in leaves:
+                return real
+            leaf = leaves[id(real)] = nn.Parameter(leaves[id(real)], real.requires_grad)
+            own_leaves[id(leaf)] = leaf
+            return leaf
+
+        def tensor(held: Tensor) -> Tensor:
+            value = whole(held) if is_dtensor(held) else held.detach() if inputs_copied else self._whole_input(held)
+            leaf = value.requires_grad_(held.requires_grad)
+            own_leaves[id(leaf)] = leaf
+            return leaf.clone()  # The model may change it in place.
+
+        twin, surroundings, (module, inputs) = self._twin, self.call.surroundings, self.call.snapshot
+        with torch.enable_grad(), twins.plain_execution(), surroundings.restored():
+            copier = Copier(parameter, tensor)
+            args, kwargs = copier.copy(inputs)
+            inputs_copied = True
+            model = copier.copy(module)
+            trace = Trace(model, self.call.trace, self._cut if self._meshes else None)
+            trace.own_leaves = own_leaves
+            buffers = {name: buffer.clone() for name, buffer in buffers_of(trace).items()}
+            twin.trace, twin.module_ids = trace, copier.module_ids
+            twin.groups.used.clear()
+            try:
+                with surroundings.autocasting(), contextlib.redirect_stdout(io.StringIO()):
+                    model(*args, **kwargs)
+            finally:
+                twin.trace = None
+            self._twin_groups |= twin.groups.used
+            yield trace, buffers
+            trace.own_leaves = {}
+
+    def _perturbed(self, tensor: Tensor, sign: int, generator: torch.Generator) -> Tensor:
+        """A copy. With a sign, each element moves up or down in the last bits of the precision that the model uses."""
+        if not sign or not tensor.is_floating_point() or tensor.layout != torch.strided:
+            return tensor.clone()
+        precision = self._precision
+        if precision == torch.float32 and tensor.is_cuda and _may_use_tf32():
+            precision = torch.float16  # It has TF32's mantissa.
+        size = torch.finfo(precision).eps * (8 if precision == torch.float32 else 0.5)
+        direction = torch.randint(-1, 2, tensor.shape, generator=generator, device="cpu", dtype=torch.int8)
+        moved = (tensor * (1 + sign * size * direction.to(tensor.device, torch.float32))).to(tensor.dtype)
+        return torch.where(moved.isfinite(), moved, tensor)
+
+    # Under tensor parallel a rank may hold only part of an input or an output, as a plain tensor.
+
+    def _find_input_dim(self) -> int | None:
+        """Tries the inputs as they are, and joined along each dimension. The best match of the outputs wins."""
+        options = (None, 1, 0, 2)
+        errors, reasons = [], []
+        for self._input_dim in options:
+            try:
+                with self._forward({key: weight.clone() for key, weight in self._weights.items()}) as (trace, _):
+                    output = _compare_layers(self.call.trace, trace, [])[-1].deviations.get("output")
+                errors.append(1e9 if output is None else output.error)
+            except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+                errors.append(math.inf)
+                reasons.append(error)
+            worst = torch.tensor(errors[-1:], dtype=torch.float64)
+            dist.all_reduce(worst, dist.ReduceOp.MAX, group=self._mesh.get_group())
+            errors[-1] = float(worst)
+            if errors[-1] <= min(0.02, 100 * torch.finfo(self._precision).eps):
+                break
+        if min(errors) == math.inf and reasons:
+            raise reasons[0]
+        return options[errors.index(min(errors))]
+
+    def _whole_input(self, part: Tensor) -> Tensor:
+        if self._input_dim is None or part.ndim <= self._input_dim:
+            return part.detach()
+        parts = [torch.empty_like(part, memory_format=torch.contiguous_format) for _ in range(self._mesh.size())]
+        dist.all_gather(parts, part.detach().contiguous(), group=self._mesh.get_group())
+        return parts[0] if all(_same(other, parts[0]) for other in parts) else torch.cat(parts, self._input_dim)
+
+    def _widen(self, gradient: Tensor, like: Tensor) -> Tensor:
+        if is_dtensor(gradient):
+            gradient = whole(gradient)
+        if gradient.shape != like.shape and self._mesh is not None:
+            from torch.distributed.tensor import DTensor, Shard
+
+            if (dim := _split_dim(like, tuple(gradient.shape))) is not None:
+                stride = torch.empty(like.shape, device="meta").stride()
+                parts = DTensor.from_local(gradient, self._mesh, [Shard(dim)], shape=like.shape, stride=stride)
+                gradient = whole(parts)
+        if gradient.shape != like.shape:
+            raise NotReplayable(f"the twin's output has shape {list(like.shape)}, not {list(gradient.shape)}")
+        return gradient
+
+    def _cut(self, values: Tensor, shape: tuple[int, ...]) -> Tensor | None:
+        if values.shape != shape and self._mesh is not None and (dim := _split_dim(values, shape)) is not None:
+            parts = values.chunk(self._mesh.size(), dim)
+            values = parts[min(self._mesh.get_local_rank(), len(parts) - 1)]
+        return values if values.shape == shape else None
+
+    def _compare_buffers(self, plain: TwinPass, perturbed: list[TwinPass]) -> dict[str, Deviation]:
+        """The script may change a buffer between the two passes, so only the passes' own changes count."""
+        deviations, now = {}, buffers_of(self.call.trace)
+        for name, expected in plain.buffers.items():
+            found = [self.call.buffers.get(name), now.get(name), self._buffers_before.get(name)]
+            real = [tensor.double() for tensor in found if tensor is not None and tensor.shape == expected.shape]
+            if len(real) == len(found) and expected.isfinite().all() and (scale := norm(expected.double())):
+                others = [other.buffers[name].double() for other in perturbed if name in other.buffers]
+                noise = max((norm(other - expected) for other in others), default=0.0)
+                deviations[name] = Deviation(norm(real[0] + (real[1] - real[2]) - expected) / scale, noise / scale)
+        return deviations
+
+
+def _may_use_tf32() -> bool:
+    backends: Any = torch.backends
+    return "tf32" in (backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision)
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and torch.equal(first, second)
+
+
+def _split_dim(values: Tensor, shape: tuple[int, ...]) -> int | None:
+    if values.ndim != len(shape):
+        return None
+    dims = [dim for dim, size in enumerate(shape) if size != values.size(dim)]
+    return dims[0] if len(dims) == 1 else None
+
+
+def _sample_pairs(real: Trace, twin: Trace, layer: Layer) -> Iterator[tuple[str, Floats, Floats]]:
+    """Calls inside compiled code are not seen, and calls are paired by their order."""
+    if real.counts[layer.name] == twin.counts[layer.name]:
+        for quantity, sample in real.layers[layer.name, layer.occurrence].samples.items():
+            if quantity in layer.samples and layer.samples[quantity].shape == sample.shape:
+                yield quantity, sample.sketch, layer.samples[quantity].sketch
+
+
+def _are_equal(real: Trace, twin: Trace) -> bool:
+    # An input's gradient is a sum, which FSDP makes in another order than the sketches.
+    pairs = [
+        pair for layer in twin.finished for pair in _sample_pairs(real, twin, layer) if pair[0] != "input_gradient"
+    ]
+    is_complete = real.counts == twin.counts and any(quantity == "output" for quantity, _, _ in pairs)
+    return is_complete and all(np.array_equal(ours, theirs, equal_nan=True) for _, ours, theirs in pairs)
+
+
+def _compare_layers(real: Trace, twin: Trace, perturbed: list[Trace]) -> list[ReplayedLayer]:
+    layers, began = [], {layer: position for position, layer in enumerate(twin.layers.values())}
+    for layer in twin.finished:
+        others = [other for trace in perturbed if (other := trace.layers.get((layer.name, layer.occurrence)))]
+        deviations = {}
+        for quantity, ours, theirs in _sample_pairs(real, twin, layer):
+            if np.isfinite(theirs).all() and (scale := max(math.hypot(*theirs), math.hypot(*np.nan_to_num(ours)))):
+                moved = [other.samples[quantity].sketch for other in others if quantity in other.samples]
+                noise = max((math.dist(other, theirs) for other in moved), default=0.0)
+                deviations[quantity] = Deviation(math.dist(ours, theirs) / scale, noise / scale)
+        layers.append(ReplayedLayer(layer.name, layer.caller, began[layer], deviations))
+    return layers

@@ -1,0 +1,76 @@
+"""Small summaries of tensors, and the tensors inside other values."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchtitan_lite.compat.nested_calls import finished_values
+from torchtitan_lite.core.fingerprints import Floats
+
+# A prime, so that a matrix's column is spread over all buckets.
+SKETCH_WIDTH = 61
+_ROWS = 4096
+
+
+class NotReplayable(Exception):
+    """The message is the reason why a step is not checked."""
+
+
+def sketch(tensor: Tensor) -> Floats:
+    """Adds the elements into buckets with random signs (a count sketch).
+
+    It is linear, and its norm is the tensor's to within about 10%. The step records' fingerprints are too narrow for
+    that: the ratio of an error to the noise, both from four numbers, would now and then be off by ten times.
+    """
+    values = finished_values(tensor)
+    values = values.to_dense() if values.is_sparse else values
+    flat = (torch.view_as_real(values.resolve_conj()) if values.is_complex() else values).reshape(-1)
+    signs = _signs(flat.device)
+    total = signs.new_zeros(SKETCH_WIDTH)
+    for number, block in enumerate(flat.split(_ROWS * SKETCH_WIDTH)):
+        rows = nn.functional.pad(block.double(), (0, -len(block) % SKETCH_WIDTH)).view(-1, SKETCH_WIDTH)
+        total += (rows * signs[: len(rows)]).sum(0) * signs[number % _ROWS]
+    return total.cpu().numpy()
+
+
+@functools.cache
+def _signs(device: torch.device) -> Tensor:
+    signs = np.random.default_rng(0).integers(0, 2, (_ROWS, SKETCH_WIDTH)) * 2.0 - 1
+    return torch.from_numpy(signs).to(device)
+
+
+def norm(tensor: Tensor) -> float:
+    values = tensor.to_dense() if tensor.is_sparse else tensor
+    return float(torch.linalg.vector_norm(values.abs() if values.is_complex() else values, dtype=torch.float64))
+
+
+def checksum(tensor: Tensor) -> str:
+    """Tells whether a weight has changed. It is text, so that NaN equals NaN."""
+    if nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:
+        return ""
+    values = finished_values(tensor)
+    return repr(values.sum(dtype=torch.float64).item()) if values.is_floating_point() else ""
+
+
+def tensors_in(value: Any, object_depth: int = 2, depth: int = 6) -> Iterator[Tensor]:
+    """In a fixed order, so that a position means the same tensor in the real call and in the twin's."""
+    if isinstance(value, Tensor):
+        yield value
+    elif depth and isinstance(value, list | tuple | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item, object_depth, depth - 1)
+    elif object_depth and not callable(value) and isinstance(attributes := getattr(value, "__dict__", None), dict):
+        yield from tensors_in(attributes, object_depth - 1, depth)
+
+
+def coarsest(dtypes: set[torch.dtype]) -> torch.dtype:
+    floats = [dtype for dtype in dtypes if dtype.is_floating_point and dtype.itemsize > 1]
+    return max([torch.float32, *floats], key=lambda dtype: torch.finfo(dtype).eps)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
