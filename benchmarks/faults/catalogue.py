@@ -11,6 +11,7 @@ HERE = Path(__file__).parent
 PP = "--experimental.pipeline_parallel_degree 2"
 BF16 = "--training.mixed_precision_param bfloat16"
 FLOAT8 = "--float8.enable_float8_linear"
+EXPERTS = "--model.flavor debugmodel_moe --experimental.expert_parallel_degree 2 --training.steps 2"
 EXPORT = "--checkpoint.enable_checkpoint --checkpoint.model_weights_only"
 
 
@@ -73,6 +74,28 @@ FAULTS = [
         1,
         "--experimental.context_parallel_degree 2",
     ),
+    Fault(
+        "Expert gradients scaled by the wrong group",
+        "expert_gradients_scaled_by_the_wrong_group",
+        "matches",
+        1,
+        EXPERTS,
+    ),
+    Fault(
+        "Tokens returned from their experts in the wrong order",
+        "tokens_returned_in_the_wrong_order",
+        "matches",
+        1,
+        EXPERTS,
+    ),
+    Fault("The balancing loss taken from one rank", "balancing_loss_of_one_rank", "matches", 1, EXPERTS),
+    Fault(
+        "Padded validation samples counted twice",
+        "padded_samples_counted",
+        "validation_loss",
+        2,
+        "--validation.enable --validation.freq 2 --training.steps 2",
+    ),
     Fault("A gradient's rows in reverse order", "gradient_rows_swapped", "matches", 1, ngpu=1),
     Fault("Gradients never cleared", "gradients_never_cleared", "matches", 2, ngpu=1),
     Fault("A NaN in one gradient", "gradient_not_finite", "trained", 6, ngpu=1),
@@ -96,6 +119,14 @@ FAULTS = [
     Fault("Stages' optimizer state collides", "stages_share_optimizer_keys", "resume", 5, PP, resume_at=(4,)),
     Fault("An export in another dtype", "export_in_another_dtype", "export", 10, f"{BF16} {EXPORT}", 1),
     Fault("An export with one weight transposed", "export_transposed", "export", 10, EXPORT, 1),
+    Fault(
+        "A Hugging Face export with unpermuted rotary weights",
+        "rotary_weights_not_permuted",
+        "export",
+        10,
+        f"{EXPORT} --checkpoint.last_save_in_hf",
+        1,
+    ),
     Fault(
         "The checkpoint interval ignored",
         "interval_ignored",

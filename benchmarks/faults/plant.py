@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from torchtitan_lite import StepInfo
 from torchtitan_lite.compat.interception import intercept
+from torchtitan_lite.trainer.flavors import FLAVORS
 
 Original = Callable[..., Any]
 steps_done = 0
@@ -207,3 +208,38 @@ def recompiles_for_each_length(original: Original, block: Any) -> None:
 def ends_early(original: Original, checkpointer: Any, step: int) -> None:
     if step == 7:
         raise SystemExit(0)
+
+
+@replaces("model.experts:gradient_scale")
+def expert_gradients_scaled_by_the_wrong_group(original: Original, group: str) -> float:
+    """Leaves the division to FSDP, whose group lacks the expert-parallel ranks."""
+    return 1.0
+
+
+@replaces("parallel.expert:Dispatch.from_experts")
+def tokens_returned_in_the_wrong_order(original: Original, dispatch: Any, results: Any) -> Tensor:
+    """Sends the rows back sorted by expert, not by the rank that they came from."""
+    dispatch._expert_order = dispatch._expert_order.sort().values
+    return original(dispatch, results)
+
+
+@replaces("evaluation:global_totals")
+def balancing_loss_of_one_rank(original: Original, totals: Tensor, world: Any) -> Tensor:
+    return totals
+
+
+@replaces("data:padding_targets")
+def padded_samples_counted(original: Original, padding: Tensor) -> Tensor:
+    return padding[:, 1:].long()
+
+
+@replaces("checkpoint:export_weights")
+def rotary_weights_not_permuted(original: Original, weights: dict[str, Tensor], dtype: str) -> dict[str, Tensor]:
+    """Exports queries and keys with rotary pairs side by side, as Meta's code stores them."""
+    head_dim = FLAVORS["debugmodel"].head_dim
+    interleaved = {
+        name: weight.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        for name, weight in weights.items()
+        if name.endswith(("wq.weight", "wk.weight"))
+    }
+    return original(weights | interleaved, dtype)

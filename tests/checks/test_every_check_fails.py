@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 
+from benchmarks.faults import catalogue
 from tests.checks.folders import TestFolder
 from tests.helpers import DEBUG_MODEL, run_suite
 from torchtitan_lite.adapters.llama.checks import CHECKS
@@ -46,6 +47,15 @@ name = "pp"
 overrides = ["--experimental.pipeline_parallel_degree 2"]
 
 [[test]]
+name = "experts"
+model_flavor = "debugmodel_moe"
+args = ["--training.steps 1 --experimental.expert_parallel_degree 2 --training.fsdp_reshard_after_forward always"]
+runs = [
+    ["--checkpoint.enable_checkpoint --validation.enable --validation.freq 1 --validation.steps 1"],
+    ["--checkpoint.initial_load_path {{output_dir}}/checkpoint/step-1"],
+]
+
+[[test]]
 name = "estimate"
 ngpu = 1
 overrides = ["--memory_estimation.enabled"]
@@ -73,6 +83,14 @@ def shards(**fields):
     )
 
 
+def swap_initial_weights(folder):
+    def swap(stored):
+        weights = stored["jobs"][1]["initial_weights"]
+        weights["output.weight"] = weights["tok_embeddings.weight"]
+
+    folder.edit_json("files.json", swap)
+
+
 FAULTS = [
     ("checkpoints", "fsdp", files(checkpoint_steps=[2]), "holds the steps [2], and should hold [1, 2]"),
     ("checkpoints", "fsdp", records("save", steps_done=2), "saved after steps [2], but"),
@@ -98,6 +116,15 @@ FAULTS = [
     ("feature:tensorboard", "outputs", files(tensorboard_files=0), "0 event files"),
     ("feature:profiling", "outputs", files(traces=[]), "left no trace of step 2"),
     ("feature:memory_snapshot", "outputs", files(memory_snapshots=[]), "left no memory snapshot of step 2"),
+    ("feature:tensor_parallel", "tp", option("training", enable_sequence_parallel=False), "held only 32 positions"),
+    ("feature:optimizer", "tp", option("optimizer", foreach=True), "optimizer.foreach is True"),
+    ("feature:reshard_after_forward", "fsdp", option("training", fsdp_reshard_after_forward="never"), "again 14 times"),
+    ("feature:reshard_after_forward", "experts", records("effects", counts={}), "0 times in backward"),
+    ("feature:experts", "experts", records("metrics", values={"loss": 1}), "loads add up to nan"),
+    ("feature:expert_parallel", "experts", shards(ranges=[[[0, 8]]]), "holds 8 experts"),
+    ("feature:expert_parallel", "experts", records("collectives", by_op={}), "made 0 all-to-alls"),
+    ("feature:validation", "experts", records("metrics", values={"loss": 1}), "after steps [], not after [1]"),
+    ("feature:initial_load", "experts", swap_initial_weights, "the starting value of output.weight"),
     ("feature:memory_estimate", "estimate", records("metrics", values={"estimated_peak_mib": 0.1}), "estimates 0.1"),
 ]
 
@@ -143,7 +170,8 @@ def test_a_check_fails_on_its_fault(copy_of, check, test, plant, message):
 
 
 def test_every_check_of_the_trainer_has_a_fault():
-    assert {check.__name__ for check in CHECKS} == {fault[0] for fault in FAULTS}
+    needs_a_reference = {"validation_loss"} & {fault.check for fault in catalogue.FAULTS}
+    assert {check.__name__ for check in CHECKS} == {fault[0] for fault in FAULTS} | needs_a_reference
 
 
 @pytest.mark.parametrize("check, test, kind", WITHOUT_EVIDENCE)

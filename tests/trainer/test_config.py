@@ -10,14 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import TypeAdapter
 
-from tests.helpers import DEBUG_MODEL, ROOT
+from tests.helpers import DEBUG_MODEL, ROOT, titan_test
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.trainer.config import OPTIONS, list_options, load_job_config
-from torchtitan_lite.trainer.options import REFUSED
+from torchtitan_lite.trainer.torchtitan_options import CHOICES, NEGATED, RENAMED, UNSUPPORTED
 from torchtitan_lite.trainer.validate import DoesNotFit, check_job
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=400)
 PP = "--experimental.pipeline_parallel_degree 2"
+MOE = "--model.flavor debugmodel_moe"
 EARLY = "--optimizer.early_step_in_backward --training.max_norm 0"
 
 
@@ -33,6 +34,11 @@ def load(overrides="", file=DEBUG_MODEL):
         ("--training.seq-len 32", "training.seq_len", 32),
         ("--training.compile", "training.compile", True),
         ("--training.deterministic False", "training.deterministic", False),
+        ("--compile.enable", "training.compile", True),
+        ("--training.warmup_steps 1 --lr_scheduler.warmup-steps 2", "training.warmup_steps", 2),
+        ("--parallelism.disable_loss_parallel", "training.enable_loss_parallel", False),
+        ("--optimizer.fused --optimizer.implementation foreach", "optimizer.fused", False),
+        ("--model.converters quantize.linear.float8", "float8.enable_float8_linear", True),
         ("--optimizer.name adam", "optimizer.name", "Adam"),
         (
             "--experimental.pipeline_parallel_split_points layers.1,layers.3 layers.5",
@@ -55,7 +61,10 @@ def test_an_override_wins_over_the_file(overrides, name, value):
         ("--training.steps 0", "at least 1"),
         ("--optimizer.lr nan", "must be a number"),
         ("--optimizer.name SGD", "one of Adam, AdamW"),
-        *((f"--{name} 1", f"{name} is not supported") for name in REFUSED),
+        ("--parallelism.tensor_parallel_degree 0", "parallelism.tensor_parallel_degree must be at least 1"),
+        ("--training.enable_los_parallel false", "did you mean 'training.enable_loss_parallel'"),
+        ("--metrics.enable_wandb", "remove it, or set it to false"),
+        *((f"--{name} 7", f"{name} is not supported") for name in UNSUPPORTED),
     ],
 )
 def test_a_bad_override_is_named(overrides, message):
@@ -69,6 +78,11 @@ def test_a_bad_override_is_named(overrides, message):
         (3, PP, "do not fit 3 ranks"),
         (3, "", "global_batch_size 8 is not a multiple of 3"),
         (8, "--training.tensor_parallel_degree 8", "4 key-value heads"),
+        (2, "--experimental.expert_parallel_degree 2", "needs a model with experts"),
+        (4, f"{MOE} {PP} --experimental.expert_parallel_degree 4", "does not divide the 2 data-parallel shards"),
+        (1, f"{MOE} --checkpoint.enable --checkpoint.last_save_in_hf", "a Llama has no experts"),
+        (2, f"{PP} --parallelism.pipeline_parallel_layers_per_stage 2", "make 4 stages"),
+        (2, f"{PP} --parallelism.pipeline_parallel_microbatch_size 3", "do not make a rank's batch of 8"),
         (2, "--optimizer.early_step_in_backward", "clipping needs every gradient first"),
         (2, f"{EARLY} {PP} --training.enable_cpu_offload", "early_step_in_backward cannot be combined with exp"),
         (2, f"{EARLY} --training.batch_size 2", "gradient accumulation"),
@@ -89,6 +103,46 @@ def test_the_shard_degree_and_the_batch_follow_from_the_ranks():
     degrees = check_job(load(f"{PP} --training.tensor_parallel_degree 2 --training.batch_size 2"), 8)
     assert (degrees.dp_shard, degrees.accumulation_steps, degrees.microbatches) == (2, 2, 2)
     assert degrees.stage_layers == ((0, 1, 2, 3), (4, 5, 6, 7))
+
+
+def test_stages_and_microbatches_can_be_given_by_their_size():
+    sizes = "--parallelism.pipeline_parallel_layers_per_stage 5 --parallelism.pipeline_parallel_microbatch_size 2"
+    degrees = check_job(load(f"{PP} {sizes}"), 2)
+    assert (degrees.microbatches, degrees.stage_layers) == (4, ((0, 1, 2, 3, 4), (5, 6, 7)))
+
+
+def test_options_that_are_switched_off_are_accepted_in_any_table(tmp_path):
+    (file := tmp_path / "job.toml").write_text(
+        "[metrics]\nenable_wandb = false\n[optimizer]\neps = 1e-8\n[compile]\ncomponents = ['model', 'loss']\n"
+        "[quantize.linear.float8]\nenable_fsdp_float8_all_gather = false\n[training.dataloader]\nnum_workers = 0\n"
+    )
+    config = load("--experimental.enable_async_tensor_parallel false", file)
+    assert replace(config, job=None) == replace(load_job_config([]), job=None)
+
+
+TORCHTITAN_LIST = """
+from torchtitan_lite import OverrideDefinitions
+
+def build_test_list():
+    return [
+        OverrideDefinitions([["--compile.enable"]], "first"),
+        OverrideDefinitions([["--optimizer.implementation fused"]], "No name of its own", skip_rocm_test=True),
+        OverrideDefinitions([["--no.such_option"]], "off", "off", disabled=True),
+        OverrideDefinitions([["--optimizer.early_step_in_backward"], ["--a.b --optimizer.lr x"]], "", "bad"),
+    ]
+"""
+
+
+def test_one_attempt_lists_every_problem_of_a_torchtitan_list_once(tmp_path):
+    (tmp_path / "tests.py").write_text(TORCHTITAN_LIST)
+    (config := tmp_path / "debug_model.toml").write_text("[model]\ntokenizer_path = 'x'\n[job]\nprint_args = true\n")
+    command = "list", "--suite", tmp_path / "tests.py", "--config_dir", tmp_path
+    lines = titan_test(*command).stderr.splitlines()
+    causes = ["tokenizer_path", "print_args", "job 1: optimizer.early_step", "job 2: unknown option", "optimizer.lr"]
+    assert len(lines) == len(causes) and all(cause in line for cause, line in zip(causes, lines, strict=True))
+    config.write_text("")
+    listed = titan_test(*command, "--exclude", "bad").stdout
+    assert "no_name_of_its_own" in listed and "disabled" in listed
 
 
 def test_a_config_and_its_degrees_survive_json():
@@ -126,7 +180,10 @@ def test_the_manual_has_every_option():
 
 LIKELY = ["0", "1", "2", "-1", "4", "1e999", "9" * 30, "true", "", "op", "full", "DualPipeV", "layers.2", "~", "\0"]
 args = st.sampled_from(LIKELY) | st.text(max_size=6)
-overrides = st.tuples(st.sampled_from([f"--{name}" for name in OPTIONS]) | args, st.lists(args, max_size=2))
+overrides = st.tuples(
+    st.sampled_from([f"--{name}" for name in [*OPTIONS, *RENAMED, *NEGATED, *CHOICES, *UNSUPPORTED]]) | args,
+    st.lists(args, max_size=2),
+)
 
 
 @seeded

@@ -83,6 +83,21 @@ hooks = ["hooks.py:pause"]
 overrides = ["--checkpoint.enable_checkpoint --checkpoint.interval_type seconds --checkpoint.interval 1"]
 
 [[test]]
+name = "idle_experts_on_one_rank"
+reference = false
+model_flavor = "debugmodel_moe"
+hooks = ["starve.py:only_three_experts"]
+overrides = ["--training.steps 2 --optimizer.implementation foreach"]
+
+[[test]]
+name = "idle_experts"
+ngpu = 2
+matches = "idle_experts_on_one_rank"
+model_flavor = "debugmodel_moe"
+hooks = ["starve.py:only_three_experts"]
+overrides = ["--training.steps 2 --experimental.expert_parallel_degree 2"]
+
+[[test]]
 name = "short_timeout"
 ngpu = 2
 hooks = ["hooks.py:leave_rank_0_waiting"]
@@ -97,6 +112,12 @@ def pause(info):
 def leave_rank_0_waiting(info):
     time.sleep(30 * (info.step == 2 and info.rank == 1))
 """
+STARVE = """
+from torchtitan_lite.trainer.model import experts
+
+def only_three_experts(info, choose=experts.choose_experts):
+    experts.choose_experts = lambda logits, top_k: choose(logits[..., :3], top_k)
+"""
 TEXT = "Ein Bär läuft über den Fluss. " * 8
 
 
@@ -104,6 +125,7 @@ TEXT = "Ein Bär läuft über den Fluss. " * 8
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("options")
     (folder / "hooks.py").write_text(HOOKS)
+    (folder / "starve.py").write_text(STARVE)
     (folder / "my tëxt.txt").write_text(f"{TEXT}\0" * 2, encoding="utf-16")
     (folder / "lines").write_text(f"{json.dumps({'text': TEXT})}\n\n{json.dumps(TEXT)}\n")
     return run_suite(folder, SUITE, "--keep", "all")
@@ -163,6 +185,12 @@ def test_load_step_goes_back_and_trains_the_same_again(run):
     losses = [step.loss for step in run["load_step"].steps]
     assert len(losses) == 6 and losses[4:] == losses[2:4]
     assert "saved/step-2" in log(run, "load_step", 1)
+
+
+def test_a_rank_whose_experts_get_no_token_trains_as_one_rank_does(run):
+    loads = [run["idle_experts"].steps[-1].metrics[f"expert_{expert}_load"] for expert in range(8)]
+    assert min(loads[:3]) > 0 and loads[3:] == [0] * 5
+    assert run.check("idle_experts", "matches").passed
 
 
 def test_a_seed_checkpoint_is_started_from(run):

@@ -24,6 +24,13 @@ def fake_tensor_mode() -> Any:
     return FakeTensorMode()
 
 
+def outside_fake_mode() -> Any:
+    """New tensors are real in here, as a device mesh needs. Operators on fake tensors still give fake ones."""
+    from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+    return unset_fake_temporarily()
+
+
 def fsdp_memory_tracker(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Any:
     from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
 

@@ -10,6 +10,7 @@ from torchtitan_lite.compat.interception import Target
 DUMMY_STEP: Target = ("torch.distributed.checkpoint.state_dict", "_init_optim_state")
 RECOMPUTATION: Target = ("torch.utils.checkpoint", "_recomputation_hook.__init__")
 PER_OPERATOR_RECOMPUTATION: Target = ("torch.utils.checkpoint", "_CachedTorchDispatchMode.__enter__")
+FSDP_GATHER: Target = ("torch.distributed.fsdp._fully_shard._fsdp_param_group", "foreach_all_gather")
 STAGE_FORWARD: Target = ("torch.distributed.pipelining.stage", "_PipelineStageBase.forward_one_chunk")
 SCHEDULE_CREATED: Target = ("torch.distributed.pipelining.schedules", "_PipelineSchedule.__init__")
 

@@ -87,6 +87,7 @@ class OptimizerRecord(Record, kind="optimizer"):
 
     name: str
     fused: bool
+    foreach: bool = False
 
 
 @dataclass
@@ -275,7 +276,7 @@ class GraphRecord(Record, kind="graph"):
 
 @dataclass
 class EffectsRecord(Record, kind="effects"):
-    """How often a step made `passes`, `recomputations` and `per_operator_recomputations`."""
+    """How often a step made `passes`, `recomputations`, `per_operator_recomputations` and `gathers_in_backward`."""
 
     step: int
     counts: dict[str, int]

@@ -10,7 +10,7 @@ import torch
 
 from torchtitan_lite.compat import training_loop
 from torchtitan_lite.compat.interception import Target, intercept
-from torchtitan_lite.compat.tensors import node_outputs
+from torchtitan_lite.compat.tensors import in_backward, node_outputs
 from torchtitan_lite.core.records import EffectsRecord, GraphRecord, SaveRecord
 from torchtitan_lite.probe.context import ProbeContext
 
@@ -36,6 +36,7 @@ class EffectWatcher:
     def install(self) -> None:
         for target, name in _COUNTED:
             intercept(target, self._counter(name))
+        intercept(training_loop.FSDP_GATHER, self._gather)
         intercept(training_loop.STAGE_FORWARD, self._stage_forward)
         intercept(training_loop.SCHEDULE_CREATED, self._schedule_created)
         intercept(("torch.distributed.checkpoint", "save"), partial(self._save, False))
@@ -56,6 +57,11 @@ class EffectWatcher:
             return original(*args, **kwargs)
 
         return count
+
+    def _gather(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and in_backward():
+            self._counts["gathers_in_backward"] += 1
+        return original(*args, **kwargs)
 
     def _stage_forward(self, original: Callable[..., Any], stage: Any, *args: Any, **kwargs: Any) -> Any:
         output = original(stage, *args, **kwargs)

@@ -219,7 +219,8 @@ class StepRecorder:
         if type(optimizer) not in self._described:
             self._described.add(type(optimizer))
             fused = all(group.get("fused") for group in optimizer.param_groups)
-            self._context.write(OptimizerRecord(type(optimizer).__name__, fused))
+            foreach = all(group.get("foreach") for group in optimizer.param_groups)
+            self._context.write(OptimizerRecord(type(optimizer).__name__, fused, foreach))
 
 
 class HookFailed(BaseException):

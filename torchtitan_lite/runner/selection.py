@@ -1,5 +1,6 @@
 """Loads the suites, and selects and validates the tests of one run. Nothing here imports torch or numpy."""
 
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import filter as filter_by_glob
@@ -18,7 +19,7 @@ from torchtitan_lite.suite.python_suite import from_definition
 from torchtitan_lite.suite.shards import assign_shards, selection_digest
 from torchtitan_lite.suite.validation import validated
 
-_MOST_PROBLEMS = 10
+_MOST_PROBLEMS = 100
 
 
 @dataclass(frozen=True)
@@ -107,8 +108,9 @@ class Candidates:
                 self._tests[test.name], self._missing[test.name] = validated(overridden, _validate)
             except UsageError as error:
                 # One bad --override or job config would otherwise be reported for every test.
-                problems.setdefault(str(error).removeprefix(test.origin), str(error))
-                if len(problems) == _MOST_PROBLEMS:
+                for line in str(error).removeprefix(f"{test.origin}: ").splitlines():
+                    problems.setdefault(re.sub(r"^job \d+: ", "", line), f"{test.origin}: {line}")
+                if len(problems) >= _MOST_PROBLEMS:
                     break
         if problems:
             raise UsageError("\n".join(problems.values()))

@@ -14,6 +14,7 @@ class OverrideDefinitions:
 
     `override_args` holds one list of overrides for each job. Any other key of a TOML `[[test]]` entry, such as
     `matches`, `script` or `expect`, may be given by keyword.
+    `disabled` skips the test, and `skip_rocm_test` is ignored.
     """
 
     def __init__(
@@ -23,6 +24,8 @@ class OverrideDefinitions:
         test_name: str = "default",
         ngpu: int = DEFAULT_NGPU,
         model_flavor: str = DEFAULT_FLAVOR,
+        disabled: bool = False,
+        skip_rocm_test: bool = False,
         **keys: Any,
     ) -> None:
         self.override_args = override_args
@@ -30,7 +33,7 @@ class OverrideDefinitions:
         self.test_name = test_name
         self.ngpu = ngpu
         self.model_flavor = model_flavor
-        self.keys = keys
+        self.keys = {"skip": "disabled", **keys} if disabled else keys
         caller = sys._getframe(1)
         self._written_at = (Path(caller.f_code.co_filename), caller.f_lineno)
 

@@ -1,9 +1,11 @@
 """Suites written in Python, as torchtitan's test list is."""
 
+import re
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
+from copy import copy
 from dataclasses import replace
 from os import PathLike, fspath
 from os.path import isfile
@@ -36,7 +38,7 @@ def load_python_suite(source: Source) -> list[TestDefinition]:
             )
         check_count(len(definitions), path)
         for definition in definitions:
-            tests += from_definition(definition, source, config)
+            tests += from_definition(_named(definition, tests), source, config)
             check_count(len(tests), path)
     if not tests:
         raise UsageError(f"{path}: build_test_list() returned no test")
@@ -45,6 +47,16 @@ def load_python_suite(source: Source) -> list[TestDefinition]:
         config: _opt_out(config) for config in configs if config and isfile(config)
     }
     return [replace(test, skip=test.skip or reasons.get(test.program.config)) for test in tests]
+
+
+def _named(definition: OverrideDefinitions, earlier: Sequence[TestDefinition]) -> OverrideDefinitions:
+    """torchtitan lets several tests keep the name `default`. A later one is named after its description."""
+    is_unnamed = isinstance(definition, OverrideDefinitions) and definition.test_name == "default"
+    if not is_unnamed or not any(test.name == "default" for test in earlier):
+        return definition
+    renamed = copy(definition)
+    renamed.test_name = "_".join(re.findall(r"\w+", str(definition.test_descr).lower())) or "default"
+    return renamed
 
 
 def _opt_out(config: Path) -> str | None:

@@ -1,8 +1,10 @@
-"""Saving and resuming through torch's distributed checkpoint."""
+"""Saving, exporting and loading through torch's distributed checkpoint."""
 
 import logging
+import shutil
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,18 +13,24 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from torchtitan_lite.core.errors import UsageError
-from torchtitan_lite.trainer import randomness
+from torchtitan_lite.trainer import huggingface, randomness
 from torchtitan_lite.trainer.checkpoint_folder import CheckpointFolder, Manifest
 from torchtitan_lite.trainer.data import Samples
+from torchtitan_lite.trainer.flavors import model_shape
 from torchtitan_lite.trainer.optim import Updater
 from torchtitan_lite.trainer.options import JobConfig
 from torchtitan_lite.trainer.parallel.world import World
+from torchtitan_lite.trainer.validate import check_initial_weights
 
 log = logging.getLogger(__name__)
 
 
 def export_weights(weights: dict[str, Tensor], dtype: str) -> dict[str, Tensor]:
     return {name: weight.to(getattr(torch, dtype)) for name, weight in weights.items()}
+
+
+def to_hf(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {huggingface.hf_name(name): weight for name, weight in weights.items()}
 
 
 def optimizer_state_to_load(updater: Updater) -> dict[str, Tensor]:
@@ -47,6 +55,10 @@ class _PublishingWriter(dcp.FileSystemWriter):
         self.publish()
 
 
+class _PublishingHuggingFaceWriter(_PublishingWriter, dcp.HuggingFaceStorageWriter):
+    """Each rank writes its shards to a subfolder, and `finish` joins them."""
+
+
 class Checkpointer:
     def __init__(self, config: JobConfig, world: World, updater: Updater, samples: Samples) -> None:
         self._config, self._settings = config, config.checkpoint
@@ -68,18 +80,15 @@ class Checkpointer:
     def load(self) -> int:
         """Returns the number of steps already done."""
         manifest = self._choose() if self._settings.enable_checkpoint else None
-        if manifest is None:
+        if manifest is None or manifest.weights_only:
+            if folder := self._folder.of_step(manifest.step) if manifest else self._settings.initial_load_path:
+                self._load_weights(folder)
             return 0
-        state = self._weights()
+        state = self._weights() | optimizer_state_to_load(self._updater)
         same_ranks = (manifest.layout, manifest.device) == (self._layout, self._world.device.type)
-        if not manifest.weights_only:
-            state |= optimizer_state_to_load(self._updater)
-            if same_ranks:
-                state[self._random_key] = randomness.get_state(self._world.device)
-        self._read(state, manifest.step)
-        if manifest.weights_only:
-            log.info("Starting from the weights in %s", self._folder.of_step(manifest.step))
-            return 0
+        if same_ranks:
+            state[self._random_key] = randomness.get_state(self._world.device)
+        _read(state, dcp.FileSystemReader(self._folder.of_step(manifest.step)))
         restore_schedule(self._updater, manifest)
         restore_data_position(self._samples, manifest)
         if same_ranks:
@@ -92,7 +101,7 @@ class Checkpointer:
     def after_step(self, step: int) -> None:
         training, settings = self._config.training, self._settings
         if settings.enable_checkpoint and step == training.steps:
-            self.save(step, weights_only=settings.model_weights_only)
+            self.save(step, weights_only=settings.exports)
         elif step == training.stop_after_step or (settings.enable_checkpoint and self._interval_reached(step)):
             self.save(step, weights_only=False)
 
@@ -104,8 +113,12 @@ class Checkpointer:
             state |= {**self._updater.state(), self._random_key: randomness.get_state(self._world.device)}
         positions = self._samples.position, self._updater.schedule_position
         manifest = Manifest(step, weights_only, dtype, self._layout, self._world.device.type, *positions)
-        writer = _PublishingWriter(self._folder.partial(step))
-        writer.publish = lambda: self._publish(manifest)
+        in_hf, folder = weights_only and step > 0 and self._settings.last_save_in_hf, self._folder.partial(step)
+        writer = _PublishingWriter(folder)
+        if in_hf:
+            state = to_hf(state)
+            writer = _PublishingHuggingFaceWriter(str(folder), save_distributed=True, enable_consolidation=True)
+        writer.publish = lambda: self._publish(manifest, in_hf)
         if self._background_group is not None:
             self._pending = dcp.async_save(state, storage_writer=writer, process_group=self._background_group)
         else:
@@ -118,7 +131,11 @@ class Checkpointer:
         if pending is not None:
             pending.result()
 
-    def _publish(self, manifest: Manifest) -> None:
+    def _publish(self, manifest: Manifest, in_hf: bool) -> None:
+        if in_hf:
+            folder, config = self._folder.partial(manifest.step), self._config
+            shutil.rmtree(folder / "sharded")
+            huggingface.write_config(folder, model_shape(config.model), config.training.seq_len, manifest.dtype)
         self._folder.publish(manifest)
         log.info("Saved %s", self._folder.of_step(manifest.step))
         if self._settings.keep_latest_k:
@@ -146,10 +163,18 @@ class Checkpointer:
         manifests = (self._folder.manifest(step) for step in reversed(steps))
         return next((manifest for manifest in manifests if not manifest.weights_only or manifest.step == 0), None)
 
-    def _read(self, state: dict[str, Tensor], step: int) -> None:
-        path = self._folder.of_step(step)
-        try:
-            dcp.load(state, checkpoint_id=path)
-        except dcp.CheckpointException as error:
-            cause, _ = next(iter(error.failures.values()))
-            raise UsageError(f"{path}: damaged, or saved for another model: {cause!r}") from None
+    def _load_weights(self, folder: Path) -> None:
+        check_initial_weights(self._config, folder)
+        if huggingface.is_hf_folder(folder):
+            _read(to_hf(self._weights()), dcp.HuggingFaceStorageReader(str(folder)))
+        else:
+            _read(self._weights(), dcp.FileSystemReader(folder))
+        log.info("Starting from the weights in %s", folder)
+
+
+def _read(state: dict[str, Tensor], reader: dcp.FileSystemReader) -> None:
+    try:
+        dcp.load(state, storage_reader=reader)
+    except dcp.CheckpointException as error:
+        cause, _ = next(iter(error.failures.values()))
+        raise UsageError(f"{reader.path}: damaged, or saved for another model: {cause!r}") from None

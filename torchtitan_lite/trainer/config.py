@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 from operator import attrgetter
@@ -13,12 +14,25 @@ from typing import Any, Literal, get_args, get_origin
 from torchtitan_lite.core.arguments import group_options
 from torchtitan_lite.core.errors import UsageError, did_you_mean
 from torchtitan_lite.core.files import read_toml
-from torchtitan_lite.trainer.options import REFUSED, TUNED_BY, InReference, JobConfig
+from torchtitan_lite.trainer.options import TORCHTITAN_DATASETS, TUNED_BY, InReference, JobConfig
+from torchtitan_lite.trainer.torchtitan_options import CHOICES, NEGATED, RENAMED, UNSUPPORTED
 
 MAX_INTEGER = 2**63 - 1
-_INPUT_PATHS = ("training.dataset_path", "experimental.pipeline_parallel_schedule_csv")
+_INPUT_PATHS = (
+    "training.dataset_path",
+    "validation.dataset_path",
+    "experimental.pipeline_parallel_schedule_csv",
+    "checkpoint.initial_load_path",
+)
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 _KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
+
+
+class UnsupportedOptions(UsageError):
+    """The only problems are options that this trainer lacks."""
+
+    config: JobConfig
+    """The config without them, so that a caller can report its other problems at the same time."""
 
 
 @dataclass(frozen=True)
@@ -42,17 +56,22 @@ def list_options(config_class: type) -> Iterator[tuple[str, Option]]:
 
 OPTIONS = dict(list_options(JobConfig))
 _DEFAULTS = JobConfig()
+_ALL_NAMES = [*OPTIONS, *RENAMED, *NEGATED, *CHOICES]
 
 
 def load_job_config(argv: Sequence[str], cwd: Path | None = None) -> JobConfig:
     """Reads the file that `--job.config_file` names, then applies the other options. The last value wins."""
     cwd = (cwd or Path.cwd()).absolute()
-    values = dict(map(_parse_override, group_options(argv)))
+    values, problems = _collect(_parse_override, group_options(argv))
     input_folders = [cwd]
     if values.get("job.config_file"):
         path = values["job.config_file"] = cwd / values["job.config_file"]
-        values = {**_file_values(path, file_stamp(path)), **values}
+        in_file, file_problems = _read_file(path, file_stamp(path))
+        values, problems = in_file | values, file_problems + problems
         input_folders.append(path.parent)
+    message = "\n".join(map(str, problems))
+    if not all(isinstance(problem, UnsupportedOptions) for problem in problems):
+        raise UsageError(message)
     values["job.dump_folder"] = cwd / values.get("job.dump_folder", _DEFAULTS.job.dump_folder)
     for name in _INPUT_PATHS:
         if values.get(name):
@@ -63,21 +82,38 @@ def load_job_config(argv: Sequence[str], cwd: Path | None = None) -> JobConfig:
     for name, value in values.items():
         section, _, key = name.partition(".")
         sections.setdefault(section, {})[key] = value
-    return JobConfig(**{name: replace(getattr(_DEFAULTS, name), **keys) for name, keys in sections.items()})
+    config = JobConfig(**{name: replace(getattr(_DEFAULTS, name), **keys) for name, keys in sections.items()})
+    if problems:
+        error = UnsupportedOptions(message)
+        error.config = config
+        raise error
+    return config
 
 
 def idle_options(config: JobConfig) -> list[str]:
-    """A warning for each option that is set while the feature that it tunes is off."""
+    """A warning for each option that is set but has no effect."""
 
     def is_set(name: str) -> bool:
         return bool(attrgetter(name)(config) != attrgetter(name)(_DEFAULTS))
 
-    return [
+    idle = [
         f"{name} has no effect without {switch}"
         for switch, names in TUNED_BY.items()
         if not is_set(switch)
         for name in names
         if is_set(name)
+    ]
+    if config.memory_estimation.enabled:
+        left_out = filter(is_set, ("training.compile", "checkpoint.enable_checkpoint", "validation.enable"))
+        idle += [f"{name} is left out of a step on fake tensors" for name in left_out]
+    datasets = {
+        "training": config.training.dataset,
+        "validation": config.validation.enable and config.validation.dataset,
+    }
+    return idle + [
+        f"{section}.dataset {dataset} is not included, so the built-in text is used"
+        for section, dataset in datasets.items()
+        if dataset in TORCHTITAN_DATASETS
     ]
 
 
@@ -102,65 +138,92 @@ def file_stamp(path: Path) -> tuple[int, int, int] | None:
     return status.st_ino, status.st_mtime_ns, status.st_size
 
 
+def _collect(parse: Callable[[Any], dict[str, Any]], items: Iterable[Any]) -> tuple[dict[str, Any], list[UsageError]]:
+    """The options' values, and an error for each item that cannot be parsed."""
+    values, problems = {}, []
+    for item in items:
+        try:
+            values.update(parse(item))
+        except UsageError as error:
+            problems.append(error)
+    return values, problems
+
+
 @lru_cache(maxsize=256)
-def _file_values(path: Path, stamp: object) -> dict[str, Any]:
-    values = {}
-    document = read_toml(path)
-    try:
-        for section, table in document.items():
-            if not isinstance(table, dict):
-                raise UsageError(f"{section!r} must be inside a table such as [training]")
-            for key, value in table.items():
-                name = _known_name(f"{section}.{key}")
-                values[name] = _convert(name, value)
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from None
-    if "job.config_file" in values:
-        raise UsageError(f"{path}: job.config_file can only be given on the command line")
-    return values
+def _read_file(path: Path, stamp: object) -> tuple[dict[str, Any], list[UsageError]]:
+    values, problems = _collect(_parse_file_entry, _flatten(read_toml(path)))
+    return values, [type(problem)(f"{path}: {problem}") for problem in problems]
+
+
+def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        # torchtitan nests tables up to three deep, as in [quantize.linear.float8].
+        if isinstance(value, dict) and prefix + key not in OPTIONS and prefix.count(".") < 3:
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _parse_file_entry(entry: tuple[str, Any]) -> dict[str, Any]:
+    name, value = entry
+    if "." not in name:
+        raise UsageError(f"{name!r} must be inside a table such as [training]")
+    if name == "job.config_file":
+        raise UsageError("job.config_file can only be given on the command line")
+    return _resolve(name, value)
 
 
 @lru_cache(maxsize=4096)
-def _parse_override(group: tuple[str, ...]) -> tuple[str, Any]:
+def _parse_override(group: tuple[str, ...]) -> dict[str, Any]:
     flag, *args = group
     if not flag.startswith("--"):
         raise UsageError(f"expected an option such as --training.steps, found {flag!r}")
     name, equals, attached = flag[2:].partition("=")
-    name = _known_name(name.replace("-", "_"))
-    args = [attached, *args] if equals else args
-    kind = OPTIONS[name].kind
+    name, args = name.replace("-", "_"), [attached] if equals else args
+    option = OPTIONS.get(RENAMED.get(name) or NEGATED.get(name) or name)
     if not args:
-        if kind is bool:
-            return name, True
-        raise UsageError(f"{name} needs a value")
-    if get_origin(kind) is tuple:
-        return name, _convert(name, args)
+        if name in CHOICES or (option and option.kind is not bool):
+            raise UsageError(f"{name} needs a value")
+        return _resolve(name, True)
+    if option is None or get_origin(option.kind) is tuple:
+        return _resolve(name, args)
     if len(args) > 1:
         raise UsageError(f"{name} takes one value, but {args[0]!r} is followed by {args[1]!r}")
-    return name, _convert(name, args[0])
+    return _resolve(name, args[0])
 
 
-def _known_name(name: str) -> str:
-    if name in OPTIONS:
-        return name
-    if name in REFUSED:
-        raise UsageError(f"option {name} is not supported: {REFUSED[name]}")
-    same_key = [known for known in OPTIONS if known.partition(".")[2] == name.rpartition(".")[2]]
-    hint = f"; did you mean {same_key[0]!r}?" if len(same_key) == 1 else did_you_mean(name, OPTIONS)
-    raise UsageError(f"unknown option {name!r}{hint}")
+def _resolve(name: str, given: object) -> dict[str, Any]:
+    """The values of our options that one setting stands for. `name` may be torchtitan's."""
+    if (ours := RENAMED.get(name, name)) in OPTIONS:
+        return {ours: _convert(name, OPTIONS[ours], given)}
+    if name in NEGATED:
+        return {NEGATED[name]: not _convert(name, OPTIONS[NEGATED[name]], given)}
+    text = ",".join(_as_list(given))
+    if name in CHOICES:
+        return CHOICES[name][_choose(name, text, tuple(CHOICES[name]))]
+    if name not in UNSUPPORTED:
+        same_key = [known for known in OPTIONS if known.partition(".")[2] == name.rpartition(".")[2]]
+        hint = f"; did you mean {same_key[0]!r}?" if len(same_key) == 1 else did_you_mean(name, _ALL_NAMES)
+        raise UsageError(f"unknown option {name!r}{hint}")
+    unsupported = UNSUPPORTED[name]
+    for accepted in unsupported.accepted:
+        with suppress(KeyError, ValueError, OverflowError):
+            if _scalar(float if type(accepted) is int else type(accepted), text) == accepted:
+                return {}
+    harmless = str(unsupported.accepted[0]).lower()
+    advice = f"remove it, or set it to {harmless}" if harmless else "remove it"
+    raise UnsupportedOptions(f"option {name} is not supported: {unsupported.reason}; {advice}")
 
 
-def _convert(name: str, given: object) -> Any:
+def _convert(name: str, option: Option, given: object) -> Any:
     """Converts a command-line argument or a TOML value to the option's type.
 
     Not with pydantic: ranks run this too, and their interpreter may lack it.
     """
-    option = OPTIONS[name]
     if get_origin(option.kind) is Literal:
         return _choose(name, given, get_args(option.kind))
     if get_origin(option.kind) is tuple:
-        items = given if isinstance(given, list) else [given]
-        return tuple(part.strip() for item in items for part in str(item).split(",") if part.strip())
+        return _as_list(given)
     if option.optional and given in ("", -1, "-1"):
         return None
     try:
@@ -170,6 +233,11 @@ def _convert(name: str, given: object) -> Any:
     if option.minimum is not None and value < option.minimum:
         raise UsageError(f"{name} must be at least {option.minimum}, not {value}")
     return value
+
+
+def _as_list(given: object) -> tuple[str, ...]:
+    items = given if isinstance(given, list) else [given]
+    return tuple(part.strip() for item in items for part in str(item).split(",") if part.strip())
 
 
 def _scalar(kind: type, given: object) -> Any:
@@ -192,4 +260,4 @@ def _choose(name: str, given: object, choices: tuple[str, ...]) -> str:
         if choice.casefold() == str(given).strip().casefold():
             return choice
     hint = did_you_mean(str(given), choices)
-    raise UsageError(f"{name} must be one of {', '.join(choices)}, not {given!r:.200}{hint}")
+    raise UsageError(f"{name} must be one of {', '.join(filter(None, choices))}, not {given!r:.200}{hint}")

@@ -1,6 +1,7 @@
 """One training step under any layout: the loss, the forward and backward passes, and the update."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ from torchtitan_lite.trainer.model.build import build_parts
 from torchtitan_lite.trainer.optim import Updater, local_part
 from torchtitan_lite.trainer.options import JobConfig, Training
 from torchtitan_lite.trainer.parallel import data_parallel
-from torchtitan_lite.trainer.parallel.pipeline import Pipeline
+from torchtitan_lite.trainer.parallel.pipeline import Pipeline, forward_only
 from torchtitan_lite.trainer.parallel.world import World
 from torchtitan_lite.trainer.validate import Degrees
 
@@ -32,12 +33,15 @@ class Loss:
         self._values: list[Tensor] = []
 
     def __call__(self, logits: Tensor, targets: Tensor) -> Tensor:
+        loss = self.cross_entropy(logits, targets, "mean")
+        self._values.append(loss.detach())
+        return scale_loss(loss, self._world.degrees)
+
+    def cross_entropy(self, logits: Tensor, targets: Tensor, reduction: str) -> Tensor:
         logits = logits.flatten(0, 1).float()
         if self._vocabulary_mesh is not None:
             logits = DTensor.from_local(logits, self._vocabulary_mesh, [Shard(1)])
-        loss = local_part(F.cross_entropy(logits, targets.flatten()))
-        self._values.append(loss.detach())
-        return scale_loss(loss, self._world.degrees)
+        return local_part(F.cross_entropy(logits, targets.flatten(), reduction=reduction))
 
     def context(self) -> AbstractContextManager[object]:
         """Must be open during both the forward and the backward pass."""
@@ -51,7 +55,8 @@ class Loss:
 
 class Engine:
     def __init__(self, config: JobConfig, world: World) -> None:
-        parts = build_parts(config, world)
+        self._config, self._world = config, world
+        self.parts = parts = build_parts(config, world)
         parameters = {name: parameter for part in parts.values() for name, parameter in part.named_parameters()}
         self.loss = Loss(config.training, world)
         self.updater = Updater(parameters, config, world)
@@ -76,3 +81,20 @@ class Engine:
         tokens, targets = batch
         with data_parallel.gradient_sync(self.model, enabled=is_last):
             self.loss(self.model(tokens), targets).backward()
+
+    def forward(self, tokens: Tensor) -> Tensor | None:
+        """The logits of one microbatch, on the ranks of the last stage. For use inside `evaluating`."""
+        return forward_only(self.parts, tokens, self._config, self._world)
+
+    @contextmanager
+    def evaluating(self, dropout: bool) -> Iterator[None]:
+        """Forward passes in here leave no trace in training: no gradient, random draw or recompile."""
+        device = self._world.device
+        same_random_state = torch.random.fork_rng([device] if device.type == "cuda" else [])
+        for part in self.parts.values():
+            part.train(dropout)
+        with torch.no_grad(), same_random_state, torch.compiler.set_stance("force_eager"), self.loss.context():
+            yield
+        for part in self.parts.values():
+            part.train()
+            data_parallel.reshard(part)

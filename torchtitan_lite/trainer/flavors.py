@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 
 from torchtitan_lite.trainer.options import Model
 
+NORM_EPS = 1e-5
+
 
 @dataclass(frozen=True)
 class ModelShape:
@@ -14,6 +16,10 @@ class ModelShape:
     hidden_dim: int
     vocab_size: int
     rope_theta: float
+    n_experts: int = 0
+    """Routed experts in each layer. With them, the feed-forward layer of `hidden_dim` is the shared expert."""
+    top_k: int = 0
+    expert_hidden_dim: int = 0
 
     @property
     def head_dim(self) -> int:
@@ -33,9 +39,13 @@ class ModelShape:
             "feed_forward.w2": (self.dim, self.hidden_dim),
             "feed_forward.w3": (self.hidden_dim, self.dim),
         }
+        block = {f"{name}.weight": shape for name, shape in block.items()}
+        if self.n_experts:
+            block["moe.router"] = (self.n_experts, self.dim)
+            block |= {f"moe.experts.w{i}": (self.n_experts, self.dim, self.expert_hidden_dim) for i in (1, 2, 3)}
         return {
             "tok_embeddings.weight": (self.vocab_size, self.dim),
-            **{f"layers.{i}.{name}.weight": shape for i in range(self.n_layers) for name, shape in block.items()},
+            **{f"layers.{i}.{name}": shape for i in range(self.n_layers) for name, shape in block.items()},
             "norm.weight": (self.dim,),
             "output.weight": (self.vocab_size, self.dim),
         }
@@ -49,6 +59,7 @@ FLAVORS = {
         dim=4096, n_layers=32, n_heads=32, n_kv_heads=8, hidden_dim=14336, vocab_size=128256, rope_theta=5e5
     ),
 }
+FLAVORS["debugmodel_moe"] = replace(FLAVORS["debugmodel"], hidden_dim=64, n_experts=8, top_k=2, expert_hidden_dim=32)
 
 
 def model_shape(model: Model) -> ModelShape:

@@ -37,9 +37,9 @@ class MetricsLogger:
             folder = config.job.dump_folder / self._settings.save_tb_folder
             self._writer = SummaryWriter(str(folder if self._settings.rank_0_only else folder / f"rank{world.rank}"))
 
-    def record(self, step: int, loss: float, grad_norm: float, lr: float) -> None:
+    def record(self, step: int, loss: float, grad_norm: float, lr: float, extra: dict[str, float]) -> None:
         self._steps += 1
-        if step % self._settings.log_freq:
+        if step % self._settings.log_freq and "validation_loss" not in extra:
             return
         now = time.perf_counter()
         speed, memory = self._steps * self._tokens_per_step / (now - self._since), peak_bytes(self._device.type) / MIB
@@ -48,10 +48,11 @@ class MetricsLogger:
         fields += [f"tokens/s {speed:.0f}", f"memory {memory:.0f} MiB"]
         if self._settings.enable_color_printing:
             fields = [f"\033[{color}m{field}\033[0m" for color, field in zip(_COLORS, fields, strict=True)]
+        fields += [f"{name} {value:.6f}" for name, value in extra.items() if name.endswith("_loss")]
         log.info("  ".join(fields))
         if self._writer is not None:
             scalars = {"loss": loss, "grad_norm": grad_norm, "lr": lr, "tokens_per_second": speed, "memory_mib": memory}
-            for tag, value in scalars.items():
+            for tag, value in (scalars | extra).items():
                 self._writer.add_scalar(tag, value, step)
 
     def close(self) -> None:

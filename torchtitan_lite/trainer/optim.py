@@ -55,8 +55,13 @@ def build_optimizer(parameters: list[nn.Parameter], config: JobConfig) -> torch.
     settings = config.optimizer
     kind, decay = (torch.optim.AdamW, 0.1) if settings.name == "AdamW" else (torch.optim.Adam, 0.0)
     # Sharding propagation for a foreach operator on DTensors takes seconds, which pays off only on a GPU.
-    foreach = parameters[0].is_cuda and not settings.fused
-    return kind(parameters, settings.lr, betas=(0.9, 0.95), weight_decay=decay, fused=settings.fused, foreach=foreach)
+    foreach = parameters[0].is_cuda and not settings.fused if settings.foreach is None else settings.foreach
+    # One fused or foreach call cannot span two meshes, and the experts have their own.
+    by_mesh: dict[object, list[nn.Parameter]] = {}
+    for parameter in parameters:
+        by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+    groups = [{"params": group} for group in by_mesh.values()]
+    return kind(groups, settings.lr, betas=(0.9, 0.95), weight_decay=decay, fused=settings.fused, foreach=foreach)
 
 
 class Updater:
@@ -80,7 +85,8 @@ class Updater:
         self.schedule_position += 1
         lr = self._config.optimizer.lr * lr_factor(self.schedule_position, self._config.training)
         for optimizer in self.optimizers:
-            optimizer.param_groups[0]["lr"] = lr
+            for group in optimizer.param_groups:
+                group["lr"] = lr
         return lr
 
     def finish_step(self) -> Tensor:

@@ -18,6 +18,9 @@ ScheduleName = Literal[
     "DualPipeV",
     "PipelineScheduleMulti",
 ]
+DatasetName = Literal["auto", "builtin", "txt", "jsonl", "c4_test", "c4_validation"]
+TORCHTITAN_DATASETS = ("c4_test", "c4_validation")
+"""The built-in text is used in their place."""
 
 InReference = Literal["shared", "default", "config_file"]
 """The value that an option has in a test's one-rank reference.
@@ -61,7 +64,7 @@ class Metrics:
 @dataclass(frozen=True)
 class Model:
     name: Literal["llama3"] = option("llama3", "shared")
-    flavor: Literal["debugmodel", "8B"] = option("debugmodel", "shared")
+    flavor: Literal["debugmodel", "debugmodel_moe", "8B"] = option("debugmodel", "shared")
     norm_type: Literal["rmsnorm", "fused_rmsnorm", "layernorm"] = option("rmsnorm", "shared")
     dropout: float = option(0.0, "shared", minimum=0)
     vocab_size: int | None = option(None, "shared", minimum=256)
@@ -72,12 +75,13 @@ class Optimizer:
     name: Literal["Adam", "AdamW"] = option("AdamW", "shared")
     lr: float = option(8e-4, "shared", minimum=0)
     fused: bool = option(False, "default")
+    foreach: bool | None = option(None, "default")
     early_step_in_backward: bool = option(False, "default")
 
 
 @dataclass(frozen=True)
 class Training:
-    dataset: Literal["auto", "builtin", "txt", "jsonl"] = option("auto", "shared")
+    dataset: DatasetName = option("auto", "shared")
     dataset_path: Path | None = option(None, "shared")
     batch_size: int | None = option(None, "default", minimum=1)
     global_batch_size: int | None = option(None, "default", minimum=1)
@@ -92,6 +96,8 @@ class Training:
     data_parallel_replicate_degree: int = option(1, "default", minimum=1)
     tensor_parallel_degree: int = option(1, "default", minimum=1)
     enable_loss_parallel: bool = option(True, "default")
+    enable_sequence_parallel: bool = option(True, "default")
+    fsdp_reshard_after_forward: Literal["default", "always", "never"] = option("default", "default")
     enable_cpu_offload: bool = option(False, "default")
     mixed_precision_param: Literal["float32", "bfloat16"] = option("float32", "shared")
     mixed_precision_reduce: Literal["float32", "bfloat16"] = option("float32", "shared")
@@ -105,9 +111,21 @@ class Experimental:
     pipeline_parallel_schedule: ScheduleName = option("1F1B", "default")
     pipeline_parallel_schedule_csv: Path | None = option(None, "default")
     pipeline_parallel_microbatches: int | None = option(None, "default", minimum=1)
+    pipeline_parallel_microbatch_size: int | None = option(None, "default", minimum=1)
+    pipeline_parallel_layers_per_stage: int | None = option(None, "default", minimum=1)
     pipeline_parallel_split_points: tuple[str, ...] = option((), "default")
     context_parallel_degree: int = option(1, "default", minimum=1)
     context_parallel_rotate_method: Literal["allgather", "alltoall"] = option("allgather", "default")
+    expert_parallel_degree: int = option(1, "default", minimum=1)
+
+
+@dataclass(frozen=True)
+class Validation:
+    enable: bool = option(False, "shared")
+    freq: int = option(10, "shared", minimum=1)
+    steps: int | None = option(None, "shared", minimum=1)
+    dataset: DatasetName = option("auto", "shared")
+    dataset_path: Path | None = option(None, "shared")
 
 
 @dataclass(frozen=True)
@@ -122,6 +140,13 @@ class Checkpoint:
     async_mode: Literal["disabled", "async"] = option("disabled", "default")
     keep_latest_k: int = option(0, "default", minimum=0)
     load_step: int = option(-1, "default", minimum=-1)
+    last_save_in_hf: bool = option(False, "default")
+    initial_load_path: Path | None = option(None, "shared")
+
+    @property
+    def exports(self) -> bool:
+        """Whether the last save holds only weights."""
+        return self.enable_checkpoint and (self.model_weights_only or self.last_save_in_hf)
 
 
 @dataclass(frozen=True)
@@ -161,6 +186,7 @@ class JobConfig:
     float8: Float8 = Float8()
     comm: Comm = Comm()
     memory_estimation: MemoryEstimation = MemoryEstimation()
+    validation: Validation = Validation()
 
 
 # For each option that turns a feature on, the options that tune it. Job configs preset intervals and folders, so
@@ -169,26 +195,14 @@ TUNED_BY = {
     "checkpoint.enable_checkpoint": (
         "checkpoint.async_mode",
         "checkpoint.model_weights_only",
+        "checkpoint.last_save_in_hf",
         "checkpoint.keep_latest_k",
     ),
     "experimental.pipeline_parallel_degree": tuple(
-        f"experimental.pipeline_parallel_{key}" for key in ("schedule", "schedule_csv", "microbatches", "split_points")
+        f"experimental.pipeline_parallel_{key}"
+        for key in ("schedule", "schedule_csv", "microbatches", "microbatch_size", "layers_per_stage", "split_points")
     ),
     "experimental.context_parallel_degree": ("experimental.context_parallel_rotate_method",),
+    "training.tensor_parallel_degree": ("training.enable_sequence_parallel",),
     "memory_estimation.enabled": ("memory_estimation.world_size",),
-}
-
-# Options that torchtitan has and this trainer does not.
-REFUSED = {
-    "model.tokenizer_path": "the tokenizer is byte-level and needs no file",
-    "metrics.enable_wandb": "metrics go to the log and to TensorBoard",
-    "experimental.enable_async_tensor_parallel": "tensor parallel collectives are not overlapped with compute",
-    "experimental.enable_compiled_autograd": "training.compile compiles each block's backward pass",
-    "float8.enable_fsdp_float8_all_gather": "weights are gathered in high precision",
-    "float8.precompute_float8_dynamic_scale_for_fsdp": "weights are gathered in high precision",
-    "float8.scaling_type_input": "scaling is always dynamic",
-    "float8.scaling_type_weight": "scaling is always dynamic",
-    "float8.scaling_type_grad_output": "scaling is always dynamic",
-    "comm.trace_buf_size": "set TORCH_FR_BUFFER_SIZE in the environment",
-    "memory_estimation.disable_fake_mode": "estimates always use fake tensors",
 }

@@ -17,7 +17,9 @@ def starting_weight(name: str, size: torch.Size, shape: ModelShape, seed: int) -
     if len(size) == 1:
         return torch.ones(size)
     std = 1.0 if name.startswith("tok_embeddings") else size[1] ** -0.5
-    if name.endswith(("wo.weight", "w2.weight")):
+    if name.endswith("experts.w2"):
+        std = size[2] ** -0.5
+    if name.endswith(("wo.weight", "w2.weight", "experts.w2")):
         std /= (2 * shape.n_layers) ** 0.5  # These add up along the residual stream.
     return torch.empty(size).normal_(std=std, generator=torch.Generator().manual_seed(derive_seed(seed, name)))
 

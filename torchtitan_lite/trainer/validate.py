@@ -1,5 +1,6 @@
 """Checks that a job config fits its number of ranks, before any rank starts. Does not import torch."""
 
+import os
 import re
 from dataclasses import dataclass
 from functools import cache
@@ -8,8 +9,9 @@ from math import prod
 from pathlib import Path
 
 from torchtitan_lite.core.errors import DoesNotFit, UsageError
-from torchtitan_lite.trainer.corpus import load_tokens
+from torchtitan_lite.trainer.corpus import training_tokens, validation_tokens
 from torchtitan_lite.trainer.flavors import model_shape
+from torchtitan_lite.trainer.huggingface import CONFIG_FILE, check_config, is_hf_folder
 from torchtitan_lite.trainer.options import JobConfig
 from torchtitan_lite.trainer.schedule_csv import CsvSchedule, read_schedule
 
@@ -37,6 +39,12 @@ class Degrees:
     stage_ranks: tuple[int, ...] = (0,)
     """The pipeline rank of each stage."""
     stage_layers: tuple[tuple[int, ...], ...] = ()
+    ep: int = 1
+    """Expert parallel adds no axis to the grid: its ranks come out of dp_shard and cp."""
+
+    @property
+    def microbatch_size(self) -> int:
+        return self.batch_size // self.microbatches
 
     @property
     def stages(self) -> int:
@@ -70,12 +78,19 @@ def check_job(config: JobConfig, world_size: int) -> Degrees:
     if config.memory_estimation.enabled:
         world_size = config.memory_estimation.world_size or world_size
     else:
-        load_tokens(training)
+        training_tokens(training)
+        if config.validation.enable:
+            validation_tokens(config)
+
+    # A path inside the dump folder may be written by an earlier job of the same test.
+    if (initial := config.checkpoint.initial_load_path) and not initial.is_relative_to(config.job.dump_folder):
+        check_initial_weights(config, initial)
 
     dp_shard = _shard_degree(config, world_size)
     dp = dp_shard * training.data_parallel_replicate_degree
     batch_size, global_batch_size = _batch_sizes(config, dp)
     _check_divisibility(config)
+    _check_experts(config, dp_shard)
     stage_ranks = _stage_ranks(config, csv, split_layers)
     degrees = Degrees(
         dp_replicate=training.data_parallel_replicate_degree,
@@ -89,9 +104,25 @@ def check_job(config: JobConfig, world_size: int) -> Degrees:
         microbatches=_microbatches(config, csv, len(stage_ranks), batch_size),
         stage_ranks=stage_ranks,
         stage_layers=_stage_layers(model_shape(config.model).n_layers, len(stage_ranks), split_layers),
+        ep=experimental.expert_parallel_degree,
     )
     _check_combinations(config, degrees)
     return degrees
+
+
+def check_initial_weights(config: JobConfig, folder: Path) -> None:
+    """Raises unless `folder` is a checkpoint of ours, or a Hugging Face folder for this model."""
+    if is_hf_folder(folder):
+        if model_shape(config.model).n_experts or config.model.norm_type == "layernorm":
+            raise UsageError(f"{folder}: a Hugging Face Llama has neither experts nor model.norm_type layernorm")
+        check_config(folder, model_shape(config.model))
+        if not any(folder.glob("*.safetensors")):
+            raise UsageError(f"{folder}: holds no .safetensors file")
+    elif not os.path.isfile(folder / ".metadata"):
+        raise UsageError(
+            f"checkpoint.initial_load_path {folder}: expected a checkpoint's step-N folder, "
+            f"or a Hugging Face folder with {CONFIG_FILE}"
+        )
 
 
 def missing_requirement(config: JobConfig) -> str | None:
@@ -139,8 +170,12 @@ def _check_values(config: JobConfig) -> None:
         raise UsageError(f"training.stop_after_step {training.stop_after_step} is past training.steps {training.steps}")
     if (config.memory_estimation.world_size or 1) > MAX_SIMULATED_RANKS:
         raise UsageError(f"memory_estimation.world_size is above the limit of {MAX_SIMULATED_RANKS}")
+    if checkpoint.create_seed_checkpoint and checkpoint.initial_load_path:
+        raise UsageError("checkpoint.create_seed_checkpoint draws new weights; remove checkpoint.initial_load_path")
+    if config.optimizer.fused and config.optimizer.foreach:
+        raise UsageError("optimizer.fused and optimizer.foreach are two implementations; choose one")
     if checkpoint.enable_checkpoint:
-        if checkpoint.export_dtype != "float32" and not checkpoint.model_weights_only:
+        if checkpoint.export_dtype != "float32" and not checkpoint.exports:
             raise UsageError(
                 "checkpoint.export_dtype needs checkpoint.model_weights_only: full checkpoints are float32"
             )
@@ -172,6 +207,13 @@ def _split_layers(config: JobConfig) -> list[int]:
             f"experimental.pipeline_parallel_split_points must be in ascending order, between layers.1 and "
             f"layers.{n_layers - 1}, not {','.join(points)!r:.200}"
         )
+    if per_stage := config.experimental.pipeline_parallel_layers_per_stage:
+        if points or per_stage >= n_layers:
+            raise UsageError(
+                f"experimental.pipeline_parallel_layers_per_stage must be below the model's {n_layers} layers, "
+                "and cannot be combined with experimental.pipeline_parallel_split_points"
+            )
+        layers = list(range(per_stage, n_layers, per_stage))
     return layers if config.experimental.pipeline_parallel_degree > 1 else []
 
 
@@ -211,11 +253,25 @@ def _check_divisibility(config: JobConfig) -> None:
     for what, size in [("key-value heads", shape.n_kv_heads), ("vocabulary entries", shape.vocab_size)]:
         if size % tp:
             raise DoesNotFit(f"training.tensor_parallel_degree {tp} does not divide the model's {size} {what}")
-    if seq_len % (tp * cp):
+    if not config.training.enable_sequence_parallel:
+        if seq_len % cp:
+            raise DoesNotFit(f"experimental.context_parallel_degree {cp} does not divide training.seq_len {seq_len}")
+    elif seq_len % (tp * cp):
         raise DoesNotFit(
             f"training.seq_len {seq_len} is not a multiple of training.tensor_parallel_degree {tp} x "
             f"experimental.context_parallel_degree {cp}"
         )
+
+
+def _check_experts(config: JobConfig, dp_shard: int) -> None:
+    experts, ep = model_shape(config.model).n_experts, config.experimental.expert_parallel_degree
+    name, shards = f"experimental.expert_parallel_degree {ep}", dp_shard * config.experimental.context_parallel_degree
+    if ep > 1 and not experts:
+        raise DoesNotFit(f"{name} needs a model with experts, such as model.flavor debugmodel_moe")
+    if experts % ep:
+        raise DoesNotFit(f"{name} does not divide the model's {experts} experts")
+    if shards % ep:
+        raise DoesNotFit(f"{name} does not divide the {shards} data-parallel shards (times context parallel) it spans")
 
 
 def _stage_ranks(config: JobConfig, csv: CsvSchedule | None, split_layers: list[int]) -> tuple[int, ...]:
@@ -235,7 +291,7 @@ def _stage_ranks(config: JobConfig, csv: CsvSchedule | None, split_layers: list[
         stages = max(2, -(-(len(split_layers) + 1) // pp)) * pp
     if split_layers and len(split_layers) + 1 != stages:
         raise DoesNotFit(
-            f"experimental.pipeline_parallel_split_points make {len(split_layers) + 1} stages, "
+            f"experimental.pipeline_parallel_split_points or _layers_per_stage make {len(split_layers) + 1} stages, "
             f"but {schedule} on {pp} pipeline ranks needs {stages}"
         )
     if stages > (n_layers := model_shape(config.model).n_layers):
@@ -259,7 +315,15 @@ def _microbatches(config: JobConfig, csv: CsvSchedule | None, stages: int, batch
         return 1
     wanted = stages if schedule in V_SCHEDULES else pp
     default = next((count for count in range(wanted, 64 * wanted) if batch_size % count == 0), batch_size)
-    count = experimental.pipeline_parallel_microbatches or (csv.microbatches if csv else default)
+    count = experimental.pipeline_parallel_microbatches
+    if size := experimental.pipeline_parallel_microbatch_size:
+        count = count or batch_size // size
+        if count * size != batch_size:
+            raise DoesNotFit(
+                f"{count} microbatches of experimental.pipeline_parallel_microbatch_size {size} "
+                f"do not make a rank's batch of {batch_size}"
+            )
+    count = count or (csv.microbatches if csv else default)
     name = f"experimental.pipeline_parallel_microbatches {count}"
     if csv and count != csv.microbatches:
         raise UsageError(
@@ -277,7 +341,7 @@ def _microbatches(config: JobConfig, csv: CsvSchedule | None, stages: int, batch
 def _check_combinations(config: JobConfig, degrees: Degrees) -> None:
     training, ac = config.training, config.activation_checkpoint
     per_operator_ac = ac.mode == "selective" and ac.selective_ac_option == "op"
-    early_step, estimate = "optimizer.early_step_in_backward", "memory_estimation.enabled"
+    early_step = "optimizer.early_step_in_backward"
     pipeline = "experimental.pipeline_parallel_degree above 1"
     refusals: list[tuple[bool, str, str, str]] = []
     if config.optimizer.early_step_in_backward:
@@ -301,12 +365,15 @@ def _check_combinations(config: JobConfig, degrees: Degrees) -> None:
                 "torch can recompute such a block only once",
             ),
         ]
-    if config.memory_estimation.enabled:
+        always = training.fsdp_reshard_after_forward == "always"
+        refusals += [(always, schedule, "training.fsdp_reshard_after_forward always", "FSDP frees weights too early")]
+    if config.checkpoint.last_save_in_hf:
+        hf, model = "checkpoint.last_save_in_hf", config.model
         refusals += [
-            (degrees.pp > 1, estimate, pipeline, "torch's tracker follows one forward and one backward pass"),
-            (training.compile, estimate, "training.compile", "compiled kernels do not run on fake tensors"),
-            (config.checkpoint.enable_checkpoint, estimate, "checkpoint.enable_checkpoint", "nothing is trained"),
+            (model_shape(model).n_experts > 0, hf, f"model.flavor {model.flavor}", "a Llama has no experts"),
+            (model.norm_type == "layernorm", hf, "model.norm_type layernorm", "a Llama uses RMSNorm"),
         ]
-    for applies, first, second, reason in refusals:
-        if applies:
-            raise DoesNotFit(f"{first} cannot be combined with {second}: {reason}")
+    if problems := [
+        f"{one} cannot be combined with {other}: {why}" for applies, one, other, why in refusals if applies
+    ]:
+        raise DoesNotFit("\n".join(problems))

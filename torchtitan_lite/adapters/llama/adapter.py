@@ -1,6 +1,7 @@
 """Validates and plans tests on the built-in trainer."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,9 +9,10 @@ from torchtitan_lite.adapters.base import Adapter, JobPlan, NoReference, Trainer
 from torchtitan_lite.adapters.llama.jobs import LlamaJob, job_overrides, llama_jobs, trainer_args
 from torchtitan_lite.adapters.llama.reference import one_rank_reference
 from torchtitan_lite.core.errors import DoesNotFit, UsageError
+from torchtitan_lite.core.manifest import Expect
 from torchtitan_lite.suite.model import TestDefinition
 from torchtitan_lite.trainer.checkpoint_folder import CheckpointFolder
-from torchtitan_lite.trainer.config import idle_options, load_job_config
+from torchtitan_lite.trainer.config import JobConfig, UnsupportedOptions, idle_options, load_job_config
 from torchtitan_lite.trainer.flavors import model_shape
 from torchtitan_lite.trainer.validate import check_job, missing_requirement
 
@@ -28,21 +30,20 @@ class LlamaAdapter(Adapter):
     preload = (f"{_MODULE}.preload",)
 
     def validate(self, test: TestDefinition) -> str | None:
+        problems: list[tuple[str, UsageError]] = []
         missing = None
         for number, overrides in enumerate(test.runs, 1):
-            try:
-                config = load_job_config(trainer_args(test, overrides, _ANY_FOLDER / test.name), test.cwd)
-                check_job(config, test.ngpu)
-            except UsageError as error:
-                kind = DoesNotFit if isinstance(error, DoesNotFit) else UsageError
-                raise kind(f"job {number}: {error}" if len(test.runs) > 1 else str(error)) from None
-            if test.resume_at and test.resume_at[-1] >= config.training.steps:
-                raise UsageError(
-                    f"'resume_at' has step {test.resume_at[-1]}, but training.steps is {config.training.steps}: "
-                    "nothing would be left to resume"
-                )
-            missing = missing or missing_requirement(config)
+            config, errors = _checked_config(test, overrides)
+            problems += [(f"job {number}: " if len(test.runs) > 1 else "", error) for error in errors]
+            missing = missing or (missing_requirement(config) if config else None)
+        if problems:
+            kind = DoesNotFit if all(isinstance(error, DoesNotFit) for _, error in problems) else UsageError
+            raise kind("\n".join(job + line for job, error in problems for line in str(error).splitlines()))
         return missing
+
+    def on_fake_world(self, test: TestDefinition, ranks: int) -> TestDefinition:
+        estimate = ("--memory_estimation.enabled", f"--memory_estimation.world_size={ranks}")
+        return replace(test, runs=tuple(run + estimate for run in test.runs), expect=Expect(steps=0))
 
     def plan(self, test: TestDefinition, folder: Path, device: str) -> TrainerPlan:
         jobs = llama_jobs(test, folder)
@@ -54,7 +55,7 @@ class LlamaAdapter(Adapter):
                 for overrides, job in zip(job_overrides(test), jobs, strict=True)
             ],
             module=_MODULE,
-            compiles="yes" if any(job.config.training.compile for job in jobs) else "no",
+            compiles="yes" if any(job.config.training.compile and job.steps for job in jobs) else "no",
             features=_features(test, jobs),
             warnings=[warning for job in jobs for warning in idle_options(job.config)],
             checkpoint_folders=[job.checkpoint_folder for job in jobs if job.saves],
@@ -89,6 +90,24 @@ class LlamaAdapter(Adapter):
         return CHECKS
 
 
+def _checked_config(test: TestDefinition, overrides: Sequence[str]) -> tuple[JobConfig | None, list[UsageError]]:
+    errors: list[UsageError] = []
+    try:
+        config = load_job_config(trainer_args(test, overrides, _ANY_FOLDER / test.name), test.cwd)
+    except UnsupportedOptions as error:
+        config, errors = error.config, [error]
+    except UsageError as error:
+        return None, [error]
+    try:
+        check_job(config, test.ngpu)
+    except UsageError as error:
+        errors.append(error)
+    if test.resume_at and test.resume_at[-1] >= config.training.steps:
+        late = f"'resume_at' has step {test.resume_at[-1]}, but training.steps is {config.training.steps}"
+        errors.append(UsageError(f"{late}: nothing would be left to resume"))
+    return config, errors
+
+
 def _divisors(job: LlamaJob) -> dict[str, int]:
     degrees = job.degrees
     return {
@@ -97,6 +116,7 @@ def _divisors(job: LlamaJob) -> dict[str, int]:
         "the number of accumulation steps": degrees.accumulation_steps,
         "the context-parallel degree": degrees.cp,
         "the tensor-parallel degree": degrees.tp,
+        "the expert-parallel degree": degrees.ep,
         "the pipeline degree": degrees.pp,
         "the number of ranks": degrees.world_size,
     }
@@ -113,6 +133,9 @@ def _features(test: TestDefinition, jobs: Sequence[LlamaJob]) -> list[str]:
             "tp": degrees.tp > 1,
             "pp": degrees.pp > 1,
             "cp": degrees.cp > 1,
+            "moe": model_shape(config.model).n_experts > 0,
+            "ep": degrees.ep > 1,
+            "validation": config.validation.enable,
             "compile": config.training.compile,
             "full ac": ac.mode == "full",
             "per-op ac": ac.mode == "selective" and ac.selective_ac_option == "op",
@@ -125,6 +148,7 @@ def _features(test: TestDefinition, jobs: Sequence[LlamaJob]) -> list[str]:
             "checkpoint": bool(job.saves),
             "resume": job.first_step > 1,
             "export": job.exports,
+            "hugging face": job.exports and config.checkpoint.last_save_in_hf,
             "profile": config.profiling.enable_profiling or test.profile,
             "memory estimate": config.memory_estimation.enabled,
         }

@@ -55,14 +55,19 @@ class LlamaJob:
 
     @property
     def exports(self) -> bool:
-        checkpoint = self.config.checkpoint
-        finishes = self.config.training.steps in self.steps
-        return checkpoint.enable_checkpoint and checkpoint.model_weights_only and finishes
+        return self.config.checkpoint.exports and self.config.training.steps in self.steps
+
+    @property
+    def initial_weights(self) -> Path | None:
+        """`checkpoint.initial_load_path`, unless a checkpoint in the job's own folder wins over it."""
+        return self.config.checkpoint.initial_load_path if self.steps and self.loads is None else None
 
     @property
     def saves(self) -> list[int]:
         """The steps after which a checkpoint is expected, other than on a time interval."""
         checkpoint = self.config.checkpoint
+        if self.config.memory_estimation.enabled:
+            return []
         if checkpoint.create_seed_checkpoint:
             return [0]
         if not checkpoint.enable_checkpoint:

@@ -4,6 +4,8 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 from operator import attrgetter
+from os.path import normpath, relpath
+from pathlib import Path
 from typing import Any
 
 from torchtitan_lite.adapters.base import NoReference
@@ -22,7 +24,8 @@ def one_rank_reference(test: TestDefinition, jobs: Sequence[LlamaJob]) -> TestDe
     if why := _why_not_derived(test, jobs):
         return NoReference(why)
     in_file = load_job_config(["--job.config_file", str(test.program.config)], test.cwd)
-    runs = tuple(_overrides(options, in_file) for options in _reference_jobs(jobs))
+    reference_jobs = _mirrored_jobs(jobs) if _hands_weights_on(jobs) else _joined_jobs(jobs)
+    runs = tuple(_overrides(options, in_file) for options in reference_jobs)
     program = replace(test.program, args=())
     # The test's variables may be the very thing under test. Only another interpreter may need them to start.
     env = dict(test.env) if program.python else {}
@@ -39,16 +42,48 @@ def _why_not_derived(test: TestDefinition, jobs: Sequence[LlamaJob]) -> str | No
         return "it starts from a checkpoint that was not written by this test"
     if any(job.loads and job.first_step == 1 for job in jobs):
         return "a job starts afresh from exported weights"
+    if _hands_weights_on(jobs) and not all(_is_inside(job.checkpoint_folder, job) for job in jobs):
+        return "its jobs hand weights on, and save checkpoints outside the test's folder"
     return None
 
 
-def _reference_jobs(jobs: Sequence[LlamaJob]) -> list[Options]:
+def _is_inside(path: Path | None, job: LlamaJob) -> bool:
+    return path is not None and Path(normpath(path)).is_relative_to(normpath(job.config.job.dump_folder))
+
+
+def _hands_weights_on(jobs: Sequence[LlamaJob]) -> bool:
+    return any(_is_inside(job.config.checkpoint.initial_load_path, job) for job in jobs)
+
+
+def _shared_options(job: LlamaJob) -> Options:
+    shared = (name for name, option in OPTIONS.items() if option.in_reference == "shared")
+    options = {name: attrgetter(name)(job.config) for name in shared}
+    return options | {"training.global_batch_size": job.degrees.global_batch_size}
+
+
+def _mirrored_jobs(jobs: Sequence[LlamaJob]) -> list[Options]:
+    """Each job saves and loads as the test's does, in the reference's folder, and never in Hugging Face's format."""
+    mirrored = []
+    for job in (job for job in jobs if job.steps or job.saves):
+        checkpoint, dump_folder = job.config.checkpoint, job.config.job.dump_folder
+        options = _shared_options(job) | {f"checkpoint.{key}": value for key, value in vars(checkpoint).items()}
+        options |= {
+            "training.stop_after_step": job.config.training.stop_after_step,
+            "checkpoint.folder": relpath(job.checkpoint_folder, dump_folder),
+            "checkpoint.model_weights_only": checkpoint.exports,
+            "checkpoint.last_save_in_hf": False,
+        }
+        if (path := checkpoint.initial_load_path) and _is_inside(path, job):
+            options["checkpoint.initial_load_path"] = f"{{output_dir}}/{relpath(path, dump_folder)}"
+        mirrored.append(options)
+    return mirrored
+
+
+def _joined_jobs(jobs: Sequence[LlamaJob]) -> list[Options]:
     """A job that only continues a stopped one is joined to it, so that the reference does not resume there."""
     joined: list[tuple[Options, range]] = []
     for job in filter(attrgetter("steps"), jobs):
-        shared = (name for name, option in OPTIONS.items() if option.in_reference == "shared")
-        options = {name: attrgetter(name)(job.config) for name in shared}
-        options["training.global_batch_size"] = job.degrees.global_batch_size
+        options = _shared_options(job)
         if joined and joined[-1][0] == options and joined[-1][1].stop == job.first_step:
             joined[-1] = options, range(joined[-1][1].start, job.steps.stop)
         else:

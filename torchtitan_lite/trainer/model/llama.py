@@ -6,10 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchtitan_lite.trainer.flavors import ModelShape, model_shape
+from torchtitan_lite.trainer.flavors import NORM_EPS, ModelShape, model_shape
+from torchtitan_lite.trainer.model.experts import MoE
 from torchtitan_lite.trainer.options import Model
-
-NORM_EPS = 1e-5
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Takes queries, keys and values of shape (batch, heads, positions, head size)."""
@@ -88,7 +87,7 @@ class FeedForward(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, config: Model, attend: Attend) -> None:
+    def __init__(self, config: Model, attend: Attend, device: torch.device | None = None) -> None:
         super().__init__()
         shape = model_shape(config)
         self.dropout = config.dropout
@@ -96,10 +95,13 @@ class Block(nn.Module):
         self.attention = Attention(shape, attend)
         self.ffn_norm = build_norm(config.norm_type, shape.dim)
         self.feed_forward = FeedForward(shape)
+        self.moe = MoE(shape, device) if shape.n_experts else None
 
     def forward(self, x: Tensor, rope: Tensor) -> Tensor:
         x = x + self._drop(self.attention(self.attention_norm(x), rope))
-        return x + self._drop(self.feed_forward(self.ffn_norm(x)))
+        normed = self.ffn_norm(x)
+        update = self.feed_forward(normed)
+        return x + self._drop(update if self.moe is None else update + self.moe(normed))
 
     def _drop(self, x: Tensor) -> Tensor:
         return F.dropout(x, self.dropout, self.training) if self.dropout else x
@@ -116,7 +118,7 @@ class Llama(nn.Module):
         self.tok_embeddings = (
             nn.Embedding.from_pretrained(torch.empty(shape.vocab_size, shape.dim), freeze=False) if is_first else None
         )
-        self.layers = nn.ModuleDict({str(layer): Block(config, attend) for layer in layers})
+        self.layers = nn.ModuleDict({str(layer): Block(config, attend, rope.device) for layer in layers})
         self.norm = build_norm(config.norm_type, shape.dim) if is_last else None
         self.output = Linear(shape.dim, shape.vocab_size) if is_last else None
 

@@ -24,6 +24,10 @@ class World:
     fsdp_mesh: DeviceMesh | None
     cp_mesh: DeviceMesh | None
     tp_mesh: DeviceMesh | None
+    expert_mesh: DeviceMesh | None
+    """The `ep` and `tp` axes, over which the experts' weights stay split."""
+    expert_fsdp_mesh: DeviceMesh | None
+    """Under expert parallel, the data-parallel ranks that hold the same experts."""
 
     @property
     def stage_size(self) -> int:
@@ -50,7 +54,7 @@ class World:
         return total
 
     def set_timeout(self, seconds: int) -> None:
-        meshes = [mesh for mesh in (self.pp_mesh, self.fsdp_mesh, self.cp_mesh, self.tp_mesh) if mesh is not None]
+        meshes = [mesh for mesh in vars(self).values() if isinstance(mesh, DeviceMesh)]
         for group in [dist.group.WORLD, *(group for mesh in meshes for group in mesh.get_all_groups())]:
             assert group is not None
             group.set_timeout(timedelta(seconds=seconds))
@@ -93,24 +97,37 @@ def needs_fsdp(config: JobConfig, degrees: Degrees) -> bool:
 def build_world(config: JobConfig, degrees: Degrees, device: torch.device) -> World:
     # Context-parallel ranks see other tokens, as data-parallel ranks do, so FSDP spans both.
     shard = "dp_shard_cp" if degrees.cp > 1 else "dp_shard"
-    fsdp = needs_fsdp(config, degrees)
-    sizes = {"pp": degrees.pp, "dp_replicate": degrees.dp_replicate, shard: degrees.dp_shard * degrees.cp}
-    sizes = {name: size for name, size in {**sizes, "tp": degrees.tp}.items() if size > 1 or (fsdp and name == shard)}
-    mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes)) if sizes else None
-
-    def submesh(*names: str) -> DeviceMesh | None:
-        present = tuple(name for name in names if name in sizes)
-        return mesh[present] if mesh is not None and present else None
-
+    shards, fsdp = degrees.dp_shard * degrees.cp, needs_fsdp(config, degrees)
+    outer = {"pp": degrees.pp, "dp_replicate": degrees.dp_replicate}
+    dense = experts = _Grid(device, {**outer, shard: shards, "tp": degrees.tp}, keep=shard if fsdp else None)
+    if degrees.ep > 1:
+        # The same ranks, with the expert-parallel axis taken out of the shards.
+        sizes = {**outer, "expert_shard": shards // degrees.ep, "ep": degrees.ep, "tp": degrees.tp}
+        experts = _Grid(device, sizes, keep="expert_shard")
     return World(
         degrees,
         dist.get_rank(),
         device,
-        pp_mesh=submesh("pp"),
-        fsdp_mesh=submesh("dp_replicate", shard) if fsdp else None,
+        pp_mesh=dense.mesh("pp"),
+        fsdp_mesh=dense.mesh("dp_replicate", shard) if fsdp else None,
         cp_mesh=_context_mesh(degrees, device) if degrees.cp > 1 else None,
-        tp_mesh=submesh("tp"),
+        tp_mesh=dense.mesh("tp"),
+        expert_mesh=experts.mesh("ep", "tp"),
+        expert_fsdp_mesh=experts.mesh("dp_replicate", "expert_shard") if degrees.ep > 1 else None,
     )
+
+
+class _Grid:
+    """A device mesh without its axes of size 1, apart from `keep`."""
+
+    def __init__(self, device: torch.device, sizes: dict[str, int], keep: str | None) -> None:
+        self._axes = tuple(axis for axis, size in sizes.items() if size > 1 or axis == keep)
+        shape = tuple(sizes[axis] for axis in self._axes)
+        self._mesh = init_device_mesh(device.type, shape, mesh_dim_names=self._axes) if shape else None
+
+    def mesh(self, *axes: str) -> DeviceMesh | None:
+        present = tuple(axis for axis in axes if axis in self._axes)
+        return self._mesh[present] if self._mesh is not None and present else None
 
 
 def _context_mesh(degrees: Degrees, device: torch.device) -> DeviceMesh:

@@ -11,6 +11,21 @@ _CLIPPING_ROUNDING = 1e-3
 _NORM_MODULES = {"fused_rmsnorm": "torch.nn.modules.normalization.RMSNorm", "layernorm": "LayerNorm"}
 
 
+@feature("experts")
+def experts(job: ObservedJob) -> str | None:
+    shape = model_shape(job.config.model)
+    if not shape.n_experts:
+        return None
+    for step in job.evidence.steps:
+        loads = [step.metrics.get(f"expert_{expert}_load", math.nan) for expert in range(shape.n_experts)]
+        if not math.isclose(sum(loads), 1, rel_tol=1e-6):
+            raise NoEffect(f"at step {step.number} the experts' loads add up to {sum(loads):.4g}, not to 1")
+        for name in shape.parameter_shapes():
+            if ".moe." in name and not (name in step.gradients and step.gradients[name][0]):
+                raise NoEffect(f"at step {step.number} {name} got no gradient")
+    return f"the load on each expert in the last step: {', '.join(f'{load:.0%}' for load in loads)}"
+
+
 @feature("compile")
 def compiled(job: ObservedJob) -> str | None:
     if not job.config.training.compile:
@@ -92,6 +107,8 @@ def optimizer(job: ObservedJob) -> str:
         for record in records:
             if (ran := _optimizer_name(record.name, record.fused, in_backward)) != wanted:
                 raise NoEffect(f"rank {rank} stepped {ran}, not {wanted}")
+            if settings.foreach not in (None, record.foreach):
+                raise NoEffect(f"optimizer.foreach is {settings.foreach}, but {record.foreach} on rank {rank}")
     return f"stepped {wanted}"
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from torchtitan_lite.adapters.llama.checks.feature import NoEffect, ObservedJob, feature
+from torchtitan_lite.analysis.evidence import MissingEvidence
 from torchtitan_lite.trainer.flavors import model_shape
 from torchtitan_lite.trainer.validate import CSV_SCHEDULE
 
@@ -14,8 +15,9 @@ def sharding(job: ObservedJob) -> str | None:
         return None
     shards = degrees.dp_shard * degrees.cp
     for rank, parameter in job.parameters:
-        # Tensor parallel splits the matrices and copies the norms.
-        expected = shards * (degrees.tp if len(parameter.shape) > 1 else 1)
+        # Tensor parallel splits the matrices and copies the norms and the routers.
+        is_copied = len(parameter.shape) == 1 or parameter.name.endswith(".router")
+        expected = shards * (1 if is_copied else degrees.tp)
         if parameter.pieces != expected:
             raise NoEffect(f"rank {rank} holds 1/{parameter.pieces} of {parameter.name}, and should hold 1/{expected}")
     holders = Counter(parameter.name for _, parameter in job.parameters)
@@ -25,11 +27,47 @@ def sharding(job: ObservedJob) -> str | None:
     return f"shards of each matrix: {shards * degrees.tp}; copies of each shard: {degrees.dp_replicate}"
 
 
+@feature("reshard_after_forward")
+def reshard_after_forward(job: ObservedJob) -> str | None:
+    policy = job.config.training.fsdp_reshard_after_forward
+    if policy == "default":
+        return None
+    if job.degrees.dp_shard * job.degrees.cp == 1:
+        raise MissingEvidence("FSDP has a single shard, so nothing is gathered")
+    for rank in job.evidence.ranks:
+        gathers = job.counts(rank, "gathers_in_backward")
+        if policy == "never" and max(gathers):
+            raise NoEffect(f"rank {rank} gathered weights again {max(gathers)} times in a step's backward passes")
+        if policy == "always" and min(gathers) < (blocks := len(job.layers(rank))):
+            raise NoEffect(f"rank {rank} gathered weights {min(gathers)} times in backward, for {blocks} blocks")
+    return f"{'no' if policy == 'never' else 'every'} block was gathered again for its backward pass"
+
+
+@feature("expert_parallel")
+def expert_parallel(job: ObservedJob) -> str | None:
+    if job.degrees.ep == 1:
+        return None
+    experts = model_shape(job.config.model).n_experts
+    per_rank = experts // job.degrees.ep
+    for rank, parameter in job.parameters:
+        held = sum(stop - start for start, stop in parameter.ranges[0])
+        if ".experts." in parameter.name and held > per_rank:
+            raise NoEffect(f"rank {rank} holds {held} experts of {parameter.name}, not {per_rank}")
+    for rank in job.evidence.ranks:
+        # Tokens travel out and back, in the forward and in the backward pass.
+        traffic, expected = job.traffic(rank), 4 * len(job.layers(rank)) * job.expected_passes
+        if traffic["all_to_all"] + traffic["other"] < expected:
+            raise NoEffect(f"rank {rank} made {traffic['all_to_all']} all-to-alls in a step, not {expected} or more")
+        if traffic["all_to_all"] < expected:
+            raise MissingEvidence(f"torch's flight recorder did not keep the first step of rank {rank}")
+    return f"each rank held {per_rank} of {experts} experts, and tokens moved by all-to-all"
+
+
 @feature("data_parallel")
 def data_parallel(job: ObservedJob) -> str | None:
     if job.degrees.dp == 1:
         return None
-    expected = job.degrees.batch_size // job.degrees.microbatches
+    expected = job.degrees.microbatch_size
     return _activations(job, 0, expected, f"samples of {job.degrees.global_batch_size}")
 
 
@@ -43,7 +81,7 @@ def context_parallel(job: ObservedJob) -> str | None:
         used_the_ring = any("ring_attention" in node for node in graph.nodes)
         if not job.config.training.compile and used_the_ring != (method == "alltoall"):
             raise NoEffect(f"rank {rank} did not exchange keys and values by {method}")
-    return _activations(job, 1, length // job.degrees.cp // job.degrees.tp, f"positions of {length}")
+    return _activations(job, 1, _local_positions(job), f"positions of {length}")
 
 
 @feature("tensor_parallel")
@@ -52,10 +90,14 @@ def tensor_parallel(job: ObservedJob) -> str | None:
     if degrees.tp == 1:
         return None
     vocabulary, positions = model_shape(job.config.model).vocab_size, training.seq_len // degrees.cp
-    split_logits = [degrees.batch_size // degrees.microbatches, positions, vocabulary // degrees.tp]
+    split_logits = [degrees.microbatch_size, positions, vocabulary // degrees.tp]
     if training.enable_loss_parallel and not any(tuple(split_logits) in graph.shapes for graph in job.graphs.values()):
         raise NoEffect("loss parallel is on, but no rank held a part of the logits")
-    return _activations(job, 1, positions // degrees.tp, f"positions of {training.seq_len} between its linear layers")
+    if not training.enable_sequence_parallel:
+        split = (degrees.microbatch_size, positions // degrees.tp, model_shape(job.config.model).dim)
+        if ranks := [rank for rank, graph in job.graphs.items() if split in graph.shapes]:
+            raise NoEffect(f"sequence parallel is off, but rank {ranks[0]} held only {split[1]} positions")
+    return _activations(job, 1, _local_positions(job), f"positions of {training.seq_len} between its linear layers")
 
 
 @feature("pipeline")
@@ -64,7 +106,7 @@ def pipeline(job: ObservedJob) -> str | None:
     if degrees.pp == 1:
         return None
     for rank, graph in job.graphs.items():
-        pp_rank = rank * degrees.pp // degrees.world_size
+        pp_rank = degrees.coordinates(rank)["pp"]
         stages = [stage for stage, owner in enumerate(degrees.stage_ranks) if owner == pp_rank]
         layers = {layer for stage in stages for layer in degrees.stage_layers[stage]}
         if graph.stages != stages or job.layers(rank) != layers:
@@ -91,6 +133,11 @@ def accumulation(job: ObservedJob) -> str | None:
         if wrong := job.counts(rank, "passes") - {expected * per_pass}:
             raise NoEffect(f"rank {rank} made {min(wrong) / per_pass:g} passes in a step, not {expected}")
     return f"{expected} passes a step"
+
+
+def _local_positions(job: ObservedJob) -> int:
+    training = job.config.training
+    return training.seq_len // job.degrees.cp // (job.degrees.tp if training.enable_sequence_parallel else 1)
 
 
 def _activations(job: ObservedJob, dimension: int, expected: int, of_what: str) -> str:

@@ -10,6 +10,7 @@ from torchtitan_lite.checks.base import CheckResult, failed, not_checked, passed
 from torchtitan_lite.core.fingerprints import unpack
 from torchtitan_lite.core.records import MetricsRecord, SaveRecord
 from torchtitan_lite.results.model import Divergence
+from torchtitan_lite.trainer.checkpoint_folder import CheckpointFolder
 from torchtitan_lite.trainer.flavors import model_shape
 
 # A few times the dtype's rounding, since a fingerprint only estimates the difference.
@@ -91,6 +92,23 @@ def _check_export(job: ObservedJob) -> CheckResult:
         detail = f"the export's {furthest.parameter} is {furthest.error:.1e} from the trained one (tolerance {limit:g})"
         return wrong(furthest.parameter, detail, furthest.error, limit)
     return passed("export", f"{len(tensors)} weights in {dtype}, within {furthest.error:.1e} of the trained ones")
+
+
+@feature("initial_load")
+def initial_load(job: ObservedJob) -> str | None:
+    if (folder := job.plan.initial_weights) is None:
+        return None
+    later = (other.plan for other in observed_jobs(job.test)[job.evidence.number - 1 :])
+    if any(folder == CheckpointFolder(plan.checkpoint_folder).of_step(step) for plan in later for step in plan.saves):
+        raise MissingEvidence(f"a later save replaced {folder}")
+    stored = {name: unpack(tensor.fingerprint, "<f8") for name, tensor in job.files.initial_weights.items()}
+    starting = job.evidence.steps[0].starting_weights
+    if not stored or not stored.keys() <= starting.keys():
+        raise MissingEvidence(f"the weights in {folder}, or the job's starting weights, could not be read")
+    furthest = worst("weights", weight_errors(starting, stored, model_shape(job.config.model).parameter_shapes()))
+    if furthest.error > _EXPORT_ERROR["float32"]:
+        raise NoEffect(f"the starting value of {furthest.parameter} is {furthest.error:.1e} from the one in {folder}")
+    return f"training started from the {len(stored)} weights in {folder.name}"
 
 
 @feature("async_checkpoint")
