@@ -200,6 +200,15 @@ def with_update_error():
     return test
 
 
+def with_experts():
+    test = trained("experts")
+    for step in [*test.steps, *test.comparisons[0].steps]:
+        step.metrics = {f"expert_{expert}_load": load for expert, load in enumerate([0.1, 0.4, 0.3, 0.2])}
+        if step.step % 3 == 0:
+            step.metrics["validation_loss"] = 6 - step.step / 4
+    return test
+
+
 def every_view():
     """`every_kind`, and the cases that have a view or a mark of their own."""
     result = every_kind()
@@ -208,6 +217,7 @@ def every_view():
         linted(),
         replayed(),
         two_jobs(),
+        with_experts(),
         with_update_error(),
         trained("long", "failed", count=2000, drift_from=1501, divergence=divergence, reason="loss differs late"),
         trained("reused", cached=True, cuda_on_cpu=True),

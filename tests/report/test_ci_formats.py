@@ -8,7 +8,17 @@ import xmlschema
 from junitparser import JUnitXml
 from markdown_it import MarkdownIt
 
-from tests.report.sample import HOSTILE, every_kind, every_view, hostile, linted, replayed, trained, write_output
+from tests.report.sample import (
+    HOSTILE,
+    every_kind,
+    every_view,
+    hostile,
+    linted,
+    replayed,
+    trained,
+    with_experts,
+    write_output,
+)
 from torchtitan_lite.core.files import read_toml
 from torchtitan_lite.core.text import one_line
 from torchtitan_lite.report.files import write_reports
@@ -68,7 +78,8 @@ def test_summary_puts_failures_first_with_their_commands():
 @pytest.mark.parametrize("render", [render_junit, render_summary])
 def test_lints_marks_and_the_first_wrong_module_are_reported(render):
     tests = [linted(), replayed(), trained("t", cached=True, cuda_on_cpu=True), trained("u", device="cuda")]
-    text = render(RunResult(tests=tests))
+    text = render(RunResult(tests=[*tests, with_experts()]))
+    assert "validation loss 3.7500" in text and "expert loads 10% to 40%" in text
     assert text.count("train on the same samples") == 1
     for part in ("same_data at step 2", "docs/lints.md", "the cache was slow", "layers.3.attention"):
         assert part in text

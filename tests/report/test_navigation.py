@@ -20,7 +20,7 @@ def test_an_address_names_a_test(visit, report):
         expect(visit(report, f"test={address}").locator("h1")).to_contain_text(f"{name} passed")
     page = visit(report, "test=nope%&sort=nope&status=nope&view=nope")
     expect(page.get_by_role("alert")).to_have_text('This report has no test named "nope%".')
-    expect(listed(page)).to_have_count(19)
+    expect(listed(page)).to_have_count(20)
 
 
 def test_a_search_matches_the_start_of_words(visit, report):
@@ -81,7 +81,7 @@ def test_back_undoes_a_change_of_tab_but_not_of_theme(visit, report):
 def test_back_from_a_log_restores_the_view(visit, report):
     page = visit(report)
     page.get_by_role("button", name="Dark theme").click()
-    page.get_by_role("button", name="passed 10").click()
+    page.get_by_role("button", name="passed 11").click()
     page.get_by_role("searchbox").fill("pp")
     listed(page).click()
     page.get_by_role("button", name="Show all").click()
@@ -100,7 +100,7 @@ def test_back_from_a_log_restores_the_view(visit, report):
     expect(page.locator("body")).to_have_css("background-color", DARK)
     page.get_by_role("link", name="Overview").click()
     expect(page.get_by_role("searchbox")).to_have_value("pp")
-    expect(page.get_by_role("button", pressed=True)).to_have_text("passed 10")
+    expect(page.get_by_role("button", pressed=True)).to_have_text("passed 11")
 
 
 def test_the_theme_follows_the_system_until_it_is_switched(visit, report):

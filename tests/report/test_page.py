@@ -48,7 +48,7 @@ def test_coverage_and_sizes_stay_true_under_a_filter(visit, report):
     expect(page.locator(".coverage .notice")).to_have_text("No passing test of this run covers tp.")
     expect(page.locator("th.cell").first).to_have_text(f"fsdp{covering}")
     page.get_by_role("link", name="Artifacts").click()
-    assert facts(page.locator("section.card")) == {"Listed tests": "128 kB", "All artifacts of this run": "545 kB"}
+    assert facts(page.locator("section.card")) == {"Listed tests": "128 kB", "All artifacts of this run": "577 kB"}
 
 
 def test_a_narrow_window_hides_no_name_and_no_column(visit, report):
@@ -150,6 +150,12 @@ def test_replay_shows_the_first_wrong_layer_and_its_measured_tolerance(visit, re
     page.get_by_text("Values and errors by step").click()
     # Step 1 is over the fixed tolerance, but within the measured one.
     expect(page.locator(".steps b.bad")).to_have_text(["≈0.05", "≈0.2"])
+
+
+def test_validation_loss_and_expert_loads(visit, report):
+    page = visit(report, "test=experts")
+    expect(page.get_by_role("img", name="validation_loss by step")).to_contain_text("one rank")
+    expect(page.locator(".experts td[data-label='Share of tokens']")).to_have_text(["10.0%", "40.0%", "30.0%", "20.0%"])
 
 
 def test_cached_and_emulated_tests_are_marked(visit, report):

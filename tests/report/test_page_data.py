@@ -79,6 +79,7 @@ def test_failed_tests_get_the_log_budget_first(tmp_path):
 def test_a_long_test_keeps_its_spikes_its_jobs_and_its_few_measured_steps():
     test = trained("t", count=5000)
     test.steps[1234].grad_norm = 99.0
+    test.steps[99].metrics = {"validation_loss": 1.0}
     for step in test.steps[3001:]:
         step.job = 2
     series = test.comparisons[0].series[2]
@@ -86,7 +87,7 @@ def test_a_long_test_keeps_its_spikes_its_jobs_and_its_few_measured_steps():
     series.errors[1:3] = [0.5, 0.25]
     small = downsample(test)
     numbers, series = [step.step for step in small.steps], small.comparisons[0].series[2]
-    assert {1235, 3001, 3002} <= set(numbers)
+    assert {100, 1235, 3001, 3002} <= set(numbers)
     assert series.errors[:4] == [None, 0.5, 0.25, None] and series.tolerances == [number - 1 for number in numbers]
 
 

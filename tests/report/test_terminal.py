@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.report.sample import HOSTILE, every_kind, hostile, linted, replayed, trained, with_update_error
+from tests.report.sample import HOSTILE, every_kind, hostile, linted, replayed, trained, with_experts, with_update_error
 from torchtitan_lite.report.terminal import TerminalReporter
 from torchtitan_lite.results import events
 from torchtitan_lite.results.model import Diagnosis, RunResult
@@ -83,6 +83,11 @@ def test_lints_marks_and_errors(capsys):
     assert "  module    layers.3.attention is the first that differs\n" in output
     assert "max error of any step" in output and re.search(r"fsdp\+cp .* ~3.8e-05 at step 6", output)
     assert "reused (cached, cuda_on_cpu)" in output and output.endswith("on cpu, 1 cached\n")
+
+
+def test_validation_loss_and_expert_loads(capsys):
+    replay(RunResult(tests=[with_experts()]))
+    assert re.search(r"validation loss +expert loads\n.* 3.7500 +10% to 40%", capsys.readouterr().out)
 
 
 def test_text_cannot_drive_the_terminal_or_the_ci_runner(capsys):

@@ -84,7 +84,7 @@ def _row(test: TestResult, run_device: str) -> str:
         duration(test.seconds) if test.seconds else "",
         wording.check_count(test),
         wording.max_error_text(test),
-        one_line(wording.cause(test) or "; ".join(wording.other_warnings(test)), 200),
+        one_line(wording.cause(test) or "; ".join(wording.other_warnings(test) + wording.measurements(test)), 200),
     ]
     return f"| {' | '.join(map(_text, cells))} |"
 

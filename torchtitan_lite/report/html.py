@@ -21,6 +21,7 @@ from torchtitan_lite.results.model import FAILURES, Comparison, ErrorSeries, Run
 ASSETS = Path(__file__).with_name("assets")
 SHARED_SCRIPTS = ("uplot/uPlot.iife.min.js", "dom.js", "address.js", "charts.js")
 MAX_STEPS = 400
+MAX_SPARSE_STEPS = 40
 MAX_OPERATORS = 100
 MAX_FAILURES_WITHOUT_SCRIPTS = 50
 SCRIPTS = ("overview.js", "test.js", "training.js", "performance.js", "files.js", "report.js")
@@ -154,6 +155,11 @@ def _steps_to_keep(test: TestResult) -> list[int]:
     for index, (before, step) in enumerate(pairwise(test.steps), 1):
         if before.job != step.job:
             kept |= {index - 1, index}
+    for name in {name for step in test.steps for name in step.metrics}:
+        # Evenly spaced steps could miss a metric that is logged now and then, such as the validation loss.
+        logged = [index for index, step in enumerate(test.steps) if name in step.metrics]
+        if len(logged) < len(test.steps):
+            kept.update(logged[:: -(len(logged) // MAX_SPARSE_STEPS + 1)])
     marked = [lint.step for lint in test.lints] + ([test.divergence.step] if test.divergence else [])
     near_marked = {step + offset for step in marked if step is not None for offset in (-1, 0, 1)}
     kept.update(index for index, step in enumerate(test.steps) if step.step in near_marked)
@@ -166,7 +172,7 @@ def _steps_to_keep(test: TestResult) -> list[int]:
 def _notable_steps(series: ErrorSeries, step_count: int) -> list[int]:
     """The worst step and the first over its tolerance; or every measured step, if there are few."""
     errors = {index: error for index, error in enumerate(series.errors[:step_count]) if error is not None}
-    if len(errors) <= MAX_STEPS // 10:
+    if len(errors) <= MAX_SPARSE_STEPS:
         return list(errors)
     tolerances = dict(enumerate(series.tolerances))
     over = [index for index, error in errors.items() if error > tolerances.get(index, series.tolerance)]

@@ -50,6 +50,7 @@ def _case(test: TestResult, run_device: str, run_failed: bool) -> Element:
     if test.status == "flaky" and not test.attempts:
         _add(case, retried, type="failed", message=message)
     lines = [f"{label}: {meaning}" for label, meaning in wording.marks(test, run_device).items()]
+    lines += wording.measurements(test)
     lines += [f"{CHECK_TEXT[check.passed]} {check.name}: {check.detail}" for check in test.checks]
     lines += [f"lint {wording.lint_text(lint)} (see {wording.LINT_DOCS}#{lint.id})" for lint in test.lints]
     lines += [f"warning: {warning}" for warning in wording.other_warnings(test)]

@@ -43,6 +43,7 @@ COLUMNS: dict[str, Callable[[TestResult], str]] = {
     "loss": wording.final_loss,
     "steps": lambda test: str(len(test.steps) or ""),
     "compile": lambda test: duration(test.compile.seconds) if test.compile else "",
+    **wording.MEASUREMENTS,
 }
 
 

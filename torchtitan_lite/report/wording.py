@@ -163,9 +163,28 @@ def sizes_line(result: RunResult) -> str:
 
 
 def final_loss(test: TestResult) -> str:
-    if not test.steps:
-        return ""
-    loss = test.steps[-1].loss
+    return _loss_text(test.steps[-1].loss if test.steps else None)
+
+
+def validation_loss(test: TestResult) -> str:
+    """The last one that the trainer logged."""
+    logged = (step.metrics["validation_loss"] for step in reversed(test.steps) if "validation_loss" in step.metrics)
+    return _loss_text(next(logged, None))
+
+
+def expert_loads(test: TestResult) -> str:
+    """The smallest and the largest share of the tokens that an expert got in the last step."""
+    metrics = test.steps[-1].metrics if test.steps else {}
+    loads = [load for name, load in metrics.items() if re.fullmatch(r"expert_\d+_load", name) and load is not None]
+    return f"{min(loads):.0%} to {max(loads):.0%}" if loads else ""
+
+
+def measurements(test: TestResult) -> list[str]:
+    """What only some tests have, as `name value`."""
+    return [f"{name} {value}" for name, text in MEASUREMENTS.items() if (value := text(test))]
+
+
+def _loss_text(loss: float | None) -> str:
     return "" if loss is None else f"{loss:.4f}" if abs(loss) < 1e4 else f"{loss:.3g}"
 
 
@@ -195,3 +214,6 @@ def max_error_text(test: TestResult) -> str:
 def check_count(test: TestResult) -> str:
     outcomes = [check.passed for check in test.checks if check.passed is not None]
     return f"{sum(outcomes)}/{len(outcomes)}" if outcomes else ""
+
+
+MEASUREMENTS = {"validation loss": validation_loss, "expert loads": expert_loads}

@@ -68,6 +68,7 @@ class Candidates:
         self._criteria = criteria
         self._chosen = [test.name for test in _filtered(tests, criteria)]
         by_name = {test.name: test for test in tests}
+        self._all_names = frozenset(by_name)
         needed = set(self._chosen)
         for name in self._chosen:
             needed.update(target.name for target in matches_chain(by_name[name], by_name))
@@ -120,7 +121,7 @@ class Candidates:
         tests = tuple(self._with_skip_reason(self._tests[name]) for name in names if name in kept)
         targets = (target for test in tests if not test.skip for target in matches_chain(test, self._tests))
         references = {target.name: target for target in targets if target.name not in kept}
-        return Selection(tests, references, left_out=frozenset(self._tests) - kept)
+        return Selection(tests, references, left_out=self._all_names - kept)
 
     def _with_skip_reason(self, test: TestDefinition) -> TestDefinition:
         if reason := self._why_skipped(test):

@@ -20,7 +20,8 @@ function closeCharts() {
 }
 
 /**
- * Lines are {label, values, color, width?, dash?, text?(index), breaks?}; a line is cut before each x in `breaks`.
+ * Lines are {label, values, color, width?, dash?, text?(index), breaks?, sparse?}.
+ * A line is cut before each x in `breaks`, and at each missing value unless it is `sparse`.
  * `mark` is {x, text}. `dividers` are {x, text} too, drawn before their x. `x` and `y` adjust the axes.
  */
 function lineChart({ title, note, xs, lines, mark, dividers = [], height = 210, x = { name: "step" }, y = {} }) {
@@ -49,7 +50,7 @@ function lineChart({ title, note, xs, lines, mark, dividers = [], height = 210, 
         stroke: () => cssColor(line.color),
         width: line.width ?? 2,
         dash: line.dash?.map((length) => length * devicePixelRatio),
-        gaps: (chart, _, __, ___, gaps) => [...gaps, ...(line.breaks ?? []).map((value) => [pixel(chart, before(value)), pixel(chart, value)])].sort((a, b) => a[0] - b[0]),
+        gaps: (chart, _, __, ___, gaps) => [...(line.sparse ? [] : gaps), ...(line.breaks ?? []).map((value) => [pixel(chart, before(value)), pixel(chart, value)])].sort((a, b) => a[0] - b[0]),
         points: { show: hasFewPoints(line), size: 5, fill: () => cssColor(line.color) },
         value: (_, value, __, index) => line.text?.(index) ?? number(value),
       })),
@@ -96,11 +97,11 @@ const firstStepsOfLaterJobs = (steps) => steps.filter((step, index) => index > 0
 const badStepMark = (step) => (step == null ? null : { x: step, text: `first bad step: ${step}` });
 
 /** One quantity of two tests, whose steps need not be the same. Each is [label, steps]. Every job has its own curve. */
-function overlayChart(title, valueOf, [label, steps], [otherLabel, otherSteps], badStep) {
+function overlayChart(title, valueOf, [label, steps], [otherLabel, otherSteps], badStep, { sparse, height } = {}) {
   const xs = [...new Set([...steps, ...otherSteps].map((step) => step.step))].sort((a, b) => a - b);
   function line(source) {
     const byNumber = new Map(source.map((step) => [step.step, valueOf(step)]));
-    return { values: xs.map((step) => byNumber.get(step) ?? null), breaks: firstStepsOfLaterJobs(source).map((step) => step.step) };
+    return { sparse, values: xs.map((step) => byNumber.get(step) ?? null), breaks: firstStepsOfLaterJobs(source).map((step) => step.step) };
   }
   const lines = [
     // Wide and underneath, so that both lines show where they agree.
@@ -108,7 +109,7 @@ function overlayChart(title, valueOf, [label, steps], [otherLabel, otherSteps], 
     { label, ...line(steps), color: "c0" },
   ].filter((one) => one.values.some((value) => value != null));
   const dividers = firstStepsOfLaterJobs(steps).map((step) => ({ x: step.step, text: `job ${step.job}` }));
-  return lines.length > 0 && lineChart({ title, xs, lines, dividers, mark: badStepMark(badStep) });
+  return lines.length > 0 && lineChart({ title, xs, lines, height, dividers, mark: badStepMark(badStep) });
 }
 
 /** Lanes are {label, first?, spans: [{start, length, background, title, text?}]}, in seconds. */

@@ -1,5 +1,8 @@
 // A test's training curves, and its errors against each reference by step and by layer.
 
+const MAX_METRIC_CHARTS = 6, EXPERT_LOAD = /^expert_(\d+)_load$/;
+
+const metricNames = (steps) => [...new Set(steps.flatMap((step) => Object.keys(step.metrics)))];
 const isOver = (row) => row.error == null || row.error > row.tolerance;
 const toleranceAt = (series, index) => series.tolerances[index] ?? series.tolerance;
 const measuredSeries = (comparison) => comparison?.series.filter((series) => series.errors.some((error) => error != null)) ?? [];
@@ -33,9 +36,13 @@ function trainingPanel(test, stepCount) {
 
 function comparisonView(test, comparison, badStep) {
   const both = [["this test", test.steps], [comparison?.reference, comparison?.steps ?? []]];
-  const curves = el("div.charts",
-    overlayChart("Loss", (step) => step.loss, ...both, badStep),
-    overlayChart("Gradient norm", (step) => step.grad_norm, ...both, badStep));
+  const curves = [
+    el("div.charts",
+      overlayChart("Loss", (step) => step.loss, ...both, badStep),
+      overlayChart("Gradient norm", (step) => step.grad_norm, ...both, badStep)),
+    metricCharts(test.steps, both, badStep),
+    expertLoads(test.steps),
+  ];
   if (!comparison) return curves;
   const measured = measuredSeries(comparison), knownBadStep = (series) => (test.divergence?.quantity === series.quantity ? badStep : null);
   // A null error was either not measured or not finite. After a divergence it may be the second.
@@ -49,7 +56,7 @@ function comparisonView(test, comparison, badStep) {
     el("div.charts.small", measured.filter((series) => !isExact(series)).map((series) => stepErrorChart(series, test.steps, knownBadStep(series)))),
     exact.length > 0 && el("p.muted", `No difference at any compared step: ${quantities(exact)}.`),
     sources.map(([source, some]) => el("p.muted", `Tolerance of ${quantities(some)}: ${source}`)),
-    measured.some((series) => run.estimated.includes(series.quantity) && !isExact(series)) && el("p.muted", "≈ marks an estimate: tensors are compared by their fingerprints."),
+    measured.some((series) => run.estimated.includes(series.quantity) && !isExact(series)) && el("p.muted", "≈ marks a rough estimate: tensors are compared by their fingerprints."),
     worst.length > 0 && [el("h3", "Worst parameters"), table([
       ["Parameter", "mono", (row) => row.parameter],
       ["Error", "number", (row) => el(isOver(row) ? "b.bad.toned" : "span", errorOf(row.quantity, row.error))],
@@ -60,10 +67,36 @@ function comparisonView(test, comparison, badStep) {
   ];
 }
 
+/** What the trainer logged, such as the validation loss. It need not log a metric at every step. */
+function metricCharts(steps, both, badStep) {
+  const hasCurve = (name) => name === "validation_loss" || steps.filter((step) => step.metrics[name] != null).length > 1;
+  const names = metricNames(steps).filter((name) => !EXPERT_LOAD.test(name) && hasCurve(name)).sort((a, b) => b.includes("loss") - a.includes("loss"));
+  const chart = (name) => overlayChart(name, (step) => step.metrics[name], ...both, badStep, { sparse: true, height: 150 });
+  return names.length > 0 && [
+    el("h3", "Logged metrics ", names.length > MAX_METRIC_CHARTS && el("span.muted", `(${MAX_METRIC_CHARTS} of ${names.length}; the table below has them all)`)),
+    el("div.charts.small", names.slice(0, MAX_METRIC_CHARTS).map(chart)),
+  ];
+}
+
+function expertLoads(steps) {
+  const names = metricNames(steps).filter((name) => EXPERT_LOAD.test(name));
+  const last = steps.findLast((step) => step.metrics[names[0]] != null);
+  if (!last) return null;
+  const rows = names.map((name) => ({ expert: Number(name.match(EXPERT_LOAD)[1]), load: last.metrics[name] ?? 0 })).sort((a, b) => a.expert - b.expert);
+  const full = largest(rows.map((row) => row.load));
+  return [
+    el("h3", `Load on each expert at step ${last.step} `, el("span.muted", `(an even load is ${percent(1 / rows.length)})`)),
+    el("div.experts", table([
+      ["Expert", "number.tight", (row) => row.expert, (row) => row.expert],
+      ["Share of tokens", "number.tight", (row) => percent(row.load), (row) => row.load],
+      ["", "", (row) => stackedBar([[`expert ${row.expert}`, row.load, color(0)]], full, percent)],
+    ], rows, { limit: 16 })),
+  ];
+}
+
 /** Every value that the charts draw. */
 function stepTable(test, comparison, badStep) {
   const theirs = new Map(comparison?.steps.map((step) => [step.step, step]));
-  const metrics = [...new Set(test.steps.flatMap((step) => Object.keys(step.metrics)))];
   const value = (title, valueOf) => [
     [title, "number", ({ step }) => number(valueOf(step))],
     [...theirs.values()].some((step) => valueOf(step) != null) &&
@@ -81,7 +114,7 @@ function stepTable(test, comparison, badStep) {
     ...value("Gradient norm", (step) => step.grad_norm),
     ...value("Learning rate", (step) => step.lr),
     ...measuredSeries(comparison).map(error),
-    ...metrics.flatMap((name) => value(name, (step) => step.metrics[name])),
+    ...metricNames(test.steps).flatMap((name) => value(name, (step) => step.metrics[name])),
   ], test.steps.map((step, index) => ({ step, index })), { limit: 50, tone: ({ step }) => (step.step === badStep ? "bad" : "") })));
 }
 
