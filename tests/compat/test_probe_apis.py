@@ -4,12 +4,15 @@ import functools
 import importlib
 import sys
 
-import numpy as np
 import pytest
 import torch
+from torch.distributed._composable.replicate import DDP
+from torch.distributed._composable.replicate_with_fsdp import ReplicateModule
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.fsdp._common_utils import FSDP_WRAPPED_MODULE
 from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
 
 from torchtitan_lite.compat import tensors, training_loop
 
@@ -30,8 +33,10 @@ def test_wrappers_keep_their_modules_under_the_known_names():
 
 def test_a_placement_says_which_indices_a_rank_holds():
     assert tensors.is_sharding(Shard(1)) and not tensors.is_sharding(Replicate())
-    held = [tensors.shard_indices(Shard(1), np.arange(5), 2, piece).tolist() for piece in range(2)]
-    assert held == [[0, 1, 2], [3, 4]]
+    for placement in (Shard(0), _StridedShard(0, split_factor=2)):
+        expected = placement._split_tensor(torch.arange(10, 21), 3, with_padding=False)[0]
+        held = [list(tensors.shard_indices(placement, range(10, 21), 3, piece)) for piece in range(3)]
+        assert held == [part.tolist() for part in expected]
 
 
 def test_an_autograd_node_tells_its_outputs():
@@ -63,7 +68,20 @@ def test_a_stack_shows_optimizer_steps_and_module_calls():
 def test_a_buffer_that_is_not_saved_can_be_detected():
     module = torch.nn.BatchNorm1d(1)
     module.register_buffer("cache", torch.ones(1), persistent=False)
-    assert [training_loop.is_persistent(module, name) for name in ("running_mean", "cache")] == [True, False]
+    assert training_loop.saved_buffer_names(module) == list(module.state_dict())[2:]
+
+
+def test_data_parallel_wrappers_are_known_by_their_classes():
+    classes = [torch.nn.parallel.DistributedDataParallel, DDP, ReplicateModule, FullyShardedDataParallel, FSDPModule]
+    found = [training_loop.data_parallel_wrappers([kind, torch.nn.Linear]) for kind in classes]
+    assert found == [["ddp"], ["ddp"], ["ddp"], ["fsdp1"], ["fsdp2"]]
+
+
+def test_an_optimizers_own_hook_counts_as_custom_code():
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+    assert not training_loop.runs_custom_code(optimizer)
+    optimizer.register_step_pre_hook(print)
+    assert training_loop.runs_custom_code(optimizer)
 
 
 def test_a_hidden_function_is_not_traced():

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
@@ -5,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torchtitan_lite.analysis.differences import distance
-from torchtitan_lite.core.fingerprints import projection_vectors
+from torchtitan_lite.core.fingerprints import TILE, projection_vectors
 from torchtitan_lite.probe.fingerprints import Fingerprinter, Shard
 
 
@@ -34,6 +36,24 @@ def test_the_shards_of_any_split_add_up_to_the_whole(shape, data):
     assert joined == pytest.approx(fingerprint(tensor), abs=1e-9)
 
 
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(st.integers(1, 9), max_size=3) | st.sampled_from([[140_000], [2, 70_000], [70_000, 2]]), st.data())
+def test_flat_slices_add_up_to_the_whole(shape, data):
+    tensor, fingerprinter = random_tensor(*shape), Fingerprinter()
+    cuts = sorted(data.draw(st.lists(st.integers(0, tensor.numel()), max_size=3)))
+    slices = list(pairwise([0, *cuts, tensor.numel()]))
+    shards = [fingerprinter.flat_shard(tuple(shape), range(*part), len(slices)) for part in slices]
+    parts = fingerprinter.fingerprints([tensor.flatten()[slice(*part)] for part in slices], shards)
+    joined = np.r_[np.linalg.norm(parts[:, 0]), parts.sum(0)[1:]]
+    assert distance(joined, fingerprint(tensor)) < 1e-5 * joined[0]
+
+
+@pytest.mark.parametrize("shape", [(2 * TILE,), (1, 2 * TILE)])
+def test_it_sees_two_tiles_change_places(shape):
+    tensor = random_tensor(*shape)
+    assert distance(fingerprint(tensor.roll(TILE, -1)), fingerprint(tensor)) > 0.3 * tensor.norm()
+
+
 @pytest.mark.parametrize("change", [torch.neg, torch.t, lambda t: t.flip(0), lambda t: t.roll(1, 1)])
 def test_it_sees_what_a_norm_cannot(change):
     tensor = random_tensor(32, 32)
@@ -51,18 +71,19 @@ def test_the_distance_estimates_the_norm_of_the_difference():
 
 
 def test_stored_fingerprints_keep_their_meaning():
-    """Records of version 1 hold fingerprints, so the hashed vectors must never change."""
+    """Records hold fingerprints, so other hashed vectors need a new version of the records."""
     assert fingerprint(torch.arange(6.0).view(2, 3)) == pytest.approx(
         [7.4161985, 2.5164082, 2.9983484, 1.8190955, -1.6173232]
     )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_large_tensor_is_read_in_parts_with_the_same_result(dtype):
-    tensor = random_tensor(2500, 1000).to(dtype)
+@pytest.mark.parametrize("shape", [(2500, 1000), (150_000,), (3, 150_000)])
+def test_a_large_tensor_is_read_in_parts_with_the_same_result(dtype, shape):
+    tensor = random_tensor(*shape).to(dtype)
     shard = Fingerprinter().shard_of(tensor)
-    rows, columns = projection_vectors(shard.shape, shard.indices)
-    whole = np.r_[tensor.double().norm(), ((tensor.double().numpy() @ columns) * rows).sum(0)]
+    rows, columns = projection_vectors(shape, [np.arange(size) for size in shape])
+    whole = np.r_[tensor.double().norm(), ((tensor.double().numpy().reshape(len(rows), -1) @ columns) * rows).sum(0)]
     [found], [checksum] = Fingerprinter().fingerprints_and_checksums([tensor], [shard])
     assert distance(found, whole) < 1e-6 * whole[0]
     assert checksum == tensor.view(torch.int32 if dtype == torch.float32 else torch.int16).sum(dtype=torch.int32)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from torchtitan_lite.analysis.training import Fingerprints, TrainedStep, Training, global_norm
+from torchtitan_lite.analysis.training import AVERAGE_PREFIX, Fingerprints, TrainedStep, Training, global_norm
 from torchtitan_lite.core.fingerprints import PROJECTIONS, Floats
 
 # A gradient far below the others is mostly rounding from the sums that made it, so its error is taken
@@ -35,6 +35,12 @@ class StepComparison:
 
 def compare_steps(training: Training, reference: Training, left_out: set[str], exact: bool) -> Iterator[StepComparison]:
     """The weights in `left_out` are not compared. With `exact`, checksums are compared too."""
+
+    def is_comparable(buffer: str) -> bool:
+        """A buffer may hold statistics of its own rank's data, so it needs the same number of ranks."""
+        same_ranks = len(training.steps_by_rank[0]) == len(reference.steps_by_rank[0])
+        return same_ranks or bool(AVERAGE_PREFIX.match(buffer) and buffer.partition(".")[2] in reference.shapes)
+
     our_weights: Fingerprints = {}
     their_weights: Fingerprints = {}
     for ours, theirs in zip(training.steps, reference.steps, strict=False):
@@ -46,7 +52,7 @@ def compare_steps(training: Training, reference: Training, left_out: set[str], e
             errors = weight_errors(our_rows, their_rows, reference.shapes)
             step.by_parameter[quantity] = {name: error for name, error in errors.items() if name not in left_out}
         step.by_parameter["gradient"] = gradient_errors(ours.gradients, theirs.gradients)
-        their_buffers = theirs.buffers if training.steps_by_rank[1:] else {}
+        their_buffers = {name: row for name, row in theirs.buffers.items() if is_comparable(name)}
         step.by_parameter["buffers"] = weight_errors(ours.buffers, their_buffers, reference.buffer_shapes)
         found = [
             worst("starting_weights", step.by_parameter["starting_weights"]),

@@ -78,6 +78,11 @@ class Evidence:
     def finished(self) -> bool:
         return self.jobs[-1].outcome.finished
 
+    def require_step_values(self) -> None:
+        """For a check that reads fingerprints."""
+        if error := self.training.recorder_error:
+            raise MissingEvidence(f"torchtitan-lite's probe failed with {error}")
+
     @property
     def peak_memory_mb(self) -> float | None:
         ranks = (records for job in self.jobs for records in job.ranks.values())

@@ -3,38 +3,45 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from functools import cached_property
+from itertools import pairwise
 from statistics import fmean
 
 import numpy as np
 
+from torchtitan_lite.analysis import step_tables
 from torchtitan_lite.analysis.records import JobRecords, RankRecords
-from torchtitan_lite.core.fingerprints import Floats, unpack
-from torchtitan_lite.core.records import GraphRecord, MetricsRecord, ModelRecord, ParameterTable, StepRecord
+from torchtitan_lite.analysis.step_tables import Fingerprints, Layout, Replica, ShardId, StepTables
+from torchtitan_lite.core.fingerprints import Floats
+from torchtitan_lite.core.records import (
+    BuffersRecord,
+    GraphRecord,
+    JoinRecord,
+    MetricsRecord,
+    ModelRecord,
+    NotRecordedRecord,
+    ParameterShard,
+    StepRecord,
+)
 from torchtitan_lite.results.model import Step
 
-Fingerprints = dict[str, Floats]
-"""By parameter: the norm of the whole tensor, then its projections."""
+__all__ = [
+    "Fingerprints",
+    "Replica",
+    "ShardId",
+    "TrainedStep",
+    "Training",
+    "comparable",
+    "global_norm",
+    "read_training",
+]
 
 _USES_OF_TF32 = {"matmul": re.compile(""), "conv": re.compile(r"\.conv\.|^Conv"), "rnn": re.compile(r"\.rnn\.|Rnn")}
-
-
-@dataclass(frozen=True)
-class ShardId:
-    """One shard of one parameter. Ranks that hold the same shard are replicas."""
-
-    name: str
-    ranges: str
-
-
-@dataclass(frozen=True)
-class Replica:
-    """One rank's copy of a shard."""
-
-    rank: int
-    fingerprint: Floats
-    checksum: int
+AVERAGE_PREFIX = re.compile(r"moving_average\d*\.")
+_RECORDER_SUBJECTS = ("steps", "parameters")
 
 
 @dataclass
@@ -51,20 +58,39 @@ class TrainedStep:
     """Whether the loss came from `log_metrics`, and not from `backward`."""
     rates: list[float]
     metrics: dict[str, float]
-    starting_weights: Fingerprints
-    gradients: Fingerprints
-    weights: Fingerprints
-    clipped_grad_norm: float
-    """The global norm that the optimizer was given."""
-    replicas: dict[ShardId, list[Replica]]
     state: dict[str, list[int]]
-    """Checksums of the optimizer and random state by rank, where they were recorded."""
-    buffers: Fingerprints
-    """The first rank's, where they were recorded."""
+    """Checksums of the optimizer state, the random state and the loss scale by rank, where they were recorded."""
+    tables: StepTables
 
     @property
+    def starting_weights(self) -> Fingerprints:
+        return step_tables.whole(self.tables, "starting_weights")
+
+    @property
+    def gradients(self) -> Fingerprints:
+        return step_tables.whole(self.tables, "gradients")
+
+    @property
+    def weights(self) -> Fingerprints:
+        return step_tables.whole(self.tables, "weights")
+
+    @property
+    def buffers(self) -> Fingerprints:
+        """Saved buffers and moving averages, each from the first rank that has it. Masks' infinities count as 1."""
+        return step_tables.whole(self.tables, "buffer_values")
+
+    @property
+    def replicas(self) -> dict[ShardId, list[Replica]]:
+        return step_tables.replicas(self.tables)
+
+    @cached_property
     def grad_norm(self) -> float:
         return global_norm(self.gradients)
+
+    @cached_property
+    def clipped_grad_norm(self) -> float:
+        """The global norm that the optimizer was given."""
+        return global_norm(self.gradients | step_tables.whole(self.tables, "clipped_norms"))
 
     def as_result(self) -> Step:
         lr = self.rates[0] if self.rates else None
@@ -79,13 +105,17 @@ class Training:
 
     steps: list[TrainedStep] = field(default_factory=list)
     steps_by_rank: list[dict[int, int]] = field(default_factory=list)
-    """For each job, how many steps each rank finished."""
+    """For each job, how many steps each rank finished, or waited out under `join()`."""
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     buffer_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     never_stepped: list[str] = field(default_factory=list)
     """Parameters that require a gradient, and that no optimizer updated."""
     precision: str = "float32"
     """The coarsest that was seen."""
+    unknown_gradients: set[str] = field(default_factory=set)
+    """Parameters whose gradient over all ranks could not be read at some step."""
+    recorder_error: str | None = None
+    """An error of the probe's own, after which the steps' values are incomplete."""
 
     def steps_of_job(self, job: int) -> list[TrainedStep]:
         return [step for step in self.steps if step.job == job]
@@ -95,93 +125,215 @@ def global_norm(fingerprints: Fingerprints) -> float:
     return math.hypot(*(row[0] for row in fingerprints.values()))
 
 
-def read_training(jobs: Sequence[JobRecords], replicas: bool = True) -> Training:
-    """With `replicas` off, parameters of one name on different ranks are different parameters."""
+def read_training(jobs: Sequence[JobRecords], replicas: bool | Sequence[str] = True) -> Training:
+    """Parameters of one name on different ranks are one parameter, if `replicas` is true or has a glob for it."""
+
+    def name_of(rank: int, shard: ParameterShard) -> str:
+        is_copy = replicas if isinstance(replicas, bool) else any(fnmatchcase(shard.name, glob) for glob in replicas)
+        return shard.name if is_copy else f"rank{rank}.{shard.name}"
+
     ranks = [records for job in jobs for records in job.values()]
     training = Training(precision=_precision(ranks))
     for job_number, job in enumerate(jobs, 1):
-        training.steps_by_rank.append({rank: len(records.all(StepRecord)) for rank, records in job.items()})
-        shards: dict[int, list[ShardId]] = defaultdict(list)
-        reports: dict[int, list[tuple[int, MetricsRecord]]] = defaultdict(list)
-        for rank, records in job.items():
-            for parameter in records.parameters:
-                name = parameter.name if replicas else f"rank{rank}.{parameter.name}"
-                shards[rank].append(ShardId(name, str(parameter.ranges)))
-                training.shapes[name] = parameter.shape
-            for report in records.all(MetricsRecord):
-                reports[report.step].append((rank, report))
-        # A step counts once every rank that trains has finished it.
-        stepping = {rank: steps for rank, records in job.items() if (steps := records.all(StepRecord))}
-        for index, records_of_step in enumerate(zip(*stepping.values(), strict=False), 1):
-            by_rank = dict(zip(stepping, records_of_step, strict=True))
-            training.steps.append(_join(len(training.steps) + 1, job_number, by_rank, shards, reports[index]))
-    for step in (step for records in ranks for step in records.all(StepRecord)):
-        training.buffer_shapes |= {name: buffer.shape for name, buffer in step.buffers.items()}
+        parameters = {rank: records.parameters for rank, records in job.items()}
+        buffers = {
+            rank: [b for new in records.all(BuffersRecord) for b in new.buffers] for rank, records in job.items()
+        }
+        training.shapes |= {name_of(rank, shard): shard.shape for rank in job for shard in parameters[rank]}
+        training.buffer_shapes |= {_buffer_name(rank, shard): shard.shape for rank in job for shard in buffers[rank]}
+        _add_steps(training, job_number, job, Layout.of(parameters, name_of), Layout.of(buffers, _buffer_name))
+    _keep_moving_averages(training)
+
     stepped = {parameter.name for records in ranks for parameter in records.parameters}
+    gaps = [gap for records in ranks for gap in records.all(NotRecordedRecord)]
     others = {name for records in ranks for model in records.all(ModelRecord) for name in model.not_in_an_optimizer}
     training.never_stepped = sorted(others - stepped)
+    training.unknown_gradients = {
+        name for step in training.steps for name in step_tables.unreduced_gradients(step.tables)
+    }
+    training.unknown_gradients |= {gap.subject for gap in gaps} & stepped
+    training.recorder_error = next((gap.reason for gap in gaps if gap.subject in _RECORDER_SUBJECTS), None)
     return training
 
 
-def _join(
-    number: int,
-    job: int,
-    by_rank: Mapping[int, StepRecord],
-    shards: Mapping[int, Sequence[ShardId]],
-    reports: Sequence[tuple[int, MetricsRecord]],
-) -> TrainedStep:
-    def rows(
-        table_of: Callable[[StepRecord], ParameterTable | None], dtype: str = "<f4"
-    ) -> Iterator[tuple[int, ShardId, Floats]]:
-        for rank, record in by_rank.items():
-            if table := table_of(record):
-                values = unpack(table.values, dtype).reshape(-1, table.width)
-                for position, row in zip(table.parameters or range(len(values)), values, strict=True):
-                    yield rank, shards[rank][position], row
+def _add_steps(training: Training, job_number: int, job: JobRecords, parameters: Layout, buffers: Layout) -> None:
+    aligned = _aligned_steps(job)
+    training.steps_by_rank.append({rank: len(aligned.get(rank, [])) for rank in job})
+    reports: dict[tuple[int, int], list[MetricsRecord]] = defaultdict(list)
+    for rank, records in job.items():
+        for report in records.all(MetricsRecord):
+            reports[rank, report.step].append(report)
+    missed: dict[int, list[int]] = {rank: [] for rank in aligned}
+    # A step counts once every rank that trains has finished it.
+    for index, records_of_step in enumerate(zip(*aligned.values(), strict=False), 1):
+        present = {rank: record for rank, record in zip(aligned, records_of_step, strict=True) if record}
+        order = sorted(present, key=lambda rank: len(missed[rank]))
+        lagging = frozenset(rank for rank in order if missed[rank] != missed[order[0]])
+        for rank in aligned.keys() - present.keys():
+            missed[rank].append(index)
+        tables = StepTables({rank: present[rank] for rank in order}, parameters, buffers, lagging)
+        # A rank that takes no steps may still report metrics.
+        own_step = {rank: index for rank in job if rank not in aligned} | {r: s.step for r, s in present.items()}
+        of_step = [(rank, report) for rank in sorted(own_step) for report in reports.get((rank, own_step[rank]), ())]
+        training.steps.append(_join(len(training.steps) + 1, job_number, index == 1, tables, of_step))
 
-    replicas = defaultdict(list)
-    checksums = rows(lambda record: record.checksums, "<i4")
-    for (rank, shard, row), (_, _, checksum) in zip(rows(lambda record: record.weights), checksums, strict=True):
-        replicas[shard].append(Replica(rank, row, int(checksum[0])))
-    gradients = _add_up(rows(lambda record: record.gradients))
+
+def _aligned_steps(job: JobRecords) -> dict[int, list[StepRecord | None]]:
+    """For each rank that trains: its steps, with None for each step that it waited out under `join()`."""
+    steps = {rank: records.all(StepRecord) for rank, records in job.items()}
+    ends = {rank: [0, *(join.steps_done for join in records.all(JoinRecord))] for rank, records in job.items()}
+    aligned: dict[int, list[StepRecord | None]] = {rank: [] for rank in job if steps[rank] or ends[rank][1:]}
+    joins = min((len(ends[rank]) - 1 for rank in aligned), default=0)
+    for join in range(joins):
+        parts = {rank: steps[rank][ends[rank][join] : ends[rank][join + 1]] for rank in aligned}
+        longest = max(map(len, parts.values()))
+        for rank, part in parts.items():
+            aligned[rank] += [*part, *[None] * (longest - len(part))]
+    return {rank: [*padded, *steps[rank][ends[rank][joins] :]] for rank, padded in aligned.items()}
+
+
+def _join(
+    number: int, job: int, is_first: bool, tables: StepTables, reports: Sequence[tuple[int, MetricsRecord]]
+) -> TrainedStep:
+    records = [tables.records[rank] for rank in sorted(tables.records)]
     metrics = _mean_over_ranks(reports)
-    seen_losses = [record.loss for record in by_rank.values() if record.loss is not None]
+    seen_losses = [record.loss for record in records if record.loss is not None]
     reported_loss = metrics.pop("loss", None)
     state = defaultdict(list)
-    for record in by_rank.values():
+    for record in records:
         for kind, value in (record.state or {}).items():
             state[kind].append(value)
-    first_rank = by_rank[min(by_rank)]
+    in_step = [record for rank, record in tables.records.items() if rank not in tables.lagging_ranks]
     return TrainedStep(
         number=number,
         job=job,
-        is_first_of_job=first_rank.step == 1,
+        is_first_of_job=is_first,
         trainer_step=next((report.trainer_step for _, report in reports if report.trainer_step is not None), None),
         loss=reported_loss if reported_loss is not None else _mean(seen_losses) if seen_losses else None,
         loss_is_reported=reported_loss is not None,
-        rates=list(dict.fromkeys(rate for record in by_rank.values() for rate in record.rates)),
+        rates=list(dict.fromkeys(rate for record in in_step for rate in record.rates)),
         metrics=metrics,
-        starting_weights=_add_up(rows(lambda record: record.starting_weights)),
-        gradients=gradients,
-        weights=_add_up((0, shard, copies[0].fingerprint) for shard, copies in replicas.items()),
-        clipped_grad_norm=global_norm({**gradients, **_add_up(rows(lambda record: record.clipped_norms))}),
-        replicas=dict(replicas),
         state=dict(state),
-        buffers={name: unpack(buffer.fingerprint) for name, buffer in first_rank.buffers.items()},
+        tables=tables,
     )
 
 
-def _add_up(rows: Iterable[tuple[int, ShardId, Floats]]) -> Fingerprints:
-    """Each parameter's fingerprint from its shards, taking the first replica of each."""
-    shards: dict[str, dict[str, Floats]] = defaultdict(dict)
-    for _, shard, row in rows:
-        shards[shard.name].setdefault(shard.ranges, row)
-    whole = {}
-    with np.errstate(invalid="ignore"):
-        for name, held in shards.items():
-            whole[name] = total = sum(held.values(), np.zeros(1))
-            total[0] = math.hypot(*(row[0] for row in held.values()))
-    return whole
+def _buffer_name(rank: int, shard: ParameterShard) -> str:
+    return shard.name if shard.source == "buffer" else f"{shard.source}/{shard.name}"
+
+
+def _keep_moving_averages(training: Training) -> None:
+    """Names the copies of a model that are moving averages, and leaves out the other copies.
+
+    A frozen copy or a snapshot need not survive a resume, so comparing it could fail a correct script.
+    """
+    copies_by_job: dict[int, set[str]] = {}
+    for step in (step for step in training.steps if step.is_first_of_job):
+        names = filter(None, step.tables.buffers.names)
+        copies_by_job[step.job] = {match[1] for name in names if (match := re.match(r"(copy\d+)/", name))}
+    if not any(copies_by_job.values()):
+        return
+    lags = _lags_of_averages(training)
+    shapes, training.buffer_shapes = training.buffer_shapes, {}
+    for job, copies in copies_by_job.items():
+        # Ranks find copies in no fixed order, so the average that follows the weights most closely comes first.
+        averages = sorted((copy for copy in copies if (job, copy) in lags), key=lambda copy: lags[job, copy])
+        if not averages and len(copies) == 1 and lags:
+            averages = list(copies)  # Too short a job to tell, or one in which the average stopped.
+        prefixes = {copy: f"moving_average{number if number > 1 else ''}." for number, copy in enumerate(averages, 1)}
+
+        def new_name(name: str, copies: set[str] = copies, prefixes: dict[str, str] = prefixes) -> str | None:
+            copy, _, path = name.partition("/")
+            return name if copy not in copies else prefixes[copy] + path if copy in prefixes else None
+
+        steps = training.steps_of_job(job)
+        layout = steps[0].tables.buffers
+        training.buffer_shapes |= {new: shapes[name] for name in layout.names if name and (new := new_name(name))}
+        layout = layout.renamed(new_name)
+        for step in steps:
+            step.tables = replace(step.tables, buffers=layout)
+
+
+def _lags_of_averages(training: Training) -> dict[tuple[int, str], float]:
+    """By job and copy: the last distance from the weights, for each copy that moved to values the weights never had."""
+    weights: Fingerprints = {}
+    history: dict[tuple[str, ...], list[Floats]] = defaultdict(list)
+    last: dict[tuple[int, str], Floats] = {}
+    lags = {}
+    for step in training.steps:
+        before = weights | step.starting_weights
+        weights = before | step.weights
+        copies: dict[str, Fingerprints] = defaultdict(dict)
+        for name, row in step.buffers.items():
+            copy, _, path = name.partition("/")
+            if path in before:
+                copies[copy][path] = row
+        for paths in {tuple(sorted(rows)) for rows in copies.values()}:
+            history[paths] += [_summed_projections(rows[path] for path in paths) for rows in (before, weights)]
+        for copy, rows in copies.items():
+            key, now = (step.job, copy), _summed_projections(rows.values())
+            distances = np.linalg.norm(np.array(history[tuple(sorted(rows))]) - now, axis=1)
+            move = np.linalg.norm(now - last.get(key, now))
+            if key in lags or (move > 0 and distances.min() > move / 20):
+                lags[key] = float(distances[-1])
+            last[key] = now
+    return lags
+
+
+def _summed_projections(rows: Iterable[Floats]) -> Floats:
+    return np.sum([row[1:] for row in rows], axis=0)
+
+
+def comparable(training: Training, reference: Training) -> tuple[Training, Training]:
+    """The two with equal names where only wrappers make them differ, and without gradients that either lacks."""
+    if training.shapes.keys() != reference.shapes.keys():
+        ours, theirs = _without_wrappers(training.shapes), _without_wrappers(reference.shapes)
+        if sorted(map(ours, training.shapes)) == sorted(map(theirs, reference.shapes)):
+            parameters = {theirs(name): name for name in reference.shapes}
+            buffers = {theirs(name): name for name in reference.buffer_shapes}
+            training = _renamed(training, lambda name: parameters.get(ours(name)) or buffers.get(ours(name), name))
+    if unknown := frozenset(training.unknown_gradients | reference.unknown_gradients):
+        training, reference = (
+            replace(side, steps=[replace(s, tables=replace(s.tables, without_gradient=unknown)) for s in side.steps])
+            for side in (training, reference)
+        )
+    return training, reference
+
+
+def _without_wrappers(names: Iterable[str]) -> Callable[[str], str]:
+    """A function that drops from a name each module that holds all of its parent's parameters."""
+    children: dict[str, set[str]] = defaultdict(set)
+    for name in names:
+        for parent, child in _path_segments(name):
+            children[parent].add(child)
+
+    def shorten(name: str) -> str:
+        prefix = match[0] if (match := AVERAGE_PREFIX.match(name)) else ""
+        *modules, (_, attribute) = _path_segments(name.removeprefix(prefix))
+        return prefix + ".".join([*(child for parent, child in modules if children.get(parent) != {child}), attribute])
+
+    return shorten
+
+
+def _path_segments(name: str) -> Iterator[tuple[str, str]]:
+    """Each part of a dotted name, after the text that precedes it."""
+    starts = [0, *(dot.end() for dot in re.finditer(r"\.", name)), len(name) + 1]
+    return ((name[:start], name[start : stop - 1]) for start, stop in pairwise(starts))
+
+
+def _renamed(training: Training, new_name: Callable[[str], str]) -> Training:
+    layouts = {layout for step in training.steps for layout in (step.tables.parameters, step.tables.buffers)}
+    new = {layout: layout.renamed(new_name) for layout in layouts}
+    return replace(
+        training,
+        steps=[
+            replace(s, tables=replace(s.tables, parameters=new[s.tables.parameters], buffers=new[s.tables.buffers]))
+            for s in training.steps
+        ],
+        shapes={new_name(name): shape for name, shape in training.shapes.items()},
+        buffer_shapes={new_name(name): shape for name, shape in training.buffer_shapes.items()},
+        unknown_gradients=set(map(new_name, training.unknown_gradients)),
+    )
 
 
 def _mean(values: Sequence[float]) -> float:

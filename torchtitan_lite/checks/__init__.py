@@ -6,12 +6,17 @@ from torchtitan_lite.checks.base import CheckFunction
 
 # Each is `module:function` in this package. Reports show the results in this order.
 _NAMES = [
+    "learning:learning",
     "trained:trained",
+    "learning:exchange",
+    "learning:buffers",
     "replay:replay",
     "matches:resume",
     "matches:matches",
     "metrics:metrics",
     "replicas:replicas",
+    "recording:recording",
+    "expectations:expectations",
     "budgets:budgets",
 ]
 CHECKS: list[CheckFunction] = [resolve_name(f"{__name__}.{name}") for name in _NAMES]

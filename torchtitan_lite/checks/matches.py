@@ -13,7 +13,7 @@ from torchtitan_lite.analysis.differences import (
 )
 from torchtitan_lite.analysis.evidence import Evidence, Reference
 from torchtitan_lite.analysis.layers import mark_first_wrong_layer
-from torchtitan_lite.analysis.training import Training
+from torchtitan_lite.analysis.training import Training, comparable
 from torchtitan_lite.checks.base import CheckResult, failed, not_checked, passed
 from torchtitan_lite.checks.causes import explain, gradient_factor
 from torchtitan_lite.checks.tolerances import EXACT, Tolerances, tolerances_for
@@ -33,6 +33,7 @@ _NOUNS = {
     "update": "update of the weights",
     "optimizer_state": "optimizer state",
     "random_state": "random state",
+    "loss_scale": "loss scale",
 }
 
 
@@ -55,6 +56,10 @@ def _compare(evidence: Evidence, reference: Reference, exact: bool) -> Iterator[
         detail = f"its reference, {link.label}, failed (see {link.folder}): {reference.failure}"
         yield replace(failed(link.check, detail), reference_failed=True)
         return
+    evidence.require_step_values()
+    other.require_step_values()
+    ours, theirs = comparable(evidence.training, other.training)
+    evidence, other = replace(evidence, training=ours), replace(other, training=theirs)
     usual = tolerances_for(evidence, other)
     tolerances = EXACT if exact else usual
     if different_model := _different_model(evidence.training, other.training, link):

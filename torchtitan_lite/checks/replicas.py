@@ -1,6 +1,7 @@
 """`replicas`: copies of a parameter on different ranks stay equal, bit for bit."""
 
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 
 from torchtitan_lite.analysis.differences import distance
 from torchtitan_lite.analysis.evidence import Evidence
@@ -16,6 +17,10 @@ _FINGERPRINT_ROUNDING = 1e-5
 
 
 def replicas(evidence: Evidence) -> Iterator[CheckResult]:
+    evidence.require_step_values()
+    if unmatched := _unmatched_globs(evidence):
+        yield failed(NAME, f"replicas has {unmatched[0]!r}, which matches no parameter")
+        return
     replicated = set()
     for step in evidence.training.steps:
         differing: dict[str, tuple[float, Replica, Replica]] = {}
@@ -35,3 +40,10 @@ def replicas(evidence: Evidence) -> Iterator[CheckResult]:
             return
     if replicated:
         yield passed(NAME, f"the copies of {len(replicated)} parameters are equal after every step")
+
+
+def _unmatched_globs(evidence: Evidence) -> list[str]:
+    globs, names = evidence.manifest.replicas, evidence.training.shapes
+    if isinstance(globs, bool) or not names:
+        return []
+    return [glob for glob in globs if not any(fnmatchcase(name, glob) for name in names)]

@@ -7,7 +7,7 @@ import numpy as np
 
 from torchtitan_lite.analysis.evidence import Evidence
 from torchtitan_lite.analysis.training import Training
-from torchtitan_lite.checks.base import CheckResult, failed, passed
+from torchtitan_lite.checks.base import CheckResult, failed, not_checked, passed
 from torchtitan_lite.core.text import rank_list
 from torchtitan_lite.results.model import Divergence
 
@@ -16,7 +16,11 @@ NAME = "trained"
 
 def trained(evidence: Evidence) -> Iterator[CheckResult]:
     training = evidence.training
-    yield _wrong_step_count(evidence) or _not_finite(training) or _weights_moved(training)
+    if problem := _wrong_step_count(evidence) or _not_finite(training):
+        yield problem
+        return
+    evidence.require_step_values()
+    yield _weights_moved(training)
 
 
 def training_warnings(evidence: Evidence) -> Iterator[str]:
@@ -74,9 +78,12 @@ def _weights_moved(training: Training) -> CheckResult:
         return passed(NAME, "no steps, as the test expects")
     first = {name: row for step in reversed(training.steps) for name, row in step.starting_weights.items()}
     last = {name: row for step in training.steps for name, row in step.weights.items()}
-    moved = sum(not np.array_equal(row, first[name]) for name, row in last.items())
+    if not last:
+        return not_checked(NAME, "the probe could read no parameter")
+    moved = sum(not np.array_equal(row, first.get(name, row)) for name, row in last.items())
     if not moved:
-        return failed(NAME, f"no weight changed in {len(training.steps)} steps")
+        divergence = Divergence(step=len(training.steps), quantity="weights", pattern="unchanged")
+        return failed(NAME, f"no weight changed in {len(training.steps)} steps", divergence)
     return passed(
         NAME, f"{len(training.steps)} steps on every rank, all finite; {moved} of {len(last)} parameters moved"
     )

@@ -36,10 +36,21 @@ def is_sharding(placement: Any) -> bool:
     return hasattr(placement, "_split_tensor")
 
 
-def shard_indices(placement: Any, indices: np.ndarray, pieces: int, piece: int) -> np.ndarray:
+def shard_indices(placement: Any, indices: range | np.ndarray, pieces: int, piece: int) -> range | np.ndarray:
     """The part of `indices` that a sharding placement, strided or not, gives to one coordinate."""
-    along_dim = torch.from_numpy(indices).view([1] * placement.dim + [-1])
-    return placement._split_tensor(along_dim, pieces, with_padding=False)[0][piece].reshape(-1).numpy()
+    if not hasattr(placement, "split_factor"):
+        size = -(-len(indices) // pieces)
+        return indices[piece * size : (piece + 1) * size]
+    listed = torch.arange(len(indices), dtype=torch.int32, device="cpu").view([1] * placement.dim + [-1])
+    held = placement._split_tensor(listed, pieces, with_padding=False)[0][piece].reshape(-1).numpy()
+    if len(held) and held[-1] - held[0] == len(held) - 1:
+        return indices[held[0] : held[-1] + 1]
+    return held.astype(np.int64) + indices.start if isinstance(indices, range) else indices[held]
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured. A copy to the host would end the capture with an error."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def node_outputs(node: Any) -> list[tuple[tuple[int, ...], torch.dtype]]:

@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
@@ -17,9 +18,30 @@ SCHEDULE_CREATED: Target = ("torch.distributed.pipelining.schedules", "_Pipeline
 # The names under which torch.compile, the checkpoint wrapper and FSDP1 keep the module that they wrap.
 WRAPPER_CHILDREN = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 
+# By class name, since the probe must not import these packages. `replicate` makes the second and third.
+_DATA_PARALLEL_CLASSES = {
+    "DistributedDataParallel": "ddp",
+    "DDP": "ddp",
+    "ReplicateModule": "ddp",
+    "FullyShardedDataParallel": "fsdp1",
+    "FSDPModule": "fsdp2",
+    "DeepSpeedEngine": "deepspeed",
+}
 
-def is_persistent(module: Any, buffer_name: str) -> bool:
-    return buffer_name not in module._non_persistent_buffers_set
+
+def data_parallel_wrappers(classes: Iterable[type]) -> list[str]:
+    nearest = (next((b.__name__ for b in c.__mro__ if b.__name__ in _DATA_PARALLEL_CLASSES), None) for c in classes)
+    return sorted({_DATA_PARALLEL_CLASSES[name] for name in nearest if name})
+
+
+def saved_buffer_names(module: Any) -> list[str]:
+    """The module's own persistent buffers, also those that are None so far."""
+    return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
+
+
+def runs_custom_code(optimizer: Any) -> bool:
+    """Whether its step does more than one of torch's own optimizers."""
+    return not type(optimizer).__module__.startswith("torch.optim.") or bool(optimizer._optimizer_step_pre_hooks)
 
 
 def open_optimizer_steps() -> int:

@@ -5,6 +5,9 @@ A tensor is read as a matrix `M`: its first dimension by all the others. Its fin
 The projections of shards add up to those of the whole, so no rank has to talk to another. The entries have mean 0
 and variance 1, so the root mean square of the difference of two fingerprints estimates the norm of the difference
 of the two tensors.
+
+An axis is cut into tiles. An entry is a hash of its place in the tile times a hash of the tile's number, so the
+probe needs only one tile's entries in memory, however long the axis is.
 """
 
 import base64
@@ -15,6 +18,8 @@ from numpy.typing import NDArray
 
 PROJECTIONS = 4
 WIDTH = 1 + PROJECTIONS
+TILE = 1 << 16
+ROW_SALT, COLUMN_SALT = 1, 2
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.int64]
@@ -24,14 +29,26 @@ def projection_vectors(shape: Sequence[int], indices: Sequence[Indices]) -> tupl
     """`u` and `v`, each `PROJECTIONS` wide, for the shard that holds `indices` along each dimension."""
     rows = indices[0] if indices else np.zeros(1, np.int64)
     if len(shape) < 2:
-        return _hashed(rows, salt=1), np.ones((1, PROJECTIONS))
+        return _vector(rows, ROW_SALT), np.ones((1, PROJECTIONS))
+    return _vector(rows, ROW_SALT), _vector(column_indices(shape, indices[1:]), COLUMN_SALT)
+
+
+def column_indices(shape: Sequence[int], indices_after_first: Sequence[Indices]) -> Indices:
     columns = np.zeros(1, np.int64)
-    for size, held in zip(shape[1:], indices[1:], strict=True):
+    for size, held in zip(shape[1:], indices_after_first, strict=True):
         columns = (columns[:, None] * size + held[None, :]).reshape(-1)
-    return _hashed(rows, salt=1), _hashed(columns, salt=2)
+    return columns
 
 
-def _hashed(indices: Indices, salt: int) -> Floats:
+def _vector(indices: Indices, salt: int) -> Floats:
+    return tile_entries(indices % TILE, salt) * tile_factors(indices // TILE, salt)
+
+
+def tile_factors(tiles: Indices, salt: int) -> Floats:
+    return np.where(tiles[:, None] == 0, 1.0, tile_entries(tiles, salt + 2))
+
+
+def tile_entries(indices: Indices, salt: int) -> Floats:
     # SplitMix64, and not a library's generator, because stored fingerprints must outlive library versions.
     counters = indices.astype(np.uint64)[:, None] * np.uint64(PROJECTIONS) + np.arange(PROJECTIONS, dtype=np.uint64)
     bits = (counters + np.uint64(salt << 48)) * np.uint64(0x9E3779B97F4A7C15)

@@ -3,6 +3,7 @@
 Later releases must read these files, so a new field needs a default.
 """
 
+from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -38,7 +39,7 @@ class Table(BaseModel):
 
 
 class Expect(Table):
-    """Budgets. A test fails when it goes over one."""
+    """Budgets and required features. A test fails when it goes over a budget, or is not seen to use a feature."""
 
     max_recompiles: Count | None = None
     """Recompiles on any one rank."""
@@ -56,6 +57,18 @@ class Expect(Table):
     """The size of the test's output folder."""
     steps: Count | None = None
     """The exact number of optimizer steps over all jobs; 0 says that the test trains nothing."""
+    data_parallel: Literal["none", "ddp", "fsdp1", "fsdp2", "deepspeed", "zero1", "zero2", "zero3"] | None = None
+    """The data-parallel wrapper around the model."""
+    shards: Count | None = None
+    """The number of shards of the most finely split parameter."""
+    compiled: bool | None = None
+    """Whether torch.compile captured a graph."""
+    recomputed: bool | None = None
+    """Whether activation checkpointing recomputed a module."""
+    precision: Literal["float32", "tf32", "float16", "bfloat16", "float8"] | None = None
+    """The coarsest precision of the parameters and activations."""
+    accumulation: Count | None = None
+    """The backward passes in one optimizer step."""
 
 
 class Tolerance(Table):
@@ -125,7 +138,7 @@ class Manifest(BaseModel):
 
     references: list[ReferenceLink] = []
     why_no_reference: str | None = None
-    replicas: bool = True
+    replicas: bool | Sequence[str] = True
     replay_steps: int = 0
     """How many of each job's first steps were to be replayed."""
     expect: Expect = Field(default_factory=Expect)

@@ -8,7 +8,7 @@ the standard library only.
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
-RECORDS_VERSION = 1
+RECORDS_VERSION = 2
 PROBE_SPAN = "titan_test::probe"
 """In a profiler trace, the name of the spans around the probe's own work."""
 
@@ -59,6 +59,8 @@ class ModelRecord(Record, kind="model"):
     """The qualified names of its modules' classes."""
     not_in_an_optimizer: list[str]
     """Parameters that require a gradient."""
+    wrappers: list[str] = field(default_factory=list)
+    """Among "ddp", "fsdp1", "fsdp2" and "deepspeed"."""
 
 
 @dataclass
@@ -67,11 +69,16 @@ class ParameterShard:
     shape: tuple[int, ...]
     """Of the whole parameter."""
     ranges: list[list[list[int]]]
-    """For each dimension, the `[start, stop]` ranges of global indices that this rank holds."""
+    """For each dimension, the `[start, stop]` ranges of global indices that this rank holds.
+
+    A part of a flat buffer has one range, of the flattened parameter.
+    """
     pieces: int
     """The number of shards that make up the parameter."""
     dtype: str
     device: str
+    source: str = "plain"
+    """Or "dtensor", "fsdp1", "zero1" to "zero3". In a `buffers` record: "buffer", or "copy1", "copy2" and so on."""
 
 
 @dataclass
@@ -79,6 +86,20 @@ class ParametersRecord(Record, kind="parameters"):
     """Parameters that later records refer to by number. Numbers count from 0 over all of a rank's such records."""
 
     parameters: list[ParameterShard]
+
+
+@dataclass
+class BuffersRecord(Record, kind="buffers"):
+    """Saved buffers, and the tensors of untrained copies of a model. They are numbered like the parameters."""
+
+    buffers: list[ParameterShard]
+
+
+@dataclass
+class StaleParametersRecord(Record, kind="stale_parameters"):
+    """An optimizer holds tensors that the model has replaced with others."""
+
+    names: list[str]
 
 
 @dataclass
@@ -99,12 +120,6 @@ class ParameterTable:
     width: int
     values: str
     """The rows in base64: little-endian float32, or int32 for checksums."""
-
-
-@dataclass
-class BufferFingerprint:
-    shape: tuple[int, ...]
-    fingerprint: str
 
 
 @dataclass
@@ -131,8 +146,29 @@ class StepRecord(Record, kind="step"):
     checksums: ParameterTable | None
     """Of the weights' bits."""
     state: dict[str, int] | None
-    """Checksums of the optimizer state and the random state, in tests of a resume."""
-    buffers: dict[str, BufferFingerprint]
+    """Checksums of the optimizer state, the random state and the loss scale, in tests of a resume."""
+    buffer_values: ParameterTable | None = None
+    """By buffer number: the fingerprint, then the counts of NaNs and of infinities."""
+    gradients_after_update: ParameterTable | None = None
+    """Only if the optimizer communicated, since it may have reduced the gradients itself."""
+
+
+@dataclass
+class SkippedStepsRecord(Record, kind="skipped_steps"):
+    """The training loop went on after its last update, until the program ended."""
+
+    steps_done: int
+    by_scaler: int
+    by_script: int
+    """Steps' worth of passes that no optimizer or scaler followed."""
+    last_loss_is_finite: bool
+
+
+@dataclass
+class JoinRecord(Record, kind="join"):
+    """A `join()` context ended, in which ranks may take different numbers of steps."""
+
+    steps_done: int
 
 
 @dataclass

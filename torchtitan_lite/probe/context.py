@@ -24,6 +24,10 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 
 
+class Unreadable(Exception):
+    """The probe cannot read a tensor. The message says why, as in "its storage was freed"."""
+
+
 @dataclass(frozen=True)
 class ProbeSettings:
     profile: bool = False
@@ -31,7 +35,6 @@ class ProbeSettings:
     cuda_on_cpu: bool = False
     record_state: bool = False
     """Also record checksums of the optimizer state and the random state, for tests of a resume."""
-    record_buffers: bool = False
     record_layers: bool = False
     """Summarize the modules' outputs in the first step, for a comparison with another test."""
     replay_steps: int = 0
@@ -47,6 +50,8 @@ class Clipping:
     parameters: list[torch.Tensor]
     arguments: dict[str, Any]
     """The other arguments by name, with defaults filled in: `max_norm`, `norm_type`, `clip_value` and so on."""
+    loss_scale: float = 1.0
+    """What the same call divides the gradients by. Only DeepSpeed unscales and clips at once."""
 
 
 class ProbeContext:
@@ -68,6 +73,8 @@ class ProbeContext:
 
         self.optimizer_listeners: list[Callable[[torch.optim.Optimizer], None]] = []
         """An optimizer was created."""
+        self.forward_listeners: list[Callable[[], None]] = []
+        """The script calls a trainable model with gradients on."""
         self.backward_listeners: list[Callable[[list[torch.Tensor]], None]] = []
         """A backward pass is about to start from these roots. Nested passes are left out."""
         self.before_clip_listeners: list[Callable[[Clipping], None]] = []
@@ -115,6 +122,8 @@ class ProbeContext:
         """
         try:
             yield
+        except Unreadable as reason:
+            self.not_recorded(subject, f"a tensor cannot be read: {reason}")
         except Exception as error:
             message = str(error).partition("\n")[0][:300]
             self.not_recorded(subject, f"{type(error).__name__}: {message}", traceback.format_exc())

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,10 +11,12 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from torchtitan_lite.compat import training_loop
+from torchtitan_lite.compat import flat_parameters, training_loop
 from torchtitan_lite.compat.interception import intercept
-from torchtitan_lite.compat.tensors import hidden_from_dynamo, holds_no_values, in_backward
+from torchtitan_lite.compat.tensors import hidden_from_dynamo, holds_no_values, in_backward, is_capturing, local_tensor
+from torchtitan_lite.core.records import JoinRecord
 from torchtitan_lite.probe.context import Clipping, ProbeContext
+from torchtitan_lite.probe.fingerprints import dense_values
 from torchtitan_lite.probe.parameters import parameters_of
 
 _CLIPPERS = [
@@ -25,6 +28,10 @@ _CLIPPERS = [
 ]
 # Scripts clip to a huge norm just to log it, also before their gradients are reduced or unscaled.
 _MEASURING_NORM = 1e6
+
+# ShardedGradScaler overrides both methods that are wrapped.
+_SCALERS = [("torch.amp", "GradScaler"), ("torch.distributed.fsdp.sharded_grad_scaler", "ShardedGradScaler")]
+SUBJECT = "steps"
 
 Original = Callable[..., Any]
 
@@ -39,7 +46,11 @@ class LoopEvents:
         """Follows the context's `after_update_listeners`, so that a step ends after all of them."""
         self.has_pending_gradients = False
         """Whether a backward pass has run since the last update."""
+        self.last_loss: torch.Tensor | None = None
+        self.scalers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
+        """The loss scalers that are in use, oldest first."""
         self._context = context
+        self._step_of_last_backward = 0
         self._notify = hidden_from_dynamo(context.notify)
         self._step_depth = 0
         self._is_updating = False
@@ -51,12 +62,28 @@ class LoopEvents:
         register_optimizer_step_post_hook(hidden_from_dynamo(self._after_step))
         intercept(("torch.optim", "Optimizer.__init__"), self._optimizer_created)
         intercept(("torch.autograd", "backward"), self._backward)
-        intercept(("torch.amp", "GradScaler.scale"), self._scale)
-        intercept(("torch.amp", "GradScaler.update"), self._scaler_updated)
+        for module, scaler in _SCALERS:
+            intercept((module, f"{scaler}.scale"), self._scale)
+            intercept((module, f"{scaler}.update"), self._scaler_updated)
+        intercept(("torch.distributed.algorithms.join", "Join.__exit__"), self._join_ended)
         intercept(training_loop.DUMMY_STEP, self._call_muted)
         for clipper in _CLIPPERS:
             intercept(clipper, partial(self._clip, clipper[1]))
+        intercept(("torch.distributed.fsdp", "FullyShardedDataParallel.clip_grad_norm_"), self._fsdp1_clip)
+        for created, clips in zip(flat_parameters.ZERO_CREATED, flat_parameters.ZERO_CLIPS, strict=True):
+            intercept(created, self._zero_optimizer_created)
+            intercept(clips, self._zero_clip)
+        intercept(flat_parameters.DEEPSPEED_CLIPS, self._deepspeed_clip)
+        intercept(flat_parameters.DEEPSPEED_STEP, self._deepspeed_step)
         os.register_at_fork(after_in_child=self._mute_forked_child)
+
+    def _is_watching(self) -> bool:
+        if torch.compiler.is_compiling() or self._context.is_muted:
+            return False
+        if is_capturing():
+            self._context.not_recorded("steps in a CUDA graph", "the probe cannot read what a replayed graph does")
+            return False
+        return True
 
     def _mute_forked_child(self) -> None:
         self._context.is_muted = True
@@ -67,42 +94,102 @@ class LoopEvents:
             self._notify(self._context.optimizer_listeners, optimizer)
 
     def _backward(self, original: Original, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and not self._context.is_muted and not in_backward():
+        if self._is_watching() and not in_backward():
             self._observe_backward(tensors, grad_tensors)
         return original(tensors, grad_tensors, *args, **kwargs)
 
     def _backward_started(self, tensors: Any, root_gradients: Any) -> None:
-        roots = [root for root in _as_list(tensors) if isinstance(root, torch.Tensor)]
-        if any(map(holds_no_values, roots)):
-            return
-        self.has_pending_gradients = True
+        with self._context.guard(SUBJECT):
+            roots = [root for root in _as_list(tensors) if isinstance(root, torch.Tensor)]
+            if not any(map(holds_no_values, roots)):
+                self._announce_backward(roots, root_gradients)
+
+    def _announce_backward(self, roots: list[torch.Tensor], root_gradients: Any) -> None:
+        self.has_pending_gradients, self.last_loss = True, None
+        self._step_of_last_backward = self._context.steps_done + 1
         scaled, plain = self._scaled_and_plain_loss or (None, None)
         self._scaled_and_plain_loss = None
         self._notify(self._context.backward_listeners, roots)
         if len(roots) == 1 and roots[0].numel() == 1 and all(given is None for given in _as_list(root_gradients)):
-            self._notify(self.loss_listeners, plain if roots[0] is scaled else roots[0])
+            loss = plain if plain is not None and roots[0] is scaled else roots[0]
+            self.last_loss = local_tensor(loss).detach().clone()
+            self._notify(self.loss_listeners, self.last_loss)
 
     def _scale(self, original: Original, scaler: Any, outputs: Any) -> Any:
         scaled = original(scaler, outputs)
-        if isinstance(outputs, torch.Tensor) and not torch.compiler.is_compiling():
+        if isinstance(outputs, torch.Tensor) and scaler.is_enabled() and self._is_watching():
             self._scaled_and_plain_loss = (scaled, outputs)
+            self.scalers[scaler] = None
         return scaled
 
     def _scaler_updated(self, original: Original, scaler: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.has_pending_gradients and scaler.is_enabled() and not self._context.is_muted:
-            self.has_pending_gradients = False
-            self._notify(self._context.skipped_step_listeners)
+        if scaler.is_enabled():
+            self._skip_pending_gradients()
         return original(scaler, *args, **kwargs)
 
+    def _skip_pending_gradients(self) -> None:
+        if self._is_watching() and self.has_pending_gradients:
+            self.has_pending_gradients = False
+            self._notify(self._context.skipped_step_listeners)
+
+    def _join_ended(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        self._context.write(JoinRecord(self._context.steps_done))
+        return result
+
+    def _zero_optimizer_created(self, original: Original, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        with self._context.guard(SUBJECT):
+            self._context.parameters.sources.add_zero_optimizer(optimizer)
+
+    def _deepspeed_step(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        self._skip_pending_gradients()
+        return result
+
     def _clip(self, function: str, original: Original, parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or self._context.is_muted or _only_measures(*args, **kwargs):
+        if not self._is_watching() or _only_measures(*args, **kwargs):
             return original(parameters, *args, **kwargs)
         parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
         if any(map(holds_no_values, parameters[:1])):
             return original(parameters, *args, **kwargs)
-        clipping = Clipping(function, parameters, _arguments_after_first(original, args, kwargs))
+        return self._announce_clipping(
+            lambda: Clipping(function, parameters, _arguments_after_first(original, args, kwargs)),
+            partial(original, parameters, *args, **kwargs),
+        )
+
+    def _fsdp1_clip(self, original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+        if _only_measures(*args, **kwargs):
+            return original(model, *args, **kwargs)
+        return self._announce_clipping(
+            lambda: Clipping("clip_grad_norm_", [*model.parameters()], _arguments_after_first(original, args, kwargs)),
+            partial(original, model, *args, **kwargs),
+        )
+
+    def _deepspeed_clip(self, original: Original, engine: Any) -> Any:
+        return self._announce_clipping(
+            lambda: Clipping("deepspeed", [*engine.module.parameters()], {"max_norm": engine.gradient_clipping()}),
+            partial(original, engine),
+        )
+
+    def _zero_clip(self, original: Original, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        def describe() -> Clipping | None:
+            if optimizer.clip_grad <= 0:
+                return None
+            buffers = flat_parameters.zero_clipped_buffers(optimizer, *args)
+            return Clipping("deepspeed", buffers, {"max_norm": optimizer.clip_grad}, float(optimizer.loss_scale))
+
+        return self._announce_clipping(describe, partial(original, optimizer, *args, **kwargs))
+
+    def _announce_clipping(self, describe: Callable[[], Clipping | None], clip: Callable[[], Any]) -> Any:
+        clipping = None
+        with self._context.guard(SUBJECT):
+            clipping = describe() if self._is_watching() else None
+        if clipping is None:
+            return clip()
         self._notify(self._context.before_clip_listeners, clipping)
-        norm = original(parameters, *args, **kwargs)
+        with self._context.muted():  # One clipping function may call another.
+            norm = clip()
         self._notify(self._context.after_clip_listeners, clipping, norm)
         return norm
 
@@ -116,10 +203,16 @@ class LoopEvents:
             self._recover_from_an_exception()
         # An optimizer that wraps another, or calls its base class, makes one step and not two.
         self._step_depth += 1
-        if self._step_depth > 1 or self._context.is_muted or _changes_nothing(optimizer):
+        if self._step_depth > 1 or not self._is_watching():
             return None
+        with self._context.guard(SUBJECT):
+            if _changes_nothing(optimizer):
+                return None
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
+            with self._context.guard(SUBJECT):
+                if self._only_allocates_state(optimizer):
+                    return None
             self._start_update(optimizer)
             return None
 
@@ -133,6 +226,17 @@ class LoopEvents:
         if "closure" in kwargs:
             return args, {**kwargs, "closure": observed_closure}
         return (args[0], observed_closure, *args[2:]), kwargs
+
+    def _only_allocates_state(self, optimizer: Optimizer) -> bool:
+        """A step with a zero rate and zero gradients. The first step of a warm-up has a zero rate too, but a loss."""
+        had_backward = self._step_of_last_backward > self._context.steps_done
+        if had_backward and self._context.steps_done:
+            return False
+        if any(group.get("lr") is None or float(group["lr"]) != 0 for group in optimizer.param_groups):
+            return False
+        if had_backward and (self.last_loss is None or self.last_loss.item() != 0):
+            return False
+        return not any(dense_values(p.grad).any() for p in parameters_of(optimizer) if p.grad is not None)
 
     def _recover_from_an_exception(self) -> None:
         """torch calls no hook after a step that raised."""

@@ -4,12 +4,14 @@ A step ends when every optimizer has updated once. If one of them skips a step, 
 updates for the second time, and only those that updated are expected from then on.
 """
 
+import math
 import os
 import time
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, SupportsFloat
 
 import numpy as np
@@ -17,23 +19,19 @@ import torch
 from torch.optim import Optimizer
 
 from torchtitan_lite.compat.compiler import span_if_profiling
-from torchtitan_lite.compat.tensors import hidden_from_dynamo, in_backward, local_tensor
+from torchtitan_lite.compat.tensors import hidden_from_dynamo, in_backward, is_capturing, local_tensor
+from torchtitan_lite.compat.training_loop import runs_custom_code
 from torchtitan_lite.core.callables import load_callable, short_name
 from torchtitan_lite.core.fingerprints import Floats, pack
-from torchtitan_lite.core.records import (
-    PROBE_SPAN,
-    BufferFingerprint,
-    MetricsRecord,
-    OptimizerRecord,
-    ParameterTable,
-    StepRecord,
-)
-from torchtitan_lite.probe import api
+from torchtitan_lite.core.records import PROBE_SPAN, MetricsRecord, OptimizerRecord, ParameterTable, StepRecord
+from torchtitan_lite.probe import api, liveness
+from torchtitan_lite.probe.buffers import BufferRecorder
 from torchtitan_lite.probe.context import Clipping, ProbeContext
 from torchtitan_lite.probe.effects import EffectWatcher
-from torchtitan_lite.probe.fingerprints import Fingerprinter, checksums, gradient_of
-from torchtitan_lite.probe.loop_events import LoopEvents
+from torchtitan_lite.probe.fingerprints import MASK_VALUE, Fingerprinter, Shard, checksums, dense_values, read_each
+from torchtitan_lite.probe.loop_events import SUBJECT, LoopEvents
 from torchtitan_lite.probe.parameters import ParameterRegistry, TrackedParameter, parameters_of
+from torchtitan_lite.probe.skipped_steps import SkipWatcher
 
 
 def record_steps(context: ProbeContext) -> None:
@@ -43,6 +41,7 @@ def record_steps(context: ProbeContext) -> None:
     context.optimizer_listeners.insert(0, context.parameters.optimizer_created)
     StepRecorder(context, events, fingerprinter).install()
     EffectWatcher(context).install()
+    SkipWatcher(context, events)
     events.install()
 
 
@@ -50,31 +49,45 @@ def record_steps(context: ProbeContext) -> None:
 class OpenStep:
     """Tables are keyed by parameter number."""
 
-    optimizers: list[Optimizer] = field(default_factory=list)
-    stepped_ids: set[int] = field(default_factory=set)
+    updates: list[tuple[Optimizer, list[torch.Tensor]]] = field(default_factory=list)
+    updated_ids: set[int] = field(default_factory=set)
     losses: list[torch.Tensor] = field(default_factory=list)
     rates: list[float] = field(default_factory=list)
     in_backward: bool = False
     starting_weights: dict[int, Floats] = field(default_factory=dict)
     gradients: dict[int, Floats] = field(default_factory=dict)
+    gradients_after_update: dict[int, Floats] = field(default_factory=dict)
     clipped_norms: dict[int, Floats] = field(default_factory=dict)
     weights: dict[int, Floats] = field(default_factory=dict)
     checksums: dict[int, Any] = field(default_factory=dict)
 
+    def loss(self) -> float | None:
+        losses = [float(loss) for loss in self.losses]
+        if not all(map(math.isfinite, losses)) and all(math.isfinite(row[0]) for row in self.gradients.values()):
+            # The script threw away the gradients of a bad batch, and of the passes before it.
+            losses = list(takewhile(math.isfinite, reversed(losses))) or losses
+        return sum(losses) if losses else None
+
 
 class StepRecorder:
+    """Values are read under the guard, so that steps are still counted when reading fails."""
+
     def __init__(self, context: ProbeContext, events: LoopEvents, fingerprinter: Fingerprinter) -> None:
         self._context = context
         self._events = events
         self._fingerprinter = fingerprinter
         self._registry = context.parameters
+        self._buffers = BufferRecorder(context, fingerprinter)
         self._hooks = UserHooks(context.settings.hooks)
         self._step = OpenStep()
         self._expected_ids: set[int] | None = None
         self._started: set[int] = set()
+        self._masks: set[int] = set()
+        """The parameters that started with infinite or huge values."""
         self._described: set[type] = set()
         self._losses: list[torch.Tensor] = []
         self._unclipped: dict[int, Floats] = {}
+        self._collectives_before_update: int | None = None
         self._reported: tuple[int, set[str]] = (0, set())
 
     def install(self) -> None:
@@ -85,8 +98,9 @@ class StepRecorder:
         # First, so that other instruments' listeners find these parameters in the registry.
         context.before_clip_listeners.insert(0, self.before_clipping)
         context.before_update_listeners.insert(0, self.before_update)
+        context.after_update_listeners.insert(0, self.after_update)
         events.failed_update_listeners.append(self.abandon_update)
-        events.update_done_listeners.append(self.after_update)
+        events.update_done_listeners.append(self.close_step_if_complete)
         context.exit_listeners.append(self.close_step)
         api.metrics_sink = hidden_from_dynamo(self.log_metrics)
 
@@ -94,61 +108,76 @@ class StepRecorder:
         self._unclipped.clear()
 
     def add_loss(self, loss: torch.Tensor) -> None:
-        self._losses.append(local_tensor(loss).detach().clone())
+        self._losses.append(loss)
 
     def discard_pending(self) -> None:
         self._losses.clear()
         self._unclipped.clear()
 
     def abandon_update(self) -> None:
-        self._step.optimizers.pop()
-        if not self._step.optimizers:
+        self._step.updates.pop()
+        if not self._step.updates:
             self._step = OpenStep(starting_weights=self._step.starting_weights)
 
     @torch.no_grad()
     def before_clipping(self, clipping: Clipping) -> None:
-        fresh = [p for p in clipping.parameters if p.grad is not None and id(p) not in self._unclipped]
-        shards = [self._fingerprinter.shard_of(parameter) for parameter in fresh]
-        rows = self._fingerprinter.fingerprints(_gradients(fresh), shards)
-        self._unclipped.update(zip(map(id, fresh), rows, strict=True))
+        held = self._registry.held_ids()
+        tracked = self._registry.track([p for p in clipping.parameters if id(p) in held and p.grad is not None])
+        rows = self._gradient_rows([entry for entry in tracked if entry.number not in self._unclipped])
+        self._unclipped |= {number: row / clipping.loss_scale for number, row in rows.items()}
 
     @torch.no_grad()
     def before_update(self, optimizer: Optimizer) -> None:
         parameters = parameters_of(optimizer)
-        if any(optimizer is stepped for stepped in self._step.optimizers):
-            self._expected_ids = self._step.stepped_ids
+        # DeepSpeed steps one optimizer several times in a step, each time with other tensors.
+        is_known = any(optimizer is known for known, _ in self._step.updates)
+        if is_known and not self._step.updated_ids.isdisjoint(map(id, parameters)):
+            self._expected_ids = self._step.updated_ids
             self.close_step()
-        step, tracked = self._step, self._registry.track(parameters)
-        step.optimizers.append(optimizer)
+        step = self._step
+        step.updates.append((optimizer, parameters))
         step.losses += self._losses
-        step.rates += [float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
         step.in_backward |= in_backward()
         self._losses = []
+        step.rates += [float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
         self._describe(optimizer)
+        tracked = self._registry.track(parameters)
         self._record_starting_weights(tracked + self._registry.frozen)
-        # A fused optimizer is handed gradients that the loss scaler has not unscaled.
-        scale = getattr(optimizer, "grad_scale", None)
-        self._record_gradients(tracked, 1.0 if scale is None else float(scale))
+        self._record_gradients(optimizer, tracked, step.gradients)
+        self._collectives_before_update = liveness.count_collectives() if runs_custom_code(optimizer) else None
 
     @torch.no_grad()
     def after_update(self, optimizer: Optimizer) -> None:
         parameters = parameters_of(optimizer)
-        self._record_weights(self._registry.track(parameters))
-        self._step.stepped_ids.update(map(id, parameters))
+        self._step.updated_ids.update(map(id, parameters))
+        tracked = self._registry.track(parameters)
+        self._record_weights(tracked)
+        before = self._collectives_before_update
+        if before is not None and liveness.count_collectives() != before:
+            self._record_gradients(optimizer, tracked, self._step.gradients_after_update)
+
+    def close_step_if_complete(self, optimizer: Optimizer) -> None:
         if self._expected_ids is None:
-            self._expected_ids = self._registry.optimized_ids()
-        if self._step.stepped_ids >= self._expected_ids:
+            self._expected_ids = self._registry.held_ids()
+        if self._step.updated_ids >= self._expected_ids:
             self.close_step()
 
     @torch.no_grad()
     def close_step(self) -> None:
-        if not self._step.weights:
+        if not self._step.updated_ids:
             return
-        self._record_weights(self._registry.frozen)
-        step, self._step = self._step, OpenStep()
-        loss = sum(float(loss) for loss in step.losses) if step.losses else None
+        context, step = self._context, self._step
+        loss = state = buffers = None
+        with context.guard(SUBJECT):
+            self._record_weights(self._registry.frozen)
+            loss = step.loss()
+        with context.guard("optimizer state"):
+            state = self._state_checksums() if context.settings.record_state else None
+        with context.guard("buffers"):
+            buffers = _table(self._buffers.rows())
+        self._step = OpenStep()
         record = StepRecord(
-            step=self._context.steps_done + 1,
+            step=context.steps_done + 1,
             cpu_seconds=round(time.process_time() + sum(os.times()[2:4]), 4),
             loss=loss,
             rates=list(dict.fromkeys(step.rates)),
@@ -158,62 +187,91 @@ class StepRecorder:
             clipped_norms=_table(step.clipped_norms),
             weights=_table(step.weights),
             checksums=_table(step.checksums, "<i4"),
-            state=_state_checksums(step.optimizers) if self._context.settings.record_state else None,
-            buffers=self._buffers() if self._context.settings.record_buffers and self._context.rank == 0 else {},
+            state=state,
+            buffer_values=buffers,
+            gradients_after_update=_table(step.gradients_after_update),
         )
-        self._context.write(record)
-        self._context.finish_step()
-        if self._context.settings.hooks:
-            parameters: Any = {name: tracked.tensor for name, tracked in self._registry.by_name.items()}
-            rate = step.rates[0] if step.rates else None
-            number, rank = self._context.steps_done, self._context.rank
+        context.write(record)
+        context.finish_step()
+        if context.settings.hooks:
             with span_if_profiling(PROBE_SPAN):  # After step 1, the profiler has only just started.
-                self._hooks.call(api.StepInfo(number, rank, loss, rate, parameters, tuple(step.optimizers)))
+                self._call_hooks(step, record)
+
+    def _call_hooks(self, step: OpenStep, record: StepRecord) -> None:
+        tracked = self._registry.by_name.items()
+        parameters: Any = {
+            name: entry.values() if entry.original is None else entry.original for name, entry in tracked
+        }
+        optimizers = tuple({id(optimizer): optimizer for optimizer, _ in step.updates}.values())
+        rate = step.rates[0] if step.rates else None
+        self._hooks.call(api.StepInfo(record.step, self._context.rank, record.loss, rate, parameters, optimizers))
 
     def log_metrics(self, trainer_step: int | None, metrics: Mapping[str, SupportsFloat]) -> None:
-        if self._context.is_muted:
+        if self._context.is_muted or is_capturing():
             return
         done = self._context.steps_done
         last_at, last_names = self._reported
         # A metric that the finished step already has must belong to the next step.
         repeats = last_at > done or (last_at == done and not last_names.isdisjoint(metrics))
-        at = done + 1 if self._events.has_pending_gradients or self._step.optimizers or done == 0 or repeats else done
+        at = done + 1 if self._events.has_pending_gradients or self._step.updates or done == 0 or repeats else done
         self._reported = (at, set(metrics) | (last_names if at == last_at else set()))
         values = {name: _number(name, value) for name, value in metrics.items()}
         self._context.write(MetricsRecord(at, trainer_step, values))
 
-    def _buffers(self) -> dict[str, BufferFingerprint]:
-        buffers = self._registry.buffers()
-        rows = self._fingerprinter.fingerprints(
-            list(buffers.values()), [self._fingerprinter.shard_of(buffer) for buffer in buffers.values()]
-        )
-        return {
-            name: BufferFingerprint(buffer.shape, pack(row))
-            for (name, buffer), row in zip(buffers.items(), rows, strict=True)
-            if np.isfinite(row).all()  # A mask may hold infinities.
-        }
+    def _read(
+        self, tracked: list[TrackedParameter], read: Callable[[list[TrackedParameter]], Iterable[Any]]
+    ) -> dict[int, Any]:
+        found = read_each(tracked, read, lambda entry, reason: self._context.not_recorded(entry.name, reason))
+        return {entry.number: result for entry, result in found}
 
-    def _record_starting_weights(self, tracked: Sequence[TrackedParameter]) -> None:
-        new = [entry for entry in tracked if entry.number not in self._started]
-        rows = self._fingerprinter.fingerprints([entry.tensor for entry in new], [entry.shard for entry in new])
-        self._step.starting_weights.update(zip(_numbers(new), rows, strict=True))
-        self._started.update(_numbers(new))
+    def _gradient_rows(self, tracked: list[TrackedParameter]) -> dict[int, Floats]:
+        return self._read(tracked, lambda some: self._fingerprinter.fingerprints(_gradients(some), _shards(some)))
 
-    def _record_gradients(self, tracked: Sequence[TrackedParameter], scale: float) -> None:
+    def _weight_rows(self, tracked: list[TrackedParameter]) -> Iterable[tuple[Floats, int]]:
+        rows, sums = self._fingerprinter.fingerprints_and_checksums([e.values() for e in tracked], _shards(tracked))
+        for position in np.flatnonzero(~(rows[:, 0] < MASK_VALUE)):
+            entry = tracked[position]
+            if entry.number not in self._started:
+                self._masks.add(entry.number)
+            if entry.number in self._masks:
+                row, nans, _ = self._fingerprinter.mask_fingerprint(entry.values(), entry.shard)
+                rows[position] = math.nan if nans and entry.tensor.requires_grad else row
+        return zip(rows, sums, strict=True)
+
+    def _record_starting_weights(self, tracked: list[TrackedParameter]) -> None:
+        if new := [entry for entry in tracked if entry.number not in self._started]:
+            rows = self._read(new, self._weight_rows)
+            self._step.starting_weights |= {number: row for number, (row, _) in rows.items()}
+            self._started.update(rows)
+
+    def _record_gradients(self, optimizer: Optimizer, tracked: list[TrackedParameter], rows: dict[int, Floats]) -> None:
+        # A fused optimizer is handed gradients that the loss scaler has not unscaled.
+        grad_scale = getattr(optimizer, "grad_scale", None)
+        scale = float(grad_scale) if isinstance(grad_scale, torch.Tensor) else 1.0
         with_gradient = [entry for entry in tracked if entry.tensor.grad is not None]
-        plain = [entry for entry in with_gradient if id(entry.tensor) not in self._unclipped]
-        clipped = [entry for entry in with_gradient if id(entry.tensor) in self._unclipped]
-        rows = self._fingerprinter.fingerprints(_gradients([e.tensor for e in plain]), [e.shard for e in plain])
-        norms = self._fingerprinter.norms(_gradients([e.tensor for e in clipped]), [e.shard for e in clipped])
-        self._step.gradients.update(zip(_numbers(plain), rows / scale, strict=True))
-        self._step.gradients.update({e.number: self._unclipped.pop(id(e.tensor)) / scale for e in clipped})
-        self._step.clipped_norms.update(zip(_numbers(clipped), norms / scale, strict=True))
+        clipped = [entry for entry in with_gradient if entry.number in self._unclipped]
+        found = self._gradient_rows([entry for entry in with_gradient if entry.number not in self._unclipped])
+        found |= {entry.number: self._unclipped.pop(entry.number) for entry in clipped}
+        norms = self._read(clipped, lambda some: self._fingerprinter.norms(_gradients(some), _shards(some)))
+        rows |= found if scale == 1 else {number: row / scale for number, row in found.items()}
+        self._step.clipped_norms |= {number: norm / scale for number, norm in norms.items()}
 
-    def _record_weights(self, tracked: Sequence[TrackedParameter]) -> None:
-        tensors, shards = [entry.tensor for entry in tracked], [entry.shard for entry in tracked]
-        rows, sums = self._fingerprinter.fingerprints_and_checksums(tensors, shards)
-        self._step.weights.update(zip(_numbers(tracked), rows, strict=True))
-        self._step.checksums.update(zip(_numbers(tracked), sums, strict=True))
+    def _record_weights(self, tracked: list[TrackedParameter]) -> None:
+        for number, (row, checksum) in self._read(tracked, self._weight_rows).items():
+            self._step.weights[number], self._step.checksums[number] = row, checksum
+
+    def _state_checksums(self) -> dict[str, int]:
+        total = 0
+        for optimizer, parameters in self._step.updates:
+            for parameter in parameters:
+                for _, value in sorted(optimizer.state.get(parameter, {}).items(), key=lambda item: str(item[0])):
+                    if isinstance(value, torch.Tensor) and (local := dense_values(value)).numel():
+                        total = zlib.crc32(checksums(local.reshape(1, -1)).tobytes(), total)
+        generators = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+        state = {"optimizer_state": total, "random_state": zlib.crc32(torch.cat(generators).numpy().tobytes())}
+        if scalers := [scaler.state_dict() for scaler in self._events.scalers]:
+            state["loss_scale"] = zlib.crc32(repr(scalers).encode())
+        return state
 
     def _describe(self, optimizer: Optimizer) -> None:
         if type(optimizer) not in self._described:
@@ -250,12 +308,12 @@ def _blaming_hook(name: str, what: str) -> Iterator[None]:
         raise HookFailed(f"hook {short_name(name)} {what}: {type(error).__name__}: {error}") from error
 
 
-def _gradients(parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return [gradient for parameter in parameters if (gradient := gradient_of(parameter)) is not None]
+def _gradients(tracked: list[TrackedParameter]) -> list[torch.Tensor]:
+    return [entry.gradient() for entry in tracked]
 
 
-def _numbers(tracked: Sequence[TrackedParameter]) -> list[int]:
-    return [entry.number for entry in tracked]
+def _shards(tracked: list[TrackedParameter]) -> list[Shard]:
+    return [entry.shard for entry in tracked]
 
 
 def _number(name: str, value: SupportsFloat) -> float:
@@ -272,14 +330,3 @@ def _table(rows: Mapping[int, Any], dtype: str = "<f4") -> ParameterTable | None
     values = np.array([rows[number] for number in numbers]).reshape(len(numbers), -1)
     listed = None if numbers[-1] == len(numbers) - 1 else numbers
     return ParameterTable(listed, values.shape[1], pack(values, dtype))
-
-
-def _state_checksums(optimizers: Sequence[Optimizer]) -> dict[str, int]:
-    total = 0
-    for optimizer in optimizers:
-        for parameter in parameters_of(optimizer):
-            for _, value in sorted(optimizer.state.get(parameter, {}).items()):
-                if isinstance(value, torch.Tensor) and (local := local_tensor(value)).numel():
-                    total = zlib.crc32(checksums(local.reshape(1, -1)).tobytes(), total)
-    generators = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
-    return {"optimizer_state": total, "random_state": zlib.crc32(torch.cat(generators).numpy().tobytes())}

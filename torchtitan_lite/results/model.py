@@ -276,6 +276,22 @@ class Attempt(Model):
     folder: str | None = None
 
 
+class Observed(Model):
+    """What a test was seen to do. Each count is the largest over the ranks."""
+
+    data_parallel: str = "none"
+    """The wrapper: "ddp", "fsdp1", "fsdp2", "zero1" to "zero3", "deepspeed" without ZeRO, or "none"."""
+    shards: int = 1
+    """Of one parameter."""
+    compiled_graphs: int = 0
+    recomputed_modules: int = 0
+    """Activation checkpoints that one backward pass recomputes."""
+    precision: str = "float32"
+    """The coarsest that was seen."""
+    accumulation: int = 1
+    """Backward passes in one step."""
+
+
 class TestResult(Model):
     """One test's verdict and metrics. A part that does not apply is null or empty."""
 
@@ -316,6 +332,7 @@ class TestResult(Model):
     attempts: list[Attempt] = []
     comparisons: list[Comparison] = []
     diagnosis: Diagnosis | None = None
+    observed: Observed | None = None
     cache_waits: list[CacheWait] = []
     profile: ProfileSummary | None = None
     peak_memory_mb: float | None = None

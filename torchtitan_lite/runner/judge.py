@@ -8,8 +8,10 @@ from typing import Any
 
 from torchtitan_lite.adapters import adapter_named
 from torchtitan_lite.analysis.evidence import Evidence, Reference, read_evidence
+from torchtitan_lite.analysis.observed import observe
 from torchtitan_lite.checks import CHECKS
 from torchtitan_lite.checks.base import CheckResult, failed, not_checked, passed, run_checks
+from torchtitan_lite.checks.recording import recording_warnings
 from torchtitan_lite.checks.trained import trained, training_warnings
 from torchtitan_lite.checks.user_checks import as_results, stored_outcomes
 from torchtitan_lite.core import folders
@@ -142,7 +144,11 @@ def _build_result(
 ) -> TestResult:
     manifest, diagnosis = evidence.manifest, evidence.diagnosis
     divergences = [result.divergence for result in results if result.passed is False and result.divergence]
-    warnings = [*evidence.warnings, *(training_warnings(evidence) if evidence.finished else ())]
+    warnings = [
+        *evidence.warnings,
+        *recording_warnings(evidence),
+        *(training_warnings(evidence) if evidence.finished else ()),
+    ]
     copied: dict[str, Any] = manifest.model_dump(
         include={"name", "ngpu", "description", "tags", "features", "suite_file", "suite_line", "rerun"}
     )
@@ -174,6 +180,7 @@ def _build_result(
             for job in evidence.jobs
         ],
         attempts=list(attempts),
+        observed=observe(evidence),
         compile=evidence.compile,
         cache_waits=evidence.cache_waits,
         profile=evidence.profile,

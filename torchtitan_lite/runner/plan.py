@@ -44,7 +44,6 @@ class PlannedTest:
     """The tests that it is a reference of."""
     why_no_reference: str | None = None
     records_state: bool = False
-    records_buffers: bool = False
     retries: int = 0
     """How often it has been started again."""
 
@@ -82,10 +81,7 @@ def plan_tests(selection: Selection, out: Path, device: Literal["cpu", "cuda"]) 
             unbroken = test.references["resume"] = add(_unbroken(definition), "the unbroken run", is_derived=True)
             test.records_state = unbroken.records_state = True
         if definition.matches:
-            named = test.references["matches"] = planned[definition.matches, False]
-            # Statistics such as a batch norm's depend on the number of ranks, so they are compared only in a resume.
-            if len(definition.runs) > 1 and definition.ngpu == named.definition.ngpu:
-                test.records_buffers = named.records_buffers = True
+            test.references["matches"] = planned[definition.matches, False]
         elif definition.expect.steps != 0:
             derived = adapter_for(definition).derive_reference(definition)
             if isinstance(derived, NoReference):
@@ -146,7 +142,6 @@ def build_jobs(test: PlannedTest, options: RunOptions, gpus: Sequence[str] = ())
         deterministic=definition.deterministic,
         cuda_on_cpu=test.cuda_on_cpu,
         record_state=test.records_state,
-        record_buffers=test.records_buffers,
         record_layers=any("matches" in other.references for other in (test, *test.dependents)),
         replay_steps=definition.replay_steps,
         hooks=definition.hooks,

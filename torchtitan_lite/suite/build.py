@@ -82,6 +82,8 @@ def _definition(entry: Entry, keys: dict[str, Any], source: Source) -> TestDefin
         written["model_flavor"] = keys.pop("model_flavor")
         flavor = ("--model.flavor", written["model_flavor"])
     _check_env(keys.get("env", {}))
+    if isinstance(keys.get("replicas"), list):
+        keys["replicas"] = tuple(keys["replicas"])
     return TestDefinition(
         name=entry.name,
         program=_program(keys, source),

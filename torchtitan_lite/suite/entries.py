@@ -122,8 +122,8 @@ class Settings(Table):
     """Steps at which the built-in trainer stops and resumes. The result must equal the unbroken run."""
     reference: bool | None = None
     """False turns off the one-rank run that the built-in trainer is compared with."""
-    replicas: bool | None = None
-    """False when parameters of one name on several ranks are not meant to be copies."""
+    replicas: bool | list[str] | None = None
+    """False when parameters of one name on several ranks are not meant to be copies, or globs of those that are."""
     replay: bool | Annotated[int, Field(ge=1)] | None = None
     """Checks each job's first steps against a plain twin of the model. True is 3 steps; a number sets how many."""
     skip: Reason | None = None

@@ -64,8 +64,8 @@ class TestDefinition:
     matches: str | None = None
     resume_at: tuple[int, ...] = ()
     reference: bool = True
-    replicas: bool = True
-    """False when parameters of one name on several ranks are not meant to be copies."""
+    replicas: bool | tuple[str, ...] = True
+    """False when parameters of one name on several ranks are not meant to be copies, or globs of those that are."""
     replay: bool | int = False
     """True, or the number of steps to replay at the start of each job."""
     skip: str | None = None

@@ -101,6 +101,8 @@ class ForwardWatcher:
         if model.is_trainable:
             for listener in self.call_listeners:
                 listener(torch.is_grad_enabled())
+            if torch.is_grad_enabled():
+                self._context.notify(self._context.forward_listeners)
         if not torch.is_grad_enabled():
             self._used_layers.update(id(layer.module()) for layer in model.layers)
             return None

@@ -1,0 +1,44 @@
+"""Says what the probe could not record, so that missing evidence is never a silent pass."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from torchtitan_lite.analysis.evidence import Evidence
+from torchtitan_lite.analysis.step_tables import unreduced_gradients
+from torchtitan_lite.checks.base import CheckResult, not_checked
+from torchtitan_lite.core.records import NotRecordedRecord
+from torchtitan_lite.core.text import name_list, rank_list
+
+
+def recording(evidence: Evidence) -> Iterator[CheckResult]:
+    subjects: dict[str, dict[str, None]] = defaultdict(dict)
+    for _, gap in _gaps(evidence):
+        reason = f"torchtitan-lite's probe failed with {gap.reason}" if gap.error_traceback else gap.reason
+        subjects[reason][gap.subject] = None
+    notes = [f"{name_list(list(names))}: {reason}" for reason, names in subjects.items()]
+    steps = evidence.training.steps
+    if names := sorted({name for step in steps for name in unreduced_gradients(step.tables)}):
+        notes.append(f"the gradients of {name_list(names)}: the optimizer reduces them out of the probe's sight")
+    if lagging := next((step for step in steps if step.tables.lagging_ranks), None):
+        ranks = rank_list(lagging.tables.lagging_ranks)
+        notes.append(
+            f"the replicas on {ranks} from step {lagging.number} on: join() leaves the optimizer state of a rank "
+            "that ran out of data behind"
+        )
+    if notes:
+        yield not_checked("recording", "; ".join(notes))
+
+
+def recording_warnings(evidence: Evidence) -> Iterator[str]:
+    first_errors = {gap.subject: (rank, gap) for rank, gap in reversed(list(_gaps(evidence))) if gap.error_traceback}
+    for rank, gap in first_errors.values():
+        yield (
+            f"torchtitan-lite's probe failed at step {gap.step} ({gap.subject}): {gap.reason}. The script is not at "
+            f"fault; please report this with the traceback in the log of rank {rank}"
+        )
+
+
+def _gaps(evidence: Evidence) -> Iterator[tuple[int, NotRecordedRecord]]:
+    for job in evidence.jobs:
+        for rank, records in job.ranks.items():
+            yield from ((rank, gap) for gap in records.all(NotRecordedRecord))

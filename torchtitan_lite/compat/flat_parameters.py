@@ -1,0 +1,95 @@
+"""Where FSDP1 and DeepSpeed ZeRO keep each of a model's parameters within their flat buffers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torchtitan_lite.compat.interception import Target
+
+_ZERO_1_AND_2 = ("deepspeed.runtime.zero.stage_1_and_2", "DeepSpeedZeroOptimizer")
+_ZERO_3 = ("deepspeed.runtime.zero.stage3", "DeepSpeedZeroOptimizer_Stage3")
+ZERO_CREATED: list[Target] = [(module, f"{name}.__init__") for module, name in (_ZERO_1_AND_2, _ZERO_3)]
+ZERO_CLIPS: list[Target] = [(module, f"{name}.unscale_and_clip_grads") for module, name in (_ZERO_1_AND_2, _ZERO_3)]
+DEEPSPEED_CLIPS: Target = ("deepspeed.runtime.engine", "DeepSpeedEngine.clip_fp32_gradients")
+DEEPSPEED_STEP: Target = ("deepspeed.runtime.engine", "DeepSpeedEngine._take_model_step")
+
+
+@dataclass(frozen=True)
+class FlatSlice:
+    """This rank's part of one parameter. It may be empty."""
+
+    buffer: torch.Tensor
+    """The tensor that an optimizer updates."""
+    offset: int
+    """Where the part starts in the flattened buffer."""
+    shape: tuple[int, ...]
+    elements: range
+    """Which elements of the flattened parameter the part has."""
+    pieces: int
+
+
+def is_fsdp1_flattened(tensor: torch.Tensor) -> bool:
+    return getattr(tensor, "_fsdp_flattened", False)
+
+
+def fsdp1_slices(module: Any, tensor: torch.Tensor) -> Iterator[tuple[torch.nn.Module, str, FlatSlice | None]]:
+    """For each parameter that this module keeps in the tensor: the parameter's own module, its name, and its slice.
+
+    The slice is None under tensor parallelism, where FSDP1 knows only a local shape.
+    """
+    handle = vars(module).get("_handle")
+    if (flat := getattr(handle, "flat_param", None)) is None:
+        return
+    pieces = module.world_size if module._handle.uses_sharded_strategy else 1
+    for index, (place, held) in enumerate(zip(flat._param_infos, flat._shard_param_infos, strict=True)):
+        elements = range(held.intra_param_start_idx, held.intra_param_end_idx + 1) if held.in_shard else range(0)
+        buffer, offset = (flat._params[index], 0) if flat._params else (flat, held.offset_in_shard or 0)
+        if buffer is tensor:
+            found = FlatSlice(buffer, offset, tuple(flat._shapes[index]), elements, pieces)
+            yield place.module, place.param_name, None if flat._param_extensions[index] is not None else found
+
+
+def zero_stage(optimizer: Any) -> int:
+    return 3 if hasattr(optimizer, "fp32_partitioned_groups_flat") else 2 if optimizer.partition_gradients else 1
+
+
+def zero_slices(optimizer: Any) -> Iterator[tuple[torch.Tensor, FlatSlice]]:
+    """Each trained parameter of the model, with its slice of this rank's master weights."""
+    if zero_stage(optimizer) == 3:
+        for buffer, parameters in zip(optimizer.fp32_partitioned_groups_flat, optimizer.fp16_groups, strict=True):
+            offset = 0
+            for parameter in parameters:
+                yield parameter, _zero3_slice(parameter, buffer, offset)
+                offset += parameter.partition_numel()
+        return
+    for index, buffer in enumerate(optimizer.single_partition_of_fp32_groups):
+        group = optimizer.real_dp_process_group[index]
+        # The parameters and the ranks' partitions are all views of one storage.
+        start = optimizer.parallel_partitioned_bit16_groups[index][dist.get_rank(group)].storage_offset()
+        for parameter in optimizer.bit16_groups[index]:
+            first = start - parameter.storage_offset()
+            elements = range(max(first, 0), min(first + buffer.numel(), parameter.numel())) or range(0)
+            offset = max(-first, 0) if elements else 0
+            yield parameter, FlatSlice(buffer, offset, tuple(parameter.shape), elements, dist.get_world_size(group))
+
+
+def zero3_frozen_slice(parameter: Any) -> FlatSlice | None:
+    """ZeRO 3 also partitions parameters that it does not train."""
+    return _zero3_slice(parameter, parameter.ds_tensor, 0) if hasattr(parameter, "ds_tensor") else None
+
+
+def _zero3_slice(parameter: Any, buffer: torch.Tensor, offset: int) -> FlatSlice:
+    group, size = parameter.ds_process_group, parameter.partition_numel()
+    start = dist.get_rank(group) * size
+    elements = range(start, min(start + size, parameter.ds_numel)) or range(0)
+    return FlatSlice(buffer, offset, tuple(parameter.ds_shape), elements, dist.get_world_size(group))
+
+
+def zero_clipped_buffers(optimizer: Any, *args: Any) -> list[torch.Tensor]:
+    """The buffers whose gradients `unscale_and_clip_grads(*args)` changes."""
+    if zero_stage(optimizer) == 3:
+        return [optimizer.fp32_partitioned_groups_flat[args[0]]]
+    return [buffer for buffer in optimizer.single_partition_of_fp32_groups if buffer.grad is args[0][0]]
