@@ -62,6 +62,6 @@ def test_dynamo_compiles_the_same_frames_and_graphs():
     assert seen[:6] == ["OptimizedModule"] * 2 + ["Block"] * 2 + ["Sequential"] * 2
 
 
-@pytest.mark.parametrize("target", [module_calls.FETCH, module_calls.FSDP_MESH_CHOSEN])
+@pytest.mark.parametrize("target", [module_calls.FETCH, module_calls.NEXT_BATCH, module_calls.FSDP_MESH_CHOSEN])
 def test_an_intercepted_function_exists(target):
     assert callable(functools.reduce(getattr, target[1].split("."), importlib.import_module(target[0])))

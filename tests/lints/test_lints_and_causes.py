@@ -44,6 +44,8 @@ SLIPS = {
     "local_metric": (1, "local_metric", 'matches = "one"'),
     "named_metric": (1, "local_metric", 'matches = "one"\ntolerance = { score = 1e-5 }'),
     "named_metrics": (1, "", 'matches = "one"\ntolerance = { score = 1e-5, accuracy = 0.1 }'),
+    "skips_a_batch": (2, "skips_a_batch", ""),
+    "skips_an_update": (2, "skips_an_update", ""),
     "one_dropout": (1, "dropout", ""),
     "one_batch_norm": (1, "batch_norm", ""),
     "why_seed": (1, "seed_first", 'matches = "one"'),
@@ -175,6 +177,12 @@ def test_a_difference_names_its_cause(planted, name):
     assert text in test.reason
     cause = why_incomparable(evidence_of(planted.out / name), evidence_of(planted.out / test.comparisons[0].folder))
     assert (cause and cause.kind) == kind
+
+
+@pytest.mark.parametrize(("name", "evidence"), [("skips_a_batch", "2 batches"), ("skips_an_update", "2 model calls")])
+def test_ranks_that_fall_out_of_step_name_the_first_skip(planted, name, evidence):
+    assert planted[name].status == "failed"
+    assert f"rank 1 first skipped an update at step 3 ({evidence} for one update" in planted[name].reason
 
 
 def test_a_global_batch_has_one_fingerprint_under_every_layout(planted):

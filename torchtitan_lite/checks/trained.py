@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from torchtitan_lite.analysis.evidence import Evidence
+from torchtitan_lite.analysis.skips import first_skip
 from torchtitan_lite.analysis.training import Training
 from torchtitan_lite.checks.base import CheckResult, failed, not_checked, passed
 from torchtitan_lite.core.text import rank_list
@@ -39,6 +40,8 @@ def _wrong_step_count(evidence: Evidence) -> CheckResult | None:
         expected = max(counts.values()) if planned is None else len(planned)
         if wrong := [rank for rank, count in counts.items() if count != expected]:
             detail = f"{rank_list(wrong)} finished {counts[wrong[0]]} steps{where}, not {expected}"
+            if (skip := first_skip(job.ranks)) and set(skip.ranks) <= set(wrong):
+                return _miscounted(f"{detail}: {skip.summary}", steps_before + skip.step - 1)
             return _miscounted(detail, steps_before + min(expected, *counts.values()))
         for step, number in zip(job.steps, planned or (), strict=False):
             if step.trainer_step not in (None, number):

@@ -13,6 +13,7 @@ from torch import nn
 from torchtitan_lite.compat.interception import Target
 
 FETCH: Target = ("torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch")
+NEXT_BATCH: Target = ("torch.utils.data.dataloader", "_BaseDataLoaderIter.__next__")
 FSDP_MESH_CHOSEN: Target = ("torch.distributed.fsdp._fully_shard._fsdp_common", "DataParallelMeshInfo.__post_init__")
 
 # Dynamo goes straight to `forward` only if `Module.__call__` is the function that these modules remember.

@@ -355,6 +355,10 @@ class ForwardRecord(Record, kind="forward"):
     """A checksum of torch's generator as the first call began."""
     draws: bool
     """Whether the calls drew from that generator."""
+    calls: int = 0
+    """Those with gradients on since the last step, even if they were thrown away."""
+    batches: int = 0
+    """Taken from data loaders since the last step, other than for validation."""
 
 
 @dataclass

@@ -93,7 +93,10 @@ for epoch in range(2):
         sampler.set_epoch(epoch)
     if "reseeded" in on:
         torch.manual_seed(rank)
-    for tokens in loader:
+    for number, tokens in enumerate(loader, 1):
+        is_bad_batch = (rank, epoch, number) == (1, 0, 3)
+        if is_bad_batch and "skips_a_batch" in on:
+            continue
         noise = torch.randn(len(tokens), 8, 16) if "noise" in on else 0.0
         logits = model(tokens, mask, noise).float()
         loss = nn.functional.cross_entropy(logits.flatten(0, 1), tokens.flip(1).flatten())
@@ -103,6 +106,8 @@ for epoch in range(2):
             statistic = logits.mean().expand(2_500_000).tanh().mean()  # Its graph holds 10 MB.
             history.append(statistic if "leak" in on else statistic.item())
         scaler.scale(loss).backward()
+        if is_bad_batch and "skips_an_update" in on:
+            continue
         if "scaled_clipping" not in on:
             scaler.unscale_(optimizers[0])
         nn.utils.clip_grad_norm_(net.parameters(), 0.25 if "tight_clip" in on else 0.5)

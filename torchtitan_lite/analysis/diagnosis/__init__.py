@@ -9,6 +9,7 @@ from torchtitan_lite.analysis.diagnosis.hangs import explain_stall, explain_wait
 from torchtitan_lite.analysis.diagnosis.mismatches import collective_mismatch, message_mismatch
 from torchtitan_lite.analysis.diagnosis.ranks import NO_CULPRIT, Cause, Rank, read_ranks
 from torchtitan_lite.analysis.records import read_job_records
+from torchtitan_lite.analysis.skips import first_skip
 from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.core.live import COMPILE, LAUNCH, TEARDOWN, LiveFolder
 from torchtitan_lite.core.outcome import JobOutcome
@@ -77,7 +78,11 @@ def _explain_failure(folders: JobFolders, ranks: list[Rank]) -> Cause:
 
 def _explain_disagreement(folders: JobFolders, ranks: list[Rank]) -> Cause | None:
     records = read_job_records(folders)
-    return collective_mismatch(ranks, records) or explain_waits(ranks, records)
+    cause = collective_mismatch(ranks, records) or explain_waits(ranks, records)
+    # A rank that skipped runs out of data first. A skip does not explain a rank that is stuck in its own code.
+    if cause and cause.kind != "hang" and (skip := first_skip(records)):
+        return Cause("mismatch", f"{skip.summary}; {cause.summary.removesuffix(f'; {NO_CULPRIT}')}", skip.ranks)
+    return cause
 
 
 def _slowest(ranks: list[Rank]) -> Rank:

@@ -10,7 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchtitan_lite.compat.module_calls import is_tracing, next_node_number, node_number, watch_outermost_calls
+from torchtitan_lite.compat.interception import intercept
+from torchtitan_lite.compat.module_calls import (
+    NEXT_BATCH,
+    is_tracing,
+    next_node_number,
+    node_number,
+    watch_outermost_calls,
+)
 from torchtitan_lite.compat.tensors import hidden_from_dynamo, in_backward
 from torchtitan_lite.core.records import ForwardRecord, ModesRecord, StartingBuffersRecord
 from torchtitan_lite.probe.context import ProbeContext
@@ -73,6 +80,8 @@ class ForwardWatcher:
         self._used_layers: set[int] = set()
         """The ids of the layers that were trained in training mode, or validated."""
         self._modes: tuple[list[str], ...] = ([], [], [])
+        self._call_count = self._batch_count = self._new_batches = 0
+        intercept(NEXT_BATCH, self._next_batch)
         watch_outermost_calls(hidden_from_dynamo(self._before_call), hidden_from_dynamo(self._after_call))
         context.backward_listeners.append(self._mark_reached)
         context.skipped_step_listeners.append(self._forget_calls)
@@ -80,6 +89,11 @@ class ForwardWatcher:
 
     def called_models(self) -> list[nn.Module]:
         return [module for model in list(self._models.values()) if (module := model.module()) is not None]
+
+    def _next_batch(self, original: Callable[..., Any], batches: Any) -> Any:
+        batch = original(batches)
+        self._new_batches += 1
+        return batch
 
     def _before_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
         if self._context.is_muted:
@@ -99,6 +113,8 @@ class ForwardWatcher:
         if not model.has_parameters:
             return None
         if model.is_trainable:
+            self._batch_count += self._new_batches if torch.is_grad_enabled() else 0
+            self._new_batches = 0
             for listener in self.call_listeners:
                 listener(torch.is_grad_enabled())
             if torch.is_grad_enabled():
@@ -137,6 +153,7 @@ class ForwardWatcher:
             call.nodes = range(call.first_node, next_node_number())
             call.draws = self._random_state() != call.random_state
             if call.nodes:
+                self._call_count += 1
                 self._calls.append(call)
                 self._unreached.append(call)
 
@@ -185,6 +202,7 @@ class ForwardWatcher:
         # `torch.autograd.grad` announces no backward pass, so with none seen every call counts.
         calls = [call for call in self._calls if call.reached] or list(self._calls)
         validations = set(self._calls).difference(calls)
+        counts, self._call_count, self._batch_count = (self._call_count, self._batch_count), 0, 0
         self._forget_calls()
         if not calls:
             return
@@ -195,7 +213,8 @@ class ForwardWatcher:
             for name, copy in call.inputs.items():
                 inputs[f"{call.model.number}{name}"].append(copy)
         fingerprints = [fingerprint_input(name, copies) for name, copies in inputs.items()]
-        self._context.write(ForwardRecord(step, fingerprints, calls[0].random_state, any(c.draws for c in calls)))
+        draws = any(call.draws for call in calls)
+        self._context.write(ForwardRecord(step, fingerprints, calls[0].random_state, draws, *counts))
         self._used_layers.update(id(layer.module()) for call in validations for layer in call.model.layers)
         self._write_modes(step, calls)
 
