@@ -1,50 +1,93 @@
-"""The largest errors of correct tests, by precision: `python -m benchmarks.noise [OUT...]`.
+"""False alarms, and the largest errors of correct tests: `python -m benchmarks.noise [--only PART] [OUT...]`.
 
-With no folder given, it first runs the whole matrix under three seeds, and then the pairs that the matrix leaves out.
+With no folder given, it runs two parts. `trainer` is the built-in suite under three seeds, and the pairs that it leaves
+out. `scripts` is a grid of small models, precisions, optimizers, rates and seeds, for 100 steps each.
 """
 
-import re
+import argparse
 import subprocess
 import sys
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 
+from torchtitan_lite.results.model import TestResult
 from torchtitan_lite.results.storage import load_results
 
+HERE = Path(__file__).absolute().parent
 QUANTITIES = ("loss", "grad_norm", "gradient", "weights", "update")
-SEEDS = (0, 1, 2)
+PRECISIONS = ("float8", "bfloat16", "float16")
+TRAINER_SEEDS = (0, 1, 2)
+MODELS = ("relu", "smooth", "convolution", "dropout", "batch_norm")
+OPTIMIZERS = ("AdamW --lr 1e-4", "AdamW --lr 1e-3", "AdamW --lr 1e-2", "AdamW --lr 0.05", "SGD --lr 0.05")
 
 
-def run_everything(out: Path) -> list[Path]:
-    flags = {out / f"seed{seed}": ["--override", f"--training.seed {seed}"] for seed in SEEDS}
-    flags[out / "pairs"] = ["--suite", str(Path(__file__).with_name("pairs.toml"))]
+def script_suite(seeds: int) -> str:
+    """Each combination has a reference, and two tests that must match it."""
+    lines = ["[suite]", f"script = '{HERE / 'noise_model.py'}'"]
+    grid = product(range(seeds), MODELS, ("float32", "bfloat16", "float16"), OPTIMIZERS)
+    for number, (_, model, precision, optimizer) in enumerate(grid):
+        name = f"{model}-{precision}-{optimizer.replace(' --lr ', '-')}-{number}"
+        args = f"{model} --precision {precision} --optimizer {optimizer} --seed {number}"
+        # Dropout and batch norm see their own rank's batch, so only the same split can match.
+        splits = [(1, " --by-hand")] + ([] if model in ("dropout", "batch_norm") else [(2 + number % 2, "")])
+        lines += ["[[test]]", f"name = '{name}'", "ngpu = 1", f"args = '{args}'", f"tags = '{precision}'"]
+        for ranks, more in splits:
+            lines += ["[[test]]", f"name = '{name}-on{ranks}'", f"ngpu = {ranks}", f"args = '{args}{more}'"]
+            lines += [f"matches = '{name}'", f"tags = '{precision}'"]
+    return "\n".join(lines)
+
+
+def run_parts(out: Path, parts: Sequence[str], seeds: int) -> list[Path]:
+    flags = {}
+    if "trainer" in parts:
+        flags = {out / f"seed{seed}": ["--override", f"--training.seed {seed}"] for seed in TRAINER_SEEDS}
+        flags[out / "pairs"] = ["--suite", str(HERE / "pairs.toml")]
+    if "scripts" in parts:
+        out.mkdir(parents=True, exist_ok=True)
+        (out / "scripts.toml").write_text(script_suite(seeds))
+        flags[out / "scripts"] = ["--suite", str(out / "scripts.toml")]
     for folder, args in flags.items():
         subprocess.run([sys.executable, "-m", "torchtitan_lite", "run", str(folder), "--ngpu", "8", *args])
     return list(flags)
 
 
-def main(folders: Sequence[Path]) -> int:
-    tests = [test for folder in folders for test in load_results(folder).tests if test.status != "skipped"]
-    largest: dict[tuple[str, str], tuple[float, float, str]] = {}
+def report(tests: Sequence[TestResult]) -> int:
+    """The first step shows what rounding does from equal weights. All steps show how near a false alarm came."""
+    first: dict[tuple[str, str], float] = {}
+    nearest: dict[tuple[str, str], tuple[float, str]] = {}
     for test in tests:
-        precision = next((name for name in ("float8", "bfloat16") if name in test.features), "float32")
+        precision = next((name for name in PRECISIONS if name in test.features), "float32")
         for series in (s for c in test.comparisons if c.check == "matches" for s in c.series):
-            key = precision, "grad_norm" if series.quantity == "clipped_grad_norm" else series.quantity
-            error = max(error for error in series.errors if error is not None)
-            largest[key] = max(largest.get(key, (0.0, 0.0, "")), (error, series.tolerance, test.name))
-        # The update is compared at one step only, so it has no series.
-        for check in test.checks:
-            if found := re.search(r"update (\S+) \(limit (\S+?)\)", check.detail):
-                key = precision, "update"
-                largest[key] = max(largest.get(key, (0.0, 0.0, "")), (float(found[1]), float(found[2]), test.name))
-    print("| Precision | Quantity | Tolerance | Largest error | In |\n|---|---|---|---|---|")
-    for (precision, quantity), (error, tolerance, name) in sorted(largest.items()):
+            key = precision, series.quantity
+            limits = series.tolerances or [series.tolerance] * len(series.errors)
+            shares = [(error or 0.0) / limit for error, limit in zip(series.errors, limits, strict=True) if limit]
+            first[key] = max(first.get(key, 0.0), series.errors[0] or 0.0)
+            nearest[key] = max(nearest.get(key, (0.0, "")), (max(shares, default=0.0), test.name))
+    print(
+        "| Precision | Quantity | Largest error at step 1 | Largest share of a tolerance | In |\n|---|---|---|---|---|"
+    )
+    for (precision, quantity), (share, name) in sorted(nearest.items()):
         if quantity in QUANTITIES:
-            print(f"| {precision} | {quantity} | {tolerance:g} | {error:.1e} | {name} |")
+            print(f"| {precision} | {quantity} | {first[precision, quantity]:.1e} | {share:.0%} | {name} |")
+    compared = [test for test in tests if test.comparisons]
+    drifted = sum(any(check.name == "late_steps" for check in test.checks) for test in compared)
     alarms = [test.name for test in tests if test.status not in ("passed", "xfailed")]
-    print(f"\n{len(tests)} tests ran; {len(alarms)} did not pass: {', '.join(alarms) or 'none'}")
+    print(f"\n{len(tests)} tests ran, {len(compared)} of them with a reference; {drifted} drifted out of comparison")
+    print(f"{len(alarms)} did not pass: {', '.join(alarms) or 'none'}")
     return int(bool(alarms))
 
 
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folders", nargs="*", type=Path, metavar="OUT", help="report on these, and run nothing")
+    parser.add_argument("--only", choices=["trainer", "scripts"])
+    parser.add_argument("--seeds", type=int, default=5, help="for each combination of the scripts' grid")
+    args = parser.parse_args()
+    parts = [args.only] if args.only else ["trainer", "scripts"]
+    folders = args.folders or run_parts(Path("outputs/noise"), parts, args.seeds)
+    return report([test for folder in folders for test in load_results(folder).tests if test.status != "skipped"])
+
+
 if __name__ == "__main__":
-    sys.exit(main([Path(arg) for arg in sys.argv[1:]] or run_everything(Path("outputs/noise"))))
+    sys.exit(main())

@@ -120,7 +120,7 @@ def test_the_rerun_flags_give_the_same_test(choose, command):
         ("resume_at = [3, 3]", "must rise"),
         ("resume_at = [10]", "training.steps is 10"),
         ("resume_at = [3]\nruns = [[], []]", "makes several jobs out of one"),
-        ('resume_at = [3]\nscript = "train.py"', "needs 'resume_args'"),
+        ('resume_at = [3]\nmax_steps = 3\nscript = "train.py"', "nothing would be left to resume"),
         ("nnodes = 3", "4 ranks cannot be spread evenly over 3 nodes"),
         ('script = "trian.py"', "there is no script .* did you mean 'train.py'"),
         ('config = "absent.toml"', "there is no job config"),

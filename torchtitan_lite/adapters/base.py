@@ -23,6 +23,8 @@ class JobPlan:
     """All that follows the script or module on the command line."""
     steps: range | None = None
     """The trainer's own step numbers, where they are known."""
+    max_steps: int | None = None
+    """For a trainer that the probe has to stop: the test's step after which it does."""
     settings: dict[str, Any] = field(default_factory=dict)
     """JSON that the manifest stores for the adapter's own checks."""
 
@@ -48,7 +50,7 @@ class TrainerPlan:
 @dataclass(frozen=True)
 class NoReference:
     why: str | None
-    """None for a test that trains nothing, and so needs no reference."""
+    """None for a test that needs no reference."""
 
 
 class Adapter(ABC):

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Literal
 
 from torchtitan_lite.adapters.base import Adapter, JobPlan, NoReference, TrainerPlan, fill_placeholders
-from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.suite.model import TestDefinition
 
 _COMPILE_OPTION = re.compile(r"(--?)?((torch|use|do)[-_.]?)?compile(=(true|1|yes|on))?", re.IGNORECASE)
@@ -21,11 +20,15 @@ class ScriptAdapter(Adapter):
     name = "script"
 
     def validate(self, test: TestDefinition) -> None:
-        if test.resume_at:
-            raise UsageError("'resume_at' needs 'resume_args'")
+        """Nothing is known about a script's arguments."""
 
     def plan(self, test: TestDefinition, folder: Path, device: str) -> TrainerPlan:
-        jobs = [JobPlan(overrides, fill_placeholders(test, overrides, folder)) for overrides in test.runs]
+        runs = [*test.runs, *[(*test.runs[0], *test.resume_args)] * len(test.resume_at)]
+        limits = [*test.resume_at, *[test.max_steps] * len(test.runs)]
+        jobs = [
+            JobPlan(overrides, fill_placeholders(test, overrides, folder), max_steps=limit)
+            for overrides, limit in zip(runs, limits, strict=True)
+        ]
         return TrainerPlan(
             jobs,
             script=test.program.script,
@@ -36,6 +39,8 @@ class ScriptAdapter(Adapter):
         )
 
     def derive_reference(self, test: TestDefinition) -> NoReference:
+        if test.resume_at:
+            return NoReference(None)  # The unbroken run is its reference.
         return NoReference("the test names no reference; set matches to another test's name")
 
 

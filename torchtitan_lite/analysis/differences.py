@@ -1,7 +1,7 @@
 """How far each step of a test is from the same step of its reference."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -31,6 +31,8 @@ class StepComparison:
     """By quantity, each parameter's error."""
     differences: dict[str, Difference] = field(default_factory=dict)
     """By quantity, with causes before their effects."""
+    updates: dict[str, tuple[Floats, Floats]] = field(default_factory=dict)
+    """The projections of the change that the step made to each trained parameter: ours, then theirs."""
 
 
 def compare_steps(training: Training, reference: Training, left_out: set[str], exact: bool) -> Iterator[StepComparison]:
@@ -66,10 +68,16 @@ def compare_steps(training: Training, reference: Training, left_out: set[str], e
         found.append(worst("weights", step.by_parameter["weights"]))
         if exact:
             found += _checksum_differences(ours, theirs) if found[-1].error == 0 else []
-        elif ours.is_first_of_job and our_weights:
-            # What a resume loses can be small beside the weights, but not beside one step's change in them.
-            kept = {name: row for name, row in theirs.weights.items() if name not in left_out}
-            found.append(Difference("update", update_error((our_weights, ours.weights), (their_weights, kept))))
+        else:
+            # A wrong update can be small beside the weights. A resume's losses count as part of the next update.
+            before, their_before = ours.starting_weights | our_weights, theirs.starting_weights | their_weights
+            after, their_after = ours.weights, theirs.weights
+            step.updates = {
+                name: (after[name][1:] - before[name][1:], their_after[name][1:] - their_before[name][1:])
+                for name in step.by_parameter["gradient"]
+                if name in step.by_parameter["weights"] and name in before and name in their_before
+            }
+            found.append(Difference("update", update_error(step.updates, their_after)))
         if step.by_parameter["buffers"]:
             found.append(worst("buffers", step.by_parameter["buffers"]))
         our_weights |= ours.weights
@@ -116,23 +124,25 @@ def gradient_errors(gradients: Fingerprints, reference: Fingerprints) -> dict[st
 def weight_errors(
     weights: Fingerprints, reference: Fingerprints, shapes: dict[str, tuple[int, ...]]
 ) -> dict[str, float]:
-    """Relative to the parameter's norm or, for one that starts near zero such as a bias, to the model's scale."""
-    names = [name for name in reference if name in weights]
-    sizes = {name: math.prod(shapes[name]) for name in reference}
-    typical_value = global_norm(reference) / math.sqrt(max(sum(sizes.values()), 1))
-    scales = {name: max(reference[name][0], typical_value * math.sqrt(sizes[name])) for name in names}
-    return {name: _share(distance(weights[name], reference[name]), scales[name]) for name in names}
+    scales = weight_scales(reference, shapes)
+    return {
+        name: _share(distance(weights[name], row), scales[name]) for name, row in reference.items() if name in weights
+    }
 
 
-def update_error(ours: tuple[Fingerprints, Fingerprints], reference: tuple[Fingerprints, Fingerprints]) -> float:
-    """Each pair is the weights before and after. The error is relative to the reference's move, over all parameters."""
-    names = [name for name in reference[1] if all(name in weights for weights in (*ours, reference[0]))]
-    our_move, their_move = (
-        np.array([after[name][1:] - before[name][1:] for name in names]) for before, after in (ours, reference)
-    )
-    floor = UPDATE_FLOOR * math.sqrt(PROJECTIONS) * global_norm(reference[1])
-    error = float(np.linalg.norm(our_move - their_move))
-    return math.inf if math.isnan(error) else _share(error, max(float(np.linalg.norm(their_move)), floor))
+def weight_scales(weights: Fingerprints, shapes: dict[str, tuple[int, ...]]) -> dict[str, float]:
+    """A parameter's norm or, for one that starts near zero such as a bias, the norm at the model's typical value."""
+    sizes = {name: math.prod(shapes[name]) for name in weights}
+    typical_value = global_norm(weights) / math.sqrt(max(sum(sizes.values()), 1))
+    return {name: max(row[0], typical_value * math.sqrt(sizes[name])) for name, row in weights.items()}
+
+
+def update_error(updates: Mapping[str, tuple[Floats, Floats]], weights: Fingerprints) -> float:
+    """Over all parameters, and relative to the reference's update."""
+    ours, theirs = (np.array([pair[side] for pair in updates.values()]) for side in (0, 1))
+    floor = UPDATE_FLOOR * math.sqrt(PROJECTIONS) * global_norm({name: weights[name] for name in updates})
+    error = float(np.linalg.norm(ours - theirs))
+    return math.inf if math.isnan(error) else _share(error, max(float(np.linalg.norm(theirs)), floor))
 
 
 def driven_by_rounding(reference: Training, noise: float) -> set[str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from torchtitan_lite.analysis.batches import JobBatches
 from torchtitan_lite.analysis.diagnosis import diagnose
 from torchtitan_lite.analysis.records import JobRecords, R, read_job_records
+from torchtitan_lite.analysis.resumes import follow_rollbacks
 from torchtitan_lite.analysis.traces.cache_waits import summarize_cache_waits
 from torchtitan_lite.analysis.traces.compile import summarize_compile
 from torchtitan_lite.analysis.traces.profile import summarize_profiles
@@ -107,6 +108,9 @@ def read_evidence(folder: Path, manifest: Manifest) -> Evidence:
             break
         _require_every_rank(records[-1], manifest.ngpu, job_folders)
     training = read_training(records, manifest.replicas)
+    steps = [training.steps_of_job(number) for number in range(1, len(records) + 1)]
+    if manifest.tests_a_resume and manifest.resume_at:
+        follow_rollbacks(training, records)
     compiled, profile = summarize_compile(folder), summarize_profiles(folder)
     cache_waits, warnings = summarize_cache_waits(records)
     for summary in (compiled, profile):
@@ -117,7 +121,7 @@ def read_evidence(folder: Path, manifest: Manifest) -> Evidence:
         folder=folder,
         manifest=manifest,
         jobs=[
-            JobEvidence(number, job, outcome, ranks, training.steps_of_job(number))
+            JobEvidence(number, job, outcome, ranks, steps[number - 1])
             for number, (job, outcome, ranks) in enumerate(zip(manifest.jobs, outcomes, records, strict=False), 1)
         ],
         training=training,

@@ -79,19 +79,13 @@ def first_wrong_in_replay(
     )
 
 
-def mark_first_wrong_layer(
-    evidence: Evidence,
-    reference: Evidence,
-    steps: Sequence[StepComparison],
-    divergence: Divergence | None,
-    comparison: Comparison,
-) -> None:
-    """Fills in `divergence.module` and `comparison.layers`, if a gradient was the first thing to differ."""
-    if divergence is not None and divergence.quantity == "gradient":
-        errors = steps[divergence.step - 1].by_parameter["gradient"]
-        gradients = {name: Measured(error, divergence.tolerance) for name, error in errors.items()}
-        first = _first_wrong_between(evidence, reference, divergence.step, gradients)
-        divergence.module, comparison.layers = first.module, first.errors
+def first_wrong_layer(
+    evidence: Evidence, reference: Evidence, divergence: Divergence, gradient_errors: Mapping[str, float]
+) -> tuple[str | None, list[LayerError]]:
+    """For a step whose gradients differ from the reference's: the module where that began, and each module's error."""
+    gradients = {name: Measured(error, divergence.tolerance) for name, error in gradient_errors.items()}
+    first = _first_wrong_between(evidence, reference, divergence.step, gradients)
+    return first.module, first.errors
 
 
 def _first_wrong_between(

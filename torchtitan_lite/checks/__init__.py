@@ -10,6 +10,7 @@ _NAMES = [
     "trained:trained",
     "learning:exchange",
     "learning:buffers",
+    "restored:restored",
     "replay:replay",
     "matches:resume",
     "matches:matches",

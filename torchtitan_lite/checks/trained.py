@@ -27,7 +27,7 @@ def trained(evidence: Evidence) -> Iterator[CheckResult]:
 def training_warnings(evidence: Evidence) -> Iterator[str]:
     """What is often a mistake, but may be intended."""
     for job in evidence.jobs if evidence.training.steps else ():
-        if job.manifest.steps is None and not job.steps:
+        if job.manifest.steps is None and not job.steps and not evidence.manifest.tests_a_resume:
             yield f"job {job.number} took no optimizer step, so it tests no resume"
 
 

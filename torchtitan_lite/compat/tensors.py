@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -59,6 +59,27 @@ def node_outputs(node: Any) -> list[tuple[tuple[int, ...], torch.dtype]]:
         return [(tuple(meta.shape), meta.dtype) for meta in node._input_metadata]
     except RuntimeError:
         return []  # A nested tensor has no single shape, and an output that needs no gradient has no dtype.
+
+
+def autograd_nodes(roots: Iterable[Any]) -> Iterator[Any]:
+    """Each node of the graph that leads to the roots, once, in an order that depends only on the graph."""
+    pending = [root.grad_fn for root in roots if isinstance(root, torch.Tensor)]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            pending.extend(following for following, _ in node.next_functions)
+
+
+def plain_saved_tensor(node: Any, name: str) -> torch.Tensor | None:
+    """This rank's part of what a node saved. None where reading it would run a hook, as under recomputation."""
+    saved = getattr(node, f"_raw_saved_{name}")
+    if saved.unpack_hook is not None or not isinstance(saved.data, torch.Tensor):
+        return None
+    local = local_tensor(saved.data)
+    return local if local.layout == torch.strided and not local.is_nested and local.untyped_storage().nbytes() else None
 
 
 def hidden_from_dynamo(function: F) -> F:

@@ -141,6 +141,9 @@ class Manifest(BaseModel):
     replicas: bool | Sequence[str] = True
     replay_steps: int = 0
     """How many of each job's first steps were to be replayed."""
+    resume_at: list[int] = []
+    tests_a_resume: bool = False
+    """Its later jobs are meant to continue its first, and only the records can show from which step."""
     expect: Expect = Field(default_factory=Expect)
     tolerance: Tolerance = Field(default_factory=Tolerance)
     fail_on: list[str] = []

@@ -291,6 +291,56 @@ class LayersRecord(Record, kind="layers"):
     layers: list[LayerMoments]
 
 
+# Branches that rounding can flip
+
+
+@dataclass
+class BranchesRecord(Record, kind="branches"):
+    """For each ReLU, max pool or similar function in a step's backward passes: its node, its size and a count.
+
+    The count, such as that of positive inputs, changes when a branch flips.
+    """
+
+    step: int
+    nodes: list[tuple[str, int, int]]
+
+
+# Stops and resumes of a script
+
+
+@dataclass
+class StateRecord(Record, kind="state"):
+    """Checksums before or after one optimizer's update."""
+
+    step: int
+    """The test's step, which goes on counting after a resume."""
+    is_after: bool
+    group: str
+    """The name of the optimizer's first parameter."""
+    weights: int
+    optimizer: dict[str, int]
+    """By key of the optimizer's state."""
+
+    @property
+    def steps_done(self) -> int:
+        return self.step if self.is_after else self.step - 1
+
+
+@dataclass
+class ResumeRecord(Record, kind="resume"):
+    """A later job's first update."""
+
+    restored_step: int | None
+    """The step after which the previous job had these weights. None if it never had them."""
+
+
+@dataclass
+class StopRecord(Record, kind="stop"):
+    """The probe ended the job, at `max_steps` or `resume_at`."""
+
+    steps_done: int
+
+
 # Which features took effect
 
 

@@ -38,6 +38,11 @@ class ProbeSettings:
     record_layers: bool = False
     """Summarize the modules' outputs in the first step, for a comparison with another test."""
     replay_steps: int = 0
+    record_restored: bool = False
+    """Also record checksums around each update, from which a script's later job is found to have resumed."""
+    record_branches: bool = False
+    max_steps: int | None = None
+    """Counted over the earlier jobs too, if `record_restored` is set."""
     hooks: tuple[str, ...] = ()
 
 

@@ -11,6 +11,7 @@ import torch
 from torchtitan_lite.compat import training_loop
 from torchtitan_lite.compat.interception import Target, intercept
 from torchtitan_lite.compat.tensors import in_backward, node_outputs
+from torchtitan_lite.compat.tensors import autograd_nodes, node_outputs
 from torchtitan_lite.core.records import EffectsRecord, GraphRecord, SaveRecord
 from torchtitan_lite.probe.context import ProbeContext
 
@@ -82,19 +83,12 @@ class EffectWatcher:
     def _read_graph(self, roots: Iterable[Any]) -> None:
         if self._context.steps_done:
             return
-        pending = [root.grad_fn for root in roots if isinstance(root, torch.Tensor)]
-        seen = set()
-        while pending:
-            node = pending.pop()
-            if node is None or node in seen:
-                continue
-            seen.add(node)
+        for node in autograd_nodes(roots):
             self._nodes[type(node).__name__] += 1
             for shape, dtype in node_outputs(node):
                 self._dtypes.add(str(dtype).removeprefix("torch."))
                 if len(shape) == 3 and len(self._shapes) < _MAX_SHAPES:
                     self._shapes.add(shape)
-            pending.extend(following for following, _ in node.next_functions)
 
     def _write(self, step: int) -> None:
         if step == 1:

@@ -48,6 +48,12 @@ class PlannedTest:
     """How often it has been started again."""
 
     @property
+    def tests_a_resume(self) -> bool:
+        """Whether several jobs of a script must train the same as a reference of one job."""
+        is_unplanned = len(self.trainer.jobs) > 1 and self.trainer.jobs[0].steps is None
+        return is_unplanned and any(len(reference.trainer.jobs) == 1 for reference in self.references.values())
+
+    @property
     def name(self) -> str:
         return self.definition.name
 
@@ -89,6 +95,8 @@ def plan_tests(selection: Selection, out: Path, device: Literal["cpu", "cuda"]) 
             else:
                 test.references["matches"] = add(derived, "one rank", is_derived=True)
         for reference in test.references.values():
+            if test.tests_a_resume:
+                test.records_state = reference.records_state = True
             reference.dependents.append(test)
     return list(planned.values())
 
@@ -144,6 +152,8 @@ def build_jobs(test: PlannedTest, options: RunOptions, gpus: Sequence[str] = ())
         record_state=test.records_state,
         record_layers=any("matches" in other.references for other in (test, *test.dependents)),
         replay_steps=definition.replay_steps,
+        record_restored=test.tests_a_resume,
+        record_branches=bool(test.references or test.dependents),
         hooks=definition.hooks,
     )
     return [
@@ -162,7 +172,7 @@ def build_jobs(test: PlannedTest, options: RunOptions, gpus: Sequence[str] = ())
             python=definition.program.python,
             timeout=timeout,
             stall_timeout=stall_timeout,
-            probe=probe,
+            probe=replace(probe, max_steps=job.max_steps),
             slurm=owners[0].slurm,
             warm_up=(WARM_UP,) if warms_up else (),
         )
@@ -195,6 +205,8 @@ def build_manifest(test: PlannedTest, jobs: Sequence[Job], options: RunOptions) 
             for check, reference in test.references.items()
         ],
         why_no_reference=test.why_no_reference,
+        resume_at=list(definition.resume_at),
+        tests_a_resume=test.tests_a_resume,
         replicas=definition.replicas,
         replay_steps=definition.replay_steps,
         expect=definition.expect,

@@ -91,6 +91,7 @@ def _definition(entry: Entry, keys: dict[str, Any], source: Source) -> TestDefin
         runs=tuple(flavor + split_words(run) for run in entry.runs or [entry.overrides or []]),
         tags=_tags(keys.pop("tags", [])),
         resume_at=tuple(keys.pop("resume_at", ())),
+        resume_args=split_words(keys.pop("resume_args", ())),
         hooks=tuple(_function(text, source) for text in keys.pop("hooks", ())),
         checks=tuple(_function(text, source) for text in keys.pop("checks", ())),
         fail_on=tuple(keys.pop("fail_on", ())),

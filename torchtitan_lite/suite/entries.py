@@ -119,7 +119,11 @@ class Settings(Table):
     matches: Filled | None = None
     """The name of a test that this one must train the same as."""
     resume_at: Annotated[list[Annotated[int, Field(ge=1)]], Field(max_length=MAX_RUNS)] | None = None
-    """Steps at which the built-in trainer stops and resumes. The result must equal the unbroken run."""
+    """Steps after which the job is stopped and started again. The result must equal the unbroken run."""
+    resume_args: Texts | None = None
+    """Arguments added to each job that `resume_at` starts again."""
+    max_steps: Annotated[int, Field(ge=1)] | None = None
+    """The runner ends the ranks after this many optimizer steps."""
     reference: bool | None = None
     """False turns off the one-rank run that the built-in trainer is compared with."""
     replicas: bool | list[str] | None = None

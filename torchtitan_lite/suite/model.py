@@ -63,6 +63,8 @@ class TestDefinition:
     stall_timeout: float | None = None
     matches: str | None = None
     resume_at: tuple[int, ...] = ()
+    resume_args: tuple[str, ...] = ()
+    max_steps: int | None = None
     reference: bool = True
     replicas: bool | tuple[str, ...] = True
     """False when parameters of one name on several ranks are not meant to be copies, or globs of those that are."""

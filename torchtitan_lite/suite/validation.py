@@ -46,6 +46,11 @@ def _check_jobs(test: TestDefinition, validate: ValidateForTrainer) -> str | Non
         raise UsageError("'resume_at' makes several jobs out of one; give 'overrides', not 'runs'")
     if any(later <= earlier for earlier, later in pairwise(test.resume_at)):
         raise UsageError(f"the steps of 'resume_at' must rise, and are {list(test.resume_at)}")
+    if test.resume_at and test.max_steps and test.resume_at[-1] >= test.max_steps:
+        raise UsageError(
+            f"'resume_at' has step {test.resume_at[-1]}, but 'max_steps' is {test.max_steps}: "
+            "nothing would be left to resume"
+        )
     return validate(test)
 
 

@@ -51,7 +51,12 @@ class LlamaAdapter(Adapter):
         estimated = [job.config.model for job in jobs if job.config.memory_estimation.enabled]
         return TrainerPlan(
             jobs=[
-                JobPlan(overrides, trainer_args(test, overrides + deterministic, folder), job.steps, job.to_settings())
+                JobPlan(
+                    overrides,
+                    trainer_args(test, overrides + deterministic, folder),
+                    job.steps,
+                    settings=job.to_settings(),
+                )
                 for overrides, job in zip(job_overrides(test), jobs, strict=True)
             ],
             module=_MODULE,

@@ -91,11 +91,22 @@ def trainer_args(test: TestDefinition, overrides: Sequence[str], folder: Path) -
 
 
 def job_overrides(test: TestDefinition) -> tuple[tuple[str, ...], ...]:
-    """The overrides of each job, with `resume_at` spelled out."""
+    """The overrides of each job, with `max_steps` and `resume_at` spelled out."""
+    runs = tuple(_limited(test, overrides) for overrides in test.runs)
     if not test.resume_at:
-        return test.runs
-    overrides = (*test.runs[0], "--checkpoint.enable_checkpoint")
-    return (*((*overrides, "--training.stop_after_step", str(step)) for step in test.resume_at), overrides)
+        return runs
+    first = (*runs[0], "--checkpoint.enable_checkpoint")
+    starts = [first, *[(*first, *test.resume_args)] * len(test.resume_at)]
+    stops = [*(("--training.stop_after_step", str(step)) for step in test.resume_at), ()]
+    return tuple(start + stop for start, stop in zip(starts, stops, strict=True))
+
+
+def _limited(test: TestDefinition, overrides: tuple[str, ...]) -> tuple[str, ...]:
+    if test.max_steps:
+        training = load_job_config(trainer_args(test, overrides, Path()), test.cwd).training
+        if test.max_steps < (training.stop_after_step or training.steps):
+            return (*overrides, "--training.stop_after_step", str(test.max_steps))
+    return overrides
 
 
 def llama_jobs(test: TestDefinition, folder: Path) -> list[LlamaJob]:

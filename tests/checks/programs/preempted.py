@@ -1,0 +1,70 @@
+"""A DDP loop that never ends, and saves every second step. Usage: preempted.py FOLDER [resume] [HABIT...]
+
+Each `lose_*` habit leaves one thing out of the resume.
+"""
+
+import itertools
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+
+folder, habits = Path(sys.argv[1]), set(sys.argv[2:])
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+torch.manual_seed(0)
+net = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Dropout(0 if "no_dropout" in habits else 0.1), nn.Linear(32, 4))
+torch.manual_seed(rank + 1)
+optimizer = torch.optim.AdamW(net.parameters(), lr=1e-2)
+parts = {
+    "weights": net,
+    "optimizer": optimizer,
+    "schedule": torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 10),
+    "scaler": torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=1),
+    "average": AveragedModel(net, multi_avg_fn=get_ema_multi_avg_fn(0.9)),
+}
+first = position = 0
+file = folder / f"rank{rank}.pt"
+if "resume" in habits:
+    saved = torch.load(file)
+    for name, part in parts.items():
+        if f"lose_{name}" not in habits:
+            part.load_state_dict(saved[name])
+    first = saved["step"]
+    position = 0 if "lose_position" in habits else first
+    if "lose_random" not in habits:
+        torch.set_rng_state(saved["random"])
+    if "round_weights" in habits:
+        net.bfloat16().float()
+    for state in optimizer.state.values() if "round_moments" in habits else ():
+        state["exp_avg_sq"] = state["exp_avg_sq"].bfloat16().float()
+model = nn.parallel.DistributedDataParallel(net)
+samples = torch.randn(64, 8, 8, generator=torch.Generator().manual_seed(rank))
+loader = torch.utils.data.DataLoader(
+    samples[position:], None, num_workers=int("workers" in habits), generator=torch.Generator()
+)
+
+try:
+    for step, batch in enumerate(itertools.cycle(() if "idle" in habits else loader), first + 1):
+        with torch.autocast("cpu", enabled="bfloat16" in habits):
+            loss = (model(batch).float() - batch[:, :4]).square().mean()
+        parts["scaler"].scale(loss).backward()
+        parts["scaler"].step(optimizer)
+        parts["scaler"].update()
+        optimizer.zero_grad()
+        parts["schedule"].step()
+        if "clamp" in habits:
+            net[0].weight.data.clamp_(-0.2, 0.2)
+        parts["average"].update_parameters(net)
+        if step % 2 == 0:
+            folder.mkdir(exist_ok=True)
+            state = {name: part.state_dict() for name, part in parts.items()}
+            torch.save({**state, "step": step, "random": torch.get_rng_state()}, file)
+        if f"end_at_{step}" in habits:
+            break
+finally:
+    print("the loop was left")
+dist.destroy_process_group()

@@ -1,0 +1,95 @@
+"""`restored`: each later job of a script begins with exactly the weights and optimizer state that were saved."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+from torchtitan_lite.core.manifest import Tolerance
+from torchtitan_lite.analysis.differences import weight_errors, worst
+from torchtitan_lite.analysis.evidence import Evidence, JobEvidence
+from torchtitan_lite.analysis.resumes import changes_weights_between_steps, lost_optimizer_state, restored_step
+from torchtitan_lite.checks.base import CheckResult, failed, not_checked, passed
+from torchtitan_lite.core.records import ResumeRecord, StateRecord, StopRecord
+from torchtitan_lite.core.text import name_list, plural
+from torchtitan_lite.results.model import Divergence
+
+NAME = "restored"
+# Fingerprints of equal weights differ by this much when they are added up from other shards.
+_FINGERPRINT_ROUNDING = 2e-6
+
+
+def restored(evidence: Evidence) -> Iterator[CheckResult]:
+    if not evidence.manifest.tests_a_resume:
+        return
+    results = [_check_job(evidence, previous, job) for previous, job in pairwise(evidence.jobs)]
+    unproved = [result for verdict in (False, None) for result in results if result.passed is verdict]
+    yield unproved[0] if unproved else passed(NAME, "; ".join(result.detail for result in results))
+
+
+def _check_job(evidence: Evidence, previous: JobEvidence, job: JobEvidence) -> CheckResult:
+    last = previous.steps[-1].number if previous.steps else 0
+    if evidence.manifest.resume_at and not any(rank.all(StopRecord) for rank in previous.ranks.values()):
+        problem = f"job {previous.number} ended by itself after step {last}, so nothing was left to resume"
+        return _failed(f"{problem}; lower resume_at, or let the script take more steps", last + 1, "steps")
+    if not job.steps or not previous.steps:
+        idle = previous if job.steps else job
+        return _failed(f"job {idle.number} took no optimizer step, so no resume was tested", last + 1, "steps")
+    if not all(
+        any(rank.all(kind) for rank in one.ranks.values())
+        for one, kind in [(previous, StateRecord), (job, ResumeRecord)]
+    ):
+        return not_checked(NAME, f"the state with which job {job.number} began was not recorded")
+    step = restored_step(job.ranks)
+    if step == 0 or (step is not None and step != last and not evidence.manifest.resume_at):
+        return _went_back(evidence, job, step, last)
+    if evidence.manifest.tolerance.model_dump(include=set(Tolerance.model_fields), exclude_none=True):
+        return not_checked(NAME, "the test sets a tolerance, so what it restores need not be exact")
+    if step is None:
+        return _check_by_fingerprints(evidence, previous, job)
+    if lost := lost_optimizer_state(previous.ranks, job.ranks, step):
+        detail = (
+            f"job {job.number} restored the weights of step {step}, but not the optimizer state ({name_list(lost)})"
+        )
+        return _failed(
+            f"{detail}; save and load the optimizer's state_dict in full precision", step + 1, "optimizer_state"
+        )
+    again = f", and took {plural(last - step, 'step')} again" if step < last else ""
+    return passed(NAME, f"job {job.number} began with the exact weights and optimizer state of step {step}{again}")
+
+
+def _went_back(evidence: Evidence, job: JobEvidence, step: int, last: int) -> CheckResult:
+    if step:
+        advice = "save at the last step, or use resume_at, which follows a job that goes back"
+        return _failed(
+            f"job {job.number} began with the weights of step {step}, not {last}; {advice}", last + 1, "weights"
+        )
+    where = (
+        "resume_args, and that the script saves before resume_at" if evidence.manifest.resume_at else "its arguments"
+    )
+    detail = f"job {job.number} began with the weights of the very start, so the weights were not restored"
+    return _failed(f"{detail}; check {where}", job.steps[0].number, "weights")
+
+
+def _check_by_fingerprints(evidence: Evidence, previous: JobEvidence, job: JobEvidence) -> CheckResult:
+    """No step's checksums match: the weights were not restored, or checksums cannot show it."""
+    last, first = previous.steps[-1], job.steps[0]
+    layouts = [
+        {rank: {(p.name, str(p.ranges)) for p in one.parameters} for rank, one in side.ranks.items()}
+        for side in (previous, job)
+    ]
+    if not evidence.manifest.resume_at and changes_weights_between_steps(previous.ranks):
+        return not_checked(NAME, "the script changes its weights between optimizer steps")
+    furthest = worst("weights", weight_errors(first.starting_weights, last.weights, evidence.training.shapes))
+    if layouts[0] != layouts[1] and furthest.error <= _FINGERPRINT_ROUNDING:
+        return passed(NAME, f"job {job.number} began with the weights of step {last.number}, under another layout")
+    how = f"{furthest.parameter} is about {furthest.error:.1e} from its value after step {last.number}"
+    detail = f"job {job.number} began with weights that job {previous.number} never had, so they were not restored"
+    if not furthest.error:
+        how = "some bits, or some ranks' copies, differ"
+    elif furthest.error < 1e-2:
+        how += ", as when a checkpoint is rounded to a lower precision"
+    divergence = Divergence(step=first.number, quantity="weights", parameter=furthest.parameter, error=furthest.error)
+    return failed(NAME, f"{detail}: {how}", divergence)
+
+
+def _failed(detail: str, step: int, quantity: str) -> CheckResult:
+    return failed(NAME, detail, Divergence(step=step, quantity=quantity))
