@@ -51,7 +51,7 @@ def test_a_correct_job_passes(run, name):
 @pytest.mark.parametrize("name, source", [("drifts", "drift"), ("flips", "branches that rounding flipped")])
 def test_the_result_says_where_a_wider_tolerance_came_from(run, name, source):
     series = gradient_series(run[name])
-    assert max(series.errors) > series.tolerance, "the default alone would have passed it"
+    assert max(filter(None, series.errors)) > series.tolerance, "the default alone would have passed it"
     assert series.tolerances[0] == series.tolerance and source in series.tolerance_source
 
 

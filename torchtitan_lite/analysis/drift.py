@@ -102,7 +102,7 @@ class Drift:
         return max(_GROWTH * self._last_error, _SENSITIVITY_GROWTH * self._sensitivity * self._drift)
 
     def _buffer_allowance(self, step: StepComparison) -> float:
-        """A bias before a batch norm has only rounding for a gradient, and the norm's running mean follows that bias."""
+        """A bias before a batch norm has only rounding for a gradient, and the running mean follows that bias."""
         if not step.by_parameter["buffers"]:
             return 0.0
         weights, theirs = step.ours.weights, step.theirs.weights

@@ -5,10 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from torchtitan_lite.analysis.differences import StepComparison
 from torchtitan_lite.analysis.evidence import Evidence
 from torchtitan_lite.core.records import LayerMoments, LayersRecord, Moments
-from torchtitan_lite.results.model import Comparison, Divergence, LayerError
+from torchtitan_lite.results.model import Divergence, LayerError
 
 # The most that rounding moves the moments of an output between correct layouts, by precision.
 _MOMENT_TOLERANCES = {"float32": 3e-6, "tf32": 1e-3, "float16": 1e-3, "bfloat16": 2e-3, "float8": 2e-2}

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean, stdev
 
-from torchtitan_lite.analysis.layers import first_wrong_layer
 from torchtitan_lite.analysis.differences import (
     GRADIENT_FLOOR,
     Difference,
@@ -17,6 +16,7 @@ from torchtitan_lite.analysis.differences import (
 )
 from torchtitan_lite.analysis.drift import Drift
 from torchtitan_lite.analysis.evidence import Evidence, Reference
+from torchtitan_lite.analysis.layers import first_wrong_layer
 from torchtitan_lite.analysis.training import Training, comparable
 from torchtitan_lite.checks.base import CheckResult, failed, not_checked, passed
 from torchtitan_lite.checks.causes import explain, gradient_factor, which_parameters

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
-from torchtitan_lite.core.manifest import Tolerance
 from torchtitan_lite.analysis.differences import weight_errors, worst
 from torchtitan_lite.analysis.evidence import Evidence, JobEvidence
 from torchtitan_lite.analysis.resumes import changes_weights_between_steps, lost_optimizer_state, restored_step
 from torchtitan_lite.checks.base import CheckResult, failed, not_checked, passed
+from torchtitan_lite.core.manifest import Tolerance
 from torchtitan_lite.core.records import ResumeRecord, StateRecord, StopRecord
 from torchtitan_lite.core.text import name_list, plural
 from torchtitan_lite.results.model import Divergence

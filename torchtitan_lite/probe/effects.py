@@ -10,8 +10,7 @@ import torch
 
 from torchtitan_lite.compat import training_loop
 from torchtitan_lite.compat.interception import Target, intercept
-from torchtitan_lite.compat.tensors import in_backward, node_outputs
-from torchtitan_lite.compat.tensors import autograd_nodes, node_outputs
+from torchtitan_lite.compat.tensors import autograd_nodes, in_backward, node_outputs
 from torchtitan_lite.core.records import EffectsRecord, GraphRecord, SaveRecord
 from torchtitan_lite.probe.context import ProbeContext
 

@@ -1,6 +1,17 @@
 """Installs the probe's instruments in a rank, before the program's first line."""
 
-from torchtitan_lite.probe import branches, resumes, collectives, compiler, cuda_on_cpu, lints, memory, profiler, replay, training
+from torchtitan_lite.probe import (
+    branches,
+    collectives,
+    compiler,
+    cuda_on_cpu,
+    lints,
+    memory,
+    profiler,
+    replay,
+    resumes,
+    training,
+)
 from torchtitan_lite.probe.context import ProbeContext
 
 INSTRUMENTS = (cuda_on_cpu, collectives, training, lints, replay, compiler, memory, profiler, branches, resumes)
