@@ -1,6 +1,11 @@
+import os
+
 import pytest
 
 from torchtitan_lite.runner.machine import find_gpus
+
+# With a fixed seed, a run needs one warm server instead of two. tests/launch/test_forks.py covers the default.
+os.environ.setdefault("PYTHONHASHSEED", "0")
 
 
 def pytest_runtest_setup(item):

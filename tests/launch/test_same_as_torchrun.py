@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -39,6 +40,7 @@ def run(tmp_path_factory):
         mirror("torchrun", {"PYTHONHASHSEED": "1"}),
         mirror("other", ngpu=1, python=str(folder / "other" / "python")),
         mirror("exit_code", {"CODE": "7"}, ngpu=1),
+        entry("aborts", "forks.py", "c_exit_handler", ngpu=1, env={"PYTHONHASHSEED": "1"}),
         as_module,
     ]
     return run_suite(folder, "[suite]\nexpect = { steps = 0 }\n" + "".join(entries))
@@ -93,6 +95,10 @@ def test_forks_do_not_share_their_random_numbers(run):
 def test_the_exit_code_is_the_programs(run):
     assert run["exit_code"].jobs[0].exit_codes == [7]
     assert run["exit_code"].reason.startswith("rank 0 exited with code 7 in mirror.py:")
+
+
+def test_under_torchrun_a_rank_goes_through_pythons_whole_exit(run):
+    assert (run["aborts"].jobs[0].launcher, run["aborts"].jobs[0].exit_codes) == ("torchrun", [-signal.SIGABRT])
 
 
 def test_auto_picks_torchrun_and_says_why(run):

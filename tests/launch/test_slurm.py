@@ -28,12 +28,12 @@ class Cluster:
     def prefix(self):
         return ["nsenter", f"--target={self.root.pid}", "--net"]
 
-    def command(self, *words):
+    def command(self, *args):
         env = {**os.environ, **self.env}
-        return subprocess.check_output([*self.prefix, *words], env=env, text=True, cwd="/").strip()
+        return subprocess.check_output([*self.prefix, *args], env=env, text=True, cwd="/").strip()
 
-    def start(self, folder, suite, *flags):
-        return Running(folder, suite, "--launcher", "slurm", *flags, prefix=self.prefix, env=self.env)
+    def start(self, folder, suite, *flags, env=()):
+        return Running(folder, suite, "--launcher", "slurm", *flags, prefix=self.prefix, env={**self.env, **dict(env)})
 
     def queue(self):
         """Each job's id, by its name."""
@@ -98,8 +98,8 @@ def waiting(name, **settings):
     return entry(name, "habits.py", "wait", **{"ngpu": 1, "stall_timeout": 600, **settings})
 
 
-def assert_not_the_tests_fault(test, words):
-    assert words in test.reason
+def assert_not_the_tests_fault(test, text):
+    assert text in test.reason
     assert (test.status, test.diagnosis.kind, test.culprit_ranks) == ("failed", "infrastructure", [])
 
 
@@ -175,6 +175,19 @@ def test_a_lost_node_is_no_failure_of_the_test(cluster, tmp_path):
     assert_not_the_tests_fault(run["down"], "lost a node")
 
 
+def test_our_options_win_over_exported_ones_and_drained_nodes_are_waited_for(cluster, tmp_path):
+    exported = {"SBATCH_PARTITION": "nowhere", "SBATCH_JOB_NAME": "theirs", "SBATCH_WAIT": "1"}
+    cluster.command("scontrol", "update", "NodeName=node2", "State=DRAIN", "Reason=planted")
+    suite = entry("drained", "habits.py", "none", ngpu=2, nnodes=2)
+    with cluster.start(tmp_path, suite, "--slurm", "partition=main", env=exported) as running:
+        job = wait_until(lambda: cluster.job_of("drained"), "the job")
+        wait_until(lambda: cluster.command("squeue", "-h", "-j", job, "-o", "%r") != "None", "Slurm's reason")
+        time.sleep(3)  # The runner asks for the job's state meanwhile.
+        cluster.command("scontrol", "update", "NodeName=node2", "State=RESUME")
+        run = running.finish()
+    assert run["drained"].status == "passed", run["drained"].reason
+
+
 def test_time_in_the_queue_does_not_count(cluster, held):
     time.sleep(max(0, held.since + HELD_TIMEOUT + 1 - time.monotonic()))
     cluster.command("scontrol", "release", held.job)
@@ -186,7 +199,7 @@ def test_time_in_the_queue_does_not_count(cluster, held):
 
 def test_a_resource_that_the_runner_sets_is_refused_before_anything_is_submitted(cluster, tmp_path):
     (tmp_path / "suite.toml").write_text(waiting("wide", slurm={"nodes": 3}))
-    words = ["run", "out", "--suite", "suite.toml", "--launcher", "slurm", "--device", "cpu"]
-    process = titan_test(*words, cwd=tmp_path, env=cluster.env)
+    args = ["run", "out", "--suite", "suite.toml", "--launcher", "slurm", "--device", "cpu"]
+    process = titan_test(*args, cwd=tmp_path, env=cluster.env)
     assert process.returncode == 2
     assert "'wide'" in process.stderr and "'nodes' is set by the runner" in process.stderr

@@ -57,6 +57,8 @@ class Adapter(ABC):
     name: ClassVar[str]
     preload: ClassVar[tuple[str, ...]] = ()
     """Modules that the warm server imports before it forks ranks."""
+    plain_fork: ClassVar[bool] = False
+    """See `Job.plain_fork`."""
 
     @abstractmethod
     def validate(self, test: TestDefinition) -> str | None:

@@ -18,7 +18,7 @@ from torchtitan_lite.core.errors import DamagedEvidence
 from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.core.manifest import FileEvidence, JobManifest, Manifest, ReferenceLink, load
 from torchtitan_lite.core.outcome import JobOutcome
-from torchtitan_lite.core.records import CollectivesRecord, MemoryRecord, ProfileRecord, StartRecord
+from torchtitan_lite.core.records import CollectivesRecord, DeviceRecord, MemoryRecord, ProfileRecord, StartRecord
 from torchtitan_lite.core.text import rank_list
 from torchtitan_lite.results.model import CacheWait, CompileSummary, Diagnosis, ProfileSummary
 
@@ -83,6 +83,13 @@ class Evidence:
         """For a check that reads fingerprints."""
         if error := self.training.recorder_error:
             raise MissingEvidence(f"torchtitan-lite's probe failed with {error}")
+
+    @property
+    def device(self) -> str:
+        """What the ranks trained on. For a test that took no step, what they were given."""
+        ranks = (records for job in self.jobs for records in job.ranks.values())
+        types = {kind for records in ranks for record in records.all(DeviceRecord) for kind in record.types}
+        return min(types - {"cpu"}, default="cpu") if types else self.manifest.device
 
     @property
     def peak_memory_mb(self) -> float | None:

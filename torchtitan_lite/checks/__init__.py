@@ -8,6 +8,7 @@ from torchtitan_lite.checks.base import CheckFunction
 _NAMES = [
     "learning:learning",
     "trained:trained",
+    "device:device",
     "learning:exchange",
     "learning:buffers",
     "restored:restored",

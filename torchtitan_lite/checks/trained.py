@@ -26,6 +26,8 @@ def trained(evidence: Evidence) -> Iterator[CheckResult]:
 
 def training_warnings(evidence: Evidence) -> Iterator[str]:
     """What is often a mistake, but may be intended."""
+    if evidence.training.precision == "tf32":
+        yield "it computes in TF32, so its tolerances are much wider; set deterministic = true to keep TF32 off"
     for job in evidence.jobs if evidence.training.steps else ():
         if job.manifest.steps is None and not job.steps and not evidence.manifest.tests_a_resume:
             yield f"job {job.number} took no optimizer step, so it tests no resume"

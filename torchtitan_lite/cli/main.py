@@ -19,6 +19,7 @@ COMMANDS = {
     "profile": ("profile", "show self and total time per operator of a profiler trace"),
     "compile-trace": ("compile_trace", "show compile time, recompiles and graph breaks of a TORCH_TRACE dump"),
     "compile-cost": ("compile_cost", "gate compile time on a count that repeats"),
+    "doctor": ("doctor", "check this machine with jobs whose right verdicts are known"),
     "shrink": ("shrink", "cut a failing test down to the fewest overrides and ranks"),
 }
 

@@ -4,7 +4,7 @@ import argparse
 import math
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING
 
 from torchtitan_lite.cli.selection import add_selection_arguments, count_up_to, select_tests, selection_flags
 from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.text import one_line
 from torchtitan_lite.launch.launchers import LAUNCHERS
 from torchtitan_lite.runner import options as defaults
 from torchtitan_lite.runner.options import RunOptions
 
 if TYPE_CHECKING:
-    from torchtitan_lite.suite.model import Selection
+    from torchtitan_lite.suite.model import Selection, TestDefinition
 
 _REPEATED_IN_A_RERUN = ("device", "launcher", "timeout", "stall_timeout")
 
@@ -29,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("this run").add_argument
     add("--retries", type=_count, default=0, metavar="N", help="run a failed test again; a later pass is flaky")
     add("--fail-fast", action="store_true", help="stop at the first failure")
+    add("--fail-on-skip", action="store_true", help="exit 1 if a test is skipped for lack of ranks or packages")
     add("--last-failed", action="store_true", help="only the tests that failed or never ran in OUT's last run")
     add("--dry-run", action="store_true", help="print each job's torchrun command and run nothing")
 
@@ -102,18 +104,25 @@ def execute(args: argparse.Namespace) -> int:
     options = replace(options, retries=args.retries, fail_fast=args.fail_fast, rerun=_rerun_command(args))
     selection = select_tests(args)
     _refuse_empty_run(selection)
+    unable = [test for test in selection.tests if test.cannot_run_here] if args.fail_on_skip else []
     if args.last_failed:
         passed = _passed_names(args.out)
         selection = select_tests(args, only={test.name for test in selection.tests} - passed)
         options = replace(options, passed_earlier=tuple(sorted(passed)))
         if all(test.skip for test in selection.tests):
             print(f"Nothing to run: no selected test failed or was left out in {args.out}.")
-            return 0
+            return _report_skips(unable)
     elif selection.shard is None:
         with suppress(UsageError):  # Earlier results that cannot be read are no obstacle to a new run.
             others = _passed_names(args.out) - {test.name for test in selection.tests}
             options = replace(options, passed_earlier=tuple(sorted(others)))
-    return _print_commands(selection, options) if args.dry_run else _run(selection, options)
+    return _print_commands(selection, options) if args.dry_run else max(_run(selection, options), _report_skips(unable))
+
+
+def _report_skips(tests: "Sequence[TestDefinition]") -> int:
+    for test in tests:
+        print(f"--fail-on-skip: {one_line(f'{test.name} was skipped: {test.skip}')}", file=sys.stderr)
+    return 1 if tests else 0
 
 
 def _run(selection: "Selection", options: RunOptions) -> int:
@@ -140,7 +149,7 @@ def _print_commands(selection: "Selection", options: RunOptions) -> int:
     for test in selection.tests:
         if test.skip:
             print(f"# {test.name} is skipped: {' '.join(test.skip.split())}")
-    for planned in plan_tests(selection, options.out.absolute(), devices.kind):
+    for planned in plan_tests(selection, options.out.absolute(), devices.kind, devices.most_gpus):
         print(f"# {planned.relative_folder}")
         for job in build_jobs(planned, options):
             print(torchrun_command(job))

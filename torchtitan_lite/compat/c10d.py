@@ -3,15 +3,16 @@
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch.distributed as dist
 from torch._C import _distributed_c10d
 
 from torchtitan_lite.core.live import Collective
 
-_COUNTING_BACKENDS = ("gloo", "nccl")
-_DUMPS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")
+# From torch 2.15, the backend "nccl" calls itself "nccl2". Its variant "nccl-lazy" has no counter.
+COUNTED_BACKENDS = ("gloo", "nccl", "nccl2")
 _OPERATIONS = ("reduce_scatter", "all_reduce", "all_gather", "all_to_all")
 
 
@@ -27,20 +28,35 @@ def groups_made() -> int:
     return dist.distributed_c10d._world.group_count
 
 
-def counters(group: dist.ProcessGroup) -> dict[str, int]:
-    """The operations started on each of the group's backends. gloo counts sends and receives too, NCCL does not."""
+def counters(group: dist.ProcessGroup) -> dict[str, int | None]:
+    """The operations started on each of the group's backends, or None for a backend whose counter we do not know.
+
+    gloo counts sends and receives too, and NCCL does not.
+    """
     backends = {backend.name(): backend for backend in map(group._get_backend, group._device_types)}  # type: ignore[attr-defined]
     return {
-        name: backend._get_sequence_number_for_group()  # type: ignore[attr-defined]
+        name: backend._get_sequence_number_for_group() if name in COUNTED_BACKENDS else None  # type: ignore[attr-defined]
         for name, backend in backends.items()
-        if name in _COUNTING_BACKENDS
-    }
+    } or {type(group).__name__: None}
 
 
-def recorded_collectives() -> list[Collective]:
-    """The last collectives of gloo's and NCCL's flight recorders, oldest first."""
-    dumps = [getattr(_distributed_c10d, name) for name in _DUMPS if hasattr(_distributed_c10d, name)]
-    return [collective for dump in dumps for collective in parse_flight_record(dump())]
+def recorded_collectives(backends: Iterable[str] | None = None) -> list[Collective]:
+    """The last collectives in the flight recorder of each backend, oldest first. The default is those in use."""
+    if backends is None:
+        backends = dict.fromkeys(backend for group, _ in groups() for backend in counters(group))
+    return [collective for backend in backends for collective in parse_flight_record(_flight_record(backend))]
+
+
+def _flight_record(backend: str) -> bytes:
+    native: Any = _distributed_c10d
+    if backend == "nccl":
+        return native._dump_nccl_trace_json()
+    if backend == "gloo":
+        return native._dump_fr_trace_json()
+    try:
+        return native._dump_fr_trace_json(backend=backend)
+    except TypeError:  # Older releases record no other backend.
+        return b"{}"
 
 
 def parse_flight_record(dump: bytes) -> Iterator[Collective]:

@@ -12,6 +12,7 @@ from torchtitan_lite.compat.interception import Target, intercept
 # Dynamo's public callbacks would do, but `torch.compiler.reset()` drops them.
 COMPILE: Target = ("torch._dynamo.callback", "CompilationCallbackHandler.install_callbacks")
 ENVIRONMENT_IN_REPROS: Target = ("torch._dynamo.repro.after_aot", "generate_env_vars_string")
+LOCAL_CACHE_BACKENDS = ("LocalCacheBackend", "_LocalAutotuneCacheBackend")  # The second is torch 2.11's.
 REMOTE_GET: Target = ("torch._inductor.remote_cache", "RemoteCache.get")
 REMOTE_PUT: Target = ("torch._inductor.remote_cache", "RemoteCache.put")
 PROFILER_STARTS: Target = ("torch.autograd.profiler", "profile._prepare_trace")
@@ -50,7 +51,7 @@ def around_compiles(manager: Callable[[], AbstractContextManager[Any]]) -> None:
 
 def is_remote(cache: Any) -> bool:
     """Local caches share the remote ones' base class."""
-    return type(cache.backend).__name__ != "LocalCacheBackend"
+    return type(cache.backend).__name__ not in LOCAL_CACHE_BACKENDS
 
 
 def lost_connection(cache: Any) -> bool:

@@ -7,6 +7,7 @@
     rank<N>.snapshot   the rank        `Snapshot`
     rank<N>.error      the rank        `RankError`
     rank<N>.stack      faulthandler    the stacks of a rank that can no longer run Python
+    workers            rank 0          `Workers`
     snapshot, stop     the watchdog    nothing: the file is the request
     heartbeat          the runner      `Heartbeat` (Slurm only)
     store, node<N>     a node          `StoreAddress`, `NodeState` (Slurm only)
@@ -32,6 +33,7 @@ SNAPSHOT_REQUEST = "snapshot"
 STOP_REQUEST = "stop"
 HEARTBEAT = "heartbeat"
 STORE = "store"
+WORKERS = "workers"
 
 # Phases that the watchdog and the diagnosis know by name. `LAUNCH` is our own start, before the program's first line.
 LAUNCH = "launch"
@@ -47,12 +49,15 @@ STACK_SIGNAL = signal.SIGRTMIN + 6 if hasattr(signal, "SIGRTMIN") else signal.SI
 _CONNECTION_ERROR = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Broken pipe.*gloo|gloo.*(Broken pipe|Read error|Connection refused"
     r"|Socket closed|Socket unexpectedly closed|Timed out waiting|pair closure|connectFullMesh)|ncclRemoteError"
-    r"|remote process exited|NCCL communicator was aborted|Watchdog caught collective|DistNetworkError|DistStoreError",
+    r"|remote process exited|NCCL communicator was aborted|Watchdog caught collective|DistNetworkError|DistStoreError"
+    r"|NCCL operation timed out",
     re.IGNORECASE | re.DOTALL,
 )
 _FROM_TORCH_DISTRIBUTED = re.compile(r"gloo|nccl|Dist\w+Error|torch[/\\]distributed", re.IGNORECASE)
 # NCCL's watchdog aborts the rank that waits, and leaves only a line in its log.
-_NCCL_TIMEOUT = re.compile(rb"Watchdog caught collective operation timeout|ncclRemoteError")
+_NCCL_TIMEOUT = re.compile(
+    rb"Watchdog caught collective operation timeout|ncclRemoteError|Aborting process on rank \d+ due to timeout"
+)
 _NCCL_LOG_BYTES = 1 << 16
 
 State = TypeVar("State")
@@ -122,6 +127,7 @@ class Progress:
     """The stack of a `sys.exit(0)` that ended the program early."""
     communication: Communication | None = None
     """Set once the program has ended."""
+    slow_imports: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -160,6 +166,13 @@ class Leftovers:
     """Descendants that outlived their rank, and were killed."""
 
     processes: list[str]
+
+
+@dataclass(frozen=True)
+class Workers:
+    """While this file exists, the ranks are the script's own workers, and their files are named `worker<N>`."""
+
+    count: int
 
 
 @dataclass(frozen=True)
@@ -245,6 +258,9 @@ class LiveFolder:
         with contextlib.suppress(OSError):
             write_atomically(self.path / name, json.dumps(content, default=vars))
 
+    def delete(self, name: str) -> None:
+        (self.path / name).unlink(missing_ok=True)
+
     def read(self, name: str, kind: type[State]) -> State | None:
         try:
             return _from_json(kind, json.loads((self.path / name).read_bytes()))
@@ -266,14 +282,19 @@ class LiveFolder:
 
     def ranks(self, world_size: int) -> list[RankState]:
         names = self.names()
-        return [self._rank(rank, names) for rank in range(world_size)]
+        if WORKERS in names and (workers := self.read(WORKERS, Workers)):
+            states = [self._rank(rank, f"worker{rank}", names, log=0) for rank in range(workers.count)]
+            parent = self._rank(0, "rank0", names, log=0)
+            if any(state.failed for state in states) or (parent.alive and not parent.failed):
+                return states
+        return [self._rank(rank, f"rank{rank}", names, log=rank) for rank in range(world_size)]
 
-    def _rank(self, rank: int, names: set[str]) -> RankState:
+    def _rank(self, rank: int, process: str, names: set[str], log: int) -> RankState:
         def read(suffix: str, kind: type[State]) -> State | None:
-            return self.read(name, kind) if (name := f"rank{rank}.{suffix}") in names else None
+            return self.read(name, kind) if (name := f"{process}.{suffix}") in names else None
 
-        stack = self.stack_text(f"rank{rank}")
-        last_output = end_of_log(self._folders, rank, _NCCL_LOG_BYTES) if "error: Aborted" in stack else b""
+        stack = self.stack_text(process)
+        last_output = end_of_log(self._folders, log, _NCCL_LOG_BYTES) if "error: Aborted" in stack else b""
         return RankState(
             rank,
             read("process", Process) or Process(),

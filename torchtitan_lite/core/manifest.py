@@ -131,6 +131,8 @@ class Manifest(BaseModel):
     adapter: str
     ngpu: int
     device: Literal["cpu", "cuda"]
+    requires_device: bool = False
+    """Whether a rank that does not use `device` fails the test."""
     jobs: list[JobManifest]
     is_derived: bool = False
     """A reference that the runner made up, which only has to train."""

@@ -36,6 +36,8 @@ class JobOutcome(BaseModel):
     """By rank. None for a rank that ran until the watchdog ended the job."""
     failure: LauncherFailure | None = None
     warnings: tuple[str, ...] = ()
+    slow_imports: tuple[str, ...] = ()
+    """Modules that a rank spent long importing, and that a warm server could preload."""
     unkillable: bool = False
     """A process outlived its kill, as one that is stuck in a driver does."""
 

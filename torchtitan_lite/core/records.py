@@ -546,6 +546,14 @@ class CollectivesRecord(Record, kind="collectives"):
 
 
 @dataclass
+class DeviceRecord(Record, kind="device"):
+    """Where the first step ran."""
+
+    types: list[str]
+    """The device types of its losses and parameters, such as "cuda"."""
+
+
+@dataclass
 class MemoryRecord(Record, kind="memory"):
     """A new peak of this rank's memory."""
 

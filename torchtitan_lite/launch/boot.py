@@ -2,25 +2,33 @@
 
 import sys
 
-if __name__ == "__main__":
-    if not getattr(sys.flags, "safe_path", False):
-        del sys.path[0]  # This folder's files would shadow the standard library's.
+if __name__ == "__main__" and not getattr(sys.flags, "safe_path", False):
+    del sys.path[0]  # This folder's files would shadow the standard library's.
 
-    import os
-    import pkgutil
-    from importlib.machinery import ModuleSpec, PathFinder
+import os
+import pkgutil
+from importlib.machinery import ModuleSpec, PathFinder
+
+
+def make_importable(libraries: str) -> None:
+    """Find the probe, and those of its libraries that this interpreter lacks, where the runner has them."""
 
     class FolderFinder:
-        """Finds the probe, and those of its libraries that this interpreter lacks, where the runner has them."""
-
         def __init__(self, folders: dict[str, str]) -> None:
             self.folders = folders
+            self.find = PathFinder.find_spec
 
         def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-            return PathFinder.find_spec(name, [self.folders[name]]) if name in self.folders else None
+            return self.find(name, [self.folders[name]]) if name in self.folders else None
 
     package_parent = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-    libraries = dict(item.split("=", 1) for item in os.environ["TITAN_TEST_LIBRARIES"].split(os.pathsep) if item)
-    sys.meta_path = [FolderFinder({"torchtitan_lite": package_parent}), *sys.meta_path, FolderFinder(libraries)]
+    folders = dict(item.split("=", 1) for item in libraries.split(os.pathsep) if item)
+    sys.meta_path = [FolderFinder({"torchtitan_lite": package_parent}), *sys.meta_path, FolderFinder(folders)]
+
+
+if __name__ == "__main__":
+    make_importable(os.environ["TITAN_TEST_LIBRARIES"])
     boot = sys.modules["__main__"]  # A rank replaces this entry, and the module must stay alive.
     sys.exit(pkgutil.resolve_name(sys.argv[1])(*sys.argv[2:]))
+elif __name__ == "spawned_worker":  # See `launch.spawn`.
+    make_importable(globals()["libraries"])

@@ -30,6 +30,9 @@ def job_environment(job: Job) -> dict[str, str]:
     env = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, **job.env, **job.runner_env}
     if job.device == "cpu" or job.gpus:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(job.gpus)
+        # On ROCm either of these overrides it. HIP's numbers count within ROCR's list, which stays as it is.
+        if {"HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"} & {*os.environ, *job.env}:
+            env["HIP_VISIBLE_DEVICES"] = ",".join(job.gpus) or "-1"
     return env
 
 

@@ -16,6 +16,10 @@ if TYPE_CHECKING:  # Ranks import this module, and may not have pydantic.
     from torchtitan_lite.core.outcome import JobOutcome
 
 
+BOOT = str(Path(__file__).with_name("boot.py"))
+LIBRARIES_VARIABLE = "TITAN_TEST_LIBRARIES"
+
+
 @dataclass(frozen=True)
 class Job:
     """One start of a program on `ngpu` ranks in all. Exactly one of `script` and `module` is set."""
@@ -42,6 +46,10 @@ class Job:
     slurm: Mapping[str, str | int] = field(default_factory=dict)
     warm_up: tuple[str, ...] = ()
     """`module:function` names. A separate warm server calls them once, then forks every job that names them."""
+    preload: tuple[str, ...] = ()
+    """Modules that such a server imports first. One that forks cannot share is left out, with a warning."""
+    plain_fork: bool = False
+    """For a program that depends neither on the seed of `hash` nor on how Python exits: the cheapest launch will do."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +85,7 @@ class JobSpec:
     env: dict[str, str]
     device: str
     probe: dict[str, Any]
+    plain_fork: bool
 
     @staticmethod
     def of(job: Job, env: dict[str, str]) -> "JobSpec":
@@ -92,6 +101,7 @@ class JobSpec:
             env=env,
             device=job.device,
             probe=asdict(job.probe),
+            plain_fork=job.plain_fork,
         )
 
     @staticmethod

@@ -12,17 +12,19 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import psutil
 
-from torchtitan_lite.core.outcome import JobOutcome
+from torchtitan_lite.core.outcome import JobOutcome, LauncherFailure
 from torchtitan_lite.launch.environment import base_environment, job_environment, read_at_start
-from torchtitan_lite.launch.job import Job, JobControl, JobSpec
+from torchtitan_lite.launch.job import BOOT, LIBRARIES_VARIABLE, Job, JobControl, JobSpec
 from torchtitan_lite.launch.launchers import LauncherSettings
-from torchtitan_lite.launch.node import BOOT, read_line, write_line
-from torchtitan_lite.launch.watchdog import not_started, prepare_folders, watch
+from torchtitan_lite.launch.node import DONE, Ready, read_line, write_line
+from torchtitan_lite.launch.watchdog import launcher_failure, not_started, prepare_folders, watch
 
+_CUDA_ON_CPU = "torchtitan_lite.probe.cuda_on_cpu:turn_on"
 _PROBE_LIBRARIES = ("psutil", "tomli", "wrapt")
 
 
@@ -45,11 +47,16 @@ class AutoLauncher:
 
 
 class WarmLauncher:
-    """Forks ranks from a server that has already imported torch."""
+    """Forks ranks from a server that has already imported torch.
+
+    Forks of one server share the seed of `hash`, so they all iterate over a set of strings in one order. Under torchrun
+    they do not. So neighbouring ranks, and a rank's successive jobs, are forked from two servers in turn.
+    """
 
     def __init__(self, settings: LauncherSettings) -> None:
         self._env = base_environment(settings.env)
-        self._server = _WarmServer(settings.preload, self._env)
+        self._servers = [_WarmServer(settings.preload, self._env), _WarmServer((), self._env)]
+        self._servers[0].start()
 
     def why_not(self, job: Job) -> str | None:
         """Why a fork cannot give this job what it asks for."""
@@ -62,21 +69,35 @@ class WarmLauncher:
     def run(self, job: Job, control: JobControl) -> JobOutcome:
         if reason := self.why_not(job):
             return not_started(job, "warm", f"the warm launcher cannot run this test: {reason}; use --launcher auto")
-        spec = JobSpec.of(job, job_environment(job))
-        for _ in range(2):  # The server may die with the request in its queue.
-            prepare_folders(job)
-            with self._server.connect(job.warm_up) as connection:
-                running = _LocalJob(connection, self._server.last_output)
-                # A long request fills the socket's buffer while the server imports, and Ctrl-C must still work.
-                threading.Thread(target=write_line, args=(connection, spec.to_json()), daemon=True).start()
-                outcome = watch(job, control, running, "warm")
-            self._server.has_served |= running.started
-            if running.started or outcome.ending == "interrupted":
-                break
+        outcome, running = self._fork(job, control)
+        if running.refusal:
+            outcome, _ = self._fork(replace(job, preload=()), control)
+            return outcome.model_copy(update={"warnings": (running.refusal, *outcome.warnings), "slow_imports": ()})
+        if not running.started and outcome.ending != "interrupted":
+            outcome, _ = self._fork(job, control)  # The server may have died with the request in its queue.
         return outcome
 
     def close(self) -> None:
-        self._server.close()
+        for server in self._servers:
+            server.close()
+
+    def _fork(self, job: Job, control: JobControl) -> tuple[JobOutcome, "_LocalJob"]:
+        prepare_folders(job)
+        spec = JobSpec.of(job, job_environment(job))
+        seed_is_fixed = self._env.get("PYTHONHASHSEED", "").isdecimal()
+        servers = self._servers[:1] if job.plain_fork or seed_is_fixed else self._servers
+        ranks_by_server: dict[_WarmServer, list[int]] = {}
+        for rank in range(job.ngpu):
+            ranks_by_server.setdefault(servers[(rank + job.folders.run - 1) % len(servers)], []).append(rank)
+        with contextlib.ExitStack() as stack:
+            connections = []
+            for server, ranks in ranks_by_server.items():
+                connections.append(stack.enter_context(server.connect(_preparation(job))))
+                request = json.dumps({"spec": asdict(spec), "ranks": ranks, "test_variables": list(job.env)})
+                # A long request fills the socket's buffer while the server imports, and Ctrl-C must still work.
+                threading.Thread(target=write_line, args=(connections[-1], request), daemon=True).start()
+            running = _LocalJob(connections, lambda: "".join(server.last_output() for server in ranks_by_server))
+            return watch(job, control, running, "warm"), running
 
 
 class TorchrunLauncher:
@@ -96,7 +117,7 @@ class TorchrunLauncher:
 
         try:
             write_line(supervisor.socket, JobSpec.of(job, job_environment(job)).to_json())
-            return watch(job, control, _LocalJob(supervisor.socket, last_output), "torchrun")
+            return watch(job, control, _LocalJob([supervisor.socket], last_output), "torchrun")
         finally:
             supervisor.close(timeout=10)
 
@@ -108,50 +129,59 @@ def probe_libraries() -> dict[str, str]:
     """The variable that tells `boot.py` where the runner has the probe's libraries."""
     specs = {name: importlib.util.find_spec(name) for name in _PROBE_LIBRARIES}
     folders = [f"{name}={Path(spec.origin).parents[1]}" for name, spec in specs.items() if spec and spec.origin]
-    return {"TITAN_TEST_LIBRARIES": os.pathsep.join(folders)}
+    return {LIBRARIES_VARIABLE: os.pathsep.join(folders)}
 
 
 class _WarmServer:
-    """One process that runs `launch.server`, and the servers that it forks for warm-ups. It is restarted if it dies."""
+    """A process that runs `launch.server`, and the servers that it forks to preload modules and to warm up."""
 
-    def __init__(self, preload: Sequence[str], env: Mapping[str, str]) -> None:
-        self.has_served = False
-        self._start = lambda: _Child("torchtitan_lite.launch.server:main", preload, env)
-        self._child = self._start()
-        self._warmed_up: dict[tuple[str, ...], socket.socket] = {}
+    def __init__(self, imports: Sequence[str], env: Mapping[str, str]) -> None:
+        self._imports = imports
+        self._env = env
+        self._child: _Child | None = None
+        self._derived: dict[str, socket.socket] = {}
         self._lock = threading.Lock()
 
-    def connect(self, warm_up: tuple[str, ...]) -> socket.socket:
-        """A connection to a new fork, which waits for its job."""
+    def start(self) -> "_Child":
+        """Start the process, unless it is running."""
+        # A server never writes, so a readable socket means that it exited.
+        if self._child and _readable([self._child.socket], 0):
+            self._child.close(timeout=5)
+            self._child = None
+        self._child = self._child or _Child("torchtitan_lite.launch.server:main", self._imports, self._env)
+        return self._child
+
+    def connect(self, preparation: str | None) -> socket.socket:
+        """A connection to a new fork, which waits for its job. Jobs with equal preparations share a server."""
         with self._lock:
-            if _readable(self._child.socket, 0):  # A server never writes, so a readable socket means that it exited.
-                self._child.close(timeout=5)
-                self._child = self._start()
-            if not warm_up:
-                return _request_fork(self._child.socket)
-            if warm_up in self._warmed_up and _readable(self._warmed_up[warm_up], 0):
-                self._warmed_up.pop(warm_up).close()
-            if warm_up not in self._warmed_up:
-                self._warmed_up[warm_up] = _request_fork(self._child.socket)
-                write_line(self._warmed_up[warm_up], json.dumps({"warm_up": warm_up}))
-            return _request_fork(self._warmed_up[warm_up])
+            server = self.start().socket
+            if preparation is None:
+                return _request_fork(server)
+            if preparation in self._derived and _readable([self._derived[preparation]], 0):
+                self._derived.pop(preparation).close()
+            if preparation not in self._derived:
+                self._derived[preparation] = _request_fork(server)
+                write_line(self._derived[preparation], preparation)
+            return _request_fork(self._derived[preparation])
 
     def last_output(self) -> str:
-        return self._child.last_output()
+        return self._child.last_output() if self._child else ""
 
     def close(self) -> None:
         with self._lock:
+            if not self._child:
+                return
             descendants = []
-            if self._warmed_up and self._child.process.poll() is None:
+            if self._derived and self._child.process.poll() is None:
                 with contextlib.suppress(psutil.Error):
                     descendants = psutil.Process(self._child.process.pid).children(recursive=True)
-            for server in self._warmed_up.values():
+            for server in self._derived.values():
                 server.close()
-            self._warmed_up.clear()
+            self._derived.clear()
             for process in descendants:  # One may be in the middle of a long warm-up.
                 with contextlib.suppress(psutil.Error):
                     process.kill()
-            self._child.close(timeout=5 if self.has_served else 0)
+            self._child.close(timeout=1)  # An idle server exits at once. One that is still importing is killed.
 
 
 class _Child:
@@ -189,45 +219,73 @@ class _Child:
 
 
 class _LocalJob:
-    """A job whose supervisor has the other end of `connection`."""
+    """A job with one connection to each of its supervisors. `launch.server` describes the lines that they exchange."""
 
     queued = False
 
-    def __init__(self, connection: socket.socket, last_output: Callable[[], str]) -> None:
+    def __init__(self, connections: list[socket.socket], last_output: Callable[[], str]) -> None:
         self.started = False
         self.warnings: list[str] = []
-        self._connection = connection
+        self.refusal = ""
+        self._connections = connections
+        self._running = list(connections)
+        self._ready: list[Ready] = []
         self._last_output = last_output
-        self._withdrawn = False
+        self._lost_a_supervisor = False
 
     def wait(self, seconds: float) -> bool:
-        if self._withdrawn:
-            return True
-        if not _readable(self._connection, seconds):
-            return False
-        line = read_line(self._connection)
-        if line:
+        for connection in _readable(self._running, seconds) if self._running else []:
+            line = read_line(connection).strip()
+            if line and line != DONE:
+                self._note_ready(Ready(**json.loads(line)))
+            elif connection in self._running:
+                self._running.remove(connection)
+                if not line:
+                    self._lost_a_supervisor = self.started
+                    self.kill()
+        return not self._running
+
+    def _note_ready(self, ready: Ready) -> None:
+        self._ready.append(ready)
+        self.warnings += [warning for warning in ready.warnings if warning not in self.warnings]
+        if ready.refusal:
+            self.refusal = ready.refusal
+            self.kill()
+        elif len(self._ready) == len(self._running) == len(self._connections):
             self.started = True
-            self.warnings += json.loads(line)["warnings"]
-        return not line
+            for connection in self._connections:
+                write_line(connection, str(max(ready.store_port for ready in self._ready)))
 
     def kill(self) -> None:
-        with contextlib.suppress(OSError):
-            self._connection.shutdown(socket.SHUT_WR)
-        # There is no need to wait for a server that is still importing: it will find the request closed.
-        self._withdrawn = not self.started and not _readable(self._connection, 0)
+        for connection in self._connections:
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_WR)
+        if not self.started:  # No rank exists, and a server that is still importing will find the request closed.
+            self._running.clear()
 
-    def failure(self) -> None:
+    def failure(self) -> LauncherFailure | None:
+        if self._lost_a_supervisor:
+            return launcher_failure("the launcher's own process ended before the ranks did", self._last_output())
         return None
 
     def last_output(self) -> str:
         return self._last_output()
 
 
-def _readable(connection: socket.socket, seconds: float) -> bool:
+def _preparation(job: Job) -> str | None:
+    """The request for a server that has done what the job asks for before the fork."""
+    if not job.preload and not job.warm_up:
+        return None
+    # Libraries look for a GPU when they are imported.
+    setups = [_CUDA_ON_CPU] if job.preload and job.probe.cuda_on_cpu and job.device == "cpu" else []
+    return json.dumps({"setups": setups, "modules": job.preload, "warm_ups": job.warm_up})
+
+
+def _readable(connections: list[socket.socket], seconds: float) -> list[socket.socket]:
     with selectors.PollSelector() as selector:
-        selector.register(connection, selectors.EVENT_READ)
-        return bool(selector.select(seconds))
+        for connection in connections:
+            selector.register(connection, selectors.EVENT_READ, connection)
+        return [key.data for key, _ in selector.select(seconds)]
 
 
 def _request_fork(server: socket.socket) -> socket.socket:

@@ -4,17 +4,37 @@ import contextlib
 import json
 import os
 import socket
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 
 from torchtitan_lite.core.live import StoreAddress
-from torchtitan_lite.launch.job import JobSpec
+from torchtitan_lite.launch.job import BOOT, JobSpec
 from torchtitan_lite.launch.rank import run_rank
 from torchtitan_lite.launch.supervisor import Supervisor, die_with
 
-BOOT = os.path.join(os.path.dirname(__file__), "boot.py")
 LOOPBACK = "127.0.0.1"
 SPEC_VARIABLE = "TITAN_TEST_JOB"
+DONE = "done"
+"""A local supervisor's last line to the runner: its ranks are gone."""
+
+
+@dataclass(frozen=True)
+class Ready:
+    """A local supervisor's first line to the runner."""
+
+    store_port: int = 0
+    """Set by the supervisor of rank 0."""
+    warnings: list[str] = field(default_factory=list)
+    refusal: str = ""
+    """Why the preloaded modules do not suit this job."""
+
+
+def handshake(connection: socket.socket, ready: Ready) -> StoreAddress | None:
+    """Wait until all of the job's supervisors are ready. None when the runner has withdrawn the job."""
+    write_line(connection, json.dumps(asdict(ready)))
+    port = read_line(connection)
+    return StoreAddress(LOOPBACK, int(port)) if port else None
 
 
 def listen(address: str = LOOPBACK) -> socket.socket:
@@ -33,7 +53,12 @@ def serve_store(listener: socket.socket) -> object:
 
 
 def start_ranks(
-    supervisor: Supervisor, spec: JobSpec, store: StoreAddress, listener: socket.socket | None, node: int, nnodes: int
+    supervisor: Supervisor,
+    spec: JobSpec,
+    ranks: Iterable[int],
+    store: StoreAddress,
+    listener: socket.socket | None,
+    nnodes: int = 1,
 ) -> None:
     """Each rank gets the variables that torchrun would give it."""
 
@@ -43,8 +68,8 @@ def start_ranks(
         return run_rank(spec, env)
 
     per_node = spec.ngpu // nnodes
-    for local_rank in range(per_node):
-        rank = node * per_node + local_rank
+    for rank in ranks:
+        node, local_rank = divmod(rank, per_node)
         env = {
             "RANK": rank,
             "LOCAL_RANK": local_rank,
@@ -72,7 +97,8 @@ def supervise_torchrun(descriptor: str, python: str) -> None:
     """The process tree is: this supervisor, torchrun, one supervisor for each rank, the ranks."""
     connection = socket.socket(fileno=int(descriptor))
     spec = JobSpec.from_json(read_line(connection))
-    write_line(connection, json.dumps({"warnings": []}))
+    if handshake(connection, Ready()) is None:
+        return
     # Only the ranks should write a compile trace.
     for_ranks = {name: value for name, value in spec.env.items() if name == "TORCH_TRACE"}
     env = {**os.environ, **spec.env, SPEC_VARIABLE: replace(spec, env=for_ranks).to_json()}
@@ -86,6 +112,7 @@ def supervise_torchrun(descriptor: str, python: str) -> None:
     supervisor = Supervisor(spec, connection)
     supervisor.start("torchrun", start)
     supervisor.wait()
+    write_line(connection, DONE)
 
 
 def run_torchrun() -> None:
@@ -111,7 +138,7 @@ def supervise_rank() -> int:
     spec = JobSpec.from_json(os.environ.pop(SPEC_VARIABLE))
     name = f"rank{os.environ['RANK']}"
     supervisor = Supervisor(spec)
-    supervisor.start(name, lambda: run_rank(spec, {}))
+    supervisor.start(name, lambda: run_rank(spec, {}, full_exit=True))
     # When one rank fails, torchrun ends the others at once. The watchdog needs their snapshots first.
     supervisor.wait(on_sigterm=lambda: None)
     code = supervisor.exit_codes[name]

@@ -18,82 +18,164 @@ import traceback
 import types
 from collections.abc import Callable, Mapping
 from importlib.machinery import BuiltinImporter, PathFinder, SourceFileLoader
-from typing import Any
 
+from torchtitan_lite.compat.gloo_threads import let_workers_finish
 from torchtitan_lite.core.live import LAUNCH, STOP_REQUEST, TEARDOWN, Frame, RankError
 from torchtitan_lite.core.records import Record
 from torchtitan_lite.core.secrets import hide, redact, secret_values
-from torchtitan_lite.launch.job import JobSpec
+from torchtitan_lite.launch.job import LIBRARIES_VARIABLE, JobSpec
+from torchtitan_lite.launch.preload import rebind_torch_functions
 from torchtitan_lite.probe import liveness
 from torchtitan_lite.probe.context import ProbeContext
 
 _LONGEST_ERROR = 20_000
+_NO_RANK = -1
 
 
 class _RankContext(ProbeContext):
-    """Data loader workers and other forks inherit the probe, but they are not the rank."""
+    """Only the process that is the rank records. Data loader workers and other forks inherit the probe too."""
 
-    def __init__(self, *args: Any) -> None:
-        self.pid = os.getpid()
-        super().__init__(*args)
+    def __init__(self, spec: JobSpec) -> None:
+        self._recording_pid: int | None = None
+        super().__init__(spec.settings, spec.folders, _NO_RANK, spec.device)
+
+    def start_recording(self, rank: int) -> None:
+        if rank != _NO_RANK:
+            self._recording_pid = os.getpid()
+            super().start_recording(rank)
+
+    def stop_recording(self) -> None:
+        self._recording_pid = None
 
     def write(self, record: Record) -> None:
-        if os.getpid() == self.pid:
+        if os.getpid() == self._recording_pid:
             super().write(record)
 
     def finish_step(self) -> None:
-        if os.getpid() == self.pid:
+        if os.getpid() == self._recording_pid:
             super().finish_step()
 
 
-def run_rank(spec: JobSpec, rank_env: Mapping[str, str]) -> int:
-    """Run the program with the probe in it, and return its exit code."""
-    os.environ.update({**spec.env, **rank_env})
-    os.environ.pop("TITAN_TEST_LIBRARIES", None)
-    secrets = secret_values(os.environ)  # The program may remove them from the environment.
-    _share_cores()
-    _reset_inherited_state()
-    context = _RankContext(spec.settings, spec.folders, int(os.environ["RANK"]), spec.device)
-    reporter = liveness.Reporter(context)
+class RankProcess:
+    """Runs the program's code in one rank, and reports to the watchdog how that goes."""
 
-    def program() -> None:
-        with context.in_phase(LAUNCH):
-            reporter.start()
-            os.chdir(spec.cwd)
-            from torchtitan_lite.probe.install import install_probe
+    def __init__(self, spec: JobSpec) -> None:
+        self.spec = spec
+        self.context = _RankContext(spec)
+        self.exit_code: int | None = None
+        self._secrets = secret_values(os.environ)  # The program may remove them from the environment.
+        self._exit_frames: list[Frame] = []
 
-            _prepare_main(spec.script, spec.module, spec.args)
-            install_probe(context)
-            _forget_shadowed_modules()
-        reporter.report()
-        _run_main(spec.script, spec.module)
+    def run_program(self, full_exit: bool) -> int:
+        rank = int(os.environ["RANK"])
+        self._start(rank, f"rank{rank}")
+        self.exit_code = self._attempt(self._program)
+        self._finish()
+        threading._shutdown()  # type: ignore[attr-defined]
+        atexit._run_exitfuncs()
+        # A daemon thread that is inside torch aborts the process as Python exits. That exit takes most of a second.
+        has_threads = any(thread.name != liveness.THREAD_NAME for thread in threading.enumerate()[1:])
+        if full_exit or (has_threads and not self.exit_code and not self.spec.plain_fork):
+            self._prepare_for_exit()
+            ctypes.pythonapi.Py_Exit(self.exit_code)
+        _exit_quickly()
+        return self.exit_code
 
-    def attempt(function: Callable[[], None], first: bool) -> int:
+    def run_as_worker(self, rank: int, function: Callable[[], None]) -> None:
+        """`multiprocessing` prints a worker's error, and ends its process."""
+        self._start(rank, f"worker{rank}")
+        self._reporter.report()
+        self.context.is_muted = False  # The probe mutes itself in a fork.
+        self.exit_code = 0
         try:
             function()
         except BaseException as error:
-            code = _exit_code(error)
-            if first and os.getpid() == context.pid:
-                if code:
-                    _record_error(
-                        error, spec, context.rank, context.phase if function is program else TEARDOWN, secrets
-                    )
-                    reporter.snapshot()
-                elif not _is_normal_exit(error):
-                    exit_frames.extend(_frames(error))
+            self.exit_code = self._note_exception(error, self.context.phase)
+            raise
+        finally:
+            if STOP_REQUEST not in self.spec.live.names():  # Otherwise its parent was killed, and it did not finish.
+                self._finish()
+            self._prepare_for_exit()
+
+    def _start(self, rank: int, name: str) -> None:
+        self._pid, self._name = os.getpid(), name
+        self.context.start_recording(rank)
+        self._reporter = liveness.Reporter(self.context, name)
+        self._reporter.start()
+
+    def _program(self) -> None:
+        spec = self.spec
+        with self.context.in_phase(LAUNCH):
+            libraries = os.environ.pop(LIBRARIES_VARIABLE, "")
+            os.chdir(spec.cwd)
+            from torchtitan_lite.launch.spawn import track_workers
+            from torchtitan_lite.probe.install import install_probe
+
+            _prepare_main(spec.script, spec.module, spec.args)
+            install_probe(self.context)
+            if spec.ngpu == 1 and not spec.plain_fork:
+                track_workers(self, libraries)
+            rebind_torch_functions()
+            _forget_shadowed_modules()
+        self._reporter.report()
+        _run_main(spec.script, spec.module)
+
+    def _finish(self) -> None:
+        if os.getpid() == self._pid:
+            self._reporter.program_ended(self._exit_frames)
+            while self.context.exit_listeners:  # A listener that raises must not prevent the others from running.
+                failure = self._attempt(self.context.finish, TEARDOWN)
+                self.exit_code = self.exit_code or failure
+
+    def _attempt(self, function: Callable[[], None], phase: str | None = None) -> int:
+        try:
+            function()
+        except BaseException as error:
+            code = self._note_exception(error, phase or self.context.phase)
             _print_error(error)
             return code
         return 0
 
-    exit_frames: list[Frame] = []
-    code = attempt(program, first=True)
-    if os.getpid() == context.pid:
-        reporter.program_ended(exit_frames)
-        while context.exit_listeners:  # A listener that raises must not prevent the others from running.
-            failure = attempt(context.finish, first=not code)
-            code = code or failure
-    _shut_down()
-    return code
+    def _note_exception(self, error: BaseException, phase: str) -> int:
+        code = _exit_code(error)
+        if os.getpid() == self._pid and not self.exit_code:
+            if code:
+                self._record_error(error, phase)
+                self._reporter.snapshot()
+            elif not _is_normal_exit(error):
+                self._exit_frames = _frames(error)
+        return code
+
+    def _record_error(self, error: BaseException, phase: str) -> None:
+        if STOP_REQUEST in self.spec.live.names():
+            return  # The error comes from its peers being killed.
+
+        def masked(text: str) -> str:
+            return redact(hide(text, self._secrets), os.environ)
+
+        now = time.time()
+        report = traceback.TracebackException(type(error), error, _program_traceback(error))
+        text = masked("".join(report.format()))
+        if len(text) > _LONGEST_ERROR:
+            text = f"{text[: _LONGEST_ERROR // 2]}\n[...]\n{text[-_LONGEST_ERROR // 2 :]}"
+        name = type(error).__name__
+        message = f"{name}: {error}" if isinstance(error, SyntaxError) else "".join(report.format_exception_only())
+        state = RankError(now, name, masked(message).strip()[:2000], text, _frames(error), phase)
+        self.spec.live.write(f"{self._name}.error", state)
+
+    def _prepare_for_exit(self) -> None:
+        """Neither our own thread nor a late gloo worker may be what aborts the process."""
+        if os.getpid() == self._pid:
+            self._reporter.stop()
+            let_workers_finish()
+
+
+def run_rank(spec: JobSpec, rank_env: Mapping[str, str], full_exit: bool = False) -> int:
+    """Run the program with the probe in it, and return its exit code. With `full_exit`, Python exits instead."""
+    os.environ.update({**spec.env, **rank_env})
+    _share_cores()
+    _reset_inherited_state()
+    return RankProcess(spec).run_program(full_exit)
 
 
 def _share_cores() -> None:
@@ -111,7 +193,7 @@ def _exit_code(error: BaseException) -> int:
 
 def _program_traceback(error: BaseException) -> types.TracebackType | None:
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename == __file__:
+    while frames and os.path.dirname(frames.tb_frame.f_code.co_filename) == os.path.dirname(__file__):
         frames = frames.tb_next
     return frames
 
@@ -136,24 +218,6 @@ def _print_error(error: BaseException) -> None:
             sys.excepthook(type(error), error.with_traceback(frames), frames)
         elif error.code is not None and not isinstance(error.code, int):
             print(error.code, file=sys.stderr)
-
-
-def _record_error(error: BaseException, spec: JobSpec, rank: int, phase: str, secrets: list[str]) -> None:
-    if STOP_REQUEST in spec.live.names():
-        return  # The error comes from its peers being killed.
-
-    def masked(text: str) -> str:
-        return redact(hide(text, secrets), os.environ)
-
-    now = time.time()
-    report = traceback.TracebackException(type(error), error, _program_traceback(error))
-    text = masked("".join(report.format()))
-    if len(text) > _LONGEST_ERROR:
-        text = f"{text[: _LONGEST_ERROR // 2]}\n[...]\n{text[-_LONGEST_ERROR // 2 :]}"
-    name = type(error).__name__
-    message = f"{name}: {error}" if isinstance(error, SyntaxError) else "".join(report.format_exception_only())
-    state = RankError(now, name, masked(message).strip()[:2000], text, _frames(error), phase)
-    spec.live.write(f"rank{rank}.error", state)
 
 
 def _reset_inherited_state() -> None:
@@ -204,10 +268,8 @@ def _run_main(script: str | None, module: str | None) -> None:
     exec(code, namespace)
 
 
-def _shut_down() -> None:
+def _exit_quickly() -> None:
     """Do what a program can rely on at exit, but skip the slow teardown of torch's modules."""
-    threading._shutdown()  # type: ignore[attr-defined]
-    atexit._run_exitfuncs()
     threading.excepthook = lambda _: None  # Python would have frozen the daemon threads by now.
     namespace = vars(sys.modules["__main__"])
     for name, value in reversed(list(namespace.items())):

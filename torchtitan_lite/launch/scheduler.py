@@ -9,11 +9,14 @@ from typing import Generic, TypeVar
 Key = TypeVar("Key", bound=Hashable)
 
 
-def visible_gpus(env: Mapping[str, str], count: int) -> list[str]:
+def visible_gpus(env: Mapping[str, str], count: int, rocm: bool = False) -> list[str]:
     """The first `count` GPUs that the user allows, as `CUDA_VISIBLE_DEVICES` names them; fewer if fewer are allowed."""
-    if "CUDA_VISIBLE_DEVICES" not in env:
+    allowed = env.get("CUDA_VISIBLE_DEVICES")
+    if rocm:
+        allowed = env.get("HIP_VISIBLE_DEVICES", allowed)
+    if allowed is None:
         return [str(index) for index in range(count)]
-    entries = (entry.strip() for entry in env["CUDA_VISIBLE_DEVICES"].split(","))
+    entries = (entry.strip() for entry in allowed.split(","))
     # CUDA stops reading at the first entry that is no device, such as -1.
     devices = takewhile(lambda entry: entry.isdecimal() or entry.startswith(("GPU-", "MIG-")), entries)
     return list(dict.fromkeys(str(int(entry)) if entry.isdecimal() else entry for entry in devices))[:count]

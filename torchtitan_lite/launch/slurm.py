@@ -10,16 +10,17 @@ import sys
 import threading
 import time
 from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.live import HEARTBEAT, Heartbeat, NodeState
 from torchtitan_lite.core.outcome import JobOutcome, LauncherFailure
 from torchtitan_lite.core.secrets import redact
 from torchtitan_lite.launch.environment import job_environment
-from torchtitan_lite.launch.job import Job, JobControl, JobSpec
+from torchtitan_lite.launch.job import BOOT, Job, JobControl, JobSpec
 from torchtitan_lite.launch.launchers import LauncherSettings
 from torchtitan_lite.launch.local import probe_libraries
-from torchtitan_lite.launch.node import BOOT
 from torchtitan_lite.launch.slurm_node import enter_node, read_nodes
 from torchtitan_lite.launch.watchdog import not_started, prepare_folders, watch
 
@@ -37,6 +38,7 @@ _RESERVED_OPTIONS = (
     "wait",
     "wrap",
 )
+_RESERVED_VARIABLES = ("SBATCH_ARRAY_INX", "SBATCH_ERROR", "SBATCH_OUTPUT", "SBATCH_REQUEUE", "SBATCH_WAIT")
 _FINAL_STATES = (
     "BOOT_FAIL",
     "CANCELLED",
@@ -50,9 +52,7 @@ _FINAL_STATES = (
 )
 _FORGOTTEN = "FORGOTTEN"
 # Slurm accepts such a job, and then lets it wait for ever.
-_NEVER_STARTS = re.compile(
-    r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|Invalid(Account|QOS)|.*PerJob(Limit)?"
-)
+_NEVER_STARTS = re.compile(r"Partition(Config|TimeLimit)|BadConstraints|Invalid(Account|QOS)|.*PerJob(Limit)?")
 _FAILURE_STATES = {
     "NODE_FAIL": "lost a node",
     "BOOT_FAIL": "lost a node, which did not boot",
@@ -85,7 +85,7 @@ class SlurmLauncher:
         prepare_folders(job)
         running = _SlurmJob(job, spec, str(flags["job_name"]))
         try:
-            executor = self._submitit.SlurmExecutor(running.folder)
+            executor = self._executor(running.folder, self._command_line_options(job, flags))
             executor.update_parameters(
                 nodes=job.nnodes,
                 signal_delay_s=0,
@@ -110,6 +110,21 @@ class SlurmLauncher:
 
     def close(self) -> None:
         """Nothing outlives a job."""
+
+    def _executor(self, folder: Path, options: list[str]) -> Any:
+        class Executor(self._submitit.SlurmExecutor):  # type: ignore[name-defined]
+            def _make_submission_command(self, submission_file_path: Path) -> list[str]:
+                unset = [arg for name in _RESERVED_VARIABLES for arg in ("-u", name)]
+                return ["env", *unset, "sbatch", *options, str(submission_file_path)]
+
+        return Executor(folder)
+
+    def _command_line_options(self, job: Job, flags: Mapping[str, str | int]) -> list[str]:
+        """An exported `SBATCH_*` variable overrides the batch script, but not the command line."""
+        asked = {**sbatch_options(job.slurm, job.name), **self._resources, "job-name": flags["job_name"]}
+        return [
+            f"--{name}" if value is True else f"--{name}={value}" for name, value in asked.items() if value is not False
+        ]
 
     def _job_flags(self, job: Job, spec: JobSpec) -> dict[str, str | int]:
         asked = {**sbatch_options(job.slurm, job.name), **self._resources}
@@ -205,16 +220,24 @@ class _SlurmJob:
         return self._state in (*_FINAL_STATES, _FORGOTTEN)
 
     def _query_state(self) -> None:
-        answer = _slurm("squeue", "--noheader", "--states=all", f"--jobs={self.id}", "--format=%T|%r")
+        answer = _slurm("squeue", "--noheader", "--states=all", f"--jobs={self.id}", "--format=%T|%r|%P")
         self._query_time = time.monotonic()
         if not self._cancelled:
             self._terminated = any(node and node.terminated for node in self._nodes())
         if answer.returncode and "Invalid job id" not in answer.stderr:
             return  # The controller may be restarting.
-        state, _, reason = answer.stdout.strip().partition("|")
+        state, reason, partitions, *_ = *answer.stdout.strip().split("|"), "", ""
         self._state = state or _FORGOTTEN
         if state == "PENDING" and _NEVER_STARTS.fullmatch(reason):
             self._refusal = reason
+        # Slurm gives this reason for drained nodes too, and they may come back.
+        if state == "PENDING" and reason == "PartitionNodeLimit" and not any(map(self._fits, partitions.split(","))):
+            self._refusal = reason
+
+    def _fits(self, partition: str) -> bool:
+        shown = _slurm("scontrol", "show", "partition", partition).stdout
+        limits = {name: int(value) for name, value in re.findall(r"\b(Min|Max|Total)Nodes=(\d+)", shown)}
+        return limits.get("Min", 0) <= self._job.nnodes <= min(limits.get(name, math.inf) for name in ("Max", "Total"))
 
     def kill(self) -> None:
         if self.id:

@@ -11,7 +11,7 @@ import time
 from torchtitan_lite.core.live import HEARTBEAT, STOP_REQUEST, STORE, Heartbeat, NodeState, StoreAddress
 from torchtitan_lite.launch import node
 from torchtitan_lite.launch.job import JobSpec
-from torchtitan_lite.launch.server import import_for_forks
+from torchtitan_lite.launch.preload import import_for_forks
 from torchtitan_lite.launch.supervisor import Supervisor
 
 # NFS clients may show an old file for up to a minute.
@@ -45,7 +45,7 @@ def run_node() -> None:
     spec.live.write(f"node{number}", NodeState(name))
     per_node = spec.ngpu // nnodes
     print(f"{name} runs ranks {number * per_node} to {(number + 1) * per_node - 1}", flush=True)
-    node.start_ranks(supervisor, spec, store, listener, number, nnodes)
+    node.start_ranks(supervisor, spec, range(number * per_node, (number + 1) * per_node), store, listener, nnodes)
     _store = listener and node.serve_store(listener)
     supervisor.wait()
     spec.live.write(f"node{number}", NodeState(name, done=True, terminated=supervisor.terminated))

@@ -12,6 +12,7 @@ from torchtitan_lite.core.live import (
     LAUNCH,
     SNAPSHOT_REQUEST,
     STOP_REQUEST,
+    WORKERS,
     Leftovers,
     LiveFolder,
     Progress,
@@ -71,6 +72,12 @@ def watch(job: Job, control: JobControl, running: RunningJob, launcher: str) -> 
     return _Watchdog(job, control, running).run(launcher)
 
 
+def launcher_failure(summary: str, output: str) -> LauncherFailure:
+    errors = re.findall(r"^(?:[\w.]+Error: .*|titan-test: .*)", output, re.MULTILINE)
+    reason = f": {errors[-1].removeprefix('titan-test: ')[:300]}" if errors else ""
+    return LauncherFailure(summary=summary + reason, output=output.strip() or None)
+
+
 def _without_secrets(failure: LauncherFailure, job: Job) -> LauncherFailure:
     env = {**os.environ, **job.env, **job.runner_env}
     output = failure.output and redact(failure.output, env)
@@ -106,6 +113,7 @@ class _Watchdog:
             timeout=self._job.timeout,
             exit_codes=tuple(rank.exit_code for rank in ranks),
             warnings=(*self._running.warnings, *self._leftover_warnings()),
+            slow_imports=tuple(ranks[0].progress.slow_imports) if launcher == "warm" else (),
             unkillable=not self._gone,
         )
         if outcome.finished:
@@ -204,7 +212,8 @@ class _Watchdog:
     def _leftover_warnings(self) -> list[str]:
         files = sorted(name for name in self._live.names() if name.endswith(".leftovers"))
         left = [process for name in files for process in (self._live.read(name, Leftovers) or Leftovers([])).processes]
-        if not left or ("torchrun.leftovers" in files and STOP_REQUEST in self._live.names()):
+        names = self._live.names()
+        if not left or WORKERS in names or ("torchrun.leftovers" in files and STOP_REQUEST in names):
             return []
         more = f" and {len(left) - 5} more" if len(left) > 5 else ""
         return [f"the job left processes behind, which were killed: {', '.join(left[:5])}{more}"]
@@ -218,10 +227,7 @@ class _Watchdog:
             summary = "the launcher's own process ended before the ranks did"
         else:
             return None
-        output = self._running.last_output().strip()
-        errors = re.findall(r"^(?:[\w.]+Error: .*|titan-test: .*)", output, re.MULTILINE)
-        reason = f": {errors[-1].removeprefix('titan-test: ')[:300]}" if errors else ""
-        return LauncherFailure(summary=summary + reason, output=output or None)
+        return launcher_failure(summary, self._running.last_output())
 
 
 class _LogFollower:

@@ -20,6 +20,7 @@ from torchtitan_lite.probe import liveness
 from torchtitan_lite.probe.context import ProbeContext
 
 _HISTORY = 256
+_MESSAGE_METHODS = ("send", "recv", "recv_anysource")
 
 
 def install(context: ProbeContext) -> None:
@@ -71,6 +72,10 @@ class _Tracker:
         self._context = context
         self._members: dict[str, list[int]] = {}
         self._counts: dict[str, int] = {}
+        self._backends: set[str] = set()
+        self._uncounted: set[str] = set()
+        """Channels whose backend has no counter that we know."""
+        self._gloo_reduce_scatters = 0
         self._not_collectives: Counter[str] = Counter()
         self._destroyed: set[str] = set()
         self._in_destroyed_groups = 0
@@ -83,7 +88,7 @@ class _Tracker:
     def wrap_groups(self, group_type: type) -> None:
         from torchtitan_lite.compat.tensors import hidden_from_dynamo
 
-        names = ["send", "recv", "recv_anysource", "monitored_barrier"]
+        names = [*_MESSAGE_METHODS, "monitored_barrier"]
         for name in names + [name for name in dir(group_type) if "reduce_scatter" in name]:
             setattr(group_type, name, hidden_from_dynamo(self._wrapped(name, getattr(group_type, name))))
 
@@ -91,34 +96,35 @@ class _Tracker:
         def wrapper(group: Any, *args: Any, **kwargs: Any) -> Any:
             if "reduce_scatter" in name and self._context.steps_done:
                 return original(group, *args, **kwargs)
+            if name in _MESSAGE_METHODS:
+                # NCCL connects two ranks inside their first message, so the call itself may hang.
+                with contextlib.suppress(Exception):  # torch reports bad arguments itself.
+                    self._note_message(name, group, args)
             before = self._gloo_counter(group)
             try:
                 return original(group, *args, **kwargs)
             finally:
-                with contextlib.suppress(Exception):  # torch has already raised for bad arguments.
-                    self._note(name, group, self._gloo_counter(group) - before, args)
+                if (counted := self._gloo_counter(group) - before) and "reduce_scatter" in name:
+                    self._gloo_reduce_scatters += counted
+                elif counted:
+                    self._not_collectives[f"{group.group_name}/gloo"] += counted
 
         wrapper.__name__, wrapper.__doc__ = name, original.__doc__
         return wrapper
 
     def _gloo_counter(self, group: Any) -> int:
         try:
-            return self._c10d.counters(group).get("gloo", 0)
+            return self._c10d.counters(group).get("gloo") or 0
         except RuntimeError:
             return 0
 
-    def _note(self, name: str, group: Any, counted: int, args: tuple[Any, ...]) -> None:
-        if "reduce_scatter" in name:  # gloo implements it with all_reduce, and records it as that.
-            self._by_operation.update(reduce_scatter=counted, all_reduce=-counted)
-            return
+    def _note_message(self, name: str, group: Any, args: tuple[Any, ...]) -> None:
         if group.group_name in self._destroyed:
             self._refresh()
-        self._not_collectives[f"{group.group_name}/gloo"] += counted
-        if name != "monitored_barrier":
-            key = (group.group_name, name[:4], ANY_PEER if name == "recv_anysource" else args[1])
-            self._messages[key] += 1
-            self._message_sizes[key].append(args[0][0].nbytes)
-            self._by_operation[name[:4]] += 1
+        key = (group.group_name, name[:4], ANY_PEER if name == "recv_anysource" else args[1])
+        self._message_sizes[key].append(args[0][0].nbytes)
+        self._messages[key] += 1
+        self._by_operation[name[:4]] += 1
 
     def _refresh(self) -> None:
         for group, members in self._c10d.groups():
@@ -127,7 +133,12 @@ class _Tracker:
                 self._forget(name)
             self._members[name] = members
             for backend, count in self._c10d.counters(group).items():
-                self._counts[f"{name}/{backend}"] = count - self._not_collectives[f"{name}/{backend}"]
+                channel = f"{name}/{backend}"
+                self._backends.add(backend)
+                if count is None:
+                    self._uncounted.add(channel)
+                else:
+                    self._counts[channel] = count - self._not_collectives[channel]
 
     def _forget(self, name: str) -> None:
         """A second `init_process_group` uses the names again."""
@@ -152,6 +163,7 @@ class _Tracker:
             self._total_before_step = self.total()
             self._counts_before_step = dict(self._counts)
             self._by_operation.clear()
+            self._gloo_reduce_scatters = 0
 
     @contextlib.contextmanager
     def checkpoint(self) -> Iterator[None]:
@@ -173,6 +185,12 @@ class _Tracker:
 
     def record_step(self, step: int) -> None:
         total = self.total()
+        if self._uncounted:
+            backends = ", ".join(sorted({channel.partition("/")[2] for channel in self._uncounted}))
+            self._context.not_recorded(
+                "collectives", f"the probe cannot count the collectives of the backend {backends}"
+            )
+            return
         count, self._total_before_step = total - self._total_before_step, total
         by_operation = self._first_step_by_operation(count) if step == 1 else {}
         self._context.write(CollectivesRecord(step, count, dict(self._counts), by_operation))
@@ -180,10 +198,13 @@ class _Tracker:
     def _first_step_by_operation(self, count: int) -> dict[str, int]:
         counts = self._by_operation.copy()
         left = {channel: now - self._counts_before_step.get(channel, 0) for channel, now in self._counts.items()}
-        for collective in reversed(self._c10d.recorded_collectives() if count else []):
+        for collective in reversed(self._c10d.recorded_collectives(tuple(self._backends)) if count else []):
             if left.get(collective.channel, 0) > 0:
                 left[collective.channel] -= 1
                 counts[collective.operation] += 1
+        # Older releases record gloo's reduce_scatter as the all_reduce that implements it.
+        renamed = min(max(0, self._gloo_reduce_scatters - counts["reduce_scatter"]), counts["all_reduce"])
+        counts.update(reduce_scatter=renamed, all_reduce=-renamed)
         counts = +counts
         counts["other"] = count - counts.total()  # The recorder is off, or has lost its oldest entries.
         return dict(+counts)
@@ -202,7 +223,14 @@ class _Tracker:
             if peer < len(self._members.get(group, ())) and group in self._members
         ]
         history: dict[str, deque[Collective]] = defaultdict(lambda: deque(maxlen=_HISTORY))
-        for collective in self._c10d.recorded_collectives() if with_history else []:
+        needs_recorder = with_history or self._uncounted
+        for collective in self._c10d.recorded_collectives(tuple(self._backends)) if needs_recorder else []:
             history[collective.channel].append(collective)
-        by_channel = {channel: list(collectives) for channel, collectives in history.items()}
-        return Communication(self._c10d.groups_made(), dict(self._members), dict(self._counts), messages, by_channel)
+        counts = dict(self._counts)
+        for channel, collectives in history.items():
+            # NCCL connects a group inside its first collective, before it counts that collective.
+            is_connecting = counts.get(channel) == 0 and not collectives[-1].finished
+            if channel in self._uncounted or is_connecting:
+                counts[channel] = 1 if is_connecting else collectives[-1].sequence
+        by_channel = {channel: list(collectives) for channel, collectives in history.items() if with_history}
+        return Communication(self._c10d.groups_made(), dict(self._members), counts, messages, by_channel)

@@ -99,8 +99,12 @@ class ProbeContext:
         self._phases: list[str] = []
         self._reported: set[tuple[str, str]] = set()
         self._lock = threading.RLock()
-        folders.records.mkdir(parents=True, exist_ok=True)
-        self._file = folders.record_file(rank).open("w", encoding="utf-8")
+        self.start_recording(rank)
+
+    def start_recording(self, rank: int) -> None:
+        self.rank = rank
+        self.folders.records.mkdir(parents=True, exist_ok=True)
+        self._file = self.folders.record_file(rank).open("w", encoding="utf-8")
         self.write(StartRecord(RECORDS_VERSION, rank))
 
     def write(self, record: Record) -> None:

@@ -5,6 +5,7 @@ from torchtitan_lite.probe import (
     collectives,
     compiler,
     cuda_on_cpu,
+    device,
     lints,
     memory,
     profiler,
@@ -14,7 +15,7 @@ from torchtitan_lite.probe import (
 )
 from torchtitan_lite.probe.context import ProbeContext
 
-INSTRUMENTS = (cuda_on_cpu, collectives, training, lints, replay, compiler, memory, profiler, branches, resumes)
+INSTRUMENTS = (cuda_on_cpu, collectives, training, device, lints, replay, compiler, memory, profiler, branches, resumes)
 
 
 def install_probe(context: ProbeContext) -> None:

@@ -8,13 +8,16 @@ import ctypes
 import faulthandler
 import linecache
 import os
+import re
 import signal
 import sys
 import threading
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from types import FrameType
 
 import psutil
 
@@ -32,7 +35,11 @@ from torchtitan_lite.core.live import (
 )
 from torchtitan_lite.probe.context import ProbeContext
 
+THREAD_NAME = "titan-test liveness"
+
 _POLL_SECONDS = 0.25
+_SLOW_IMPORT_CPU_SECONDS = 1.5
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 
 # `probe.collectives` replaces these once torch is imported. This module must work before that.
 count_collectives: Callable[[], int] = int
@@ -40,15 +47,17 @@ describe_communication: Callable[[bool], Communication] = lambda with_history: C
 
 
 class Reporter:
-    def __init__(self, context: ProbeContext) -> None:
+    def __init__(self, context: ProbeContext, name: str) -> None:
         self._context = context
         self._live = LiveFolder(context.folders)
-        self._name = f"rank{context.rank}"
+        self._name = name
         self._main_thread = threading.get_ident()
         self._reported: Progress | None = None
         self._exit_frames: list[Frame] | None = None
         self._has_snapshot = False
         self._lock = threading.Lock()
+        self._import_seconds: dict[str, float] = defaultdict(float)
+        self._cpu_seconds = time.process_time()
 
     def start(self) -> None:
         self._stack_file = os.open(
@@ -62,7 +71,14 @@ class Reporter:
         os.register_at_fork(after_in_child=self._disable_in_fork)
         faulthandler.enable(self._stack_file)
         faulthandler.register(STACK_SIGNAL, self._stack_file)
-        threading.Thread(target=self._watch, name="titan-test liveness", daemon=True).start()
+        threading.Thread(target=self._watch, name=THREAD_NAME, daemon=True).start()
+
+    def stop(self) -> None:
+        """Keep the thread out of torch from now on, and let an abort take effect at once."""
+        self._lock.acquire()
+        faulthandler.disable()
+        self._libc.signal(signal.SIGABRT, None)
+        faulthandler.enable(self._stack_file)
 
     def program_ended(self, exit_frames: list[Frame]) -> None:
         """`exit_frames` is the stack of a `sys.exit(0)` that ended the program early, if one did."""
@@ -80,8 +96,7 @@ class Reporter:
             if self._has_snapshot:
                 return
             self._report_progress()
-            frame = sys._current_frames().get(self._main_thread)
-            stack = list(traceback.walk_stack(frame)) if frame else []
+            stack = self._main_stack()
             frames = [Frame(at.f_code.co_filename, line or 0, at.f_code.co_name) for at, line in reversed(stack)]
             source_line = linecache.getline(frames[-1].file, frames[-1].line)[:200] if frames else ""
             self._live.write(f"{self._name}.snapshot", Snapshot(frames, source_line, describe_communication(True)))
@@ -108,25 +123,50 @@ class Reporter:
     def _report_progress(self) -> None:
         ended = self._exit_frames is not None
         phase = TEARDOWN if ended else self._context.phase
+        previous = self._reported or Progress()
+        self._sample_imports(len(sys.modules) != previous.imported_modules)
         progress = Progress(
             phase=phase,
             steps_done=self._context.steps_done,
             collectives=count_collectives(),
             imported_modules=len(sys.modules),
             checkpoint_mib=_io_mib() if phase == CHECKPOINT else 0,
-            position_in_model=self._position_in_model(),
+            position_in_model=previous.position_in_model,
             ended=ended,
             exit_frames=self._exit_frames or [],
+            slow_imports=[name for name, seconds in self._import_seconds.items() if seconds > _SLOW_IMPORT_CPU_SECONDS],
         )
+        if progress == previous:  # Walking the stack slows the main thread, so it is the last sign of progress to try.
+            progress = replace(progress, position_in_model=self._position_in_model())
         if progress != self._reported:
             self._reported = progress
             communication = describe_communication(False) if ended else None
             self._live.write(f"{self._name}.progress", replace(progress, communication=communication))
 
+    def _main_stack(self) -> list[tuple[FrameType, int]]:
+        """Innermost first."""
+        frame = sys._current_frames().get(self._main_thread)
+        return list(traceback.walk_stack(frame)) if frame else []
+
+    def _sample_imports(self, is_importing: bool) -> None:
+        """Charge the CPU time since the last report to the outermost installed module that is being imported."""
+        before, self._cpu_seconds = self._cpu_seconds, time.process_time()
+        if not is_importing or self._context.steps_done:
+            return
+        for frame, _ in reversed(self._main_stack()):
+            name = frame.f_globals.get("__name__", "__main__")
+            if (
+                frame.f_code.co_name == "<module>"
+                and name != "__main__"
+                and _INSTALLED.search(frame.f_code.co_filename)
+            ):
+                if name.partition(".")[0] not in ("torch", "torchtitan_lite"):
+                    self._import_seconds[name] += self._cpu_seconds - before
+                return
+
     def _position_in_model(self) -> int:
         """Changes during an evaluation loop, which takes no steps, but not while a rank spins inside one module."""
-        frame = sys._current_frames().get(self._main_thread)
-        stack = list(traceback.walk_stack(frame)) if frame else []
+        stack = self._main_stack()
         calls = [depth for depth, (at, _) in enumerate(stack) if is_module_call(at)]
         if not calls or not calls[0]:
             return 0

@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from torchtitan_lite.compat import flat_parameters, training_loop
 from torchtitan_lite.compat.interception import intercept
+from torchtitan_lite.compat.precision import pin_full_precision
 from torchtitan_lite.compat.tensors import hidden_from_dynamo, holds_no_values, in_backward, is_capturing, local_tensor
 from torchtitan_lite.core.records import JoinRecord
 from torchtitan_lite.probe.context import Clipping, ProbeContext
@@ -281,6 +282,4 @@ def _changes_nothing(optimizer: Optimizer) -> bool:
 def make_deterministic() -> None:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
-    torch.backends.cudnn.benchmark = False
-    torch.backends.cudnn.allow_tf32 = False
-    torch.backends.cuda.matmul.allow_tf32 = False
+    pin_full_precision()

@@ -312,7 +312,7 @@ class TestResult(Model):
     cached: bool = False
     """Whether `--changed` reused the result of an earlier run."""
     device: str | None = None
-    """The test's own device, in a run that mixes devices."""
+    """What its ranks trained on, which may differ from the run's `device`. Null for a test that did not run."""
 
     description: str = ""
     tags: list[str] = []

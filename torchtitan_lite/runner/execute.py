@@ -67,7 +67,7 @@ class Executor:
         self._ended: SimpleQueue[Executed] = SimpleQueue()
         self._unreported = 0
         for test in tests:
-            self._scheduler.add(test, test.definition.ngpu, self._priorities[test])
+            self._scheduler.add(test, test.gpus_needed, self._priorities[test])
 
     def __enter__(self) -> "Executor":
         with self._lock:
@@ -90,7 +90,7 @@ class Executor:
     def retry(self, test: PlannedTest) -> None:
         with self._lock:
             test.retries += 1
-            self._scheduler.add(test, test.definition.ngpu, self._priorities[test])
+            self._scheduler.add(test, test.gpus_needed, self._priorities[test])
             self._start_what_fits()
 
     def _start_what_fits(self) -> None:

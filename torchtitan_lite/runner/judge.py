@@ -157,6 +157,7 @@ def _build_result(
         status=status.status,
         reason=status.reason,
         folder=folder,
+        device=evidence.device,
         cuda_on_cpu=manifest.cuda_on_cpu,
         started=evidence.jobs[0].outcome.started,
         seconds=sum(job.outcome.seconds for job in evidence.jobs),

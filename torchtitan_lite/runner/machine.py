@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.text import plural
 from torchtitan_lite.launch.environment import has_gpu_driver
 from torchtitan_lite.launch.scheduler import visible_gpus
 from torchtitan_lite.results.model import Environment
@@ -26,6 +27,11 @@ class Devices:
     name: str = ""
     notice: str | None = None
 
+    @property
+    def most_gpus(self) -> int | None:
+        """A test with more ranks than this runs on the CPU."""
+        return len(self.pool) if self.pool else None
+
 
 def choose_devices(options: RunOptions, gpu_names: list[str]) -> Devices:
     if options.device == "cpu":
@@ -36,14 +42,22 @@ def choose_devices(options: RunOptions, gpu_names: list[str]) -> Devices:
         if options.device == "cuda":
             raise UsageError("--device cuda, but torch sees no GPU; use --device cpu")
         return Devices("cpu", name=_cpu_name(), notice="No GPU found: the ranks run on the CPU, over gloo.")
-    if (count := len(gpu_names)) < options.ngpu:
-        raise UsageError(f"--ngpu is {options.ngpu}, but torch sees {count} GPUs; use --ngpu {count} or --device cpu")
-    return Devices("cuda", tuple(visible_gpus(os.environ, options.ngpu)), gpu_names[0])
+    count, notice = len(gpu_names), None
+    if count < options.ngpu:
+        seen = f"--ngpu is {options.ngpu}, but torch sees {plural(count, 'GPU')}"
+        if options.device == "cuda":
+            raise UsageError(f"{seen}; use --ngpu {count}, or --device auto to run larger tests on the CPU")
+        notice = f"{seen}: tests with more ranks run on the CPU, and so do their references."
+    return Devices("cuda", tuple(allowed_gpus(min(count, options.ngpu))), gpu_names[0], notice)
+
+
+def allowed_gpus(count: int) -> list[str]:
+    return visible_gpus(os.environ, count, rocm=not os.path.exists("/dev/nvidiactl"))
 
 
 def find_gpus() -> list[str]:
     """The names of the GPUs that torch may use."""
-    if not has_gpu_driver() or not visible_gpus(os.environ, 1):
+    if not has_gpu_driver() or not allowed_gpus(1):
         return []
     answer = subprocess.run([sys.executable, "-c", _LIST_GPUS], capture_output=True, text=True, errors="replace")
     if answer.returncode:
@@ -56,12 +70,12 @@ def usable_cores() -> int:
 
 
 def default_jobs(options: RunOptions, devices: Devices) -> int:
-    if devices.pool is not None:
-        return len(devices.pool)
     if options.launcher == "slurm":
         return 8
     # Ranks wait for each other, so it takes more jobs than fill the cores to keep them busy.
-    return max(1, usable_cores() // options.ngpu) + 2
+    on_cpu = max(1, usable_cores() // options.ngpu) + 2
+    on_gpus = len(devices.pool or ())
+    return on_gpus if on_gpus >= options.ngpu else on_gpus + on_cpu
 
 
 def describe_environment(devices: Devices, project: Path) -> Environment:

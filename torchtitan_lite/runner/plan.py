@@ -20,8 +20,11 @@ from torchtitan_lite.launch.slurm import sbatch_options
 from torchtitan_lite.probe.context import ProbeSettings
 from torchtitan_lite.results.output_folder import refuse_foreign_folder
 from torchtitan_lite.runner.options import DEFAULT_STALL_TIMEOUT, DEFAULT_TIMEOUT, RunOptions
+from torchtitan_lite.suite.loading import matches_chain
 from torchtitan_lite.suite.model import Selection, TestDefinition
 from torchtitan_lite.suite.shards import estimated_cost
+
+Device = Literal["cpu", "cuda"]
 
 
 @dataclass(eq=False)
@@ -31,7 +34,7 @@ class PlannedTest:
     definition: TestDefinition
     folder: Path
     relative_folder: str
-    device: Literal["cpu", "cuda"]
+    device: Device
     trainer: TrainerPlan
     label: str
     """What messages call it when it is a reference."""
@@ -58,42 +61,58 @@ class PlannedTest:
         return self.definition.name
 
     @property
+    def gpus_needed(self) -> int:
+        return self.definition.ngpu if self.device == "cuda" else 0
+
+    @property
     def cuda_on_cpu(self) -> bool:
         return self.definition.cuda_on_cpu and self.device == "cpu"
 
 
-def plan_tests(selection: Selection, out: Path, device: Literal["cpu", "cuda"]) -> list[PlannedTest]:
-    """The selected tests that are not skipped, in order, and then their references."""
-    planned: dict[tuple[str, bool], PlannedTest] = {}
+def plan_tests(selection: Selection, out: Path, device: Device, most_gpus: int | None = None) -> list[PlannedTest]:
+    """The selected tests that are not skipped, in order, and then their references.
 
-    def add(definition: TestDefinition, label: str, is_selected: bool = False, is_derived: bool = False) -> PlannedTest:
-        key = definition.name, is_derived
+    A test runs on the CPU if it, or a test that it is compared with, has more ranks than `most_gpus`.
+    """
+    definitions = {**selection.references, **{definition.name: definition for definition in selection.tests}}
+    planned: dict[tuple[str, bool, Device], PlannedTest] = {}
+    unlinked: list[PlannedTest] = []
+
+    def add(
+        definition: TestDefinition, label: str, on: Device, is_selected: bool = False, is_derived: bool = False
+    ) -> PlannedTest:
+        key = definition.name, is_derived, on
         if key not in planned:
+            if on != device and not is_selected:  # The same reference may run on GPUs too.
+                definition = replace(definition, name=f"{definition.name}@{on}")
             relative = definition.name if is_selected else f"{REFERENCES}/{definition.name}"
-            trainer = adapter_for(definition).plan(definition, out / relative, device)
+            trainer = adapter_for(definition).plan(definition, out / relative, on)
             planned[key] = PlannedTest(
-                definition, out / relative, relative, device, trainer, label, is_selected, is_derived
+                definition, out / relative, relative, on, trainer, label, is_selected, is_derived
             )
+            if not is_derived:
+                unlinked.append(planned[key])
         return planned[key]
 
     for definition in selection.tests:
         if not definition.skip:
-            add(definition, definition.name, is_selected=True)
-    for definition in selection.references.values():
-        add(definition, definition.name)
-    for test in list(planned.values()):
+            ranks = max(one.ngpu for one in (definition, *matches_chain(definition, definitions)))
+            add(definition, definition.name, "cpu" if most_gpus and ranks > most_gpus else device, is_selected=True)
+    for test in unlinked:  # The list grows as named references are added.
         definition = test.definition
         if definition.resume_at:
-            unbroken = test.references["resume"] = add(_unbroken(definition), "the unbroken run", is_derived=True)
+            unbroken = test.references["resume"] = add(
+                _unbroken(definition), "the unbroken run", test.device, is_derived=True
+            )
             test.records_state = unbroken.records_state = True
         if definition.matches:
-            test.references["matches"] = planned[definition.matches, False]
+            test.references["matches"] = add(definitions[definition.matches], definition.matches, test.device)
         elif definition.expect.steps != 0:
             derived = adapter_for(definition).derive_reference(definition)
             if isinstance(derived, NoReference):
                 test.why_no_reference = derived.why
             else:
-                test.references["matches"] = add(derived, "one rank", is_derived=True)
+                test.references["matches"] = add(derived, "one rank", test.device, is_derived=True)
         for reference in test.references.values():
             if test.tests_a_resume:
                 test.records_state = reference.records_state = True
@@ -174,6 +193,8 @@ def build_jobs(test: PlannedTest, options: RunOptions, gpus: Sequence[str] = ())
             stall_timeout=stall_timeout,
             probe=replace(probe, max_steps=job.max_steps),
             slurm=owners[0].slurm,
+            preload=definition.preload,
+            plain_fork=adapter_for(definition).plain_fork,
             warm_up=(WARM_UP,) if warms_up else (),
         )
         for number, job in enumerate(test.trainer.jobs, 1)
@@ -189,6 +210,7 @@ def build_manifest(test: PlannedTest, jobs: Sequence[Job], options: RunOptions) 
         adapter=adapter_for(definition).name,
         ngpu=definition.ngpu,
         device=test.device,
+        requires_device=options.device == "cuda",
         jobs=[
             JobManifest(
                 overrides=list(plan.overrides),

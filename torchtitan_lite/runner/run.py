@@ -1,5 +1,6 @@
 """Runs a selection of tests into an output folder: plan, then for each test execute, judge and tidy."""
 
+import json
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -59,7 +60,7 @@ class Runner:
 
     def run(self, selection: Selection, listener: Listener = lambda event: None) -> RunResult:
         options, devices, out = self._options, self._devices, self._options.out
-        tests = plan_tests(selection, out, devices.kind)
+        tests = plan_tests(selection, out, devices.kind, devices.most_gpus)
         refuse_what_cannot_run(tests, options)
         self._cancel = threading.Event()
         if self.interrupted:
@@ -110,6 +111,7 @@ class Runner:
 
 def _run_tests(tests: Sequence[PlannedTest], context: RunContext, store: ResultStore) -> None:
     queue = _JudgingQueue()
+    slow_imports: set[str] = set()
     with Executor(context, tests) as executor:
         for ended in executor:
             if ended.holds_gpus:
@@ -118,6 +120,8 @@ def _run_tests(tests: Sequence[PlannedTest], context: RunContext, store: ResultS
             while executed := queue.next_ready():
                 test = executed.test
                 verdict = _judge(executed, queue.verdicts, context, store)
+                for job in verdict.evidence.jobs if verdict.evidence else ():
+                    slow_imports.update(set(job.outcome.slow_imports) - set(test.definition.preload))
                 retry = _should_retry(test, verdict, queue.verdicts, context)
                 result, retry = _tidy(test, verdict, retry)
                 if retry:
@@ -128,6 +132,9 @@ def _run_tests(tests: Sequence[PlannedTest], context: RunContext, store: ResultS
                 if context.options.fail_fast and test.is_selected and result.status in FAILURES:
                     store.warn(f"--fail-fast stopped the run after {test.name}")
                     context.cancel.set()
+    if slow_imports and len(tests) > 1:
+        key = f"preload = {json.dumps(sorted(slow_imports))}"
+        store.warn(f"ranks spent seconds importing modules; to import them once for all tests, add {key} to [suite]")
 
 
 class _JudgingQueue:

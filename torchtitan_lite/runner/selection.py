@@ -125,10 +125,12 @@ class Candidates:
 
     def _with_skip_reason(self, test: TestDefinition) -> TestDefinition:
         if reason := self._why_skipped(test):
-            return replace(test, skip=reason)
+            return replace(test, skip=reason, cannot_run_here=not test.skip)
         for target in matches_chain(test, self._tests):
             if reason := self._why_skipped(target):
-                return replace(test, skip=f"its reference {target.name!r} cannot run: {reason}")
+                return replace(
+                    test, skip=f"its reference {target.name!r} cannot run: {reason}", cannot_run_here=not target.skip
+                )
         return test
 
     def _why_skipped(self, test: TestDefinition) -> str | None:

@@ -15,7 +15,7 @@ from torchtitan_lite.suite.names import check_name
 from torchtitan_lite.suite.validation import ValidateForTrainer
 
 PROGRAM_KEYS = ("config", "script", "module")
-_ADDED_LISTS = ("fail_on", "ignore", "tags", "hooks", "checks")
+_ADDED_LISTS = ("fail_on", "ignore", "tags", "preload", "hooks", "checks")
 _SET_BY_THE_RUNNER = frozenset(
     {"CUDA_VISIBLE_DEVICES", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE"}
 )
@@ -92,6 +92,7 @@ def _definition(entry: Entry, keys: dict[str, Any], source: Source) -> TestDefin
         tags=_tags(keys.pop("tags", [])),
         resume_at=tuple(keys.pop("resume_at", ())),
         resume_args=split_words(keys.pop("resume_args", ())),
+        preload=tuple(dict.fromkeys(keys.pop("preload", ()))),
         hooks=tuple(_function(text, source) for text in keys.pop("hooks", ())),
         checks=tuple(_function(text, source) for text in keys.pop("checks", ())),
         fail_on=tuple(keys.pop("fail_on", ())),

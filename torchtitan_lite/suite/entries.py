@@ -36,6 +36,13 @@ def _as_choice(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _module_names(names: list[str]) -> list[str]:
+    for name in names:
+        if not all(part.isidentifier() for part in name.split(".")):
+            raise ValueError(f"{name!r} is not a module's name, as in 'transformers.trainer'")
+    return names
+
+
 def _reason(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("takes the reason as a string; leave the key out for a test that is meant to pass")
@@ -66,6 +73,7 @@ Filled = Annotated[Text, AfterValidator(_filled)]
 _ONE_OR_MANY = WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]})
 Texts = Annotated[list[Text], BeforeValidator(_as_list), _ONE_OR_MANY]
 Names = Annotated[list[Filled], BeforeValidator(_as_list), _ONE_OR_MANY]
+ModuleNames = Annotated[Names, AfterValidator(_module_names)]
 Scalar = Annotated[Text, BeforeValidator(_as_text), WithJsonSchema({"type": ["string", "number"]})]
 Reason = Annotated[Filled, BeforeValidator(_reason)]
 Ranks = Annotated[int, Field(ge=1, le=MAX_RANKS)]
@@ -144,6 +152,8 @@ class Settings(Table):
     """Start from an empty compile cache."""
     remote_cache: Filled | None = None
     """The URL of a Redis server for torch's remote compile cache."""
+    preload: ModuleNames | None = None
+    """Installed modules that are imported once, before ranks are forked. They add to the suite's."""
     hooks: Names | None = None
     """Functions, as `file.py:name` or `module:name`, called in each rank at every step. They add to the suite's."""
     checks: Names | None = None

@@ -79,6 +79,9 @@ class TestDefinition:
     cold_compile_cache: bool = False
     remote_cache: str | None = None
     """A Redis URL. It may hold a password."""
+    cannot_run_here: bool = False
+    """It is skipped for lack of ranks or packages, and not by the suite's `skip`."""
+    preload: tuple[str, ...] = ()
     hooks: tuple[str, ...] = ()
     """`/absolute/file.py:function` or `module:function`, called in each rank at every step."""
     checks: tuple[str, ...] = ()

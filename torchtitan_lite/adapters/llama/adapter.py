@@ -27,6 +27,7 @@ _FAKE_LAYER_COST = 0.25
 
 class LlamaAdapter(Adapter):
     name = "llama"
+    plain_fork = True
     preload = (f"{_MODULE}.preload",)
 
     def validate(self, test: TestDefinition) -> str | None:

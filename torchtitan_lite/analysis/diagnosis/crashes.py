@@ -46,6 +46,9 @@ def _describe_exit(rank: Rank, log: str) -> str:
     code = rank.exit_code
     if code is not None and code < 0:
         name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+        if rank.progress.ended:
+            advice = "; a daemon thread that is still inside torch does this, so stop and join it"
+            return f"was killed by {name} after its program had ended{advice if code == -signal.SIGABRT else ''}"
         return f"was killed by {name}{rank.at}"
     last_line = log.strip().rpartition("\n")[2][:300]
     how = "crashed" if code is None else f"exited with code {code}"

@@ -12,6 +12,7 @@ from torchtitan_lite.results.model import DiagnosisKind
 NO_CULPRIT = "the evidence does not show which rank is at fault"
 
 _FAULTHANDLER_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_MAIN_THREAD = re.compile(r"boot\.py|submitit|in run_as_worker")
 _LIBRARY = re.compile(r"[/\\](site|dist)-packages[/\\]|[/\\]lib(64)?[/\\]python3|^<|torchinductor")
 _PROBE = re.compile(r"torchtitan_lite[/\\](launch|probe|compat)[/\\]|runpy(\.py|>)$|[/\\]wrapt[/\\]")
 
@@ -54,11 +55,11 @@ class Rank(RankState):
             or self.progress.exit_frames
             or self._faulthandler_frames()
         )
-        start = max((i for i, frame in enumerate(stack) if frame.function == "run_rank"), default=0)
+        start = max((i for i, frame in enumerate(stack) if frame.function in ("run_rank", "run_as_worker")), default=0)
         return [frame for frame in stack[start:] if not _PROBE.search(frame.file)]
 
     def _faulthandler_frames(self) -> list[Frame]:
-        main_threads = [text for text in self.stack_text.split("\n\n") if "boot.py" in text or "submitit" in text]
+        main_threads = [text for text in self.stack_text.split("\n\n") if _MAIN_THREAD.search(text)]
         found = _FAULTHANDLER_FRAME.findall((main_threads or [self.stack_text])[-1])
         return [Frame(file, int(line), function) for file, line, function in reversed(found)]
 
