@@ -48,6 +48,7 @@ def run(tmp_path_factory):
     ]
     entries += [
         entry("batch_norm spoil_statistics", 1, keys="matches = 'batch_norm'"),
+        entry("snapshot", 1, "no_average", "matches = 'average'"),
         entry("own_head", 2, keys="replicas = ['first.*', 'second.*']"),
     ]
     head = f"[suite]\nscript = '{SCRIPT}'\nargs = ['{{output_dir}}']\n"
@@ -77,6 +78,18 @@ def test_gradients_that_are_reduced_in_copies_are_not_checked(run):
     recording = run.check("reduce_copies", "recording")
     assert recording.passed is None and "the optimizer reduces them" in recording.detail
     assert "recording" not in [check.name for check in run["reduce_in_place"].checks]
+
+
+def test_a_moving_average_that_only_the_reference_has_is_not_checked(run):
+    buffers = run.check("no_average", "buffers")
+    assert buffers.passed is None and "has a moving average, and this test has none" in buffers.detail
+
+
+def test_tables_in_a_temporary_file_give_the_same_result(run, monkeypatch):
+    monkeypatch.setattr("torchtitan_lite.analysis.records._TABLE_BYTES_IN_MEMORY", 1000)
+    stored = run["fsdp1 clip"]
+    again = TestFolder(run.out, stored.folder).judge(run["clip"].folder)
+    assert (again.checks, again.steps) == (stored.checks, stored.steps)
 
 
 def test_a_first_step_with_a_zero_rate_still_counts(run):

@@ -124,7 +124,15 @@ def buffers(evidence: Evidence) -> Iterator[CheckResult]:
                 return
         names.update(step.buffers)
         finite_before |= {(name, kind) for name in step.buffers for kind in ("NaN", "infinity")}.difference(not_finite)
-    if names:
-        averaged = sum(bool(AVERAGE_PREFIX.match(name)) for name in names)
+    averaged = sum(bool(AVERAGE_PREFIX.match(name)) for name in names)
+    other = evidence.references.get("matches")
+    if (
+        not averaged
+        and other
+        and other.evidence
+        and any(map(AVERAGE_PREFIX.match, other.evidence.training.buffer_shapes))
+    ):
+        yield not_checked("buffers", f"{other.link.label} has a moving average, and this test has none that moves")
+    elif names:
         counts = [(len(names) - averaged, "buffer"), (averaged, "moving-average tensor")]
         yield passed("buffers", " and ".join(plural(*count) for count in counts if count[0]) + " stayed finite")
