@@ -66,6 +66,8 @@ LAYOUTS = {
     "sound_fsdp_tp": (4, "fsdp_tp saves_shards", 'matches = "plain"\nfail_on = "all"'),
     "sound_hand_tp": (2, "hand_tp", 'replicas = false\nfail_on = "all"'),
     "same_data_fsdp_tp": (4, "fsdp_tp same_data", ""),
+    "sound_flat": (2, "flat", 'matches = "plain"\nfail_on = "all"'),
+    "same_data_flat": (2, "flat same_data", ""),
     "saves_one_shard": (2, "fsdp saves_one_shard", ""),
     "hidden_calls": (2, "plain compiled_function", 'fail_on = ["same_data"]\nexpect = { max_graph_breaks = 0 }'),
     "why_factor": (2, "plain summed", 'matches = "plain"'),
@@ -88,6 +90,7 @@ def planted(tmp_path_factory):
 FOUND = {
     "same_data": ("same_data", 1, "ranks 0 and 1 read the same samples in every step"),
     "same_data_fsdp_tp": ("same_data", 1, "ranks 0 and 2 read the same samples"),
+    "same_data_flat": ("same_data", 1, "ranks 0 and 1 read the same samples"),
     "no_sampler": ("same_data", 2, "each in its own order"),
     "no_set_epoch": ("repeated_data", 5, "step 5 repeats step 1: DistributedSampler"),
     "reseeded": ("repeated_data", 3, "step 3 repeats step 1: RandomSampler"),
@@ -185,8 +188,9 @@ def test_ranks_that_fall_out_of_step_name_the_first_skip(planted, name, evidence
     assert f"rank 1 first skipped an update at step 3 ({evidence} for one update" in planted[name].reason
 
 
-def test_a_global_batch_has_one_fingerprint_under_every_layout(planted):
-    plain, split = (evidence_of(planted.out / name) for name in ("plain", "sound_fsdp_tp"))
+@pytest.mark.parametrize("layout", ["sound_fsdp_tp", "sound_flat"])
+def test_a_global_batch_has_one_fingerprint_under_every_layout(planted, layout):
+    plain, split = (evidence_of(planted.out / name) for name in ("plain", layout))
     ours, theirs = (side.jobs[0].batches.batch(3).samples[0] for side in (split, plain))
     assert (ours.rows, ours.row_hash, ours.calls) == (8, theirs.row_hash, 4)
     assert why_incomparable(split, plain) is None

@@ -10,7 +10,14 @@ from itertools import accumulate
 from typing import Literal
 
 from torchtitan_lite.analysis.records import JobRecords, RankRecords
-from torchtitan_lite.core.records import ForwardRecord, GraphRecord, InputFingerprint, StepRecord, TensorParallelRecord
+from torchtitan_lite.core.records import (
+    ForwardRecord,
+    GraphRecord,
+    InputFingerprint,
+    ModelRecord,
+    StepRecord,
+    TensorParallelRecord,
+)
 
 # Autograd nodes of a model that takes whole samples on every rank and splits their positions itself.
 _SPLITS_POSITIONS = re.compile(r"All_?(To|2)_?All|All_?Gather|Reduce_?Scatter|Ring(Flash)?Att|Ulysses", re.IGNORECASE)
@@ -156,6 +163,9 @@ class JobBatches:
 
 
 def _stage(records: RankRecords) -> frozenset[str]:
+    """What tells pipeline stages apart. A rank's part of a flat buffer covers only some of its stage's parameters."""
+    if any(shard.source not in ("plain", "dtensor") for shard in records.parameters):
+        return frozenset(name for model in records.all(ModelRecord) for name in model.modules)
     return frozenset(shard.name for shard in records.parameters)
 
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 folder, layout, on = Path(sys.argv[1]), sys.argv[2], set(sys.argv[3:])
@@ -22,6 +22,8 @@ if layout == "fsdp_tp":
     parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
 if layout.startswith("fsdp"):
     fully_shard(model, mesh=mesh["dp"])
+if layout == "flat":
+    model = FullyShardedDataParallel(model, device_id=torch.device("cpu"))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 forward = torch.compile(lambda x: model(x), backend="eager") if "compiled_function" in on else model
 

@@ -61,7 +61,7 @@ class SettingsWatcher:
         self._write_idle()
 
     def _names(self, parameters: list[torch.Tensor] | None) -> list[str] | None:
-        return None if parameters is None else list(filter(None, map(self._context.parameters.name_of, parameters)))
+        return None if parameters is None else [part.name for part in self._context.parameters.track(parameters)]
 
     def _write_idle(self) -> None:
         unused = [optimizer for optimizer in self._context.parameters.optimizers if optimizer not in self._groups]
