@@ -126,7 +126,7 @@ CAUSES = {
     "why_backward": (1, None, "the loss agrees, which points at the backward pass"),
     "why_local_norm": (1, None, "clip after the gradients are reduced"),
     "why_limit": (1, None, "it clips to 0.25 and the reference to 0.5"),
-    "why_factor": (1, None, "by about 1.0e+00 (tolerance 0.0002): every gradient is 2.00 times the reference"),
+    "why_factor": (1, None, "every gradient is 2.00 times the reference"),
 }
 
 
@@ -186,6 +186,11 @@ def test_a_difference_names_its_cause(planted, name):
 def test_ranks_that_fall_out_of_step_name_the_first_skip(planted, name, evidence):
     assert planted[name].status == "failed"
     assert f"rank 1 first skipped an update at step 3 ({evidence} for one update" in planted[name].reason
+
+
+def test_an_error_is_shown_as_an_estimate_that_agrees_with_its_factor(planted):
+    test = planted["why_factor"]
+    assert "by about 1.0e+00" in test.reason and test.divergence.error == pytest.approx(1, abs=1e-5)
 
 
 @pytest.mark.parametrize("layout", ["sound_fsdp_tp", "sound_flat"])

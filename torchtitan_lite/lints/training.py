@@ -12,7 +12,14 @@ from torchtitan_lite.analysis.differences import weight_errors
 from torchtitan_lite.analysis.evidence import Evidence, MissingEvidence
 from torchtitan_lite.analysis.metrics import metric_pairs
 from torchtitan_lite.analysis.settings import settings_by_step
-from torchtitan_lite.core.records import ClipRecord, IdleOptimizerRecord, MemoryUseRecord, ModesRecord, ProfileRecord
+from torchtitan_lite.core.records import (
+    ClipRecord,
+    IdleOptimizerRecord,
+    MemoryUseRecord,
+    ModesRecord,
+    NotRecordedRecord,
+    ProfileRecord,
+)
 from torchtitan_lite.core.text import name_list, size
 from torchtitan_lite.lints.base import require_calls, step_in_test, trained_jobs
 from torchtitan_lite.results.model import Lint
@@ -58,6 +65,8 @@ def _not_learning(evidence: Evidence) -> Iterator[tuple[list[str], str, str, str
         "get gradients, but their optimizer never steps",
         "call step() on every optimizer",
     )
+    evidence.require_step_values()
+    unread = {gap.subject for job in evidence.jobs for own in job.ranks.values() for gap in own.all(NotRecordedRecord)}
     trainable: Counter[str] = Counter()
     pushed: Counter[str] = Counter()
     with_gradient, moved = set(), set()
@@ -66,7 +75,7 @@ def _not_learning(evidence: Evidence) -> Iterator[tuple[list[str], str, str, str
         for step, settings in zip(job.steps, settings_by_step(job.ranks), strict=False):
             weights.update(step.starting_weights)
             floor = _ROUNDING_SHARE * step.grad_norm
-            for name in settings.keys() & step.weights.keys():
+            for name in settings.keys() & step.weights.keys() - unread:
                 norm = step.gradients[name][0] if name in step.gradients else 0.0
                 trainable[name] += 1
                 pushed[name] += bool(norm > floor and settings[name].get("lr"))

@@ -30,6 +30,7 @@ def tie_lost(evidence: Evidence) -> Iterator[Lint]:
 
 
 def saved_weights(evidence: Evidence) -> Iterator[Lint]:
+    evidence.require_step_values()
     for job in trained_jobs(evidence):
         by_step = defaultdict(list)
         for rank, records in job.ranks.items():
