@@ -102,8 +102,8 @@ FAULTS = [
     Fault("The schedule one step ahead", "schedule_one_step_ahead", "matches", 1, ngpu=1),
     Fault("Weight decay lost", "weight_decay_lost", "matches", 2, ngpu=1),
     _off_by(1.001, "float32"),
-    _off_by(1.2, "bfloat16", BF16),
-    _off_by(2.0, "float8", FLOAT8),
+    _off_by(1.02, "bfloat16", BF16),
+    _off_by(1.2, "float8", FLOAT8),
     Fault(
         "An uneven shard loses a row on resume",
         "uneven_shard_loses_a_row",

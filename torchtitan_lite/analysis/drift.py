@@ -21,6 +21,7 @@ from torchtitan_lite.core.records import BranchesRecord
 # Upper bounds, with the margins that `benchmarks.noise` reports. A gradient's error for a unit of drift in the weights:
 _GRADIENT_PER_DRIFT = 300.0
 _LOSS_PER_DRIFT = 10.0
+_LOSS_PER_GRADIENT = 0.2
 # From one step to the next. When attention saturates at a high learning rate, the sensitivity itself grows tenfold.
 _GROWTH = 5.0
 _SENSITIVITY_GROWTH = 30.0
@@ -80,7 +81,7 @@ class Drift:
     def allowance(self, step: StepComparison) -> Allowance:
         drift = self._drift if self._is_explained else 0.0
         gradient = max(_GRADIENT_PER_DRIFT * drift, self._extrapolated_error() if self._is_explained else 0.0)
-        loss = gradient if gradient > self._gradient_tolerance else _LOSS_PER_DRIFT * drift
+        loss = max(_LOSS_PER_DRIFT * drift, _LOSS_PER_GRADIENT * gradient if gradient > self._gradient_tolerance else 0)
         flip = self._flip(step, max(loss, self._loss_tolerance))
         error = step.differences["gradient"].error
         flipped = max(gradient, self._gradient_tolerance) < error <= flip
@@ -133,7 +134,7 @@ class Drift:
         gradients, their_gradients = step.ours.gradients, step.theirs.gradients
         weights, their_weights = step.ours.weights, step.theirs.weights
         scales = weight_scales(their_weights, self._shapes)
-        allowed, total = {}, 0.0
+        allowed, gaps, total = {}, {}, 0.0
         for name, (our_update, their_update) in step.updates.items():
             if name in gradients and name in their_gradients and (norm := their_gradients[name][0]) > 0:
                 # An optimizer remembers earlier gradients, so the largest error so far counts.
@@ -143,8 +144,11 @@ class Drift:
             self._update_sizes[name] = max(size, 0.9 * self._update_sizes[name])
             allowed[name] = _update_error(self._gradient_errors[name]) * self._update_sizes[name]
             total += size**2
-            if not is_wide and _norm(our_update - their_update) > allowed[name] + _FINGERPRINT_ROUNDING * scales[name]:
-                self._is_explained = False
+            gaps[name] = max(_norm(our_update - their_update) - _FINGERPRINT_ROUNDING * scales[name], 0.0)
+        if self._gradient_tolerance < _FINE_TOLERANCE:
+            self._is_explained &= is_wide or all(gaps[name] <= allowed[name] for name in gaps)
+        else:  # In low precision, one element of a small parameter often changes its sign.
+            self._is_explained &= is_wide or math.hypot(*gaps.values()) <= 2 * math.hypot(*allowed.values())
         for name, amount in allowed.items() if self._is_explained else ():
             self._weights[name] += amount / scales[name] if scales[name] else 0.0
         compared = [name for name in step.by_parameter["weights"] if self._gradient_errors[name] < 1 or is_wide]
