@@ -12,6 +12,7 @@ from torchtitan_lite.core.errors import UsageError, did_you_mean
 COMMANDS = {
     "run": ("run", "run tests on real ranks and check what they trained"),
     "list": ("list_tests", "show the tests that would run"),
+    "try": ("try_script", "test a training script as it is, with no suite"),
     "init": ("init", "write a suite for a training script"),
     "check": ("check", "judge an output folder again, without training"),
     "report": ("report", "rebuild the reports of an output folder, or merge shards"),
@@ -22,6 +23,7 @@ COMMANDS = {
     "doctor": ("doctor", "check this machine with jobs whose right verdicts are known"),
     "shrink": ("shrink", "cut a failing test down to the fewest overrides and ranks"),
 }
+_TAKE_SCRIPT_ARGS = ("try", "init")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -49,7 +51,11 @@ def _dispatch(words: list[str]) -> int:
     command = import_module(f"torchtitan_lite.cli.{module_name}")
     parser = argparse.ArgumentParser(prog=f"titan-test {name}", description=summary, allow_abbrev=False)
     command.add_arguments(parser)
-    args, unknown = parser.parse_known_args(_respell(words[1:], parser))
+    # What follows -- belongs to the user's script, and must reach it as it was typed.
+    end = words.index("--") if name in _TAKE_SCRIPT_ARGS and "--" in words[2:] else len(words)
+    args, unknown = parser.parse_known_args(_respell(words[1:end], parser))
+    if name in _TAKE_SCRIPT_ARGS:
+        args.arguments = [*args.arguments, *words[end + 1 :]]
     if unknown:
         hint = did_you_mean(unknown[0].partition("=")[0], parser._option_string_actions)
         raise UsageError(f"unknown argument {unknown[0]!r}{hint}")

@@ -19,6 +19,8 @@ from torchtitan_lite.runner.options import RunOptions
 
 if TYPE_CHECKING:
     from torchtitan_lite.suite.model import Selection, TestDefinition
+    from torchtitan_lite.results.model import RunResult
+    from torchtitan_lite.runner.run import Runner
 
 _REPEATED_IN_A_RERUN = ("device", "launcher", "timeout", "stall_timeout")
 
@@ -128,13 +130,18 @@ def _report_skips(tests: "Sequence[TestDefinition]") -> int:
 def _run(selection: "Selection", options: RunOptions) -> int:
     from torchtitan_lite.report.github import publish
     from torchtitan_lite.report.terminal import TerminalReporter
-    from torchtitan_lite.results.model import FAILURES
     from torchtitan_lite.runner.run import Runner
 
     runner = Runner(options)
     with on_stop_signals(runner.interrupt), runner, TerminalReporter(options.verbose) as reporter:
         result = runner.run(selection, reporter)
     publish(result)
+    return exit_code(runner, result)
+
+
+def exit_code(runner: "Runner", result: "RunResult") -> int:
+    from torchtitan_lite.results.model import FAILURES
+
     if runner.interrupted:
         return 130
     return 1 if any(test.status in FAILURES for test in result.tests) else 0

@@ -11,6 +11,9 @@ import wrapt
 
 from torchtitan_lite.probe.context import ProbeContext
 
+DEVICE_COUNT_VARIABLE = "TITAN_TEST_CUDA_DEVICES"
+PRELOAD = f"{__name__}.preload"
+
 
 def install(context: ProbeContext) -> None:
     if context.settings.cuda_on_cpu:
@@ -19,7 +22,6 @@ def install(context: ProbeContext) -> None:
 
 @functools.cache
 def turn_on() -> None:
-    """Independent of the rank, so a warm server can call it before it preloads libraries that look for a GPU."""
     from torchtitan_lite.probe.cuda_on_cpu import devices, stand_ins, sync_batch_norm, unsupported
 
     os.environ.setdefault("USE_HUB_KERNELS", "0")  # Or transformers downloads CUDA kernels for its "cuda" models.

@@ -18,6 +18,7 @@ import torch
 
 from torchtitan_lite.compat import cuda
 from torchtitan_lite.compat.interception import Target, intercept
+from torchtitan_lite.probe.cuda_on_cpu import DEVICE_COUNT_VARIABLE
 from torchtitan_lite.probe.cuda_on_cpu.devices import to_cpu
 
 # These packages choose their own kernels, and would load CUDA ones if they were told of a GPU.
@@ -111,8 +112,8 @@ def _set_device(device: Any) -> None:
 
 
 def _device_count() -> int:
-    """As on real GPUs, where the runner shows a job one GPU for each of its ranks on the node."""
-    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    """By default as on real GPUs, where the runner shows a job one GPU for each of its ranks on the node."""
+    return int(os.environ.get(DEVICE_COUNT_VARIABLE) or os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 def _properties(device: Any = None) -> SimpleNamespace:

@@ -1,0 +1,105 @@
+"""`try`, and the suite that it shares with `init`, on scripts that name CUDA and never stop by themselves."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import SuiteRun, run_tests, titan_test
+from torchtitan_lite.cli.main import main
+from torchtitan_lite.results.storage import load_results
+from torchtitan_lite.runner.selection import load_tests
+
+PROGRAMS = Path(__file__).parent / "programs"
+COMPARED = "global_batch"
+NOT_COMPARED = {
+    "": "2 ranks saw 16 samples a step and the reference 8",
+    "global_batch dropout": "dropout",
+    "global_batch seed_by_size": "other weights",
+    "global_batch short_epoch": "other samples",
+}
+FAULTS = {
+    "no_sampler": "same_data",
+    "global_batch summed": "2.00 times",
+    "summed": "2.00 times",
+    "global_batch short_epoch rate_by_size": "at step 1 the learning rate differs",
+}
+
+
+def try_script(folder, *args):
+    shutil.copytree(PROGRAMS, folder, dirs_exist_ok=True)
+    process = titan_test("try", "--device", "cpu", "--steps", 4, *args, cwd=folder)
+    assert "Traceback" not in process.stderr, process.stderr
+    return SuiteRun(process, folder / "outputs/try", load_results(folder / "outputs/try"))
+
+
+def section(run, title):
+    return re.search(rf"^{title}.*\n((?:  - .*\n)+)", run.process.stdout, re.MULTILINE)[1]
+
+
+@pytest.fixture(scope="module")
+def initialized(tmp_path_factory):
+    """One run of the suites that `init` writes for each set of args. Test names start with the args."""
+    folder, flags = tmp_path_factory.mktemp("init"), []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        for number, args in enumerate([COMPARED, *NOT_COMPARED, *FAULTS]):
+            assert main(["init", str(PROGRAMS / "train.py"), "--steps", "4", "--", *args.split()]) == 0
+            suite = Path("train_suite.toml").rename(f"{number}.toml")
+            suite.write_text(re.sub(r'^((?:name|matches) = ")', rf"\1{args}+", suite.read_text(), flags=re.MULTILINE))
+            flags.append(f"--suite={suite}")
+    return run_tests(folder / "out", *flags, cwd=folder)
+
+
+def test_comparable_tests_are_compared(initialized):
+    name = f"{COMPARED}+two_ranks"
+    assert (initialized[name].status, initialized.check(name, "matches").passed) == ("passed", True)
+
+
+@pytest.mark.parametrize("args", NOT_COMPARED)
+def test_a_sound_script_that_cannot_be_compared_passes_and_is_told_why(initialized, args):
+    test, matches = initialized[f"{args}+two_ranks"], initialized.check(f"{args}+two_ranks", "matches")
+    assert (test.status, test.divergence, matches.passed) == ("passed", None, None), test.reason
+    assert NOT_COMPARED[args] in matches.detail
+    assert initialized.check(test.name, "replay").passed
+
+
+@pytest.mark.parametrize("args", FAULTS)
+def test_a_fault_fails_whether_or_not_the_tests_are_comparable(initialized, args):
+    test = initialized[f"{args}+two_ranks"]
+    assert test.status == "failed" and FAULTS[args] in test.reason, test.reason
+
+
+def test_try_fails_a_script_that_forgot_its_sampler(tmp_path):
+    run = try_script(tmp_path, "train.py", "--write", "tests/suite.toml", "--", "no_sampler")
+    assert (run.process.returncode, [test.status for test in run.result.tests]) == (1, ["passed", "failed"])
+    assert "two_ranks: same_data" in section(run, "Failed") and "different samples" not in section(run, "Proved")
+    assert "--suite tests/suite.toml" in section(run, "Next")
+    saved = load_tests([tmp_path / "tests/suite.toml"])
+    assert {(test.cwd, test.program.script.resolve()) for test in saved} == {(tmp_path, tmp_path / "train.py")}
+
+
+def test_try_tests_a_script_that_refuses_one_rank_on_several_only(tmp_path):
+    run = try_script(tmp_path, "train.py", "--", "needs_two")
+    assert (run.process.returncode, [(test.name, test.cuda_on_cpu) for test in run.result.tests]) == (
+        0,
+        [("two_ranks", True)],
+    )
+    assert "gradients are right" in section(run, "Proved, for 4 steps on 2 ranks")
+    assert all(text in section(run, "Not proved") for text in ("needs two GPUs", "resumes", "cuda_on_cpu"))
+
+
+def test_try_takes_spawned_workers_as_the_ranks(tmp_path):
+    run = try_script(tmp_path, "spawns.py")
+    assert run.process.returncode == 0, run.process.stdout
+    assert "same weights" in section(run, "Proved, for 4 steps on 2 ranks")
+
+
+@pytest.mark.parametrize(("file", "error"), [("mine.toml", "exists already"), ("train.py", "must end in .toml")])
+def test_try_overwrites_nothing(tmp_path, monkeypatch, capsys, file, error):
+    monkeypatch.chdir(tmp_path)
+    for name in ("mine.toml", "train.py"):
+        Path(name).write_text("# mine")
+    assert (main(["try", "train.py", "--write", file]), Path(file).read_text()) == (2, "# mine")
+    assert error in capsys.readouterr().err

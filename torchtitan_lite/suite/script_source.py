@@ -1,0 +1,74 @@
+"""What a script's source says about it, read without running it."""
+
+import ast
+import re
+import sys
+from collections.abc import Iterator
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+_IN_EVERY_SERVER = ("torch", "numpy", "torchtitan_lite")
+_CHANGES_IMPORTS = re.compile(r"\benviron\b|\bputenv\b|\bload_dotenv\b|\bsys\.path\b")
+_IS_LAZY = re.compile(rb"_LazyModule|^def __getattr__", re.MULTILINE)
+_SPAWNS = re.compile(r"\b(mp|multiprocessing)\.(spawn|start_processes)$|^(spawn|start_processes)$")
+
+
+def calls_spawn(script: Path) -> bool:
+    """Whether the script may start its own workers."""
+    calls = (node for node in ast.walk(_parse(script)) if isinstance(node, ast.Call))
+    return any(_SPAWNS.search(ast.unparse(call.func)) for call in calls)
+
+
+def libraries_to_preload(script: Path) -> list[str]:
+    """The installed libraries that the script, or a module beside it, always imports.
+
+    The list ends where the code first touches the environment or `sys.path`, since later imports may depend on that.
+    """
+    libraries: dict[str, None] = {}
+    for statement in _statements(script, script.resolve().parent, set()):
+        if isinstance(statement, ast.Import | ast.ImportFrom):
+            libraries.update(dict.fromkeys(_installed(statement)))
+        elif not isinstance(statement, ast.FunctionDef | ast.ClassDef) and _CHANGES_IMPORTS.search(
+            ast.unparse(statement)
+        ):
+            break
+    return list(libraries)
+
+
+def _parse(file: Path) -> ast.Module:
+    try:
+        return ast.parse(file.read_bytes())
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        return ast.Module([], [])  # The job will report it.
+
+
+def _statements(file: Path, folder: Path, seen: set[str]) -> Iterator[ast.stmt]:
+    """The top-level statements in the order that they run, with those of a local module in place of its import."""
+    for statement in _parse(file).body:
+        if isinstance(statement, ast.Import):
+            imports: list[tuple[str, ast.stmt]] = [(name.name, ast.Import([name])) for name in statement.names]
+        elif isinstance(statement, ast.ImportFrom):
+            imports = [] if statement.level else [(statement.module or "", statement)]
+        else:
+            imports = []
+            yield statement
+        for module, one_import in imports:
+            path = folder.joinpath(*module.split("."))
+            local = next((file for file in (path / "__init__.py", path.with_suffix(".py")) if file.is_file()), None)
+            if local is None:
+                yield one_import
+            elif module not in seen:
+                seen.add(module)
+                yield from _statements(local, folder, seen)
+
+
+def _installed(statement: ast.Import | ast.ImportFrom) -> list[str]:
+    module = statement.names[0].name if isinstance(statement, ast.Import) else statement.module or ""
+    package = module.partition(".")[0]
+    spec = PathFinder.find_spec(package, [folder for folder in sys.path if folder.endswith("-packages")])
+    if spec is None or spec.origin is None or package in _IN_EVERY_SERVER or package in sys.stdlib_module_names:
+        return []
+    # A package such as transformers imports almost nothing until one of its names is used.
+    if isinstance(statement, ast.ImportFrom) and module == package and _IS_LAZY.search(Path(spec.origin).read_bytes()):
+        return [package, *(f"{package}.{name.name}" for name in statement.names if name.name != "*")]
+    return [module]
