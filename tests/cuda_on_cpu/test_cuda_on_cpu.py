@@ -77,8 +77,7 @@ def test_a_cuda_script_trains_exactly_as_its_cpu_twin(run):
 
 def test_results_say_when_it_was_on(run):
     assert [test.name for test in run.result.tests if test.cuda_on_cpu] == ["uses", "written_for_cuda"]
-    line = "the CPU stood in for CUDA in 2 tests"
-    assert line in run.process.stdout and line in (run.out / "summary.md").read_text()
+    assert "cuda_on_cpu" in next(line for line in run.process.stdout.splitlines() if "] written_for_cuda" in line)
 
 
 def test_other_tests_of_the_run_see_no_gpu(run):

@@ -19,7 +19,7 @@ from torchtitan_lite.analysis.evidence import Evidence, Reference
 from torchtitan_lite.analysis.layers import first_wrong_layer
 from torchtitan_lite.analysis.training import Training, comparable
 from torchtitan_lite.checks.base import CheckResult, failed, not_checked, passed
-from torchtitan_lite.checks.causes import explain, gradient_factor, which_parameters
+from torchtitan_lite.checks.causes import explain, gradient_factor, input_difference, which_parameters, why_incomparable
 from torchtitan_lite.checks.tolerances import (
     DEFAULTS,
     EXACT,
@@ -57,7 +57,12 @@ _NOUNS = {
 
 def matches(evidence: Evidence) -> Iterator[CheckResult]:
     if reference := evidence.references.get("matches"):
-        yield from _compare(evidence, reference, exact=False)
+        results = list(_compare(evidence, reference, exact=False))
+        why = evidence.manifest.if_comparable and _why_not_comparable(evidence, reference, results[0].divergence)
+        if why:
+            yield not_checked("matches", f"it cannot be compared with {reference.link.label}: {why}")
+        else:
+            yield from results
     elif evidence.manifest.why_no_reference:
         yield not_checked("matches", evidence.manifest.why_no_reference)
 
@@ -337,6 +342,20 @@ def _describe(quantity: str, divergence: Divergence, source: str, link: Referenc
     allowed = f"tolerance {divergence.tolerance:g}, {source}" if divergence.tolerance else "it must be exact"
     pattern = f": {divergence.pattern}" if divergence.pattern else ""
     return f"at step {divergence.step} {what} differs from {link.label}{amount} ({allowed}){pattern}"
+
+
+def _why_not_comparable(evidence: Evidence, reference: Reference, divergence: Divergence | None) -> str | None:
+    """What the two tests were given differently, no later than their first difference."""
+    other = reference.evidence
+    if divergence is None or other is None or divergence.quantity == "steps":
+        return None
+    if divergence.quantity == "parameters":
+        return f"its model is another: {divergence.pattern}; build the same parameters on any number of ranks"
+    cause = why_incomparable(evidence, other)
+    if cause is None or cause.step > divergence.step:
+        # In low precision, other samples can move the loss before they move a gradient beyond its tolerance.
+        cause = input_difference(evidence, other, divergence.step)
+    return str(cause) if cause else None
 
 
 def _different_length(training: Training, reference: Training, link: ReferenceLink) -> CheckResult | None:

@@ -140,6 +140,7 @@ class Manifest(BaseModel):
 
     references: list[ReferenceLink] = []
     why_no_reference: str | None = None
+    if_comparable: bool = False
     replicas: bool | Sequence[str] = True
     replay_steps: int = 0
     """How many of each job's first steps were to be replayed."""

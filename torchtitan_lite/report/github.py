@@ -32,7 +32,6 @@ def render_summary(result: RunResult) -> str:
         "Python": environment.python,
         "commit": wording.short_commit(environment.commit or ""),
     }
-    facts["note:"] = wording.cuda_on_cpu_line(result) or ""
     facts["artifacts"] = wording.sizes_line(result)
     rows = (_row(test, result.device) for test in wording.worst_first(result.tests))
     blocks = [

@@ -55,8 +55,6 @@ def print_closing(screen: Screen, result: RunResult, out: Path) -> None:
     screen.say()
     if sizes := wording.sizes_line(result):
         screen.say(Text("artifacts  ", "dim"), sizes)
-    if stood_in := wording.cuda_on_cpu_line(result):
-        screen.say(Text("device     ", "dim"), stood_in)
     if (out / REPORT).is_file():
         screen.say(Text("report     ", "dim"), one_line(str(out / REPORT)))
     if lint_help := wording.lint_help(result.tests):

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torchtitan_lite.core.text import duration, plural, size
+from torchtitan_lite.core.text import duration, size
 from torchtitan_lite.results.model import FAILURES, Lint, RunResult, Status, TestResult
 
 # Worst first, the order in which reports list tests.
@@ -149,11 +149,6 @@ def sizes_by_kind(result: RunResult) -> dict[str, int]:
         sizes.update(test.artifact_bytes)
     sizes["references"] = sum(sum(run.artifact_bytes.values()) for run in result.references)
     return {kind: count for kind, count in sizes.most_common() if count > 0}
-
-
-def cuda_on_cpu_line(result: RunResult) -> str | None:
-    count = sum(test.cuda_on_cpu for test in result.tests)
-    return f"cuda_on_cpu was on: the CPU stood in for CUDA in {plural(count, 'test')}" if count else None
 
 
 def sizes_line(result: RunResult) -> str:

@@ -227,6 +227,7 @@ def build_manifest(test: PlannedTest, jobs: Sequence[Job], options: RunOptions) 
             for check, reference in test.references.items()
         ],
         why_no_reference=test.why_no_reference,
+        if_comparable=definition.if_comparable,
         resume_at=list(definition.resume_at),
         tests_a_resume=test.tests_a_resume,
         replicas=definition.replicas,

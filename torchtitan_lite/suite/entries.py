@@ -126,6 +126,8 @@ class Settings(Table):
     """Seconds without progress after which a job counts as hung."""
     matches: Filled | None = None
     """The name of a test that this one must train the same as."""
+    if_comparable: bool | None = None
+    """`matches` is not checked, and says why, when the two tests differ in their start, samples or random draws."""
     resume_at: Annotated[list[Annotated[int, Field(ge=1)]], Field(max_length=MAX_RUNS)] | None = None
     """Steps after which the job is stopped and started again. The result must equal the unbroken run."""
     resume_args: Texts | None = None

@@ -62,6 +62,7 @@ class TestDefinition:
     timeout: float | None = None
     stall_timeout: float | None = None
     matches: str | None = None
+    if_comparable: bool = False
     resume_at: tuple[int, ...] = ()
     resume_args: tuple[str, ...] = ()
     max_steps: int | None = None
