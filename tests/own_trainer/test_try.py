@@ -22,7 +22,7 @@ NOT_COMPARED = {
 FAULTS = {
     "no_sampler": "same_data",
     "global_batch summed": "2.00 times",
-    "summed": "2.00 times",
+    "never_cleared": "at step 2",
     "global_batch short_epoch rate_by_size": "at step 1 the learning rate differs",
 }
 
@@ -81,13 +81,15 @@ def test_try_fails_a_script_that_forgot_its_sampler(tmp_path):
 
 
 def test_try_tests_a_script_that_refuses_one_rank_on_several_only(tmp_path):
-    run = try_script(tmp_path, "train.py", "--", "needs_two")
+    run = try_script(tmp_path, "train.py", "--", "needs_two", "summed")
     assert (run.process.returncode, [(test.name, test.cuda_on_cpu) for test in run.result.tests]) == (
         0,
         [("two_ranks", True)],
     )
     assert "gradients are right" in section(run, "Proved, for 4 steps on 2 ranks")
-    assert all(text in section(run, "Not proved") for text in ("needs two GPUs", "resumes", "cuda_on_cpu"))
+    assert all(
+        text in section(run, "Not proved") for text in ("needs two GPUs", "2 times the twins", "resumes", "cuda_on_cpu")
+    )
 
 
 def test_try_takes_spawned_workers_as_the_ranks(tmp_path):

@@ -1,6 +1,7 @@
 """`titan-test try`: a verdict on a script in one command."""
 
 import argparse
+import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import replace
@@ -116,6 +117,10 @@ def _never_tested(starter: StarterSuite, test: "TestResult") -> Iterator[str]:
         yield "anything about several ranks: it ran on one"
     elif starter.tests == "spawning":
         yield f"{_CLAIMS['matches']}: the script chooses its own number of workers"
+    passed = {check.name: check.detail for check in test.checks if check.passed}
+    # Replay accepts one factor on every gradient, such as a sum over the ranks in place of a mean.
+    if "matches" not in passed and (factor := re.search(r"the gradients are .* can judge", passed.get("replay", ""))):
+        yield f"the scale of the gradients is right: {factor[0]}"
     yield "it resumes from a checkpoint: that needs the script's own flags"
     if test.cuda_on_cpu:
         yield "it runs on GPUs: the CPU stood in for CUDA (cuda_on_cpu)"

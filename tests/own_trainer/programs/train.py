@@ -29,7 +29,8 @@ def train(rank, world_size):
         if sampler:
             sampler.set_epoch(epoch * world_size)  # From the second epoch on, the order depends on the layout.
         for inputs in loader:
-            optimizer.zero_grad()
+            if "never_cleared" not in on:
+                optimizer.zero_grad()
             nn.functional.mse_loss(model(inputs.cuda()), inputs[:, :2].cuda()).backward()
             optimizer.step()
 
