@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import run_suite
+from tests.helpers import ROOT, run_suite
 
 PROGRAMS = Path(__file__).parent / "programs"
 NAMED_IN_THE_ERROR = {
@@ -40,6 +40,7 @@ args = ["cpu gloo"]
 name = "written_for_cuda"
 args = ["cuda nccl"]
 cuda_on_cpu = true
+preload = ["asks_for_a_gpu"]
 matches = "written_for_cpu"
 
 [[test]]
@@ -50,7 +51,7 @@ args = ["cuda gloo"]
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    return run_suite(tmp_path_factory.mktemp("cuda_on_cpu"), SUITE)
+    return run_suite(tmp_path_factory.mktemp("cuda_on_cpu"), SUITE, env={"PYTHONPATH": f"{ROOT}:{PROGRAMS}"})
 
 
 def outcomes(run, use):
@@ -71,7 +72,7 @@ def test_what_has_no_cpu_meaning_is_named(run, use):
 
 def test_a_cuda_script_trains_exactly_as_its_cpu_twin(run):
     cuda, cpu = run["written_for_cuda"], run["written_for_cpu"]
-    assert (cuda.status, len(cuda.steps)) == ("passed", 3), cuda.reason
+    assert (cuda.status, len(cuda.steps), cuda.warnings) == ("passed", 3, []), cuda.reason
     assert (cuda.steps, cuda.collectives_per_step) == (cpu.steps, cpu.collectives_per_step)
 
 

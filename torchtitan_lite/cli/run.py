@@ -18,9 +18,9 @@ from torchtitan_lite.runner import options as defaults
 from torchtitan_lite.runner.options import RunOptions
 
 if TYPE_CHECKING:
-    from torchtitan_lite.suite.model import Selection, TestDefinition
     from torchtitan_lite.results.model import RunResult
     from torchtitan_lite.runner.run import Runner
+    from torchtitan_lite.suite.model import Selection, TestDefinition
 
 _REPEATED_IN_A_RERUN = ("device", "launcher", "timeout", "stall_timeout")
 

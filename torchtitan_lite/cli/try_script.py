@@ -5,12 +5,14 @@ import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from torchtitan_lite.cli.run import add_run_options, exit_code, on_stop_signals, run_options
 from torchtitan_lite.cli.starter_suite import StarterSuite, add_script_arguments
 from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.core.text import one_line, plural
 
 if TYPE_CHECKING:
@@ -60,7 +62,8 @@ def execute(args: argparse.Namespace) -> int:
                 if has_too_few_gpus:
                     reporter(Notice(f"There are fewer GPUs than the {args.ngpu} ranks, so the ranks run on the CPU."))
                 result = runner.run(select(load_tests([file]), Criteria(ngpu=args.ngpu)), reporter)
-                if runner.interrupted or not (change := _better_suite(starter, result)):
+                ranks = _count_ranks(result.tests[-1], args.out)
+                if runner.interrupted or not (change := _better_suite(starter, result, ranks)):
                     break
                 starter, why = change
                 reporter(Notice(f"Trying again, because {why}."))
@@ -68,36 +71,50 @@ def execute(args: argparse.Namespace) -> int:
             starter.write(file, overwrite=True)
     publish(result)
     if not runner.interrupted:
-        _print_conclusion(starter, result, unproved, shlex.join(command) if args.write else None)
+        _print_conclusion(starter, result, ranks, unproved, shlex.join(command) if args.write else None)
     return exit_code(runner, result)
 
 
-def _better_suite(starter: StarterSuite, result: "RunResult") -> tuple[StarterSuite, str] | None:
+def _count_ranks(test: "TestResult", out: Path) -> int:
+    """A script's own workers count as ranks."""
+    folders = JobFolders(out / (test.folder or test.name), 1)
+    return max(test.ngpu, next(rank for rank in count() if not folders.record_file(rank).exists()))
+
+
+def _better_suite(starter: StarterSuite, result: "RunResult", ranks: int) -> tuple[StarterSuite, str] | None:
     """Another suite and the reason for it, when the result shows that this one does not fit the script."""
     first, last = result.tests[0], result.tests[-1]
-    if starter.tests == "spawning" and first.ngpu == 1 < starter.ngpu:
+    if starter.tests == "spawning" and ranks == 1 < starter.ngpu:
         return replace(starter, tests="compared"), "the script did not start several workers of its own"
     if first is not last and first.status == "failed" and not first.steps and last.steps:
         return replace(starter, tests="alone"), f"the script does not train on one rank ({first.reason})"
     return None
 
 
-def _print_conclusion(starter: StarterSuite, result: "RunResult", unproved: list[str], saved_as: str | None) -> None:
+def _print_conclusion(
+    starter: StarterSuite, result: "RunResult", ranks: int, unproved: list[str], saved_as: str | None
+) -> None:
     from torchtitan_lite.report.console import Screen
 
     test = result.tests[-1]
-    outcomes = {check.name: check for check in test.checks if check.name in _CLAIMS}
+    # One rank proves nothing about ranks, and only one kind of suite has a one-rank test to compare with.
+    claims = (
+        ("trained", "replay")
+        if ranks == 1
+        else _CLAIMS.keys() - ({"matches"} if starter.tests != "compared" else set())
+    )
+    outcomes = {check.name: check for check in test.checks if check.name in claims}
     not_checked = [
         f"{_CLAIMS[name]}: {check.detail.removeprefix('not checked: ')}"
         for name, check in outcomes.items()
-        if check.passed is None and (name == "replay" or test.ngpu > 1)
+        if check.passed is None
     ]
     proved = [_CLAIMS[name] for name, check in outcomes.items() if check.passed]
     sections = {
-        f"Proved, for {plural(len(test.steps), 'step')} on {plural(test.ngpu, 'rank')}": proved,
+        f"Proved, for {plural(len(test.steps), 'step')} on {plural(ranks, 'rank')}": proved,
         "Failed": [f"{one.name}: {one.reason}" for one in result.tests if one.status != "passed"],
         "Lints": [f"{lint.id}: {lint.detail}" for lint in test.lints if f"lint:{lint.id}" not in outcomes],
-        "Not proved": [*not_checked, *unproved, *_never_tested(starter, test)],
+        "Not proved": [*not_checked, *unproved, *_never_tested(starter, test, ranks)],
         "Next": list(_next_steps(result, saved_as)),
     }
     screen = Screen()
@@ -109,11 +126,11 @@ def _print_conclusion(starter: StarterSuite, result: "RunResult", unproved: list
             screen.say(f"  - {one_line(line, 1000)}")
 
 
-def _never_tested(starter: StarterSuite, test: "TestResult") -> Iterator[str]:
+def _never_tested(starter: StarterSuite, test: "TestResult", ranks: int) -> Iterator[str]:
     if not test.checks:
         yield "anything about its training: the job did not finish"
         return
-    if test.ngpu == 1:
+    if ranks == 1:
         yield "anything about several ranks: it ran on one"
     elif starter.tests == "spawning":
         yield f"{_CLAIMS['matches']}: the script chooses its own number of workers"
@@ -132,7 +149,7 @@ def _next_steps(result: "RunResult", saved_as: str | None) -> Iterator[str]:
         yield "make it reach its first step: put the script's arguments after --, and add --verbose to see its output"
     elif any(one.status != "passed" for one in result.tests):
         yield "fix the failure, and try again; report.html in the output folder has the details"
-    elif any(check.name == "matches" and check.passed is None for check in test.checks) and test.ngpu > 1:
+    elif len(result.tests) > 1 and any(check.name == "matches" and check.passed is None for check in test.checks):
         yield "make the two tests comparable as said above; {ngpu} in an argument becomes the number of ranks"
     if saved_as:
         yield f"fill in the resume test of the saved suite, and run the suite with: {saved_as}"

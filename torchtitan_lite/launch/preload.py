@@ -97,7 +97,7 @@ def _import_checked(modules: list[str], report: Callable[[str], None]) -> Preloa
         problem = None
         try:
             with _without_starting_cuda(), _recording_reads() as variables:
-                importlib.import_module(name)
+                _import(name)
         except BaseException as error:
             problem = f"importing it raised {type(error).__name__}: {' '.join(str(error).split())[:300]}"
         if threads := threading.enumerate()[1:]:
@@ -113,6 +113,13 @@ def _import_checked(modules: list[str], report: Callable[[str], None]) -> Preloa
     _find_torch_functions([name for name in sys.modules if name not in known])
     report("")
     return preloaded
+
+
+def _import(name: str) -> None:
+    """A module, or a name in a package that loads lazily, such as `transformers.Trainer`."""
+    package, _, attribute = name.rpartition(".")
+    if not package or not hasattr(importlib.import_module(package), attribute):
+        importlib.import_module(name)
 
 
 def _find_torch_functions(modules: list[str]) -> None:

@@ -17,6 +17,7 @@ from torchtitan_lite.launch.command import torchrun_command
 from torchtitan_lite.launch.compile_cache import WARM_UP, missing_compiler, missing_redis
 from torchtitan_lite.launch.job import Job
 from torchtitan_lite.launch.slurm import sbatch_options
+from torchtitan_lite.probe import cuda_on_cpu
 from torchtitan_lite.probe.context import ProbeSettings
 from torchtitan_lite.results.output_folder import refuse_foreign_folder
 from torchtitan_lite.runner.options import DEFAULT_STALL_TIMEOUT, DEFAULT_TIMEOUT, RunOptions
@@ -164,6 +165,9 @@ def build_jobs(test: PlannedTest, options: RunOptions, gpus: Sequence[str] = ())
     timeout = max(options.timeout or owner.timeout or DEFAULT_TIMEOUT for owner in owners)
     stall_timeout = max(options.stall_timeout or owner.stall_timeout or DEFAULT_STALL_TIMEOUT for owner in owners)
     warms_up = test.trainer.compiles != "no" and not definition.cold_compile_cache and not missing_compiler()
+    preload = (
+        (cuda_on_cpu.PRELOAD, *definition.preload) if test.cuda_on_cpu and definition.preload else definition.preload
+    )
     probe = ProbeSettings(
         profile=definition.profile,
         deterministic=definition.deterministic,
@@ -193,7 +197,7 @@ def build_jobs(test: PlannedTest, options: RunOptions, gpus: Sequence[str] = ())
             stall_timeout=stall_timeout,
             probe=replace(probe, max_steps=job.max_steps),
             slurm=owners[0].slurm,
-            preload=definition.preload,
+            preload=preload,
             plain_fork=adapter_for(definition).plain_fork,
             warm_up=(WARM_UP,) if warms_up else (),
         )

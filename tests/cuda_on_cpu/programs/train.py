@@ -3,11 +3,13 @@
 import os
 import sys
 
+import asks_for_a_gpu
 import torch
 import torch.distributed as dist
 from torch import nn
 
 kind, backend = sys.argv[1:]
+assert backend == "gloo" or asks_for_a_gpu.HAS_GPU
 rank = int(os.environ["LOCAL_RANK"])
 device = rank if kind == "cuda" else "cpu"
 dist.init_process_group(backend)
