@@ -24,7 +24,7 @@ _CLAIMS = {
     "replay": "each step's gradients are right for its inputs",
     "replicas": "the ranks hold the same weights",
     "matches": "it trains the same as on one rank",
-    "lint:same_data": "the ranks read different samples",
+    "lint:same_data": "no data-parallel ranks read the same samples",
 }
 
 
