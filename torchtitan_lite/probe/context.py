@@ -177,5 +177,5 @@ class ProbeContext:
 
 def instrument_name(function: Callable[..., Any]) -> str:
     """The name `memory` for a function of `probe/memory.py` or `probe/memory/`."""
-    module = getattr(function, "func", function).__module__
+    module = getattr(function, "func", function).__module__ or "probe"  # A built-in method has no module.
     return module.removeprefix(f"{__package__}.").partition(".")[0]
