@@ -1,7 +1,7 @@
 """How far each step of a test is from the same step of its reference."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,7 +12,9 @@ from torchtitan_lite.core.fingerprints import PROJECTIONS, Floats
 # A gradient far below the others is mostly rounding from the sums that made it, so its error is taken
 # relative to this share of the global norm.
 GRADIENT_FLOOR = 1e-3
-# The same for an update, as a share of the weights' norm: their fingerprints are stored in float32.
+# A gradient is only rounding if it stays below this many times the error that the floor allows.
+_ROUNDING_MARGIN = 5
+# The floor of an update, as a share of the weights' norm: their fingerprints are stored in float32.
 UPDATE_FLOOR = 5e-5
 
 
@@ -53,7 +55,7 @@ def compare_steps(training: Training, reference: Training, left_out: set[str], e
         ]:
             errors = weight_errors(our_rows, their_rows, reference.shapes)
             step.by_parameter[quantity] = {name: error for name, error in errors.items() if name not in left_out}
-        step.by_parameter["gradient"] = gradient_errors(ours.gradients, theirs.gradients)
+        step.by_parameter["gradient"] = gradient_errors(ours.gradients, theirs.gradients, left_out)
         their_buffers = {name: row for name, row in theirs.buffers.items() if is_comparable(name)}
         step.by_parameter["buffers"] = weight_errors(ours.buffers, their_buffers, reference.buffer_shapes)
         found = [
@@ -110,14 +112,18 @@ def distance(fingerprint: Floats, reference: Floats) -> float:
     return math.inf if math.isnan(estimate) else estimate
 
 
-def gradient_errors(gradients: Fingerprints, reference: Fingerprints) -> dict[str, float]:
+def gradient_errors(
+    gradients: Fingerprints, reference: Fingerprints, only_rounding: Collection[str] = ()
+) -> dict[str, float]:
     """A parameter with no gradient on one side counts as having a zero one."""
     floor = GRADIENT_FLOOR * global_norm(reference)
     errors = {}
     for name in {**reference, **gradients}:
         ours = gradients[name] if name in gradients else np.zeros_like(reference[name])
         theirs = reference[name] if name in reference else np.zeros_like(ours)
-        errors[name] = _share(distance(ours, theirs), max(theirs[0], floor))
+        errors[name] = _share(
+            distance(ours, theirs), max(theirs[0], floor * (2 * _ROUNDING_MARGIN if name in only_rounding else 1))
+        )
     return errors
 
 
@@ -155,7 +161,7 @@ def driven_by_rounding(reference: Training, noise: float) -> set[str]:
         total = step.grad_norm
         for name, row in step.gradients.items():
             shares[name] = max(shares.get(name, 0.0), _share(row[0], total))
-    return {name for name, share in shares.items() if 0 < share < noise * GRADIENT_FLOOR}
+    return {name for name, share in shares.items() if 0 < share < _ROUNDING_MARGIN * noise * GRADIENT_FLOOR}
 
 
 def rate_error(rates: list[float], reference: list[float]) -> float:

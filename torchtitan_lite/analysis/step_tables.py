@@ -4,7 +4,7 @@ The tables stay packed as the probe wrote them, and are unpacked when a check as
 ten times the memory of its table.
 """
 
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -20,6 +20,8 @@ Fingerprints = dict[str, Floats]
 # Fingerprints are stored in float32, and bfloat16 gradients round when they are reduced.
 _SAME_GRADIENT = 1e-6
 _REDUCED_GRADIENT = 2e-2
+_CACHED_ROWS = 20_000
+_LEAST_CACHED_TABLES = 32
 
 
 @dataclass(frozen=True)
@@ -101,9 +103,29 @@ class StepTables:
         return Rows(np.concatenate(ranks), np.concatenate(shards), np.vstack(values or [np.zeros((0, WIDTH + 2))]))
 
 
-@lru_cache(maxsize=32)
-def whole(tables: StepTables, table: str) -> Fingerprints:
-    """Each tensor's fingerprint from its shards."""
+class _RecentTables:
+    """Several checks read each table. The limit counts rows, so that all of a small test fits and memory is bounded."""
+
+    def __init__(self) -> None:
+        self._tables: OrderedDict[tuple[StepTables, str], Fingerprints] = OrderedDict()
+        self._rows = 0
+
+    def __call__(self, tables: StepTables, table: str) -> Fingerprints:
+        key = tables, table
+        if key not in self._tables:
+            self._tables[key] = _add_up(tables, table)
+            self._rows += len(self._tables[key]) + 1
+        self._tables.move_to_end(key)
+        while self._rows > _CACHED_ROWS and len(self._tables) > _LEAST_CACHED_TABLES:
+            self._rows -= len(self._tables.popitem(last=False)[1]) + 1
+        return self._tables[key]
+
+
+whole = _RecentTables()
+"""Each tensor's fingerprint from its shards."""
+
+
+def _add_up(tables: StepTables, table: str) -> Fingerprints:
     rows = tables.rows(table)
     layout = tables.buffers if table == "buffer_values" else tables.parameters
     if table == "gradients":
