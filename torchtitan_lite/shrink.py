@@ -10,7 +10,7 @@ from typing import Any
 
 from torchtitan_lite.core.arguments import group_options
 from torchtitan_lite.core.errors import UsageError
-from torchtitan_lite.core.secrets import redact
+from torchtitan_lite.core.secrets import redact, redact_args
 from torchtitan_lite.core.text import one_line, plural
 from torchtitan_lite.report import wording
 from torchtitan_lite.report.console import Screen
@@ -130,7 +130,7 @@ class ShrinkTarget:
             keys = {"name": name, "ngpu": case.ngpu, **others}
             keys |= {"runs": runs} if len(runs) > 1 else {"overrides": runs[0]}
             lines = ["[[test]]", *(f"{key} = {toml_value(value)}" for key, value in keys.items())]
-        return redact("\n".join(lines), {**os.environ, **test.env})
+        return redact("\n".join(lines), {**os.environ, **test.env}, test.all_args)
 
     def _job_args(self, case: Case) -> list[tuple[str, ...]]:
         """Each job's args. An override that several jobs share stays in all of them or in none."""
@@ -206,4 +206,4 @@ def _size(case: Case) -> str:
 
 
 def _override_text(override: Override) -> str:
-    return " ".join(override_strings(override))
+    return " ".join(override_strings(redact_args(override, os.environ)))

@@ -57,6 +57,7 @@ jobs:
           name: shard-${{ matrix.index }}
           path: shards
           overwrite: true
+          include-hidden-files: true
           retention-days: 3
 
   merge:
@@ -79,3 +80,4 @@ jobs:
           name: report
           path: outputs
           overwrite: true
+          include-hidden-files: true

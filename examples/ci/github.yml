@@ -29,7 +29,7 @@ jobs:
       - run: titan-test run shards/${{ matrix.index }} --suite suite.toml --shard ${{ matrix.shard }} --ngpu ${{ matrix.ngpu }}
       - if: always()
         uses: actions/upload-artifact@v5
-        with: { name: "shard-${{ matrix.index }}", path: shards, overwrite: true }
+        with: { name: "shard-${{ matrix.index }}", path: shards, overwrite: true, include-hidden-files: true }
 
   merge:
     needs: [plan, shard]
@@ -43,4 +43,4 @@ jobs:
       - run: titan-test report shards/* --into outputs
       - if: always()
         uses: actions/upload-artifact@v5
-        with: { name: report, path: outputs, overwrite: true }
+        with: { name: report, path: outputs, overwrite: true, include-hidden-files: true }

@@ -20,7 +20,6 @@ def warm(tmp_path_factory):
         entry("in_rank_0", "faulty.py", "sleep", 0, stall_timeout=STALL_SECONDS),
         entry("size_of_two", "faulty.py", "size", ngpu=2),
         entry("missing_of_two", "faulty.py", "missing", ngpu=2),
-        entry("wipe", "habits.py", "wipe", "{output_dir}", ngpu=1),
         entry("cuda_memory", "habits.py", "cuda_memory", ngpu=1),
     ]
     return run_suite(tmp_path_factory.mktemp("warm"), "".join(entries), "--launcher", "warm", "--jobs", 14)
@@ -82,10 +81,6 @@ def test_a_crash_shows_its_first_cause_once_and_no_victim(warm):
 def test_the_collective_that_a_crash_interrupted_is_not_finished(warm, fault):
     last = {call.rank: (call.sequence, call.finished) for call in warm[fault].diagnosis.collectives}
     assert [last[rank] for rank in (0, 2, 3)] == [(5, False)] * 3
-
-
-def test_a_job_that_deletes_its_folder_is_told_so(warm):
-    assert warm["wipe"].status == "failed" and "give it a subfolder" in warm["wipe"].reason
 
 
 def test_cudas_out_of_memory_error_is_named_as_such(warm):

@@ -162,7 +162,7 @@ def test_a_lost_node_is_no_failure_of_the_test(cluster, tmp_path):
     suite = waiting("vanished", ngpu=2, nnodes=2) + waiting("down", slurm={"nodelist": "node2"})
     with cluster.start(tmp_path, suite.replace('"wait"', '"endless"', 1)) as running:
         running.wait_for_log("down", "waiting")
-        records = running.out / "vanished/records/run1/rank1.jsonl"
+        records = running.out / "_running/vanished/records/run1/rank1.jsonl"
         wait_until(lambda: records.exists() and '"step"' in records.read_text(), "the first step")
         job = cluster.job_of("vanished")
         on_node = [process for process in cluster.our_processes("node2") if process.environ()["SLURM_JOB_ID"] == job]

@@ -111,7 +111,7 @@ def test_merging_again_replaces_our_files_and_keeps_the_rest(shards, tmp_path):
     (into / "plain/notes.txt").write_text("mine")
     (shards[0] / "plain/logs/run1/rank1.log").unlink()
     assert report(*shards, "--into", into) == 1
-    assert {path.name for path in snapshot(into / "plain")} == {"notes.txt", "rank0.log"}
+    assert {path.name for path in snapshot(into / "plain")} == {"notes.txt", "rank0.log", "ownership.json"}
 
     (shards[0] / "plain/notes.txt").write_text("theirs")
     assert report(*shards, "--into", into) == 2

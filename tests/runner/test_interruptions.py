@@ -12,7 +12,9 @@ from tests.helpers import COMMAND, run_tests, titan_test
 from tests.launch.running import is_alive, wait_until
 from tests.runner.tiny_suite import HEAD, entry, statuses
 from torchtitan_lite.core.errors import UsageError
-from torchtitan_lite.results.storage import load_results
+from torchtitan_lite.report.files import write_reports
+from torchtitan_lite.results.model import RunResult, TestResult
+from torchtitan_lite.results.storage import load_results, save_results
 
 
 @pytest.fixture
@@ -25,6 +27,10 @@ def halfway(tmp_path):
 
     pid_file = tmp_path / "pid"
     (tmp_path / "suite.toml").write_text(HEAD + entry("quick") + entry("slow", f"wait-unless go {pid_file}"))
+    earlier = RunResult(tests=[TestResult(name=name, status="passed") for name in ("quick", "slow")])
+    (tmp_path / "out").mkdir()
+    save_results(earlier.model_copy(update={"tests": earlier.tests[1:]}), tmp_path / "out")
+    write_reports(earlier, tmp_path / "out")
     words = ["run", "out", "--suite", "suite.toml", "--device", "cpu"]
     with subprocess.Popen([*COMMAND, *words], cwd=tmp_path, stdout=subprocess.DEVNULL) as runner:
         try:
@@ -34,7 +40,7 @@ def halfway(tmp_path):
             runner.kill()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_stops_the_ranks_and_writes_all_reports(halfway, tmp_path, number):
     runner, rank = halfway
     runner.send_signal(number)
@@ -53,9 +59,17 @@ def test_after_kill_9_last_failed_picks_up_what_never_ran(halfway, tmp_path):
     wait_until(lambda: not is_alive(rank), "the rank to end")
     assert statuses(load_results(tmp_path / "out")) == {"quick": "passed", "slow": "interrupted"}
 
+    assert 'errors="2"' in (tmp_path / "out/junit.xml").read_text()
+    assert "2 passed" not in (tmp_path / "out/summary.md").read_text()
+    assert "was killed" in (tmp_path / "out/summary.md").read_text()
+    assert (tmp_path / "out/slow/logs/run1/rank0.log").exists()
+    (tmp_path / "out/slow/notes.txt").write_text("mine")
+
     (tmp_path / "go").touch()
     again = run_tests(tmp_path / "out", "--suite", "suite.toml", "--last-failed", cwd=tmp_path)
     assert statuses(again.result) == {"slow": "passed"}
+    assert (tmp_path / "out/_moved/slow/1/notes.txt").read_text() == "mine"
+    assert not (tmp_path / "out/_running").exists()
     last = titan_test("run", "out", "--suite", "suite.toml", "--last-failed", cwd=tmp_path)
     assert last.returncode == 0 and "Nothing to run" in last.stdout
 
@@ -69,6 +83,7 @@ def test_a_full_disk_loses_no_finished_test(tmp_path):
         "    time.sleep(0.05)\n"
         "with contextlib.suppress(OSError):\n"
         "    pathlib.Path('disk/ballast').write_bytes(bytes(4_000_000))\n"
+        "pathlib.Path('disk/out/fills/model.txt').write_text('the next line to write is not at fault')\n"
     )
     (tmp_path / "a.toml").write_text(HEAD + entry("quick"))
     (tmp_path / "b.toml").write_text('[suite]\nscript = "fill.py"\nngpu = 1\n' + entry("fills"))
@@ -79,4 +94,18 @@ def test_a_full_disk_loses_no_finished_test(tmp_path):
     )
     assert process.returncode == 1 and "Traceback" not in process.stderr, process.stderr
     assert "No space left on device" in process.stdout
+    assert "fill.py:" not in process.stdout
     assert statuses(load_results(tmp_path))["quick"] == "passed"
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="mounting a small disk needs root")
+@pytest.mark.parametrize("free_bytes", [0, 4096])
+def test_a_disk_that_is_full_at_the_start_gives_a_plain_error(tmp_path, free_bytes):
+    (tmp_path / "disk").mkdir()
+    (tmp_path / "a.toml").write_text(HEAD + entry("quick"))
+    script = f'mount -t tmpfs -o size=64k none disk && head -c {65536 - free_bytes} /dev/zero > disk/ballast && "$@"'
+    args = ["run", "disk/out", "--suite", "a.toml", "--device", "cpu"]
+    process = subprocess.run(
+        ["unshare", "--mount", "sh", "-c", script, "sh", *COMMAND, *args], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert process.returncode == 2 and "No space left on device" in process.stderr and "Traceback" not in process.stderr

@@ -76,8 +76,8 @@ def run_github_job(job, checkout, artifacts, matrix):
             env = {name: filled(value) for name, value in step.get("env", {}).items()}
             is_green &= shell(filled(step["run"]), checkout, {**env, "GITHUB_OUTPUT": "output.txt"})
         elif action.startswith("actions/upload-artifact@"):
-            hidden = shutil.ignore_patterns(".*")
-            shutil.copytree(checkout / inputs["path"], artifacts / filled(inputs["name"]), ignore=hidden)
+            assert inputs["include-hidden-files"], "a checkpoint's .metadata would be lost"
+            shutil.copytree(checkout / inputs["path"], artifacts / filled(inputs["name"]))
         elif action.startswith("actions/download-artifact@"):
             assert inputs["merge-multiple"]
             for name in filter_by_glob(os.listdir(artifacts), inputs["pattern"]):

@@ -86,6 +86,12 @@ def cases(project):
     return {case.get("name"): case for case in ElementTree.parse(project / "junit.xml").iter("testcase")}
 
 
+def test_a_failure_gives_the_command_that_runs_it_again(cases, project):
+    rerun = "pytest my_suite.toml::summed --titan-device=cpu --titan-out=out"
+    assert f"rerun: {rerun}" in cases["summed"].find("failure").text
+    assert collected(project, *rerun.split()[1:]) == ["summed"]
+
+
 def test_each_status_becomes_pytests_own(cases):
     outcomes = {name: [(part.tag, part.get("type")) for part in case] for name, case in cases.items()}
     assert outcomes == {

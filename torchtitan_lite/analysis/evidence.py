@@ -111,6 +111,7 @@ def read_evidence(folder: Path, manifest: Manifest) -> Evidence:
         job_folders = JobFolders(folder, number)
         outcomes.append(load(JobOutcome, job_folders.outcome))
         records.append(read_job_records(job_folders))
+        _refuse_other_jobs(records[-1], outcomes[-1], job_folders)
         if not outcomes[-1].finished:
             break
         _require_every_rank(records[-1], manifest.ngpu, job_folders)
@@ -139,6 +140,12 @@ def read_evidence(folder: Path, manifest: Manifest) -> Evidence:
         profile=profile,
         warnings=[*(warning for outcome in outcomes for warning in outcome.warnings), *manifest.warnings, *warnings],
     )
+
+
+def _refuse_other_jobs(records: JobRecords, outcome: JobOutcome, job_folders: JobFolders) -> None:
+    starts = ((rank, start) for rank in records for start in records[rank].all(StartRecord))
+    if foreign := [rank for rank, start in starts if start.job_id != outcome.job_id]:
+        raise DamagedEvidence(f"the records of {rank_list(foreign)} in {job_folders.records} are from another job")
 
 
 def _require_every_rank(records: JobRecords, ranks: int, job_folders: JobFolders) -> None:

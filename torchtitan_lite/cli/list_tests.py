@@ -2,11 +2,19 @@
 
 import argparse
 import json
+import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from torchtitan_lite.cli.selection import add_selection_arguments, count_up_to, criteria_from, select_tests
+from torchtitan_lite.cli.selection import (
+    add_selection_arguments,
+    count_up_to,
+    criteria_from,
+    note_unused_suites,
+    select_tests,
+)
 from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.secrets import redact, redact_args
 from torchtitan_lite.suite.model import MAX_SHARDS
 
 if TYPE_CHECKING:
@@ -27,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
+    note_unused_suites(args)
     if args.github_matrix:
         print(json.dumps({"include": _matrix_jobs(args)}))
     elif args.json:
@@ -57,20 +66,24 @@ def _matrix_jobs(args: argparse.Namespace) -> list[dict[str, Any]]:
 
 def _as_json(test: "TestDefinition") -> dict[str, Any]:
     """`env` and `remote_cache` stay out: they may hold secrets."""
-    program = test.program
+    program, env = test.program, {**os.environ, **test.env}
+
+    def masked(text: str | None) -> str | None:
+        return text and redact(text, env, test.all_args)
+
     return {
         "name": test.name,
-        "description": test.description,
+        "description": masked(test.description),
         "ngpu": test.ngpu,
         "nnodes": test.nnodes,
         "tags": test.tags,
-        "skip": test.skip,
-        "xfail": test.xfail,
+        "skip": masked(test.skip),
+        "xfail": masked(test.xfail),
         "config": program.config and str(program.config),
         "script": program.script and str(program.script),
         "module": program.module,
-        "args": program.args,
-        "runs": test.runs,
+        "args": redact_args(program.args, env),
+        "runs": [redact_args((*program.args, *overrides), env)[len(program.args) :] for overrides in test.runs],
         "matches": test.matches,
         "resume_at": test.resume_at,
         "suite_file": str(test.suite_file),
@@ -96,7 +109,8 @@ def _table(selection: "Selection") -> str:
 
 def _about(test: "TestDefinition") -> str:
     notes = {"skipped:": test.skip} if test.skip else {"matches": test.matches, "expected to fail:": test.xfail}
-    return _one_line(" ".join([test.description, *(f"({label} {text})" for label, text in notes.items() if text)]))
+    about = " ".join([test.description, *(f"({label} {text})" for label, text in notes.items() if text)])
+    return _one_line(redact(about, test.env, test.all_args))
 
 
 def _one_line(text: str) -> str:

@@ -10,8 +10,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torchtitan_lite.cli.selection import add_selection_arguments, count_up_to, select_tests, selection_flags
+from torchtitan_lite.cli.selection import (
+    add_selection_arguments,
+    count_up_to,
+    note_unused_suites,
+    select_tests,
+    selection_flags,
+)
 from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.folders import RESULTS
 from torchtitan_lite.core.text import one_line
 from torchtitan_lite.launch.launchers import LAUNCHERS
 from torchtitan_lite.runner import options as defaults
@@ -34,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--fail-fast", action="store_true", help="stop at the first failure")
     add("--fail-on-skip", action="store_true", help="exit 1 if a test is skipped for lack of ranks or packages")
     add("--last-failed", action="store_true", help="only the tests that failed or never ran in OUT's last run")
+    add("--changed", action="store_true", help="reuse each pass in OUT whose code, data and settings are unchanged")
     add("--dry-run", action="store_true", help="print each job's torchrun command and run nothing")
 
 
@@ -104,20 +112,21 @@ def run_options(args: argparse.Namespace, out: Path) -> RunOptions:
 def execute(args: argparse.Namespace) -> int:
     options = run_options(args, args.out)
     options = replace(options, retries=args.retries, fail_fast=args.fail_fast, rerun=_rerun_command(args))
+    options = replace(options, changed=args.changed)
+    note_unused_suites(args)
     selection = select_tests(args)
     _refuse_empty_run(selection)
     unable = [test for test in selection.tests if test.cannot_run_here] if args.fail_on_skip else []
     if args.last_failed:
-        passed = _passed_names(args.out)
-        selection = select_tests(args, only={test.name for test in selection.tests} - passed)
-        options = replace(options, passed_earlier=tuple(sorted(passed)))
+        passed = _standing_passes(selection, options)
+        selection = select_tests(args, only={test.name for test in selection.tests} - set(passed))
+        options = replace(options, passed_earlier=passed)
         if all(test.skip for test in selection.tests):
             print(f"Nothing to run: no selected test failed or was left out in {args.out}.")
             return _report_skips(unable)
     elif selection.shard is None:
         with suppress(UsageError):  # Earlier results that cannot be read are no obstacle to a new run.
-            others = _passed_names(args.out) - {test.name for test in selection.tests}
-            options = replace(options, passed_earlier=tuple(sorted(others)))
+            options = replace(options, passed_earlier=_passes_of_other_tests(selection, args.out))
     return _print_commands(selection, options) if args.dry_run else max(_run(selection, options), _report_skips(unable))
 
 
@@ -170,14 +179,23 @@ def _refuse_empty_run(selection: "Selection") -> None:
         raise UsageError(f"no test can run: every selected one is skipped{reasons}")
 
 
-def _passed_names(out: Path) -> set[str]:
-    from torchtitan_lite.core.folders import RESULTS
+def _standing_passes(selection: "Selection", options: RunOptions) -> dict[str, str]:
     from torchtitan_lite.results.storage import load_results
+    from torchtitan_lite.runner.machine import choose_devices, find_gpus
+    from torchtitan_lite.runner.reuse import standing_passes
 
-    if not (out / RESULTS).exists():
-        return set()
-    last = load_results(out)
-    return {*last.passed_earlier, *(test.name for test in last.tests if test.status in ("passed", "flaky", "xfailed"))}
+    if not (options.out / RESULTS).exists():
+        return {}
+    devices = choose_devices(options, [] if options.device == "cpu" else find_gpus())
+    return standing_passes(load_results(options.out), selection, options, devices.kind)
+
+
+def _passes_of_other_tests(selection: "Selection", out: Path) -> dict[str, str]:
+    from torchtitan_lite.results.storage import load_results
+    from torchtitan_lite.runner.reuse import earlier_passes
+
+    selected = {test.name for test in selection.tests}
+    return {name: digest for name, digest in earlier_passes(load_results(out)).items() if name not in selected}
 
 
 def _rerun_command(args: argparse.Namespace) -> tuple[str, ...]:
@@ -193,7 +211,10 @@ def _rerun_command(args: argparse.Namespace) -> tuple[str, ...]:
 
 @contextmanager
 def on_stop_signals(stop: Callable[[], None]) -> Iterator[None]:
-    before = {number: signal.signal(number, lambda *_: stop()) for number in (signal.SIGINT, signal.SIGTERM)}
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, a closed terminal must not stop the run.
+        numbers.append(signal.SIGHUP)
+    before = {number: signal.signal(number, lambda *_: stop()) for number in numbers}
     try:
         yield
     finally:

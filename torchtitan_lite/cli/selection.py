@@ -1,11 +1,16 @@
 """The flags that choose tests, shared by `run`, `list` and `shrink`."""
 
 import argparse
+import os
 import re
+import shlex
+import sys
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from torchtitan_lite.core.arguments import split_words
+from torchtitan_lite.core.secrets import redact_args
 from torchtitan_lite.suite.model import DEFAULT_NGPU, MAX_RANKS, MAX_SHARDS
 
 if TYPE_CHECKING:
@@ -53,6 +58,17 @@ def select_tests(args: argparse.Namespace, only: Collection[str] | None = None) 
     return select(load_tests(args.suite, args.config_dir), criteria_from(args), only)
 
 
+def note_unused_suites(args: argparse.Namespace) -> None:
+    """Someone who has just written a suite here expects it to run."""
+    from torchtitan_lite.suite.config_dir import default_config_dir
+
+    suites = [] if args.suite or args.config_dir else sorted(Path().glob("*suite*.toml"))
+    if suites and default_config_dir() != Path.cwd():
+        folder, name = default_config_dir(), shlex.quote(suites[0].name)
+        which = f"the tests in {folder.name}/" if folder.parent == Path.cwd() else "the built-in tests"
+        print(f"note: with no --suite, this takes {which}, not those in {name}; add --suite {name}", file=sys.stderr)
+
+
 def criteria_from(args: argparse.Namespace) -> "Criteria":
     from torchtitan_lite.runner.selection import Criteria
     from torchtitan_lite.suite.shards import recorded_seconds
@@ -77,7 +93,9 @@ def selection_flags(args: argparse.Namespace) -> list[str]:
     if args.ngpu != DEFAULT_NGPU:
         flags += ["--ngpu", str(args.ngpu)]
     for text in args.override:
-        flags += ["--override", text]
+        split = list(split_words([text]))
+        masked = redact_args(split, os.environ)
+        flags += ["--override", text if masked == split else shlex.join(masked)]
     return flags
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from torchtitan_lite.cli.run import add_run_options, on_stop_signals, run_options
-from torchtitan_lite.cli.selection import add_selection_arguments, criteria_from
+from torchtitan_lite.cli.selection import add_selection_arguments, criteria_from, note_unused_suites
 from torchtitan_lite.core.errors import UsageError
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
+    note_unused_suites(args)
     target = _target(args)
 
     from torchtitan_lite.runner.run import Runner

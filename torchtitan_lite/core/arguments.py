@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from torchtitan_lite.core.errors import UsageError
 
 _OPTION = re.compile(r"--?[^\W\d]")
+_ESCAPE_OR_QUOTED = re.compile(r"""\\\r\n|\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
+_ESCAPE = re.compile(r"\\\r\n|\\.", re.DOTALL)
 
 
 def split_words(texts: Iterable[str]) -> tuple[str, ...]:
@@ -14,10 +16,17 @@ def split_words(texts: Iterable[str]) -> tuple[str, ...]:
     words: list[str] = []
     for text in texts:
         try:
-            words += shlex.split(text)
+            words += shlex.split(_ESCAPE_OR_QUOTED.sub(_without_continuations, text))
         except ValueError as error:
             raise UsageError(f"cannot split {text[:200]!r} into words: {str(error).lower()}") from None
     return tuple(words)
+
+
+def _without_continuations(match: re.Match[str]) -> str:
+    """A shell drops a backslash and the line break after it, except in single quotes. shlex keeps the break."""
+    if match[0].startswith("'"):
+        return match[0]
+    return _ESCAPE.sub(lambda escape: "" if escape[0].endswith("\n") else escape[0], match[0])
 
 
 def is_option(word: str) -> bool:

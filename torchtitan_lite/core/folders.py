@@ -9,7 +9,14 @@ SUMMARY = "summary.md"
 REPORT = "report.html"
 EARLIER_FAILURES = "earlier_failures.json"
 REFERENCES = "_references"
-RESERVED_NAMES = frozenset({RESULTS, JUNIT, SUMMARY, REPORT, EARLIER_FAILURES, REFERENCES, "compare.html"})
+RUNNING = "_running"
+"""The runner's own files of each test whose jobs run."""
+MOVED = "_moved"
+"""Files that were in a test's way, and that may be the user's."""
+PENDING_RESULTS = "results.pending.jsonl"
+RESERVED_NAMES = frozenset(
+    {RESULTS, PENDING_RESULTS, JUNIT, SUMMARY, REPORT, EARLIER_FAILURES, REFERENCES, RUNNING, MOVED, "compare.html"}
+)
 
 LOGS = "logs"
 RECORDS = "records"
@@ -23,11 +30,16 @@ ATTEMPTS = "attempts"
 MANIFEST = f"{RECORDS}/manifest.json"
 FILE_EVIDENCE = f"{RECORDS}/files.json"
 USER_CHECKS = f"{RECORDS}/user_checks.json"
+OWNERSHIP = f"{RECORDS}/ownership.json"
+REUSE = f"{RECORDS}/reuse.json"
 
 
 @dataclass(frozen=True)
 class JobFolders:
-    """The paths of one job of the test in `test_dir`. `run` is the job's number, from 1."""
+    """The paths of one job of the test in `test_dir`. `run` is the job's number, from 1.
+
+    While jobs run, `test_dir` is the test's staging folder, and not the `{output_dir}` that the program sees.
+    """
 
     test_dir: Path
     run: int = 1

@@ -25,6 +25,8 @@ class JobOutcome(BaseModel):
     ending: Ending
     """`exited` when every process ended by itself. The others say why the watchdog ended the job."""
     launcher: str
+    job_id: str = ""
+    """The runner fills it in. Each of the job's record files starts with it."""
     started: float = 0.0
     """Seconds from the start of the run. The runner fills it in."""
     seconds: float = 0.0

@@ -33,6 +33,7 @@ class StartRecord(Record, kind="start"):
 
     version: int
     rank: int
+    job_id: str = ""
 
 
 @dataclass

@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 
-from torchtitan_lite.core.secrets import is_secret, redact
+from torchtitan_lite.core.secrets import is_secret, redact, redact_args
 from torchtitan_lite.launch.job import Job
 
 
@@ -25,7 +25,7 @@ def torchrun_command(job: Job) -> str:
     torchrun = [job.python, "-m", "torch.distributed.run"] if job.python else ["torchrun"]
     program = ["-m", job.module] if job.module else [str(job.script)]
     args = [*torchrun, "--standalone", "--nproc_per_node", str(job.ngpu), *program, *job.args]
-    command = shlex.join(redact(arg, known) for arg in args)
+    command = shlex.join(redact_args(args, known))
     return " ".join(["cd", shlex.quote(str(job.cwd)), "&&", *settings, command])
 
 

@@ -13,6 +13,8 @@ from itertools import accumulate, islice
 from types import FunctionType
 from typing import Any
 
+from torchtitan_lite.core import file_access
+
 # The first optimizer imports the compiler, and torch.distributed imports the rest on first use.
 _ALWAYS = ("torch", "torch._dynamo", "numpy.random", "torchtitan_lite.probe.install", "torchtitan_lite.launch.spawn")
 
@@ -93,6 +95,7 @@ def _import_checked(modules: list[str], report: Callable[[str], None]) -> Preloa
     preloaded, known = Preloaded(), set(sys.modules)
     gc.disable()
     for name in modules:
+        file_access.watch()  # What an import reads here is an input of every rank.
         report(f"{name} importing it ended the process")
         problem = None
         try:

@@ -63,7 +63,7 @@ class RankProcess:
         self.spec = spec
         self.context = _RankContext(spec)
         self.exit_code: int | None = None
-        self._secrets = secret_values(os.environ)  # The program may remove them from the environment.
+        self._secrets = secret_values(os.environ, spec.args)  # The program may remove them from the environment.
         self._exit_frames: list[Frame] = []
 
     def run_program(self, full_exit: bool) -> int:

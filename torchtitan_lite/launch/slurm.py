@@ -265,7 +265,7 @@ class _SlurmJob:
 
     def last_output(self) -> str:
         logs = [log.read_text(errors="replace")[-4000:] for log in sorted(self.folder.glob("*_log.out"))]
-        return redact("".join(logs), self._spec.env)
+        return redact("".join(logs), self._spec.env, self._spec.args)
 
     def close(self) -> None:
         self._closed.set()

@@ -44,7 +44,7 @@ class Supervisor:
         self._live = spec.live
         self._connection = connection
         self._runner_is_gone = runner_is_gone
-        self._secrets = secret_values({**os.environ, **spec.env})
+        self._secrets = secret_values({**os.environ, **spec.env}, spec.args)
         self._running: dict[int, str] = {}
         self._logs: dict[str, _BoundedLog] = {}
         self._pipes: dict[int, str] = {}

@@ -80,8 +80,8 @@ def launcher_failure(summary: str, output: str) -> LauncherFailure:
 
 def _without_secrets(failure: LauncherFailure, job: Job) -> LauncherFailure:
     env = {**os.environ, **job.env, **job.runner_env}
-    output = failure.output and redact(failure.output, env)
-    return LauncherFailure(kind=failure.kind, summary=redact(failure.summary, env), output=output)
+    output = failure.output and redact(failure.output, env, job.args)
+    return LauncherFailure(kind=failure.kind, summary=redact(failure.summary, env, job.args), output=output)
 
 
 class _Watchdog:

@@ -44,6 +44,8 @@ class ProbeSettings:
     max_steps: int | None = None
     """Counted over the earlier jobs too, if `record_restored` is set."""
     hooks: tuple[str, ...] = ()
+    job_id: str = ""
+    """Ties the records to the job's outcome."""
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ class ProbeContext:
         self.rank = rank
         self.folders.records.mkdir(parents=True, exist_ok=True)
         self._file = self.folders.record_file(rank).open("w", encoding="utf-8")
-        self.write(StartRecord(RECORDS_VERSION, rank))
+        self.write(StartRecord(RECORDS_VERSION, rank, self.settings.job_id))
 
     def write(self, record: Record) -> None:
         """Append a record and flush it, so that it survives a crash."""

@@ -6,6 +6,7 @@ from torchtitan_lite.probe import (
     compiler,
     cuda_on_cpu,
     device,
+    files,
     lints,
     memory,
     profiler,
@@ -15,7 +16,20 @@ from torchtitan_lite.probe import (
 )
 from torchtitan_lite.probe.context import ProbeContext
 
-INSTRUMENTS = (cuda_on_cpu, collectives, training, device, lints, replay, compiler, memory, profiler, branches, resumes)
+INSTRUMENTS = (
+    files,
+    cuda_on_cpu,
+    collectives,
+    training,
+    device,
+    lints,
+    replay,
+    compiler,
+    memory,
+    profiler,
+    branches,
+    resumes,
+)
 
 
 def install_probe(context: ProbeContext) -> None:

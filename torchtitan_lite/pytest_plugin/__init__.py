@@ -13,6 +13,8 @@ from torchtitan_lite.launch.launchers import LAUNCHERS
 if TYPE_CHECKING:
     from torchtitan_lite.results.model import TestResult
 
+CURRENT_ITEM = pytest.StashKey[pytest.Item]()
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("titan-test", "distributed training tests").addoption
@@ -30,6 +32,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "titan: a test of a titan-test suite")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    item.config.stash[CURRENT_ITEM] = item
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:

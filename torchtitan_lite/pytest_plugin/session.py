@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import tempfile
 import warnings
@@ -16,13 +17,15 @@ import pytest
 
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.text import one_line, printable
+from torchtitan_lite.pytest_plugin import CURRENT_ITEM
 from torchtitan_lite.report import wording
 from torchtitan_lite.report.files import write_reports
-from torchtitan_lite.results.model import FAILURES, RunResult, TestResult
+from torchtitan_lite.results.model import FAILURES, FOLDER_VERSION, RunResult, TestResult
 from torchtitan_lite.results.storage import save_results
 from torchtitan_lite.runner.options import RunOptions
 from torchtitan_lite.runner.run import Runner
 from torchtitan_lite.runner.selection import Candidates, Criteria, load_definition, load_tests, select
+from torchtitan_lite.runner.store import NOT_RUN
 from torchtitan_lite.suite.config_dir import is_suite
 from torchtitan_lite.suite.definitions import OverrideDefinitions
 from torchtitan_lite.suite.loading import check_together
@@ -76,8 +79,28 @@ class SessionRunner:
         """`selection` holds one test."""
         [test] = selection.tests
         test = replace(test, name=self._unused_name(test.name, list(selection.references)))
-        self._runs.append(self._open_runner().run(replace(selection, tests=(test,))))
-        return self._runs[-1].tests[0]
+        runner = self._open_runner()
+        try:
+            self._runs.append(runner.run(replace(selection, tests=(test,))))
+        except KeyboardInterrupt:
+            # Without this test, the session's reports would show only passes.
+            stopped = TestResult(name=test.name, status="interrupted", reason=NOT_RUN, ngpu=test.ngpu)
+            self._runs.append(RunResult(folder_version=FOLDER_VERSION, tests=[stopped]))
+            raise
+        [result] = self._runs[-1].tests
+        result.rerun = self._pytest_command()
+        return result
+
+    def _pytest_command(self) -> str | None:
+        """The command that runs the current item alone, from the folder in which pytest was started."""
+        if (item := self._config.stash.get(CURRENT_ITEM, None)) is None:
+            return None
+        file = os.path.relpath(item.path, self._config.invocation_params.dir)
+        command = ["pytest", f"{file}::{item.nodeid.partition('::')[2]}"]
+        for name in ("ngpu", "device", "launcher", "out"):
+            if (value := self._config.getoption(f"titan_{name}")) not in (None, "auto"):
+                command.append(f"--titan-{name}={value}")
+        return shlex.join(command)
 
     def close(self) -> None:
         """Write reports that cover all tests. Each call of the runner reported only its own test."""
@@ -87,8 +110,14 @@ class SessionRunner:
             tests = [test for run in self._runs for test in run.tests]
             references = {reference.folder: reference for run in self._runs for reference in run.references}
             seconds = sum(run.seconds for run in self._runs)
+            definitions = {name: digest for run in self._runs for name, digest in run.definitions.items()}
             merged = self._runs[0].model_copy(
-                update={"tests": tests, "references": list(references.values()), "seconds": seconds}
+                update={
+                    "definitions": definitions,
+                    "tests": tests,
+                    "references": list(references.values()),
+                    "seconds": seconds,
+                }
             )
             save_results(merged, self._out)
             for problem in write_reports(merged, self._out):
@@ -180,4 +209,6 @@ def _explain(result: TestResult) -> str:
         lines.append(result.diagnosis.first_error.strip())
     lines.append(f"folder: {result.output_dir}")
     lines += [f"torchrun: {command}" for command in wording.torchrun_commands(result)]
+    if result.rerun:
+        lines.append(f"rerun: {result.rerun}")
     return printable("\n".join(lines))

@@ -12,8 +12,8 @@ from torchtitan_lite.core.errors import DamagedEvidence, UsageError
 from torchtitan_lite.core.folders import ATTEMPTS, MANIFEST
 from torchtitan_lite.core.manifest import Manifest, load, save
 from torchtitan_lite.report.artifacts import inside
-from torchtitan_lite.results import output_folder
 from torchtitan_lite.results.model import RunResult
+from torchtitan_lite.results.output_folder import OwnedFolder, files_in, remove_empty_staging
 
 MOST_NAMED = 20
 SETTINGS: dict[str, Callable[[RunResult], str | None]] = {
@@ -77,22 +77,24 @@ def merge(sources: Sequence[Source], into: Path) -> RunResult:
     """Copy the folders of the tests and references into `into`, and return the one result."""
     runs = [source.result.model_copy(deep=True) for source in sources]
     warnings = [*dict.fromkeys(warning for run in runs for warning in run.warnings), *_differences(runs)]
-    copies: dict[Path, Path] = {}
-    renames: dict[Path, dict[str, str]] = {}
+    copies: dict[str, Path] = {}
+    renames: dict[str, dict[str, str]] = {}
     taken: set[str] = set()
     for number, (source, run) in enumerate(zip(sources, runs, strict=True), 1):
         places = _place_folders(run, number, taken)
         for old, new in places.items():
             origin = inside(source.out, old)
             if origin and origin.is_dir() and inside(into, new):
-                copies[into / new], renames[into / new] = origin, places
+                copies[new], renames[new] = origin, places
             else:
                 warnings.append(f"The folder {source.out / old} was not found or not copied.")
-    for target, origin in copies.items():
-        _refuse_overwriting(origin, target, sources)
-    for target, origin in copies.items():
-        _copy(origin, target)
-        _relink_references(target, renames[target])
+    for new, origin in copies.items():
+        _refuse_overwriting(origin, OwnedFolder(into, new), sources)
+    for new, origin in copies.items():
+        target = OwnedFolder(into, new)
+        _copy(origin, target, renames[new])
+        warnings += target.notes
+    remove_empty_staging(into)
 
     tests = [test for run in runs for test in run.tests]
     if len(runs) > 1:
@@ -105,6 +107,7 @@ def merge(sources: Sequence[Source], into: Path) -> RunResult:
         started_at=min((run.started_at for run in runs if run.started_at), default=None),
         environment=runs[0].environment,
         references=[reference for run in runs for reference in run.references],
+        definitions={name: digest for run in runs for name, digest in run.definitions.items()},
         warnings=warnings,
     )
 
@@ -132,15 +135,16 @@ def _place_folders(run: RunResult, number: int, taken: set[str]) -> dict[str, st
     return places
 
 
-def _refuse_overwriting(origin: Path, target: Path, sources: Sequence[Source]) -> None:
+def _refuse_overwriting(origin: Path, folder: OwnedFolder, sources: Sequence[Source]) -> None:
+    target = folder.path
     for source in sources:
         if source.out.resolve().is_relative_to(target.resolve()) or target.resolve().is_relative_to(
             source.out.resolve()
         ):
             raise UsageError(f"{target} would be written over {source.out}; choose another folder for --into")
-    output_folder.refuse_foreign_folder(target)
-    foreign = set(output_folder.files_in(target)) - set(output_folder.our_files(target))
-    for name in output_folder.files_in(origin) if foreign else ():
+    folder.refuse_if_foreign()
+    foreign = set(folder.users_files())
+    for name in files_in(origin) if foreign else ():
         for part in map(str, (Path(name), *Path(name).parents)):
             if part in foreign:
                 raise UsageError(f"{target / part} was not written by titan-test; move it away")
@@ -157,14 +161,17 @@ def _relink_references(folder: Path, places: Mapping[str, str]) -> None:
                 save(manifest, path)
 
 
-def _copy(origin: Path, target: Path) -> None:
+def _copy(origin: Path, folder: OwnedFolder, places: Mapping[str, str]) -> None:
+    target = folder.path
     try:
-        output_folder.begin(target)
-        for name in output_folder.files_in(origin):
-            # Links stay links; a pipe or a socket has nothing to copy.
-            if (origin / name).is_symlink() or (origin / name).is_file():
-                (target / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(origin / name, target / name, follow_symlinks=False)
-        output_folder.end(target)
+        folder.begin()
+        folder.collect()
+        # Links stay links; a pipe or a socket has nothing to copy.
+        names = [name for name in files_in(origin) if (origin / name).is_symlink() or (origin / name).is_file()]
+        for name in names:
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(origin / name, target / name, follow_symlinks=False)
+        _relink_references(target, places)
+        folder.end(also_own=names)
     except OSError as error:
         raise UsageError(f"cannot copy {origin} to {target}: {error.strerror or error}") from None

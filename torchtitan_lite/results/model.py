@@ -390,4 +390,6 @@ class RunResult(Model):
     references: list[ReferenceRun] = []
     passed_earlier: list[str] = []
     """Tests that this run left out and that passed in this folder before, so `--last-failed` leaves them out too."""
+    definitions: dict[str, str] = {}
+    """By name, a digest of each test's definition, its references' and the device, for `--last-failed`."""
     warnings: list[str] = []

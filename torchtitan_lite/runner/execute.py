@@ -1,7 +1,12 @@
 """Step 2, execute: runs each test's jobs, and leaves in its folder all that its verdict needs."""
 
+import errno
+import os
+import re
+import shutil
 import threading
 import time
+import uuid
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -11,19 +16,24 @@ from torchtitan_lite.adapters import adapter_for
 from torchtitan_lite.analysis.traces.files import shrink_traces
 from torchtitan_lite.core import folders
 from torchtitan_lite.core.errors import describe_own_error
+from torchtitan_lite.core.file_access import PACKAGE_FOLDER, Access
 from torchtitan_lite.core.files import compress
+from torchtitan_lite.core.live import LiveFolder
 from torchtitan_lite.core.manifest import FileEvidence, Manifest, save
-from torchtitan_lite.core.outcome import JobOutcome
+from torchtitan_lite.core.outcome import JobOutcome, LauncherFailure
 from torchtitan_lite.launch.compile_cache import CompileCache, remote_cache_env
 from torchtitan_lite.launch.job import Job, JobControl, Launcher
 from torchtitan_lite.launch.scheduler import Scheduler
-from torchtitan_lite.results import output_folder
 from torchtitan_lite.results.events import JobProgressed, JobsEnded, JobsStarted, Listener, RankOutput
+from torchtitan_lite.results.output_folder import OwnedFolder
 from torchtitan_lite.runner.machine import Devices, default_jobs
 from torchtitan_lite.runner.options import RunOptions
 from torchtitan_lite.runner.plan import PlannedTest, build_jobs, build_manifest, start_priorities
 from torchtitan_lite.runner.store import without_secrets
 from torchtitan_lite.runner.tidy import artifact_sizes
+
+_FULL_DISK_BYTES = 256 * 1024
+_NO_SPACE = re.compile(rf"\[Errno ({errno.ENOSPC}|{errno.EDQUOT})\]")
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,9 @@ class Executed:
     """A process of it could not be killed."""
     error: str | None = None
     """Why the runner itself could not run the test or write its folder."""
+    accesses: Sequence[Access] = ()
+    """What the ranks read and wrote."""
+    notes: Sequence[str] = ()
 
 
 class Executor:
@@ -100,11 +113,12 @@ class Executor:
 
     def _run(self, test: PlannedTest, gpus: Sequence[str]) -> None:
         context = self._context
+        folder = OwnedFolder(context.options.out, test.relative_folder)
         try:
             context.listener(JobsStarted(test.name, test.definition.ngpu, not test.is_selected))
             if not test.retries:
-                output_folder.begin(test.folder)
-            executed = execute(test, context, gpus)
+                folder.begin()
+            executed = execute(test, folder, context, gpus)
         except Exception as error:  # One test's trouble, such as a full disk, must not stop the rest.
             executed = Executed(test, finished=False, error=describe_own_error("run", error))
         try:
@@ -115,23 +129,30 @@ class Executor:
                     context.cancel.set()
                 self._scheduler.release(test)
                 self._start_what_fits()
-            self._ended.put(executed)
+            self._ended.put(replace(executed, notes=folder.notes))
 
 
-def execute(test: PlannedTest, context: RunContext, gpus: Sequence[str]) -> Executed:
+def execute(test: PlannedTest, folder: OwnedFolder, context: RunContext, gpus: Sequence[str]) -> Executed:
     """Stops at the first job that does not finish. The test's deadline covers all of its jobs."""
     jobs = build_jobs(test, context.options, gpus)
     manifest = without_secrets(build_manifest(test, jobs, context.options), test.definition)
-    save(manifest, test.folder / folders.MANIFEST)
     seconds = 0.0
-    for job in jobs:
-        outcome = _run_job(test, replace(job, timeout=max(job.timeout - seconds, 0.001)), context)
-        save(outcome, job.folders.outcome)
-        seconds += outcome.seconds
-        if not outcome.finished:
-            break
-    _record_files(test, manifest)
-    return Executed(test, outcome.finished, holds_gpus=outcome.unkillable and bool(gpus))
+    folder.stage()
+    try:
+        save(manifest, folder.staging / folders.MANIFEST)
+        for job in jobs:
+            folder.show_logs(job.folders.run, job.ngpu)
+            outcome = _run_job(test, replace(job, timeout=max(job.timeout - seconds, 0.001)), context)
+            save(outcome, job.folders.outcome)
+            seconds += outcome.seconds
+            if not outcome.finished:
+                break
+        for path in list((folder.staging / folders.RECORDS).glob("run*/rank*.jsonl")):
+            compress(path, level=3)
+    finally:
+        accesses = folder.collect()
+    _record_files(test, folder, manifest)
+    return Executed(test, outcome.finished, holds_gpus=outcome.unkillable and bool(gpus), accesses=accesses)
 
 
 def _run_job(test: PlannedTest, job: Job, context: RunContext) -> JobOutcome:
@@ -142,17 +163,32 @@ def _run_job(test: PlannedTest, job: Job, context: RunContext) -> JobOutcome:
         on_output=(lambda rank, line: listener(RankOutput(test.name, rank, line))) if context.options.verbose else None,
     )
     remote_env = remote_cache_env(definition.remote_cache) if definition.remote_cache else {}
+    job = replace(job, probe=replace(job.probe, job_id=uuid.uuid4().hex))
     with context.cache.for_job(definition.cold_compile_cache) as cache_env:
         outcome = context.launcher.run(replace(job, runner_env={**cache_env, **remote_env}), control)
     # Counted back from the end, since the job may first have waited for the warm server or in a queue.
-    return outcome.model_copy(update={"started": time.monotonic() - context.started - outcome.seconds})
+    started = time.monotonic() - context.started - outcome.seconds
+    failure = outcome.failure
+    if not outcome.finished and outcome.ending != "interrupted" and _ran_out_of_space(job):
+        summary = f"the disk of {context.options.out} is full ({os.strerror(errno.ENOSPC)}); free some space"
+        failure = LauncherFailure(summary=summary)
+    return outcome.model_copy(update={"started": started, "job_id": job.probe.job_id, "failure": failure})
 
 
-def _record_files(test: PlannedTest, manifest: Manifest) -> None:
-    """Compress the records and traces first, so that the sizes are those that stay on disk."""
-    for path in (test.folder / folders.RECORDS).glob("run*/rank*.jsonl"):
-        compress(path, level=3)
+def _ran_out_of_space(job: Job) -> bool:
+    """Whichever line happened to write next is not at fault. A quota shows only in the probe's own failed write."""
+    if shutil.disk_usage(job.folders.test_dir).free < _FULL_DISK_BYTES:
+        return True
+    errors = (rank.error for rank in LiveFolder(job.folders).ranks(job.ngpu) if rank.error)
+    return any(
+        _NO_SPACE.search(error.message) and error.frames and error.frames[-1].file.startswith(PACKAGE_FOLDER + os.sep)
+        for error in errors
+    )
+
+
+def _record_files(test: PlannedTest, folder: OwnedFolder, manifest: Manifest) -> None:
+    """Shrink the traces first, so that the sizes are those that stay on disk."""
     shrink_traces(test.folder)
     read_by_adapter = adapter_for(test.definition).read_output_files(test.trainer)
-    evidence = FileEvidence(sizes=artifact_sizes(test.folder, manifest), jobs=read_by_adapter)
+    evidence = FileEvidence(sizes=artifact_sizes(folder, manifest), jobs=read_by_adapter)
     save(evidence, test.folder / folders.FILE_EVIDENCE)

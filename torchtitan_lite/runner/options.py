@@ -29,6 +29,9 @@ class RunOptions:
     compile_cache_dir: Path | None = None
     compile_cache_mb: int = DEFAULT_COMPILE_CACHE_MB
     slurm: Mapping[str, str | int] = field(default_factory=dict)
-    passed_earlier: tuple[str, ...] = ()
+    passed_earlier: Mapping[str, str] = field(default_factory=dict)
+    """The digests of the definitions, by name, of the tests that passed in this folder and that this run leaves out."""
+    changed: bool = False
+    """Reuse the passes whose inputs have not changed."""
     rerun: tuple[str, ...] = ()
     """The command that, followed by `--test NAME`, runs one test again."""

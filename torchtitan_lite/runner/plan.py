@@ -19,7 +19,7 @@ from torchtitan_lite.launch.job import Job
 from torchtitan_lite.launch.slurm import sbatch_options
 from torchtitan_lite.probe import cuda_on_cpu
 from torchtitan_lite.probe.context import ProbeSettings
-from torchtitan_lite.results.output_folder import refuse_foreign_folder
+from torchtitan_lite.results.output_folder import OwnedFolder
 from torchtitan_lite.runner.options import DEFAULT_STALL_TIMEOUT, DEFAULT_TIMEOUT, RunOptions
 from torchtitan_lite.suite.loading import matches_chain
 from torchtitan_lite.suite.model import Selection, TestDefinition
@@ -132,7 +132,7 @@ def refuse_what_cannot_run(tests: Sequence[PlannedTest], options: RunOptions) ->
     is_local = options.launcher != "slurm"
     for test in tests:
         definition = test.definition
-        refuse_foreign_folder(test.folder)
+        OwnedFolder(options.out, test.relative_folder).refuse_if_foreign()
         adapter_for(definition).refuse_stale_files(definition, test.folder)
         if is_local and definition.nnodes > 1:
             raise UsageError(f"test {test.name!r} spans {definition.nnodes} nodes, and needs --launcher slurm")
@@ -182,7 +182,7 @@ def build_jobs(test: PlannedTest, options: RunOptions, gpus: Sequence[str] = ())
     return [
         Job(
             name=test.name,
-            folders=JobFolders(test.folder, number),
+            folders=JobFolders(OwnedFolder(options.out, test.relative_folder).staging, number),
             cwd=definition.cwd,
             ngpu=definition.ngpu,
             script=test.trainer.script,

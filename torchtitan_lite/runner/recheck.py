@@ -50,7 +50,8 @@ class Recheck:
                 "divergence": None,
             }
             return stored.model_copy(update=update)
-        return without_secrets(result.model_copy(update={"artifact_bytes": stored.artifact_bytes}))
+        of_the_run = {"artifact_bytes", "cached", "started", "suite_file", "suite_line", "rerun"}
+        return without_secrets(result.model_copy(update=stored.model_dump(include=of_the_run)))
 
     def _verdict(self, folder: str, dependents: tuple[str, ...]) -> Verdict:
         if folder in dependents or not (self._out / folder).resolve().is_relative_to(self._out.resolve()):

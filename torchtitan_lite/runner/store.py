@@ -1,25 +1,34 @@
-"""The results of a run in progress. results.json is saved after every verdict."""
+"""The results of a run in progress. Each verdict is on disk before it is announced."""
 
 import os
 import time
 from collections.abc import Sequence
 from datetime import datetime, timezone
-from typing import Any, TypeVar
+from functools import cache
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel
 
-from torchtitan_lite.core.secrets import hide, secret_values
+from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.secrets import hide, redact_args, secret_values
 from torchtitan_lite.results.events import Listener, Notice, TestJudged
 from torchtitan_lite.results.model import FOLDER_VERSION, Environment, ReferenceRun, RunResult, TestResult
-from torchtitan_lite.results.storage import save_results
+from torchtitan_lite.results.storage import ResultsWriter
 from torchtitan_lite.runner.options import RunOptions
 from torchtitan_lite.runner.plan import PlannedTest, rerun_command
+from torchtitan_lite.runner.reuse import definition_digests
 from torchtitan_lite.suite.model import Selection, TestDefinition
 
 M = TypeVar("M", bound=BaseModel)
 
-# Programs look things up by these keys, so their values are never masked.
-_IDENTIFIERS = frozenset({"name", "status", "kind", "folder", "logs", "adapter", "device", "check", "user_checks"})
+NOT_RUN = "the run ended before this test did"
+# Programs look things up by these fields, or checks read them back, so they are never masked.
+_IDENTIFIERS = frozenset(
+    {"name", "folder", "logs", "adapter", "device", "user_checks", "cwd", "checkpoint_folders", "hidden_precisions"}
+    | {"replicas", "expect", "tolerance", "fail_on", "ignore", "id", "quantity"}
+)
+# An adapter's other settings are choices, which its checks parse.
+_FREE_TEXT_SETTINGS = ("description", "path", "folder", "file", "url")
 
 
 class ResultStore:
@@ -44,8 +53,10 @@ class ResultStore:
             started_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
             environment=environment,
             shard=selection.shard,
-            passed_earlier=list(options.passed_earlier),
+            passed_earlier=sorted(options.passed_earlier),
+            definitions={**options.passed_earlier, **definition_digests(selection, device)},
         )
+        self._writer = ResultsWriter(self.result, options.out)
 
     def failure(self, test: PlannedTest, reason: str) -> TestResult:
         """The result of a test whose folder cannot be judged."""
@@ -53,24 +64,37 @@ class ResultStore:
         return self._not_run(test.definition, test.trainer.features).model_copy(update=update)
 
     def add(self, test: PlannedTest, result: TestResult) -> None:
+        """`result` has its secrets masked."""
         if not test.is_selected:
             fields = result.model_dump(include={"name", "started", "seconds", "artifact_bytes"}, exclude_none=True)
             self.result.references.append(ReferenceRun(folder=test.relative_folder, **fields))
             return
-        result = self.result.tests[self._positions[test.name]] = without_secrets(result, test.definition)
+        self.result.tests[self._positions[test.name]] = result
         result._output_dir = test.folder
-        self.save()
+        self.save(result)
         self._listener(TestJudged(result))
+
+    def add_cached(self, test: PlannedTest, stored: TestResult) -> None:
+        """The entry may have moved in its suite since."""
+        now = self._not_run(test.definition, ()).model_dump(include={"suite_file", "suite_line", "rerun"})
+        self.add(test, stored.model_copy(update={**now, "cached": True, "started": None}))
 
     def warn(self, text: str) -> None:
         if text not in self.result.warnings:
             self.result.warnings.append(text)
             self._listener(Notice(text))
 
-    def save(self) -> None:
+    def start(self) -> None:
+        """Replace the last run's results, which must never pass for this run's."""
+        try:
+            self._writer.start()
+        except OSError as error:
+            raise UsageError(f"cannot write into {self._options.out}: {error.strerror}") from None
+
+    def save(self, new_verdict: TestResult | None = None) -> None:
         self.result.seconds = time.monotonic() - self.started
         try:
-            save_results(self.result, self._options.out)
+            self._writer.add(new_verdict) if new_verdict else self._writer.rewrite()
         except OSError as error:
             self.warn(f"results.json could not be updated, and keeps the earlier verdicts: {error.strerror}")
 
@@ -78,7 +102,7 @@ class ResultStore:
         result = TestResult(
             name=definition.name,
             status="skipped" if definition.skip else "interrupted",
-            reason=definition.skip or "the run ended before this test did",
+            reason=definition.skip or NOT_RUN,
             ngpu=definition.ngpu,
             description=definition.description,
             tags=list(definition.tags),
@@ -91,19 +115,43 @@ class ResultStore:
 
 
 def without_secrets(content: M, definition: TestDefinition | None = None) -> M:
-    """A copy that is safe to store: the secrets of the runner's environment, and of the test's, are masked."""
+    """A copy that is safe to store: the secrets of the runner's variables, and of the test's own, are masked."""
     secrets = secret_values(os.environ)
     if definition:
-        secrets += secret_values({**definition.env, "remote cache": definition.remote_cache or ""})
+        env = {**definition.env, "remote cache": definition.remote_cache or ""}
+        secrets = sorted(secrets + secret_values(env, definition.all_args), key=len, reverse=True)
 
-    def masked(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: item if key in _IDENTIFIERS else masked(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [masked(item) for item in value]
+    def masked(value: Any, field: str) -> Any:
         if isinstance(value, str):
             # A file name that is not valid UTF-8 would stop the JSON from being written.
             return hide(value, secrets).encode(errors="replace").decode()
+        if isinstance(value, BaseModel):
+            return value.model_copy(
+                update={name: masked(getattr(value, name), name) for name in _text_fields(type(value))}
+            )
+        if isinstance(value, dict) and field == "settings":
+            return {key: setting(key, item) for key, item in value.items()}
+        if isinstance(value, dict):
+            return {key: masked(item, "") for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return type(value)(masked(item, "") for item in (redact_args(value, {}) if field == "overrides" else value))
         return value
 
-    return content.model_validate(masked(content.model_dump()))
+    def setting(key: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return masked(value, "settings")
+        return masked(value, "") if key.endswith(_FREE_TEXT_SETTINGS) else value
+
+    return masked(content, "")
+
+
+@cache
+def _text_fields(kind: type[BaseModel]) -> list[str]:
+    def is_choice(annotation: Any) -> bool:
+        return get_origin(annotation) is Literal or any(map(is_choice, get_args(annotation)))
+
+    return [
+        name
+        for name, field in kind.model_fields.items()
+        if name not in _IDENTIFIERS and not is_choice(field.annotation)
+    ]

@@ -1,13 +1,12 @@
 """Step 4, tidy: after a verdict, deletes what a pass does not need and makes a failure's traces easy to open."""
 
 from collections import Counter
-from pathlib import Path
 
 from torchtitan_lite.analysis.traces.files import write_tlparse_pages
 from torchtitan_lite.core import folders
 from torchtitan_lite.core.manifest import Manifest
-from torchtitan_lite.results import output_folder
 from torchtitan_lite.results.model import Status
+from torchtitan_lite.results.output_folder import OwnedFolder
 
 _KINDS = {
     folders.LOGS,
@@ -20,28 +19,28 @@ _KINDS = {
 }
 
 
-def tidy(folder: Path, manifest: Manifest, status: Status) -> dict[str, int]:
+def tidy(folder: OwnedFolder, manifest: Manifest, status: Status) -> dict[str, int]:
     """Returns the sizes of what stays."""
     if status in ("failed", "timeout", "xfailed"):
-        write_tlparse_pages(folder)
+        write_tlparse_pages(folder.path)
     elif status in ("passed", "flaky") and not manifest.keeps_checkpoints:
         kinds = _artifact_kinds(folder, manifest)
-        output_folder.remove(folder, [name for name, kind in kinds.items() if kind == folders.CHECKPOINT])
+        folder.remove_own(name for name, kind in kinds.items() if kind == folders.CHECKPOINT)
     return artifact_sizes(folder, manifest)
 
 
-def artifact_sizes(folder: Path, manifest: Manifest) -> dict[str, int]:
-    """Bytes by kind, of the files that the runner and the jobs wrote."""
+def artifact_sizes(folder: OwnedFolder, manifest: Manifest) -> dict[str, int]:
+    """Bytes by kind, of the files that appeared while the test ran."""
     sizes: Counter[str] = Counter()
     for name, kind in _artifact_kinds(folder, manifest).items():
-        sizes[kind] += (folder / name).lstat().st_size
+        sizes[kind] += (folder.path / name).lstat().st_size
     return dict(sizes)
 
 
-def _artifact_kinds(folder: Path, manifest: Manifest) -> dict[str, str]:
+def _artifact_kinds(folder: OwnedFolder, manifest: Manifest) -> dict[str, str]:
     checkpoint_prefixes = tuple(f"{path}/" for path in manifest.checkpoint_folders)
     kinds = {}
-    for name in output_folder.our_files(folder):
+    for name in folder.files():
         top = name.partition("/")[0]
         kinds[name] = top if top in _KINDS else folders.CHECKPOINT if name.startswith(checkpoint_prefixes) else "other"
     return kinds

@@ -105,6 +105,11 @@ class TestDefinition:
         return DEFAULT_REPLAY_STEPS if self.replay is True else int(self.replay)
 
     @property
+    def all_args(self) -> tuple[str, ...]:
+        """The arguments of all its jobs in a row, in which secrets are looked for."""
+        return tuple(arg for overrides in self.runs for arg in (*self.program.args, *overrides)) + self.resume_args
+
+    @property
     def origin(self) -> str:
         """How a message about this test starts."""
         return f"{place(self.suite_file, self.suite_line)}test {self.name!r}"

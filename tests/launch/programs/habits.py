@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -107,7 +106,6 @@ HABITS = {
     "long_compile": lambda: torch.compile(lambda x: x + 1, backend=slow_compiler)(torch.ones(1)),
     "long_checkpoint": lambda: torch.save([Slice() for _ in range(LONG)], os.devnull),
     "long_evaluation": evaluate,
-    "wipe": lambda: shutil.rmtree(file),
     "leak": leak,
     "flood": flood,
     "cuda_memory": die_of_cuda_memory,

@@ -28,7 +28,7 @@ def diagnose(folders: JobFolders, outcome: JobOutcome) -> Diagnosis | None:
     if failure := outcome.failure:
         return Diagnosis(kind=failure.kind, summary=failure.summary, first_error=failure.output)
     if not LiveFolder(folders).path.exists():
-        summary = "the job deleted the runner's records in {output_dir}; give it a subfolder, as in {output_dir}/out"
+        summary = "the job deleted the runner's records; it must change nothing in the output folder but {output_dir}"
         return Diagnosis(kind="crash", summary=summary)
     ranks = read_ranks(folders, len(outcome.exit_codes))
     crashed = any(rank.failed for rank in ranks)

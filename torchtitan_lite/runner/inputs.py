@@ -1,0 +1,170 @@
+"""The files and variables that a test depends on, and digests that show when one has changed."""
+
+import hashlib
+import os
+import re
+import stat
+import time
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from torchtitan_lite.core.file_access import PACKAGE_FOLDER, Access
+from torchtitan_lite.core.secrets import is_secret
+
+Kind = Literal["file", "listing", "package", "tree", "native", "search"]
+"""A file's content; a folder's names; every file of an installed package, or of a folder that an argument names; a
+folder's files in formats that libraries read outside Python; the modules that an import could find in a folder."""
+
+MOST_FILES = 10_000
+"""Every passed test pays for its digests, so a larger data set means that the test is never reused."""
+_LARGEST_HASHED = 2 * 2**20
+_CLOCK_TICK_NS = 20_000_000
+_NATIVE_SUFFIXES = (
+    ".safetensors",
+    ".parquet",
+    ".arrow",
+    ".feather",
+    ".h5",
+    ".hdf5",
+    ".gguf",
+    ".model",
+    "tokenizer.json",
+)
+_NEVER_INPUTS = ("__pycache__", ".git")
+# They name the terminal, the login or the CI job, and differ from one run to the next.
+_VOLATILE_VARIABLES = re.compile(
+    r"_|PWD|OLDPWD|SHLVL|COLUMNS|LINES|COLORTERM|NO_COLOR|LS_COLORS|WINDOWID|DISPLAY|STY|GPG_TTY|PS1"
+    r"|(TERM|TMUX|SSH_|XDG_SESSION_|DBUS_|VSCODE_|ITERM_|PYTEST_|GITHUB_|RUNNER_|ACTIONS_|CI_|GITLAB_).*"
+)
+
+
+class Input(NamedTuple):
+    kind: Kind
+    path: str
+
+
+class State(NamedTuple):
+    digest: str
+    changed_ns: int = 0
+
+
+class TooManyFiles(Exception):
+    pass
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode(errors="backslashreplace")).hexdigest()[:24]
+
+
+def relevant_variables() -> dict[str, str]:
+    """Any other variable may be read, also outside Python, so all of them count."""
+    return {name: value for name, value in sorted(os.environ.items()) if not _VOLATILE_VARIABLES.fullmatch(name)}
+
+
+def variable_hints(variables: Mapping[str, str]) -> dict[str, str]:
+    """Enough to name the variable that changed, and too little to recover its value."""
+    return {name: "" if is_secret(name) else digest(value)[:3] for name, value in variables.items()}
+
+
+def inputs_of(accesses: Sequence[Access], texts: Iterable[str], cwd: Path) -> dict[Input, bool]:
+    """Each input, and whether the jobs wrote it before they read it. `texts` are arguments and values of variables."""
+    found = {Input("package", PACKAGE_FOLDER): False}
+    written: set[str] = set()
+    changed: set[str] = set()
+    for _, kind, path, target in accesses:
+        if kind in ("write", "rename"):
+            written.add(target or path)
+        if kind in ("write", "rename", "append"):
+            changed.add(target or path)
+        elif kind in ("read", "start"):
+            found.setdefault(Input("file", path), path in written)
+            found.setdefault(Input("native", os.path.dirname(path)), False)
+        elif kind in ("listing", "package", "search"):
+            found.setdefault(Input(kind, path), False)
+    # A library may read these outside Python. What the jobs change there is their output.
+    outputs = changed | {str(parent) for path in changed for parent in Path(path).parents}
+    for name in {part for text in texts for part in (text, text.partition("=")[2]) if part and "\0" not in part}:
+        path = os.path.abspath(cwd / os.path.expanduser(name))
+        if path not in outputs and (os.path.isfile(path) or os.path.isdir(path)):
+            found.setdefault(Input("file" if os.path.isfile(path) else "tree", path), False)
+    return found
+
+
+class Disk:
+    """The state of inputs. Create it before any process that reads them starts."""
+
+    def __init__(self, out: Path) -> None:
+        self._out = os.path.realpath(out)
+        self._started_ns = time.time_ns() - _CLOCK_TICK_NS
+        self._trees: dict[Input, State | None] = {}
+        self._contents: dict[tuple[str, int, int], str] = {}
+
+    def changed_during_run(self, state: State) -> bool:
+        return state.changed_ns >= self._started_ns
+
+    def state(self, one: Input, imports: Collection[str]) -> State:
+        kind, path = one
+        try:
+            if kind == "file":
+                return self._file(path)
+            if kind in ("package", "tree"):
+                return self._tree(one)
+            names = sorted(set(os.listdir(path)).difference(_NEVER_INPUTS))
+            if kind == "listing":
+                return State(digest(names), os.stat(path).st_ctime_ns)
+            if kind == "native":
+                return self._stamps(os.path.join(path, name) for name in names if name.endswith(_NATIVE_SUFFIXES))
+            return State(digest([name for name in names if _module_name(name) in imports]))
+        except OSError as error:
+            return State(type(error).__name__)
+
+    def _tree(self, one: Input) -> State:
+        """Read once a run. After a later change the digest is out of date, so the test runs again."""
+        if one not in self._trees:
+            paths = list(islice(self._walk(one.path), MOST_FILES + 1 if one.kind == "tree" else None))
+            self._trees[one] = None if one.kind == "tree" and len(paths) > MOST_FILES else self._stamps(paths)
+        if (state := self._trees[one]) is None:
+            raise TooManyFiles(one.path)
+        return state
+
+    def _file(self, path: str) -> State:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            # A pipe gives other bytes each time.
+            return State("no file", time.time_ns() if stat.S_ISFIFO(status.st_mode) else 0)
+        if status.st_size > _LARGEST_HASHED:
+            return self._stamps([path])
+        key = path, status.st_size, status.st_ctime_ns
+        if key not in self._contents:
+            self._contents[key] = hashlib.sha256(Path(path).read_bytes()).hexdigest()[:24]
+        return State(self._contents[key], status.st_ctime_ns)
+
+    def _stamps(self, paths: Iterable[str]) -> State:
+        """Unlike the time of modification, the time of change cannot be set back."""
+        stamps = []
+        for path in paths:
+            with suppress(FileNotFoundError):  # A link may lead nowhere.
+                status = os.stat(path)
+                stamps.append((path, status.st_size, status.st_ctime_ns))
+        return State(digest(sorted(stamps)), max((stamp[2] for stamp in stamps), default=0))
+
+    def _walk(self, root: str) -> Iterator[str]:
+        if not os.path.isdir(root):
+            yield root
+        seen = {self._out}
+        for parent, subfolders, names in os.walk(root, followlinks=True):
+            # torch ships some 9,000 C++ headers, which no rank imports.
+            if (real := os.path.realpath(parent)) in seen or parent.endswith("-packages/torch/include"):
+                subfolders.clear()
+                continue
+            seen.add(real)
+            subfolders[:] = sorted(name for name in subfolders if name not in _NEVER_INPUTS)
+            yield from (os.path.join(parent, name) for name in names)
+
+
+def _module_name(entry: str) -> str | None:
+    name, dot, suffix = entry.partition(".")
+    return name if not dot or suffix == "py" or suffix.endswith("so") else None

@@ -1,0 +1,167 @@
+"""Takes each test of a run through execute, judge and tidy, and retries failures."""
+
+import json
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from torchtitan_lite.analysis.evidence import Evidence, read_evidence
+from torchtitan_lite.checks.user_checks import call_user_check
+from torchtitan_lite.core import folders
+from torchtitan_lite.core.errors import DamagedEvidence, describe_own_error
+from torchtitan_lite.core.file_access import Access, watching_this_thread
+from torchtitan_lite.core.manifest import Manifest, UserCheckOutcomes, load, save
+from torchtitan_lite.results.model import FAILURES, TestResult
+from torchtitan_lite.results.output_folder import OwnedFolder
+from torchtitan_lite.runner.execute import Executed, Executor, RunContext
+from torchtitan_lite.runner.judge import Verdict, judge
+from torchtitan_lite.runner.plan import PlannedTest
+from torchtitan_lite.runner.reuse import Passes, forget_pass
+from torchtitan_lite.runner.store import ResultStore, without_secrets
+from torchtitan_lite.runner.tidy import tidy
+
+
+def run_tests(
+    tests: Sequence[PlannedTest],
+    cached: Mapping[PlannedTest, TestResult],
+    context: RunContext,
+    store: ResultStore,
+    passes: Passes,
+) -> None:
+    queue = _JudgingQueue(tests)
+    slow_imports: set[str] = set()
+    with Executor(context, tests) as executor:
+        for test, stored in cached.items():
+            if queue.is_needed(test):
+                queue.verdicts[test.relative_folder] = _cached_verdict(test, stored)
+        for ended in executor:
+            for note in ended.notes:
+                store.warn(note)
+            if ended.holds_gpus:
+                store.warn(f"the run stops, because processes of {ended.test.name} cannot be killed and hold its GPUs")
+            queue.add(ended)
+            while executed := queue.next_ready():
+                test = executed.test
+                accesses = list(executed.accesses)
+                verdict = _judge(executed, queue.verdicts, context, store, accesses)
+                for job in verdict.evidence.jobs if verdict.evidence else ():
+                    slow_imports.update(set(job.outcome.slow_imports) - set(test.definition.preload))
+                retry = _should_retry(test, verdict, queue.verdicts, context)
+                result, retry = _tidy(test, verdict, retry, context, passes, accesses)
+                if retry:
+                    executor.retry(test)
+                    continue
+                queue.settle(test, verdict)
+                store.add(test, result)
+                if context.options.fail_fast and test.is_selected and result.status in FAILURES:
+                    store.warn(f"--fail-fast stopped the run after {test.name}")
+                    context.cancel.set()
+    if slow_imports and len(tests) > 1:
+        key = f"preload = {json.dumps(sorted(slow_imports))}"
+        store.warn(f"ranks spent seconds importing modules; to import them once for all tests, add {key} to [suite]")
+
+
+class _JudgingQueue:
+    """Holds each executed test back until its references have their verdicts."""
+
+    def __init__(self, tests: Sequence[PlannedTest]) -> None:
+        self._unjudged_dependents = Counter(one for test in tests for one in test.references.values())
+        self.verdicts: dict[str, Verdict] = {}
+        """By folder."""
+        self._waiting: dict[PlannedTest, Executed] = {}
+        self._ready: deque[Executed] = deque()
+
+    def is_needed(self, reference: PlannedTest) -> bool:
+        return self._unjudged_dependents[reference] > 0
+
+    def add(self, executed: Executed) -> None:
+        self._waiting[executed.test] = executed
+        self._release(executed.test)
+
+    def next_ready(self) -> Executed | None:
+        return self._ready.popleft() if self._ready else None
+
+    def settle(self, test: PlannedTest, verdict: Verdict) -> None:
+        self.verdicts[test.relative_folder] = verdict
+        self._unjudged_dependents.subtract(test.references.values())
+        # Evidence is large, so it is dropped once no test is left to compare with it.
+        for one in (test, *test.references.values()):
+            if one.relative_folder in self.verdicts and not self.is_needed(one):
+                self.verdicts[one.relative_folder] = replace(self.verdicts[one.relative_folder], evidence=None)
+        for dependent in test.dependents:
+            self._release(dependent)
+
+    def _release(self, test: PlannedTest) -> None:
+        """A test whose jobs did not finish needs no reference. One whose reference was interrupted stays unjudged."""
+        verdicts = [self.verdicts.get(reference.relative_folder) for reference in test.references.values()]
+        can_compare = all(verdict and verdict.result.status != "interrupted" for verdict in verdicts)
+        if test in self._waiting and (can_compare or not self._waiting[test].finished):
+            self._ready.append(self._waiting.pop(test))
+
+
+def _cached_verdict(test: PlannedTest, stored: TestResult) -> Verdict:
+    try:
+        return Verdict(stored, read_evidence(test.folder, load(Manifest, test.folder / folders.MANIFEST)))
+    except DamagedEvidence as error:
+        forget_pass(test.folder)
+        return Verdict(stored.model_copy(update={"status": "failed", "reason": str(error)}))
+
+
+def _judge(
+    executed: Executed, verdicts: dict[str, Verdict], context: RunContext, store: ResultStore, accesses: list[Access]
+) -> Verdict:
+    """Adds to `accesses` what the suite's own checks read and write."""
+    test = executed.test
+    if executed.error:
+        return Verdict(store.failure(test, executed.error))
+    try:
+        return judge(context.options.out, test.relative_folder, verdicts, partial(_run_user_checks, test, accesses))
+    except DamagedEvidence as error:
+        return Verdict(store.failure(test, str(error)))
+    except Exception as error:  # A fault of ours in one verdict must not cost the others.
+        return Verdict(store.failure(test, describe_own_error("check", error)))
+
+
+def _run_user_checks(
+    test: PlannedTest, accesses: list[Access], evidence: Evidence, result: TestResult
+) -> UserCheckOutcomes:
+    definition = test.definition
+    with watching_this_thread() as watcher:
+        called = {function: call_user_check(function, str(definition.cwd), result) for function in definition.checks}
+        watcher.note_modules()  # Another test's check may have imported them first.
+    accesses += watcher.accesses
+    outcomes = without_secrets(UserCheckOutcomes(by_function=called), definition)
+    save(outcomes, evidence.folder / folders.USER_CHECKS)
+    return outcomes
+
+
+def _should_retry(test: PlannedTest, verdict: Verdict, verdicts: dict[str, Verdict], context: RunContext) -> bool:
+    references = filter(None, (verdicts.get(reference.relative_folder) for reference in test.references.values()))
+    has_failed_reference = any(reference.result.status in (*FAILURES, "xfailed") for reference in references)
+    can_pass = not has_failed_reference and not verdict.passed_despite_xfail and not context.cancel.is_set()
+    return verdict.result.status in FAILURES and can_pass and test.retries < context.options.retries
+
+
+def _tidy(
+    test: PlannedTest, verdict: Verdict, retry: bool, context: RunContext, passes: Passes, accesses: list[Access]
+) -> tuple[TestResult, bool]:
+    """The result as it is stored, with the sizes of what stays, and whether the folder is ready for a retry."""
+    result = without_secrets(verdict.result, test.definition)
+    folder = OwnedFolder(context.options.out, test.relative_folder)
+    if not (folder.path / folders.OWNERSHIP).exists():  # The runner failed before it could move its files in.
+        return result, False
+    try:
+        if verdict.evidence:
+            sizes = tidy(folder, verdict.evidence.manifest, result.status)
+            result = result.model_copy(update={"artifact_bytes": sizes})
+        if retry:
+            folder.keep_attempt(test.retries + 1)
+        else:
+            if result.status == "passed":
+                passes.store(test, result, accesses, folder.users_files())
+            folder.end(folder.written_by(accesses))
+    except OSError as error:
+        warning = f"its folder could not be tidied: {error.strerror}"
+        return result.model_copy(update={"warnings": [*result.warnings, warning]}), False
+    return result, retry

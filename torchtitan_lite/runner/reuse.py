@@ -1,0 +1,235 @@
+"""Decides which earlier passes still stand, for `--changed` and `--last-failed`."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from torchtitan_lite.adapters import adapter_for
+from torchtitan_lite.core import folders
+from torchtitan_lite.core.errors import DamagedEvidence, UsageError
+from torchtitan_lite.core.file_access import Access
+from torchtitan_lite.core.manifest import load, save
+from torchtitan_lite.core.secrets import hide, secret_values
+from torchtitan_lite.launch.command import torchrun_command
+from torchtitan_lite.results.model import Environment, RunResult, TestResult
+from torchtitan_lite.results.output_folder import OwnedFolder
+from torchtitan_lite.runner.inputs import (
+    MOST_FILES,
+    Disk,
+    Input,
+    Kind,
+    TooManyFiles,
+    digest,
+    inputs_of,
+    relevant_variables,
+    variable_hints,
+)
+from torchtitan_lite.runner.options import RunOptions
+from torchtitan_lite.runner.plan import PlannedTest, build_jobs, plan_tests
+from torchtitan_lite.suite.loading import matches_chain
+from torchtitan_lite.suite.model import Selection, TestDefinition
+
+_NO_EFFECT_ON_A_VERDICT = frozenset({"description", "tags", "matrix", "suite_file", "suite_line", "written"})
+
+
+def definition_digest(definition: TestDefinition) -> str:
+    fields = {name: value for name, value in vars(definition).items() if name not in _NO_EFFECT_ON_A_VERDICT}
+    return digest(
+        {name: sorted(value.items()) if isinstance(value, Mapping) else value for name, value in fields.items()}
+    )
+
+
+def definition_digests(selection: Selection, device: str) -> dict[str, str]:
+    """By name, for each test that can run. A digest covers the test's references and the device too."""
+    by_name = {**selection.references, **{test.name: test for test in selection.tests}}
+    own = {name: definition_digest(test) for name, test in by_name.items()}
+    return {
+        test.name: digest(device, [own[one.name] for one in (test, *matches_chain(test, by_name))])
+        for test in selection.tests
+        if not test.skip
+    }
+
+
+def earlier_passes(last: RunResult) -> dict[str, str]:
+    """By name, the digest of each test that `--last-failed` may leave out. Version 1 stored no digests."""
+    passed = (test.name for test in last.tests if test.status in ("passed", "flaky", "xfailed"))
+    return {name: last.definitions.get(name, "") for name in (*last.passed_earlier, *passed)}
+
+
+def standing_passes(
+    last: RunResult, selection: Selection, options: RunOptions, device: Literal["cpu", "cuda"]
+) -> dict[str, str]:
+    """Those earlier passes whose tests are still defined as they were."""
+    passes, now = earlier_passes(last), definition_digests(selection, device)
+    if last.folder_version < 2:  # The stored commands show the program, its arguments and its variables.
+        stored = {test.name: [job.command for job in test.jobs] for test in last.tests}
+        for test in plan_tests(selection, options.out.absolute(), device):
+            commands = [torchrun_command(job) for job in build_jobs(test, options)]
+            if test.is_selected and test.name in passes and stored.get(test.name) == commands:
+                passes[test.name] = now[test.name]
+    return {name: earlier for name, earlier in passes.items() if now.get(name, earlier) == earlier}
+
+
+class StoredPass(BaseModel):
+    """`reuse.json`: a passed test's result, and all that it depended on."""
+
+    version: Literal[1] = 1
+    settings: dict[str, str]
+    """Digests, by what a message calls each."""
+    recorded: list[str]
+    """The optional records that the probe wrote, which depend on what else was selected."""
+    variables: dict[str, str]
+    inputs: list[tuple[Kind, str, str]]
+    """The kind, the path and the digest of each."""
+    imports: list[str]
+    references: dict[str, str]
+    """By folder, the `stamp` of the pass that this one was compared with."""
+    doubt: str | None
+    """Why the inputs are not all known."""
+    result: TestResult
+
+    @property
+    def stamp(self) -> str:
+        return digest(self.settings, self.inputs, self.references)
+
+
+class Passes:
+    """Stores each pass of a run in its test's folder, and finds those of earlier runs that still stand."""
+
+    def __init__(self, options: RunOptions, environment: Environment, disk: Disk) -> None:
+        self.reasons: dict[PlannedTest, str] = {}
+        """Why a test that passed before has to run again."""
+        self._options = options
+        self._environment = environment
+        self._disk = disk
+        self._variables = relevant_variables()
+        self._stamps: dict[PlannedTest, str] = {}
+        self._found: dict[PlannedTest, TestResult | None] = {}
+
+    def store(self, test: PlannedTest, result: TestResult, accesses: Sequence[Access], users: Iterable[str]) -> None:
+        """`users` are the user's own files in the test's folder. All else in there is the test's output."""
+        definition = test.definition
+        imports = {access.subject for access in accesses if access.kind == "import"}
+        doubts = [access.subject for access in accesses if access.kind == "unseen"]
+        if sum(access.kind == "start" for access in accesses) < definition.ngpu * len(test.trainer.jobs):
+            doubts.append("a rank left no list of its files")
+        if definition.remote_cache:
+            doubts.append("it uses a remote cache")
+        args = [arg for job in test.trainer.jobs for arg in job.args]
+        found = inputs_of(accesses, [*args, *definition.env.values()], definition.cwd)
+        if test.trainer.script:
+            found.setdefault(Input("file", str(test.trainer.script)), False)
+        if len(found) > MOST_FILES:
+            found = {}
+            doubts.append("it reads too many files to compare")
+        secrets = secret_values({**os.environ, **definition.env}, args)
+        own_folder, kept = os.path.join(os.path.realpath(test.folder), ""), set(users)
+        inputs = []
+        for one, is_generated in sorted(found.items()):
+            real = os.path.join(os.path.realpath(one.path), "")
+            if real.startswith(own_folder) and real[len(own_folder) : -1] not in kept:
+                continue
+            try:
+                state = self._disk.state(one, imports)
+            except TooManyFiles:
+                doubts.append(f"{one.path} holds too many files to compare")
+                continue
+            if self._disk.changed_during_run(state) and not is_generated:
+                doubts.append(f"{one.path} changed during its last run")
+            inputs.append((one.kind, _storable(one.path, secrets), state.digest))
+        stored = StoredPass(
+            settings=self._settings(test),
+            recorded=self._recorded(test),
+            variables=variable_hints(self._variables),
+            inputs=inputs,
+            imports=sorted(imports),
+            references={one.relative_folder: self._stamps.get(one, "") for one in test.references.values()},
+            doubt=_storable(doubts[0], secrets) if doubts else None,
+            result=result,
+        )
+        self._stamps[test] = stored.stamp
+        save(stored, test.folder / folders.REUSE)
+
+    def find(self, tests: Sequence[PlannedTest]) -> dict[PlannedTest, TestResult]:
+        """The tests that need not run, with their stored results."""
+        return {test: result for test in tests if (result := self._find(test))}
+
+    def _find(self, test: PlannedTest) -> TestResult | None:
+        if test not in self._found:
+            rerun = [one.name for one in test.references.values() if not self._find(one)]
+            self._found[test] = None
+            for place in self._places(test):
+                with suppress(DamagedEvidence, UsageError):
+                    stored = load(StoredPass, place.folder / folders.REUSE)
+                    reason = self._change(place, stored)
+                    if reason is None and not rerun:
+                        test.folder, test.relative_folder, test.trainer = (
+                            place.folder,
+                            place.relative_folder,
+                            place.trainer,
+                        )
+                        self._stamps[test], self._found[test] = stored.stamp, stored.result
+                        self.reasons.pop(test, None)
+                        break
+                    self.reasons.setdefault(test, f"its reference {rerun[0]} runs" if rerun else str(reason))
+        return self._found[test]
+
+    def _places(self, test: PlannedTest) -> list[PlannedTest]:
+        """A reference that this run leaves out may have passed as a selected test, in that test's folder."""
+        if test.is_selected or test.is_derived:
+            return [test]
+        folder = self._options.out / test.name
+        trainer = adapter_for(test.definition).plan(test.definition, folder, test.device)
+        return [replace(test, folder=folder, relative_folder=test.name, trainer=trainer), test]
+
+    def _change(self, test: PlannedTest, stored: StoredPass) -> str | None:
+        """The first reason to run the test again."""
+        for name, now in self._settings(test).items():
+            if stored.settings.get(name) != now:
+                hints = set(variable_hints(self._variables).items()) ^ set(stored.variables.items())
+                return f"the variable {min(hints)[0]} changed" if name == "a variable" and hints else f"{name} changed"
+        if stored.doubt:
+            return stored.doubt
+        if not set(self._recorded(test)) <= set(stored.recorded):
+            return "another test needs more records of it"
+        if stored.references != {one.relative_folder: self._stamps.get(one) for one in test.references.values()}:
+            return "its reference changed"
+        imports = set(stored.imports)
+        for kind, path, earlier in stored.inputs:
+            with suppress(TooManyFiles):
+                if self._disk.state(Input(kind, path), imports).digest == earlier:
+                    continue
+            return f"{path} changed"
+        if not OwnedFolder(self._options.out, test.relative_folder).is_intact():
+            return "files of its folder changed"
+        return None
+
+    def _settings(self, test: PlannedTest) -> dict[str, str]:
+        options, environment, definition = self._options, self._environment, test.definition
+        flags = options.launcher, options.device == "cuda", options.timeout, options.stall_timeout, options.keep
+        return {
+            "its definition": digest(definition_digest(definition), definition.description, definition.tags),
+            "its command": digest([job.args for job in test.trainer.jobs]),
+            "a flag": digest(flags, options.compile_cache, sorted(options.slurm.items())),
+            "the device": digest(test.device, environment.device_name, environment.platform),
+            "a version": digest(environment.torchtitan_lite, environment.torch, environment.python),
+            "a variable": digest(self._variables),
+        }
+
+    def _recorded(self, test: PlannedTest) -> list[str]:
+        probe = asdict(build_jobs(test, self._options)[0].probe)
+        return [name for name, value in probe.items() if value is True]
+
+
+def _storable(text: str, secrets: list[str]) -> str:
+    """A path that this changes no longer matches its digest, so the test runs again."""
+    return hide(text, secrets).encode(errors="replace").decode()
+
+
+def forget_pass(folder: Path) -> None:
+    (folder / folders.REUSE).unlink(missing_ok=True)
