@@ -7,7 +7,7 @@ import shlex
 import pytest
 
 from tests.helpers import DEBUG_MODEL, run_suite, titan_test
-from torchtitan_lite.core.arguments import split_words
+from torchtitan_lite.core.arguments import split_args
 from torchtitan_lite.core.manifest import JobManifest, Manifest
 from torchtitan_lite.core.secrets import redact, redact_args
 from torchtitan_lite.results.storage import load_results
@@ -70,7 +70,7 @@ def test_masking_keeps_what_checks_read_back(monkeypatch):
 @pytest.mark.parametrize("end", ["\n", "\r\n"])
 def test_a_backslash_before_a_line_break_joins_the_lines(end):
     text = f"--a 1 \\{end}  --b\\{end}c \"d\\{end}e\" 'f\\{end}' g\\\\{end}h"
-    assert split_words([text]) == ("--a", "1", "--bc", "de", f"f\\{end}", "g\\", "h")
+    assert split_args([text]) == ("--a", "1", "--bc", "de", f"f\\{end}", "g\\", "h")
 
 
 SCRIPT = """

@@ -8,7 +8,7 @@ import tomli
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchtitan_lite.core.arguments import split_words
+from torchtitan_lite.core.arguments import split_args
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.runner.selection import Criteria, load_tests, select
 from torchtitan_lite.suite.entries import Entry
@@ -72,8 +72,8 @@ def test_any_damage_to_a_good_file(suite, start, length, patch):
 @given(st.text(" \t\\'\"#-=ab$"))
 def test_any_override_string(text):
     with suppress(UsageError):
-        words = split_words([text])
-        assert split_words(override_strings(words)) == words
+        words = split_args([text])
+        assert split_args(override_strings(words)) == words
 
 
 @seeded

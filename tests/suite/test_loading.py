@@ -110,7 +110,7 @@ def test_a_python_suite_skips_a_config_that_opts_out_and_keeps_its_prints_off_st
         ("def build_test_list(): pass", "gave NoneType"),
         ("def build_test_list(): return []", "returned no test"),
         ("def build_test_list(): return [3]", "is not torchtitan_lite.OverrideDefinitions"),
-        ("def build_test_list(): return [O(['--a 1'])]", "suite.py:2: .* one list of overrides for each run"),
+        ("def build_test_list(): return [O(['--a 1'])]", "suite.py:2: .* one list of overrides for each job"),
         ("def build_test_list(): return [O(matchs='x')]", "did you mean 'matches'"),
     ],
 )

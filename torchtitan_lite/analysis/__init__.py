@@ -1,1 +1,1 @@
-"""Files to figures. Nothing here imports torch."""
+"""Records and traces to numbers and diagnoses. Nothing here imports torch."""

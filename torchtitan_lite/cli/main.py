@@ -16,7 +16,7 @@ COMMANDS = {
     "init": ("init", "write a suite for a training script"),
     "check": ("check", "judge an output folder again, without training"),
     "report": ("report", "rebuild the reports of an output folder, or merge shards"),
-    "compare": ("compare", "hold two output folders against each other"),
+    "compare": ("compare", "compare two output folders"),
     "profile": ("profile", "show self and total time per operator of a profiler trace"),
     "compile-trace": ("compile_trace", "show compile time, recompiles and graph breaks of a TORCH_TRACE dump"),
     "compile-cost": ("compile_cost", "gate compile time on a count that repeats"),
@@ -27,9 +27,9 @@ _TAKE_SCRIPT_ARGS = ("try", "init")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+    arguments = list(sys.argv[1:] if argv is None else argv)
     try:
-        return _dispatch(words)
+        return _dispatch(arguments)
     except UsageError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
@@ -41,34 +41,34 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
 
 
-def _dispatch(words: list[str]) -> int:
-    if not words or words[0].startswith("-"):
-        return _overview(words)
-    name = words[0].replace("_", "-")
+def _dispatch(arguments: list[str]) -> int:
+    if not arguments or arguments[0].startswith("-"):
+        return _overview(arguments)
+    name = arguments[0].replace("_", "-")
     if name not in COMMANDS:
-        raise UsageError(f"unknown command {words[0]!r}{did_you_mean(name, COMMANDS)}")
+        raise UsageError(f"unknown command {arguments[0]!r}{did_you_mean(name, COMMANDS)}")
     module_name, summary = COMMANDS[name]
     command = import_module(f"torchtitan_lite.cli.{module_name}")
     parser = argparse.ArgumentParser(prog=f"titan-test {name}", description=summary, allow_abbrev=False)
     command.add_arguments(parser)
     # What follows -- belongs to the user's script, and must reach it as it was typed.
-    end = words.index("--") if name in _TAKE_SCRIPT_ARGS and "--" in words[2:] else len(words)
-    args, unknown = parser.parse_known_args(_respell(words[1:end], parser))
+    end = arguments.index("--") if name in _TAKE_SCRIPT_ARGS and "--" in arguments[2:] else len(arguments)
+    args, unknown = parser.parse_known_args(_respell(arguments[1:end], parser))
     if name in _TAKE_SCRIPT_ARGS:
-        args.arguments = [*args.arguments, *words[end + 1 :]]
+        args.arguments = [*args.arguments, *arguments[end + 1 :]]
     if unknown:
         hint = did_you_mean(unknown[0].partition("=")[0], parser._option_string_actions)
         raise UsageError(f"unknown argument {unknown[0]!r}{hint}")
     return int(command.execute(args))
 
 
-def _respell(words: list[str], parser: argparse.ArgumentParser) -> list[str]:
+def _respell(arguments: list[str], parser: argparse.ArgumentParser) -> list[str]:
     """Let flags take `-` or `_` alike, and let `--override` take a value that starts with dashes."""
     flags = {flag.replace("_", "-"): flag for flag in parser._option_string_actions}
     spelled = []
-    rest = iter(words)
-    for word in rest:
-        flag, equals, value = word.partition("=")
+    rest = iter(arguments)
+    for arg in rest:
+        flag, equals, value = arg.partition("=")
         flag = flags.get(flag.replace("_", "-"), flag)
         if flag == "--override" and not equals and (following := next(rest, None)) is not None:
             equals, value = "=", following
@@ -76,13 +76,13 @@ def _respell(words: list[str], parser: argparse.ArgumentParser) -> list[str]:
     return spelled
 
 
-def _overview(words: list[str]) -> int:
-    if words == ["--version"]:
+def _overview(arguments: list[str]) -> int:
+    if arguments == ["--version"]:
         from importlib.metadata import version
 
         print(version("torchtitan-lite"))
         return 0
-    asked = words in (["-h"], ["--help"])
+    asked = arguments in (["-h"], ["--help"])
     lines = [f"  {name:<15}{summary}" for name, (_, summary) in COMMANDS.items()]
     text = "\n".join(["usage: titan-test COMMAND [options]", "", *lines, "", "Each command takes --help."])
     print(text, file=sys.stdout if asked else sys.stderr)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torchtitan_lite.core.arguments import split_words
+from torchtitan_lite.core.arguments import split_args
 from torchtitan_lite.core.secrets import redact_args
 from torchtitan_lite.suite.model import DEFAULT_NGPU, MAX_RANKS, MAX_SHARDS
 
@@ -93,7 +93,7 @@ def selection_flags(args: argparse.Namespace) -> list[str]:
     if args.ngpu != DEFAULT_NGPU:
         flags += ["--ngpu", str(args.ngpu)]
     for text in args.override:
-        split = list(split_words([text]))
+        split = list(split_args([text]))
         masked = redact_args(split, os.environ)
         flags += ["--override", text if masked == split else shlex.join(masked)]
     return flags

@@ -11,15 +11,15 @@ _ESCAPE_OR_QUOTED = re.compile(r"""\\\r\n|\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.
 _ESCAPE = re.compile(r"\\\r\n|\\.", re.DOTALL)
 
 
-def split_words(texts: Iterable[str]) -> tuple[str, ...]:
+def split_args(texts: Iterable[str]) -> tuple[str, ...]:
     """Split as a POSIX shell would, and expand nothing."""
-    words: list[str] = []
+    args: list[str] = []
     for text in texts:
         try:
-            words += shlex.split(_ESCAPE_OR_QUOTED.sub(_without_continuations, text))
+            args += shlex.split(_ESCAPE_OR_QUOTED.sub(_without_continuations, text))
         except ValueError as error:
-            raise UsageError(f"cannot split {text[:200]!r} into words: {str(error).lower()}") from None
-    return tuple(words)
+            raise UsageError(f"cannot split {text[:200]!r} into arguments: {str(error).lower()}") from None
+    return tuple(args)
 
 
 def _without_continuations(match: re.Match[str]) -> str:
@@ -29,19 +29,19 @@ def _without_continuations(match: re.Match[str]) -> str:
     return _ESCAPE.sub(lambda escape: "" if escape[0].endswith("\n") else escape[0], match[0])
 
 
-def is_option(word: str) -> bool:
+def is_option(arg: str) -> bool:
     """A negative number is a value."""
-    return _OPTION.match(word) is not None
+    return _OPTION.match(arg) is not None
 
 
-def group_options(words: Sequence[str]) -> list[tuple[str, ...]]:
-    """Each option with its values. A word that belongs to no option, such as `model.depth=2`, stands alone."""
+def group_options(args: Sequence[str]) -> list[tuple[str, ...]]:
+    """Each option with its values. An argument that belongs to no option, such as `model.depth=2`, stands alone."""
     groups: list[tuple[str, ...]] = []
     takes_values = False
-    for word in words:
-        if takes_values and not is_option(word):
-            groups[-1] += (word,)
+    for arg in args:
+        if takes_values and not is_option(arg):
+            groups[-1] += (arg,)
         else:
-            groups.append((word,))
-            takes_values = is_option(word) and "=" not in word
+            groups.append((arg,))
+            takes_values = is_option(arg) and "=" not in arg
     return groups

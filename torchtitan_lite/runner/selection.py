@@ -7,7 +7,7 @@ from fnmatch import filter as filter_by_glob
 from pathlib import Path
 
 from torchtitan_lite.adapters import adapter_for
-from torchtitan_lite.core.arguments import split_words
+from torchtitan_lite.core.arguments import split_args
 from torchtitan_lite.core.errors import UsageError, did_you_mean
 from torchtitan_lite.suite.build import Source
 from torchtitan_lite.suite.config_dir import default_config_dir
@@ -101,7 +101,7 @@ class Candidates:
         return [ranks for ranks in needs if ranks <= self._criteria.ngpu]
 
     def _validate(self, tests: Iterable[TestDefinition]) -> None:
-        added = split_words(self._criteria.overrides)
+        added = split_args(self._criteria.overrides)
         problems: dict[str, str] = {}
         for test in tests:
             try:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torchtitan_lite.core.arguments import split_words
+from torchtitan_lite.core.arguments import split_args
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.suite.config_dir import packaged_config_dir
 from torchtitan_lite.suite.entries import Entry, Settings
@@ -88,10 +88,10 @@ def _definition(entry: Entry, keys: dict[str, Any], source: Source) -> TestDefin
         name=entry.name,
         program=_program(keys, source),
         cwd=_working_directory(keys.pop("cwd", None), source),
-        runs=tuple(flavor + split_words(run) for run in entry.runs or [entry.overrides or []]),
+        runs=tuple(flavor + split_args(run) for run in entry.runs or [entry.overrides or []]),
         tags=_tags(keys.pop("tags", [])),
         resume_at=tuple(keys.pop("resume_at", ())),
-        resume_args=split_words(keys.pop("resume_args", ())),
+        resume_args=split_args(keys.pop("resume_args", ())),
         preload=tuple(dict.fromkeys(keys.pop("preload", ()))),
         hooks=tuple(_function(text, source) for text in keys.pop("hooks", ())),
         checks=tuple(_function(text, source) for text in keys.pop("checks", ())),
@@ -119,7 +119,7 @@ def _program(keys: dict[str, Any], source: Source) -> Program:
         config=config and _find_config(config, source),
         script=script and source.path(script),
         module=module,
-        args=split_words(keys.pop("args", ())),
+        args=split_args(keys.pop("args", ())),
         python=str(source.path(python)) if python and os.sep in python else python,
     )
 

@@ -103,7 +103,7 @@ class Settings(Table):
     module: Filled | None = None
     """A training module, run as with `python -m`."""
     args: Texts | None = None
-    """Arguments that come before the overrides in every run."""
+    """Arguments that come before the overrides in every job."""
     cwd: Filled | None = None
     """The ranks' working directory, relative to this file; this file's folder by default."""
     python: Filled | None = None
@@ -135,7 +135,7 @@ class Settings(Table):
     max_steps: Annotated[int, Field(ge=1)] | None = None
     """The runner ends the ranks after this many optimizer steps."""
     reference: bool | None = None
-    """False turns off the one-rank run that the built-in trainer is compared with."""
+    """False turns off the one-rank job that the built-in trainer is compared with."""
     replicas: bool | list[str] | None = None
     """False when parameters of one name on several ranks are not meant to be copies, or globs of those that are."""
     replay: bool | Annotated[int, Field(ge=1)] | None = None
@@ -183,7 +183,7 @@ class Entry(Settings):
     name: Filled
     """Unique, and the name of the test's output folder."""
     overrides: Texts | None = None
-    """Arguments of the test's one run. Each string is split into words as a shell would split it."""
+    """Arguments of the test's one job. Each string is split as a shell would split it."""
     runs: Annotated[list[list[Text]], Field(min_length=1, max_length=MAX_RUNS)] | None = None
     """Instead of `overrides`: one list of overrides for each of several jobs in a row that share `{output_dir}`."""
     matrix: Annotated[dict[Filled, Axis], Field(min_length=1, max_length=MAX_MATRIX_AXES)] | None = None
@@ -246,7 +246,7 @@ def _explain(problem: "ErrorDetails", model: type[Table]) -> str:
         subject = f"item {path[-1] + 1} of {subject}"
     if kind in _KINDS:
         given = type(problem["input"])
-        hint = "; write one list of overrides for each run" if keys == ["runs"] else ""
+        hint = "; write one list of overrides for each job" if keys == ["runs"] else ""
         return f"{subject} should be {_KINDS[kind]}, not {_GIVEN.get(given, given.__name__)}{hint}"
     message = problem["msg"].removeprefix("Value error, ").replace(" after validation", "")
     first, _, rest = message.partition(" ")

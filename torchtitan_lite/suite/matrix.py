@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import chain, combinations, product
 
-from torchtitan_lite.core.arguments import group_options, is_option, split_words
+from torchtitan_lite.core.arguments import group_options, is_option, split_args
 from torchtitan_lite.core.errors import UsageError, did_you_mean
 from torchtitan_lite.suite.entries import Entry
 from torchtitan_lite.suite.model import MAX_MATRIX_TESTS, MAX_PAIRWISE_PAIRS, TestDefinition
@@ -105,7 +105,7 @@ RANKS_AXIS = "ngpu"
 class Choice:
     label: str
     written: str
-    words: tuple[str, ...] = ()
+    args: tuple[str, ...] = ()
     ngpu: int | None = None
 
 
@@ -141,12 +141,12 @@ def expand_matrix(base: TestDefinition, entry: Entry, validate: ValidateForTrain
 
 def _combination(base: TestDefinition, axes: Axes, row: Row) -> TestDefinition:
     chosen = {axis: choices[index] for (axis, choices), index in zip(axes.items(), row, strict=True)}
-    words = tuple(word for choice in chosen.values() for word in choice.words)
+    args = tuple(arg for choice in chosen.values() for arg in choice.args)
     parts = (axis if choice.label == axis else f"{axis}_{choice.label}" for axis, choice in chosen.items())
     return replace(
         base,
         name="-".join([base.name, *parts]),
-        runs=tuple(run + words for run in base.runs),
+        runs=tuple(run + args for run in base.runs),
         ngpu=next((choice.ngpu for choice in chosen.values() if choice.ngpu), base.ngpu),
         matrix=base.name,
     )
@@ -162,8 +162,8 @@ def _choices(axis: str, values: list[str | int] | dict[str, str | int]) -> list[
     else:
         uses = Counter(choice.label for choice in choices)
         choices = [
-            replace(choice, label=_label(choice.words, with_options=True))
-            if uses[choice.label] > 1 and choice.words
+            replace(choice, label=_label(choice.args, with_options=True))
+            if uses[choice.label] > 1 and choice.args
             else choice
             for choice in choices
         ]
@@ -182,14 +182,14 @@ def _choice(axis: str, value: str | int) -> Choice:
         raise UsageError(f"matrix axis {axis!r} takes {kind}")
     if isinstance(value, int):
         return Choice(str(value), str(value), ngpu=value)
-    words = split_words([value])
-    return Choice(_label(words, with_options=False), value.strip(), words)
+    args = split_args([value])
+    return Choice(_label(args, with_options=False), value.strip(), args)
 
 
-def _label(words: tuple[str, ...], with_options: bool) -> str:
+def _label(args: tuple[str, ...], with_options: bool) -> str:
     """`--checkpoint.mode full` is `full`, or `mode_full` with options; a bare `--training.compile` is `compile`."""
     parts: list[str] = []
-    for first, *values in group_options(words):
+    for first, *values in group_options(args):
         option, equals, attached = first.partition("=")
         values = [attached] if equals else values
         if with_options or not values:

@@ -20,15 +20,15 @@ _SLOWER = {"tensor_parallel_degree": 2.0, "context_parallel_degree": 1.5}
 
 def estimated_cost(test: TestDefinition) -> float:
     """Above 0. Only the ratios between tests mean anything."""
-    runs = sum(_run_cost((*test.program.args, *words)) for words in test.runs)
+    runs = sum(_run_cost((*test.program.args, *args)) for args in test.runs)
     if test.resume_at:
         runs = 2 * runs + _START * len(test.resume_at)
     return test.ngpu * runs
 
 
-def _run_cost(words: Sequence[str]) -> float:
+def _run_cost(args: Sequence[str]) -> float:
     options = {}
-    for first, *values in group_options(words):
+    for first, *values in group_options(args):
         option, equals, attached = first.partition("=")
         name = option.rpartition(".")[2].lstrip("-").replace("-", "_")
         options[name] = (attached if equals else "".join(values[:1]) or "true").lower()

@@ -95,16 +95,16 @@ def toml_value(value: object) -> str:
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def override_strings(words: Sequence[str]) -> list[str]:
-    """One string for each option and its values. Splitting them gives the words back."""
-    return [" ".join(map(_quoted, group)) for group in group_options(words)]
+def override_strings(args: Sequence[str]) -> list[str]:
+    """One string for each option and its values. Splitting them gives the args back."""
+    return [" ".join(map(_quoted, group)) for group in group_options(args)]
 
 
 def _key(key: str) -> str:
     return key if key.isascii() and key.isidentifier() else toml_value(key)
 
 
-def _quoted(word: str) -> str:
+def _quoted(arg: str) -> str:
     """No shell reads this, so braces and the like need no quotes."""
-    plain = word and not any(character.isspace() or character in "'\"\\" for character in word)
-    return word if plain else shlex.quote(word)
+    plain = arg and not any(character.isspace() or character in "'\"\\" for character in arg)
+    return arg if plain else shlex.quote(arg)
