@@ -37,6 +37,7 @@ def visit(browser):
     Add a file to `visit.opened` before following a link to it.
     """
     page = browser.new_page(viewport={"width": 1200, "height": 800}, offline=True)
+    page.set_default_timeout(120_000)  # A first page starts slowly while other tests keep the cores busy.
     opened, requests, complaints = set(), set(), []
     page.on("request", lambda request: requests.add(request.url.partition("#")[0]))
     page.on("console", lambda message: complaints.append(message.text))

@@ -18,6 +18,7 @@ from torchtitan_lite.results.model import (
     LastCollective,
     LayerError,
     Lint,
+    Observed,
     OperatorTime,
     ParameterError,
     ProfileSummary,
@@ -201,7 +202,8 @@ def with_update_error():
 
 
 def with_experts():
-    test = trained("experts")
+    seen = Observed(data_parallel="fsdp2", shards=2, precision="bfloat16", accumulation=4)
+    test = trained("experts", observed=seen)
     for step in [*test.steps, *test.comparisons[0].steps]:
         step.metrics = {f"expert_{expert}_load": load for expert, load in enumerate([0.1, 0.4, 0.3, 0.2])}
         if step.step % 3 == 0:

@@ -80,6 +80,7 @@ def test_lints_marks_and_the_first_wrong_module_are_reported(render):
     tests = [linted(), replayed(), trained("t", cached=True, cuda_on_cpu=True), trained("u", device="cuda")]
     text = render(RunResult(tests=[*tests, with_experts()]))
     assert "validation loss 3.7500" in text and "expert loads 10% to 40%" in text
+    assert "observed fsdp2, 2 shards, bfloat16, 4 backward passes a step" in text
     assert text.count("train on the same samples") == 1
     for part in ("same_data at step 2", "docs/lints.md", "the cache was slow", "layers.3.attention"):
         assert part in text

@@ -152,8 +152,9 @@ def test_replay_shows_the_first_wrong_layer_and_its_measured_tolerance(visit, re
     expect(page.locator(".steps b.bad")).to_have_text(["≈0.05", "≈0.2"])
 
 
-def test_validation_loss_and_expert_loads(visit, report):
+def test_what_was_observed_the_validation_loss_and_the_expert_loads(visit, report):
     page = visit(report, "test=experts")
+    expect(page.locator(".chip")).to_contain_text(["fsdp2", "2 shards", "bfloat16", "4 backward passes a step"])
     expect(page.get_by_role("img", name="validation_loss by step")).to_contain_text("one rank")
     expect(page.locator(".experts td[data-label='Share of tokens']")).to_have_text(["10.0%", "40.0%", "30.0%", "20.0%"])
 

@@ -85,9 +85,12 @@ def test_lints_marks_and_errors(capsys):
     assert "reused (cached, cuda_on_cpu)" in output and output.endswith("on cpu, 1 cached\n")
 
 
-def test_validation_loss_and_expert_loads(capsys):
+def test_what_was_observed_the_validation_loss_and_the_expert_loads(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
     replay(RunResult(tests=[with_experts()]))
-    assert re.search(r"validation loss +expert loads\n.* 3.7500 +10% to 40%", capsys.readouterr().out)
+    assert re.search(
+        r"validation loss +expert loads +observed\n.* 3.7500 +10% to 40% +fsdp2, 2 shards", capsys.readouterr().out
+    )
 
 
 def test_text_cannot_drive_the_terminal_or_the_ci_runner(capsys):

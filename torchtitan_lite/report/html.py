@@ -28,7 +28,7 @@ SCRIPTS = ("overview.js", "test.js", "training.js", "performance.js", "files.js"
 # Fields that the page reads from the overview's entry, or not at all. Leaving them out keeps a large run's page small.
 _IN_ENTRY = {
     *("name", "status", "description", "tags", "features", "ngpu", "started", "seconds", "warnings", "artifact_bytes"),
-    *("suite_file", "suite_line", "folder", "cached", "device", "cuda_on_cpu"),
+    *("suite_file", "suite_line", "folder", "cached", "device", "cuda_on_cpu", "observed"),
 }
 
 Entry = dict[str, Any]
@@ -109,6 +109,7 @@ def _entry(test: TestResult, index: int, run_device: str) -> Entry:
         "cause": wording.cause(test),
         "warnings": wording.other_warnings(test),
         "lints": list(dict.fromkeys(lint.id for lint in test.lints)),
+        "observed": wording.observed(test),
         "source": source,
         "where": [step, module, rank_list(test.culprit_ranks) if test.culprit_ranks else None, source],
         "rerun": test.rerun,

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torchtitan_lite.core.text import duration, size
+from torchtitan_lite.core.text import duration, one_line, plural, size
 from torchtitan_lite.results.model import FAILURES, Lint, RunResult, Status, TestResult
 
 # Worst first, the order in which reports list tests.
@@ -174,6 +174,22 @@ def expert_loads(test: TestResult) -> str:
     return f"{min(loads):.0%} to {max(loads):.0%}" if loads else ""
 
 
+def observed(test: TestResult) -> str:
+    """What the test was seen to do, such as "fsdp2, 4 shards, bfloat16"."""
+    seen = test.observed
+    if seen is None:
+        return ""
+    parts = [
+        seen.data_parallel != "none" and seen.data_parallel,
+        seen.shards > 1 and f"{seen.shards} shards",
+        seen.precision,
+        seen.compiled_graphs > 0 and plural(seen.compiled_graphs, "compiled graph"),
+        seen.recomputed_modules > 0 and plural(seen.recomputed_modules, "recomputed module"),
+        seen.accumulation > 1 and f"{seen.accumulation} backward passes a step",
+    ]
+    return one_line(", ".join(part for part in parts if part))
+
+
 def measurements(test: TestResult) -> list[str]:
     """What only some tests have, as `name value`."""
     return [f"{name} {value}" for name, text in MEASUREMENTS.items() if (value := text(test))]
@@ -211,4 +227,4 @@ def check_count(test: TestResult) -> str:
     return f"{sum(outcomes)}/{len(outcomes)}" if outcomes else ""
 
 
-MEASUREMENTS = {"validation loss": validation_loss, "expert loads": expert_loads}
+MEASUREMENTS = {"validation loss": validation_loss, "expert loads": expert_loads, "observed": observed}

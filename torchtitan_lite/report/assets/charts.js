@@ -57,7 +57,7 @@ function lineChart({ title, note, xs, lines, mark, dividers = [], height = 210, 
     ],
     hooks: {
       draw: [(chart) => {
-        dividers.forEach((one) => drawRule(chart, (before(one.x) + one.x) / 2, one.text, "muted", 14));
+        dividers.forEach((one) => drawRule(chart, (before(one.x) + one.x) / 2, one.text, "muted", chart.bbox.height / devicePixelRatio - 8));
         if (mark) drawRule(chart, mark.x, mark.text, "bad", -3);
       }],
       setScale: [({ scales }) => (reset.hidden = scales.x.min <= xs[0] && scales.x.max >= xs.at(-1))],

@@ -46,7 +46,7 @@ function listedTests() {
   const { q = "", status } = address.read(), terms = q.toLowerCase().split(/\s+/).filter(Boolean);
   const filters = run.tests.some((test) => test.status === status);
   const listed = run.tests.filter((test) => {
-    const text = [test.name, test.status, test.description, test.cause, test.warnings, test.tags, test.features, test.lints, Object.keys(test.marks)].flat().join(" ");
+    const text = [test.name, test.status, test.description, test.cause, test.warnings, test.tags, test.features, test.lints, test.observed, Object.keys(test.marks)].flat().join(" ");
     return (!filters || test.status === status) && terms.every((term) => hasTerm(text, term));
   });
   return sortRows(listed, TEST_COLUMNS.map((column) => column.slice(1)), currentSort());

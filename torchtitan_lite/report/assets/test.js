@@ -62,6 +62,7 @@ function testFacts(entry, { jobs, peak_memory_mb: memory, collectives_per_step: 
       collectives > 0 && `${plural(collectives, "collective")} a step`,
       entry.source,
       [...new Set([...entry.features, ...entry.tags])].join(", ")),
+    entry.observed && el("div.row.overrides", el("span.muted", "Observed"), entry.observed.split(", ").map((text) => el("span.chip", text))),
     jobs.map((job, index) => job.overrides.length > 0 &&
       el("div.row.overrides", el("span.muted", jobs.length > 1 ? `Job ${index + 1}` : "Overrides"), chips(job))),
   ];
