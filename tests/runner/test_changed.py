@@ -71,6 +71,7 @@ def project(tmp_path_factory):
     project = Project(folder)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)  # The warm server must find early.py.
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         project.first, _ = project.run()
         assert not any("preload" in warning for warning in project.first["preloaded"].warnings)
         yield project

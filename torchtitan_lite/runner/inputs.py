@@ -114,12 +114,19 @@ class Disk:
                 return self._tree(one)
             names = sorted(set(os.listdir(path)).difference(_NEVER_INPUTS))
             if kind == "listing":
-                return State(digest(names), os.stat(path).st_ctime_ns)
+                return State(digest(names), self._listing_changed_ns(path, names))
             if kind == "native":
                 return self._stamps(os.path.join(path, name) for name in names if name.endswith(_NATIVE_SUFFIXES))
             return State(digest([name for name in names if _module_name(name) in imports]))
         except OSError as error:
             return State(type(error).__name__)
+
+    def _listing_changed_ns(self, path: str, names: list[str]) -> int:
+        """A first import creates `__pycache__`, which changes the folder but none of the names that count."""
+        with suppress(FileNotFoundError):
+            if os.stat(os.path.join(path, "__pycache__")).st_ctime_ns >= self._started_ns:
+                return max((os.lstat(os.path.join(path, name)).st_ctime_ns for name in names), default=0)
+        return os.stat(path).st_ctime_ns
 
     def _tree(self, one: Input) -> State:
         """Read once a run. After a later change the digest is out of date, so the test runs again."""
