@@ -45,6 +45,8 @@ class TrainerPlan:
     hidden_precisions: Sequence[str] = ()
     extra_cost: float = 0.0
     """What `estimated_cost` cannot tell from the overrides."""
+    fake_world: int | None = None
+    """The ranks of a dry run, for a trainer that needs the probe to fake its process group."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,10 @@ class Adapter(ABC):
     def derive_reference(self, test: TestDefinition) -> TestDefinition | NoReference:
         """The reference of a test that names none. Tests that can share one get equal definitions."""
 
+    def dry_run_jobs(self, test: TestDefinition, ranks: int) -> tuple[tuple[str, ...], ...]:
+        """Each job's overrides in a dry run. By default only the first job runs, since it saves nothing for others."""
+        return test.runs[:1]
+
     def refuse_stale_files(self, test: TestDefinition, folder: Path) -> None:  # noqa: B027
         """Raise `UsageError` if files of an earlier run, outside the test's folder, would change what it trains."""
 
@@ -86,5 +92,5 @@ class Adapter(ABC):
 
 def fill_placeholders(test: TestDefinition, overrides: Sequence[str], folder: Path) -> tuple[str, ...]:
     """The suite's `args`, then the overrides. Braces other than `{output_dir}` and `{ngpu}` stay text."""
-    values = {"output_dir": str(folder), "ngpu": str(test.ngpu)}
+    values = {"output_dir": str(folder), "ngpu": str(test.fake_world or test.ngpu)}
     return tuple(_PLACEHOLDER.sub(lambda match: values[match[1]], arg) for arg in (*test.program.args, *overrides))

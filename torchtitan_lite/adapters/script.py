@@ -35,6 +35,7 @@ class ScriptAdapter(Adapter):
             module=test.program.module,
             compiles=_compiles(test, jobs, device),
             features=test.tags,
+            fake_world=test.fake_world,
             divisors={"the number of ranks": test.ngpu},
         )
 

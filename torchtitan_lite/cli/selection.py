@@ -47,6 +47,12 @@ def add_selection_arguments(parser: argparse.ArgumentParser) -> None:
     add("--exclude", action="append", default=[], metavar="NAME", help="leave out these tests; written like --test")
     add("--tag", action="append", default=[], help="only tests with one of these tags; written like --test")
     add("--override", action="append", default=[], metavar="TEXT", help="arguments added to every job; repeatable")
+    add(
+        "--fake-world",
+        type=count_up_to(2**17),
+        metavar="N",
+        help="a dry run: one step of each test in one process that simulates N ranks; nothing is trained",
+    )
     add("--shard", type=_shard, metavar="I/N", help="only part I, from 1, of N parts of about equal cost")
     add("--durations", type=Path, metavar="FILE", help="balance shards by the times in this results.json")
 
@@ -80,6 +86,7 @@ def criteria_from(args: argparse.Namespace) -> "Criteria":
         exclude=args.exclude,
         tags=args.tag,
         overrides=args.override,
+        fake_world=args.fake_world,
         shard=args.shard,
         seconds=recorded_seconds(args.durations) if args.durations else {},
     )
@@ -92,6 +99,8 @@ def selection_flags(args: argparse.Namespace) -> list[str]:
         flags += ["--suite", str(suite)]
     if args.ngpu != DEFAULT_NGPU:
         flags += ["--ngpu", str(args.ngpu)]
+    if args.fake_world:
+        flags += ["--fake-world", str(args.fake_world)]
     for text in args.override:
         split = list(split_args([text]))
         masked = redact_args(split, os.environ)

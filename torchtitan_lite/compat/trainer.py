@@ -13,9 +13,13 @@ from torch.distributed.pipelining import PipelineStage, schedules
 
 def join_fake_process_group(rank: int, world_size: int) -> None:
     """A world whose collectives return at once and move no data."""
-    from torch.testing._internal.distributed.fake_pg import FakeStore
+    dist.init_process_group("fake", rank=rank, world_size=world_size, store=fake_store())
 
-    dist.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
+
+def fake_store() -> dist.Store:
+    from torch.testing._internal.distributed.fake_pg import FakeStore  # The import also registers the backend.
+
+    return FakeStore()
 
 
 def fake_tensor_mode() -> Any:

@@ -137,6 +137,7 @@ class Manifest(BaseModel):
     is_derived: bool = False
     """A reference that the runner made up, which only has to train."""
     cuda_on_cpu: bool = False
+    fake_world: int | None = None
 
     references: list[ReferenceLink] = []
     why_no_reference: str | None = None

@@ -43,6 +43,8 @@ class ProbeSettings:
     record_branches: bool = False
     max_steps: int | None = None
     """Counted over the earlier jobs too, if `record_restored` is set."""
+    fake_world: int | None = None
+    """The ranks of the fake process group that a script joins in a dry run."""
     hooks: tuple[str, ...] = ()
     job_id: str = ""
     """Ties the records to the job's outcome."""

@@ -6,6 +6,7 @@ from torchtitan_lite.probe import (
     compiler,
     cuda_on_cpu,
     device,
+    fake_world,
     files,
     lints,
     memory,
@@ -29,6 +30,7 @@ INSTRUMENTS = (
     profiler,
     branches,
     resumes,
+    fake_world,
 )
 
 

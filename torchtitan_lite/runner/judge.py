@@ -11,6 +11,7 @@ from torchtitan_lite.analysis.evidence import Evidence, Reference, read_evidence
 from torchtitan_lite.analysis.observed import observe
 from torchtitan_lite.checks import CHECKS
 from torchtitan_lite.checks.base import CheckResult, failed, not_checked, passed, run_checks
+from torchtitan_lite.checks.dry_run import dry_run
 from torchtitan_lite.checks.recording import recording_warnings
 from torchtitan_lite.checks.trained import trained, training_warnings
 from torchtitan_lite.checks.user_checks import as_results, stored_outcomes
@@ -18,6 +19,7 @@ from torchtitan_lite.core import folders
 from torchtitan_lite.core.errors import DamagedEvidence
 from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.core.manifest import Manifest, ReferenceLink, Tolerance, UserCheckOutcomes, load
+from torchtitan_lite.core.records import MetricsRecord
 from torchtitan_lite.lints import LintOutcome, run_lints
 from torchtitan_lite.results.model import FAILURES, Attempt, JobResult, Lint, Status, StoredCheck, TestResult
 
@@ -64,8 +66,9 @@ def judge(
             link.check: _reference(link, references[link.folder]) for link in manifest.references
         }
         compared = replace(evidence, references=linked)
-        checks = [trained] if manifest.is_derived else [*CHECKS, *adapter_named(manifest.adapter).checks()]
-        outcomes = [] if manifest.is_derived else list(run_lints(compared))
+        general = [dry_run] if manifest.fake_world else CHECKS
+        checks = [trained] if manifest.is_derived else [*general, *adapter_named(manifest.adapter).checks()]
+        outcomes = [] if manifest.is_derived or manifest.fake_world else list(run_lints(compared))
         lints = [lint for outcome in outcomes for lint in outcome.found]
         results = [*run_checks(checks, compared), *(_as_check(outcome) for outcome in outcomes if outcome.is_required)]
         results.sort(key=lambda result: result.is_secondary)
@@ -110,7 +113,7 @@ def _status_of_attempt(evidence: Evidence, results: Sequence[CheckResult]) -> _S
     if evidence.finished:
         failures = [result for result in results if result.passed is False]
         if not failures:
-            return _Status("passed")
+            return _Status("passed", _dry_run_summary(evidence))
         # The earliest step is nearest to the cause. A fault that belongs to no step was there from the start.
         first = min(failures, key=lambda one: (one.is_secondary, one.divergence.step if one.divergence else 0))
         primary = [one for one in failures if not one.is_secondary] or failures
@@ -122,6 +125,15 @@ def _status_of_attempt(evidence: Evidence, results: Sequence[CheckResult]) -> _S
     is_own_fault = diagnosis.kind != "infrastructure"
     timed_out = is_own_fault and last.outcome.ending in ("stall", "deadline")
     return _Status("timeout" if timed_out else "failed", where + diagnosis.summary, is_own_fault)
+
+
+def _dry_run_summary(evidence: Evidence) -> str | None:
+    if not (ranks := evidence.manifest.fake_world):
+        return None
+    reports = (report for job in evidence.jobs for report in job.ranks[0].all(MetricsRecord))
+    estimates = [peak for report in reports if (peak := report.values.get("estimated_peak_mib"))]
+    peak_mib = max(estimates, default=(evidence.peak_memory_mb or 0) * 1e6 / 2**20)
+    return f"dry run on {ranks} simulated ranks, nothing was trained; a rank needs about {peak_mib:,.1f} MiB"
 
 
 def _final_status(last: _Status, xfail: str | None, attempts: Sequence[Attempt]) -> _Status:
@@ -159,11 +171,12 @@ def _build_result(
         folder=folder,
         device=evidence.device,
         cuda_on_cpu=manifest.cuda_on_cpu,
+        fake_world=manifest.fake_world,
         started=evidence.jobs[0].outcome.started,
         seconds=sum(job.outcome.seconds for job in evidence.jobs),
         warnings=list(dict.fromkeys([*warnings, *(lint.detail for lint in lints)])),
         lints=lints,
-        steps=[step.as_result() for step in evidence.training.steps],
+        steps=[step.as_result() for step in evidence.training.steps if not manifest.fake_world],
         checks=[StoredCheck(name=result.name, passed=result.passed, detail=result.detail) for result in results],
         comparisons=[result.comparison for result in results if result.comparison],
         divergence=min(divergences, key=lambda divergence: divergence.step, default=None),

@@ -108,7 +108,7 @@ def plan_tests(selection: Selection, out: Path, device: Device, most_gpus: int |
             test.records_state = unbroken.records_state = True
         if definition.matches:
             test.references["matches"] = add(definitions[definition.matches], definition.matches, test.device)
-        elif definition.expect.steps != 0:
+        elif definition.expect.steps != 0 and not definition.fake_world:
             derived = adapter_for(definition).derive_reference(definition)
             if isinstance(derived, NoReference):
                 test.why_no_reference = derived.why
@@ -173,6 +173,7 @@ def build_jobs(test: PlannedTest, options: RunOptions, gpus: Sequence[str] = ())
         deterministic=definition.deterministic,
         cuda_on_cpu=test.cuda_on_cpu,
         record_state=test.records_state,
+        fake_world=test.trainer.fake_world,
         record_layers=any("matches" in other.references for other in (test, *test.dependents)),
         replay_steps=definition.replay_steps,
         record_restored=test.tests_a_resume,
@@ -247,6 +248,7 @@ def build_manifest(test: PlannedTest, jobs: Sequence[Job], options: RunOptions) 
         checkpoint_folders=[path.relative_to(test.folder).as_posix() for path in inside],
         divisors=dict(trainer.divisors),
         hidden_precisions=list(trainer.hidden_precisions),
+        fake_world=definition.fake_world,
         description=definition.description,
         tags=list(definition.tags),
         features=list(trainer.features),

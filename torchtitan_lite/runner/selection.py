@@ -9,6 +9,7 @@ from pathlib import Path
 from torchtitan_lite.adapters import adapter_for
 from torchtitan_lite.core.arguments import split_args
 from torchtitan_lite.core.errors import UsageError, did_you_mean
+from torchtitan_lite.core.manifest import Expect
 from torchtitan_lite.suite.build import Source
 from torchtitan_lite.suite.config_dir import default_config_dir
 from torchtitan_lite.suite.definitions import OverrideDefinitions
@@ -32,6 +33,7 @@ class Criteria:
     exclude: Sequence[str] = ()
     tags: Sequence[str] = ()
     overrides: Sequence[str] = ()
+    fake_world: int | None = None
     shard: tuple[int, int] | None = None
     """The index, from 1, and the count."""
     seconds: Mapping[str, float] = field(default_factory=dict)
@@ -67,6 +69,8 @@ class Candidates:
     def __init__(self, tests: Sequence[TestDefinition], criteria: Criteria) -> None:
         self._criteria = criteria
         self._chosen = [test.name for test in _filtered(tests, criteria)]
+        if criteria.fake_world:
+            tests = [_as_dry_run(test, criteria.fake_world) for test in tests]
         by_name = {test.name: test for test in tests}
         self._all_names = frozenset(by_name)
         needed = set(self._chosen)
@@ -137,6 +141,24 @@ class Candidates:
         if not test.skip and test.ngpu > self._criteria.ngpu:
             return f"needs {test.ngpu} ranks, and --ngpu is {self._criteria.ngpu}"
         return test.skip or self._missing[test.name]
+
+
+def _as_dry_run(test: TestDefinition, ranks: int) -> TestDefinition:
+    """One process that simulates the ranks. References, resumes, budgets, hooks and checks need real training."""
+    kept = ("description", "tags", "env", "timeout", "stall_timeout", "cuda_on_cpu", "preload", "slurm", "matrix")
+    return TestDefinition(
+        test.name,
+        test.program,
+        test.cwd,
+        adapter_for(test).dry_run_jobs(test, ranks),
+        ngpu=1,
+        fake_world=ranks,
+        skip=test.skip or (test.xfail and f"a dry run cannot confirm its xfail: {test.xfail}"),
+        expect=Expect(steps=0 if test.expect.steps == 0 else None),
+        suite_file=test.suite_file,
+        suite_line=test.suite_line,
+        **{key: getattr(test, key) for key in kept},
+    )
 
 
 def _filtered(tests: Sequence[TestDefinition], criteria: Criteria) -> list[TestDefinition]:

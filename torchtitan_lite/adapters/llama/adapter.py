@@ -1,7 +1,6 @@
 """Validates and plans tests on the built-in trainer."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +8,6 @@ from torchtitan_lite.adapters.base import Adapter, JobPlan, NoReference, Trainer
 from torchtitan_lite.adapters.llama.jobs import LlamaJob, job_overrides, llama_jobs, trainer_args
 from torchtitan_lite.adapters.llama.reference import one_rank_reference
 from torchtitan_lite.core.errors import DoesNotFit, UsageError
-from torchtitan_lite.core.manifest import Expect
 from torchtitan_lite.suite.model import TestDefinition
 from torchtitan_lite.trainer.checkpoint_folder import CheckpointFolder
 from torchtitan_lite.trainer.config import JobConfig, UnsupportedOptions, idle_options, load_job_config
@@ -42,9 +40,9 @@ class LlamaAdapter(Adapter):
             raise kind("\n".join(job + line for job, error in problems for line in str(error).splitlines()))
         return missing
 
-    def on_fake_world(self, test: TestDefinition, ranks: int) -> TestDefinition:
+    def dry_run_jobs(self, test: TestDefinition, ranks: int) -> tuple[tuple[str, ...], ...]:
         estimate = ("--memory_estimation.enabled", f"--memory_estimation.world_size={ranks}")
-        return replace(test, runs=tuple(run + estimate for run in test.runs), expect=Expect(steps=0))
+        return tuple(run + estimate for run in test.runs)
 
     def plan(self, test: TestDefinition, folder: Path, device: str) -> TrainerPlan:
         jobs = llama_jobs(test, folder)
