@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-# A custom operator cannot take a process group, only its name.
+# A custom operator cannot take a process group, only a name. All ranks use one name, so that they share one graph.
 _GROUPS: dict[str, ProcessGroup] = {}
 _PLACEMENTS = {"ep": Shard(0), "tp": Shard(2)}
 
@@ -22,9 +22,8 @@ def split_experts(experts: nn.Module, mesh: DeviceMesh) -> str:
         experts.register_parameter(name, nn.Parameter(shard))
     if "ep" not in axes:
         return ""
-    group = mesh.get_group("ep")
-    _GROUPS[group.group_name] = group
-    return group.group_name
+    _GROUPS["ep"] = mesh.get_group("ep")
+    return "ep"
 
 
 def gradient_scale(group: str) -> float:
