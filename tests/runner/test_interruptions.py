@@ -23,7 +23,7 @@ def halfway(tmp_path):
 
     def has_a_verdict():
         with contextlib.suppress(UsageError):
-            return statuses(load_results(tmp_path / "out"))["quick"] == "passed"
+            return statuses(load_results(tmp_path / "out")).get("quick") == "passed"
 
     pid_file = tmp_path / "pid"
     (tmp_path / "suite.toml").write_text(HEAD + entry("quick") + entry("slow", f"wait-unless go {pid_file}"))
