@@ -253,6 +253,7 @@ class ReplayRecorder:
         create_graph: bool = False,
         grad_variables: Any = None,
         inputs: Any = None,
+        **_options_of_later_torch: Any,
     ) -> OpenBackward:
         roots = _as_list(tensors)
         given = [None] * len(roots) if grad_tensors is None else _as_list(grad_tensors)
