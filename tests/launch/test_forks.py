@@ -49,6 +49,7 @@ def run(tmp_path_factory):
         spawning("spawned", "spawn", matches="one_rank"),
         spawning("forked", "fork", matches="one_rank"),
         *(spawning(fault, "fork", fault, matches="one_rank") for fault in ("summed", "raise", "unjoined")),
+        spawning("stopped", "fork", "stopped", max_steps=2),
         spawning("hang", "fork", "hang", stall_timeout=STALL_SECONDS),
     ]
     env = {"PYTHONHASHSEED": "random", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": with_python_path(installed)}
@@ -113,6 +114,10 @@ def test_a_slow_import_is_suggested_for_preload(run):
 def test_a_scripts_own_workers_are_the_ranks(run, test):
     assert (run[test].status, len(run[test].steps), run[test].warnings) == ("passed", 3, []), run[test].reason
     assert run.check(test, "matches").passed and run.check(test, "replicas").passed
+
+
+def test_max_steps_ends_the_workers_and_their_parent(run):
+    assert (run["stopped"].status, len(run["stopped"].steps)) == ("passed", 2), run["stopped"].reason
 
 
 def test_workers_that_do_not_train_are_not_the_ranks(run):

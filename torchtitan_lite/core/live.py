@@ -9,6 +9,7 @@
     rank<N>.stack      faulthandler    the stacks of a rank that can no longer run Python
     workers            rank 0          `Workers`
     snapshot, stop     the watchdog    nothing: the file is the request
+    limit              a rank          nothing: a rank has reached `max_steps`
     heartbeat          the runner      `Heartbeat` (Slurm only)
     store, node<N>     a node          `StoreAddress`, `NodeState` (Slurm only)
 
@@ -31,6 +32,7 @@ from torchtitan_lite.core.folders import JobFolders
 LIVE_VERSION = 2
 SNAPSHOT_REQUEST = "snapshot"
 STOP_REQUEST = "stop"
+LIMIT_REACHED = "limit"
 HEARTBEAT = "heartbeat"
 STORE = "store"
 WORKERS = "workers"

@@ -74,7 +74,7 @@ class RankProcess:
         threading._shutdown()  # type: ignore[attr-defined]
         atexit._run_exitfuncs()
         # A daemon thread that is inside torch aborts the process as Python exits. That exit takes most of a second.
-        has_threads = any(thread.name != liveness.THREAD_NAME for thread in threading.enumerate()[1:])
+        has_threads = any(not thread.name.startswith("titan-test") for thread in threading.enumerate()[1:])
         if full_exit or (has_threads and not self.exit_code and not self.spec.plain_fork):
             self._prepare_for_exit()
             ctypes.pythonapi.Py_Exit(self.exit_code)

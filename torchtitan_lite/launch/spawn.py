@@ -14,7 +14,7 @@ from typing import Any
 
 import wrapt
 
-from torchtitan_lite.core.live import WORKERS, Process, Progress, Workers
+from torchtitan_lite.core.live import LIMIT_REACHED, WORKERS, Process, Progress, Workers
 from torchtitan_lite.core.records import NotRecordedRecord
 from torchtitan_lite.launch.job import BOOT, JobSpec
 from torchtitan_lite.launch.rank import RankProcess
@@ -114,6 +114,8 @@ class _Parent:
                 raise
             if done:
                 self._take_back()
+                if LIMIT_REACHED in spec.live.names():  # The rest of the script expects training to be complete.
+                    os._exit(0)
             return done
 
         workers.join = join_and_record

@@ -35,8 +35,6 @@ from torchtitan_lite.core.live import (
 )
 from torchtitan_lite.probe.context import ProbeContext
 
-THREAD_NAME = "titan-test liveness"
-
 _POLL_SECONDS = 0.25
 _SLOW_IMPORT_CPU_SECONDS = 1.5
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
@@ -71,7 +69,7 @@ class Reporter:
         os.register_at_fork(after_in_child=self._disable_in_fork)
         faulthandler.enable(self._stack_file)
         faulthandler.register(STACK_SIGNAL, self._stack_file)
-        threading.Thread(target=self._watch, name=THREAD_NAME, daemon=True).start()
+        threading.Thread(target=self._watch, name="titan-test liveness", daemon=True).start()
 
     def stop(self) -> None:
         """Keep the thread out of torch from now on, and let an abort take effect at once."""

@@ -21,7 +21,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from torchtitan_lite.compat.interception import intercept
-from torchtitan_lite.core.live import LiveFolder
+from torchtitan_lite.core.live import LIMIT_REACHED, LiveFolder
 from torchtitan_lite.core.records import ResumeRecord, StateRecord, StopRecord
 from torchtitan_lite.probe.context import ProbeContext, Unreadable
 
@@ -156,7 +156,7 @@ class _Stopper:
         return future
 
     def _follow_other_ranks(self) -> None:
-        while "limit" not in self._live.names():
+        while LIMIT_REACHED not in self._live.names():
             time.sleep(1)
         time.sleep(_STRAGGLER_SECONDS)
         if not self._has_ended and _world_size() > 1:
@@ -170,7 +170,7 @@ class _Stopper:
                     getattr(save, "upload_completion", save).result()
             self._context.write(StopRecord(self._context.steps_done))
             self._context.finish()
-            self._live.write("limit")
+            self._live.write(LIMIT_REACHED)
             self._live.write(f"rank{self._context.rank}.left")
             # A peer may still be receiving this rank's part of the last collective.
             while (size := _world_size()) > 1 and sum(name.endswith(".left") for name in self._live.names()) < size:

@@ -49,3 +49,4 @@ if __name__ == "__main__":
         workers = mp.start_processes(train, args=(2,), nprocs=2, join=False, start_method=method)
         while fault != "unjoined" and not workers.join():
             pass
+        assert fault != "stopped", "the script went on after its workers were stopped"
