@@ -20,6 +20,8 @@ from torchtitan_lite.core.text import rank_list
 NOISE_MARGIN = 3.0
 # One rounding may move a tensor by this share of its precision's epsilon, which is 3.5 times its mean effect.
 _ROUNDING_MARGIN = 0.75
+_LENGTH_SHARE = 0.4
+_MANY_ELEMENTS = 1024
 _SMALLEST_TOLERANCE = 1e-5
 # With more noise than this, agreement would prove nothing.
 _LARGEST_TOLERANCE = 0.6
@@ -56,14 +58,27 @@ class _Group:
     members: dict[int, ReplayedParameter]
     real: list[Floats]
     expected: Floats
-    noise: float
+    noises: Floats
+    """What each perturbed twin's mean differs by."""
     scale: float = 0.0
     tolerance: float = 0.0
+    length_tolerance: float = math.inf
+
+    @property
+    def noise(self) -> float:
+        return float(np.linalg.norm(self.noises, axis=1).max())
+
+    def along(self, vector: Floats) -> float:
+        """The part of a difference that lengthens or shortens the gradient, relative to the scale."""
+        return abs(float(vector @ self.expected)) / self.scale**2 if self.scale else 0.0
 
     def measure(self, factor: float = 1.0) -> Measured:
-        gaps = [math.dist(real / factor, self.expected) for real in self.real]
-        gap = math.inf if any(map(math.isnan, gaps)) else max(gaps)
-        return Measured(gap / self.scale if self.scale else math.inf if gap else 0.0, self.tolerance)
+        gaps = [real / factor - self.expected for real in self.real]
+        if not np.isfinite(gaps).all() or (np.any(gaps) and not self.scale):
+            return Measured(math.inf, self.tolerance)
+        distance = Measured(max(math.hypot(*gap) for gap in gaps) / (self.scale or 1), self.tolerance)
+        length = Measured(max(map(self.along, gaps)), self.length_tolerance)
+        return length if not distance.is_wrong and length.excess > distance.excess else distance
 
 
 def replayed_steps(evidence: Evidence) -> Iterator[ReplayedStep]:
@@ -137,10 +152,10 @@ def _groups(
             with np.errstate(invalid="ignore"):
                 expected = np.mean([unpack(member.twin) for member in held.values()], axis=0)
                 noises = [unpack(member.noise).reshape(-1, len(expected)) for member in held.values() if member.noise]
-                noise = np.linalg.norm(sum(noises), axis=1).max() / len(held) if noises else 0.0
+                noise = np.sum(noises or [np.zeros((1, len(expected)))], axis=0) / len(held)
             is_seen = any(member.terms or member.is_replayed for member in held.values())
-            if is_seen and np.isfinite(expected).all() and np.isfinite(noise):
-                groups.append(_Group(name, held, real, expected, float(noise)))
+            if is_seen and np.isfinite(expected).all() and np.isfinite(noise).all():
+                groups.append(_Group(name, held, real, expected, noise))
             elif np.any(real):
                 left_out.append(name)
     return groups, left_out
@@ -151,6 +166,8 @@ def _set_tolerances(groups: Sequence[_Group], records: Mapping[int, ReplayRecord
     for group in groups:
         group.scale = max(math.hypot(*group.expected), floor)
     typical_noise = median(group.noise / group.scale if group.scale else 0.0 for group in groups)
+    lengthening = {id(group): max(map(group.along, group.noises)) for group in groups}
+    typical_lengthening = median(lengthening.values())
     computing = max(_EPSILONS[record.compute_dtype] for record in records.values())
     adding = max(_EPSILONS[record.sum_dtype] for record in records.values())
     underflows = any("float16" in (record.compute_dtype, record.sum_dtype) for record in records.values())
@@ -162,8 +179,15 @@ def _set_tolerances(groups: Sequence[_Group], records: Mapping[int, ReplayRecord
         magnitude = max(math.hypot(*(member.magnitude for member in members)) / len(members), group.scale)
         rounding = _ROUNDING_MARGIN * math.sqrt(computing**2 + terms * adding**2) * magnitude * (1 + 2 / max(size, 1))
         rounding += _FLOAT16_SMALLEST * math.sqrt(size * terms) * underflows
-        allowed = NOISE_MARGIN * noise + max(rounding, _SMALLEST_TOLERANCE * magnitude)
-        group.tolerance = given if given is not None else allowed / group.scale if group.scale else 0.0
+        rounding = max(rounding, _SMALLEST_TOLERANCE * magnitude)
+        if given is not None or not group.scale:
+            group.tolerance = given or 0.0
+            continue
+        group.tolerance = (NOISE_MARGIN * noise + rounding) / group.scale
+        if size >= _MANY_ELEMENTS:
+            # Rounding points in every direction, so little of it changes a large gradient's length.
+            spread = _LENGTH_SHARE * noise / group.scale
+            group.length_tolerance = rounding / group.scale + max(spread, lengthening[id(group)], typical_lengthening)
 
 
 def _best_factor(groups: Sequence[_Group]) -> float:

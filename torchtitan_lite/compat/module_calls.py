@@ -44,6 +44,12 @@ def watch_outermost_calls(before: Callable[..., Any], after: Callable[[Any], Non
         finally:
             is_inside = False
 
+    replace_module_call(call)
+
+
+def replace_module_call(call: Callable[..., Any]) -> None:
+    """`call` must go straight to the function that it replaces while dynamo traces it."""
+
     def tell_dynamo(module: ModuleType) -> None:
         cast(Any, module).unpatched_nn_module_call = call
 

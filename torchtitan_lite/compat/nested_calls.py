@@ -1,16 +1,15 @@
-"""Watches the calls of every `nn.Module`, without changing what torch.compile captures."""
+"""Private torch APIs for watching the calls of all modules inside a model, and reading their tensors unnoticed."""
 
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import ModuleType
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 import torch
-import wrapt
 from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
+from torchtitan_lite.compat.module_calls import replace_module_call
 from torchtitan_lite.compat.tensors import hidden_from_dynamo
 
 
@@ -41,17 +40,7 @@ def watch_module_calls(watcher: CallWatcher) -> None:
         after(token, output, True)
         return output
 
-    def tell_dynamo(variables: ModuleType) -> None:
-        # Dynamo goes straight to `forward` only if it knows `__call__`.
-        if variables.unpatched_nn_module_call is original:
-            cast(Any, variables).unpatched_nn_module_call = watched
-
-    # All modules share this frame, so compiling it would soon reach the limit of recompiles.
-    frames = cast(Any, torch._C._dynamo.eval_frame)
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-    frames.set_code_exec_strategy(cast(Any, watched).__code__, skip)
-    cast(Any, nn.Module).__call__ = watched
-    wrapt.register_post_import_hook(tell_dynamo, "torch._dynamo.variables.nn_module")
+    replace_module_call(watched)
 
 
 def is_being_traced() -> bool:

@@ -114,15 +114,6 @@ def plain_execution() -> Iterator[None]:
         yield
 
 
-def next_node_number() -> int:
-    """Autograd numbers the nodes that a thread creates, so a call's nodes are a range of numbers."""
-    return torch.autograd._get_sequence_nr()
-
-
-def node_number(node: Any) -> int:
-    return node._sequence_nr()
-
-
 def running_node() -> Any:
     return torch._C._current_autograd_node()
 

@@ -10,13 +10,16 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn.functional
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
 on = set(sys.argv[1:])
 dist.init_process_group("gloo")
 rank, ranks = dist.get_rank(), dist.get_world_size()
-torch.manual_seed(int(os.environ.get("SEED", 0)))
+torch.manual_seed(0)
 forward_calls, hook_calls, side_losses = 0, [], []
 own_generator = torch.Generator().manual_seed(1)
 
@@ -103,7 +106,10 @@ if "changing_hook" in on:
     net.body.register_forward_hook(lambda module, inputs, output: output * 2)
 if "gradient_hook" in on:
     net.last.weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
-if "fsdp" in on:
+if "tensor_parallel" in on:
+    plan = {"body.0": ColwiseParallel(output_layouts=Replicate()), "last": RowwiseParallel(input_layouts=Replicate())}
+    parallelize_module(net, init_device_mesh("cpu", (ranks,)), plan)
+elif "fsdp" in on:
     policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16 if "mixed" in on else None)
     for module in (net.body, net):
         fully_shard(module, mp_policy=policy)
@@ -116,12 +122,12 @@ if "compile" in on:
 optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
 scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20, enabled="scaler" in on)
 random.seed(rank)
-torch.manual_seed(rank + int(os.environ.get("SEED", 0)))
+torch.manual_seed(1 if "tensor_parallel" in on else rank + 1)
 passes = 2 if "accumulate" in on else 1
-for _ in range(12 if "scaler" in on else 4):
+for _ in range(int(os.environ.get("STEPS", 12 if "scaler" in on else 4))):
     for number in range(passes):
         syncs = number == (0 if "last_pass_unsynced" in on else passes - 1)
-        with contextlib.nullcontext() if syncs or "fsdp" in on else model.no_sync():
+        with contextlib.nullcontext() if syncs or model is net else model.no_sync():
             loss = loss_of(torch.randn(8, 16))
             if "weights_change" in on:
                 net.first.bias.data.add_(0.1)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from torchtitan_lite.compat import twins
+from torchtitan_lite.compat.module_calls import next_node_number, node_number
 from torchtitan_lite.compat.nested_calls import unobserved
 from torchtitan_lite.compat.tensors import hidden_from_dynamo, holds_no_values, is_dtensor, local_tensor
 from torchtitan_lite.probe.replay.copies import Copier, script_hooks, snapshot_tensor
@@ -46,14 +47,14 @@ class Call:
             self.snapshot = copier.copy((module, inputs))
             self.surroundings = Surroundings(map(type, self.trace.names))
         self.script_hooks = [*copier.script_hooks, *script_hooks(twins.global_call_hooks())]
-        self.nodes = range(twins.next_node_number(), 0)
+        self.nodes = range(next_node_number(), 0)
         self.is_random = False
         self.buffers: dict[str, Tensor] = {}
         """After the call."""
         self._checksums: list[str] = []
 
     def finish(self) -> None:
-        self.nodes = range(self.nodes.start, twins.next_node_number())
+        self.nodes = range(self.nodes.start, next_node_number())
         with unobserved():
             self.is_random = self.surroundings.torch_drew_since()
             self._checksums = list(map(checksum, self.parameters.values()))
@@ -126,7 +127,7 @@ class BackwardPass:
             handle.remove()
 
     def call_of(self, node: Any) -> Call | None:
-        number = twins.node_number(node)
+        number = node_number(node)
         position = bisect_right(self._starts, number) - 1
         return self._calls[position] if position >= 0 and number in self._calls[position].nodes else None
 
@@ -160,7 +161,7 @@ class BackwardPass:
 
     def _is_exit(self, node: Any) -> bool:
         call = self.call_of(node)
-        return call is not None and (twins.node_number(node), 0) in call.trace.places
+        return call is not None and (node_number(node), 0) in call.trace.places
 
     def _receive(self, table: dict[Any, Tensor], key: Any, gradient: Tensor) -> None:
         try:

@@ -12,6 +12,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from torchtitan_lite.compat import twins
+from torchtitan_lite.compat.module_calls import next_node_number, node_number
 from torchtitan_lite.compat.nested_calls import finished_values, unobserved
 from torchtitan_lite.compat.tensors import hidden_from_dynamo, is_dtensor
 from torchtitan_lite.core.fingerprints import Floats
@@ -54,7 +55,7 @@ def leaf_of(node: Any) -> Tensor | None:
 
 def port_at(node: Any, output: int) -> Port:
     leaf = leaf_of(node)
-    return (twins.node_number(node), output) if leaf is None else (id(leaf), -1)
+    return (node_number(node), output) if leaf is None else (id(leaf), -1)
 
 
 def port_of(tensor: Tensor) -> Port:
@@ -107,7 +108,7 @@ class Trace:
         name, caller = self.names.get(module), self._open[-1].name if self._open else None
         if name is None or name == caller:
             return None
-        layer = self.layers[name, self.counts[name]] = Layer(name, self.counts[name], caller, twins.next_node_number())
+        layer = self.layers[name, self.counts[name]] = Layer(name, self.counts[name], caller, next_node_number())
         self.counts[name] += 1
         self._open.append(layer)
         if (first := _first_float(inputs)) is not None:
@@ -131,7 +132,7 @@ class Trace:
             for module, name in self.names.items():
                 for attribute in vars(module).keys() - twins.MODULE_INTERNALS:
                     self._note(("attribute", name, attribute), tensors_in(vars(module)[attribute], 1))
-        layer.end_node = twins.next_node_number()
+        layer.end_node = next_node_number()
 
     def watch_input_gradients(self, edges: Iterable[Edge]) -> list[RemovableHandle]:
         """A hook on the input itself would also count the gradients from its other users."""
@@ -143,7 +144,7 @@ class Trace:
             layer.samples.pop("input_gradient", None)
             layer.samples.pop("output_gradient", None)
             for edge in users.get(layer.input_port, ()) if layer.input_port else ():
-                if layer.first_node <= twins.node_number(edge.source) < layer.end_node:
+                if layer.first_node <= node_number(edge.source) < layer.end_node:
                     handles.append(on_gradient(edge, partial(self._in_hook, layer, "input_gradient")))
         return handles
 

@@ -1,0 +1,73 @@
+"""Each of these fails when torch moves a private API that replay relies on."""
+
+import functools
+import importlib
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import _functional_collectives
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+from torchtitan_lite.compat import group_copies, nested_calls, twins
+
+
+@pytest.mark.parametrize("target", [twins.STAGE_INPUT_BACKWARD, twins.STAGE_WEIGHT_BACKWARD, twins.FSDP_GROUP_CREATED])
+def test_what_replay_intercepts_is_there(target):
+    assert callable(functools.reduce(getattr, target[1].split("."), importlib.import_module(target[0])))
+
+
+def test_a_module_keeps_its_hooks_and_contents_under_the_known_names():
+    assert {*twins.CALL_HOOKS, twins.HOOKS_WITH_KWARGS, *twins.MODULE_CONTENTS} <= vars(nn.Module()).keys()
+    linear = nn.Linear(1, 1)
+    assert twins.wrapped_module(checkpoint_wrapper(linear)) is linear and twins.wrapped_module(linear) is None
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_plain_execution_recomputes_nothing(reentrant):
+    calls = []
+
+    def function(x):
+        calls.append(x)
+        return x.sin().sin()
+
+    x = torch.ones(1, requires_grad=True)
+    with twins.plain_execution():
+        checkpoint(function, x, use_reentrant=reentrant).backward()
+    assert len(calls) == 1
+    checkpoint(function, x, use_reentrant=reentrant).backward()
+    assert len(calls) == 3
+
+
+def test_a_dispatch_mode_misses_unobserved_operators():
+    matrix = torch.ones(2, 2)
+    with FlopCounterMode(display=False) as counter, nested_calls.unobserved():
+        torch.mm(matrix, matrix)
+    assert counter.get_total_flops() == 0
+
+
+def test_tracing_is_noticed():
+    seen = []
+    torch.vmap(lambda x: seen.append(nested_calls.is_being_traced()) or x)(torch.ones(1))
+    assert seen == [True] and not nested_calls.is_being_traced()
+
+
+def test_both_kinds_of_collective_are_redirected(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    names = ("original", "copy")
+    original, copy = (group_copies.gloo_group(dist.HashStore(), name, 0, 1, timedelta(seconds=60)) for name in names)
+    seen = []
+
+    def redirect(group, operation, args):
+        seen.append((group.group_name, operation))
+        return copy
+
+    with group_copies.redirected_collectives(redirect):
+        original.allreduce([torch.ones(1)]).wait()
+        assert _functional_collectives.all_reduce(torch.ones(1), "sum", "original").item() == 1
+    original.allreduce([torch.ones(1)]).wait()
+    assert seen == [("original", "allreduce"), ("original", "all_reduce")]
