@@ -11,9 +11,10 @@ PLANT = Path(__file__).parent / "programs" / "plant.py"
 ONE_STEP = "--training.steps 1 --training.warmup_steps 1 --training.seq_len 16"
 TP = "--training.tensor_parallel_degree 2"
 PP = "--experimental.pipeline_parallel_degree 2"
+BFLOAT16 = "--training.mixed_precision_param bfloat16"
 
 LAYOUTS = {
-    "tensor_and_pipeline": (4, f"{TP} {PP} --training.mixed_precision_param bfloat16"),
+    "tensor_and_pipeline": (4, f"{TP} {PP}"),
     "zero_bubble": (
         2,
         f"{PP} --experimental.pipeline_parallel_schedule InterleavedZeroBubble --activation_checkpoint.mode none",
@@ -41,6 +42,9 @@ def run(tmp_path_factory):
     for fault, (ngpu, overrides) in FAULTS.items():
         text += f"[[test]]\nname = '{fault}'\nngpu = {ngpu}\noverrides = {[overrides] if overrides else []}\n"
         text += f"hooks = ['{PLANT}:at_each_step']\nenv = {{ FAULT = '{fault}' }}\n"
+    text += f"[[test]]\nname = 'two_percent'\nngpu = 2\noverrides = ['{TP} {BFLOAT16}']\nreference = false\n"
+    text += f"hooks = ['{PLANT}:at_each_step']\n"
+    text += "env = { FAULT = 'weight_gradient layers.6.feed_forward.w1', FACTOR = '1.02' }\n"
     return run_suite(tmp_path_factory.mktemp("layers"), text)
 
 
@@ -58,6 +62,13 @@ def test_replay_is_quiet(run, name):
 def test_replay_names_the_module(run, fault):
     assert run.check(fault, "replay").passed is False
     assert run[fault].divergence.module == fault.split()[1]
+
+
+def test_two_percent_shows_through_the_rounding_of_bfloat16(run):
+    """Under tensor parallel the twin rounds otherwise than the real model, so the tolerance is a measured one."""
+    divergence = run["two_percent"].divergence
+    assert divergence and divergence.parameter == "layers.6.feed_forward.w1.weight"
+    assert "measured" in run["two_percent"].comparisons[0].series[0].tolerance_source
 
 
 @pytest.mark.parametrize("check", ["replay", "matches"])

@@ -97,6 +97,8 @@ def _steps(steps: Sequence[ReplayedStep]) -> str:
     numbers = [step.number for step in steps]
     if len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1:
         return f"steps {numbers[0]} to {numbers[-1]}"
+    if len(numbers) > _WORST_SHOWN:
+        return f"{len(numbers)} steps"
     return f"step{'s' if len(numbers) > 1 else ''} {', '.join(map(str, numbers))}"
 
 

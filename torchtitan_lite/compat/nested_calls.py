@@ -72,6 +72,9 @@ def finished_values(tensor: torch.Tensor) -> torch.Tensor:
         tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
         if is_pending:
             torch.ops._c10d_functional.wait_tensor(tensor)
+    # Reading storage that a sharding library has freed would crash the process.
+    if tensor.layout == torch.strided and tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise RuntimeError("a tensor's storage was freed")
     return tensor.detach()
 
 

@@ -10,7 +10,7 @@ import torch
 from torchtitan_lite.compat.interception import intercept
 
 kind, path = os.environ["FAULT"].split()
-factor = float(os.environ.get("FACTOR", 1.05))
+factor = float(os.environ.get("FACTOR", "1.05"))
 
 
 class ScaleGradient(torch.autograd.Function):

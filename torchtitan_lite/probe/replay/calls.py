@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from torchtitan_lite.compat import twins
 from torchtitan_lite.compat.module_calls import next_node_number, node_number
-from torchtitan_lite.compat.nested_calls import unobserved
-from torchtitan_lite.compat.tensors import hidden_from_dynamo, holds_no_values, is_dtensor, local_tensor
+from torchtitan_lite.compat.nested_calls import finished_values, unobserved
+from torchtitan_lite.compat.tensors import hidden_from_dynamo, holds_no_values, is_dtensor
 from torchtitan_lite.probe.replay.copies import Copier, script_hooks, snapshot_tensor
 from torchtitan_lite.probe.replay.surroundings import Surroundings
 from torchtitan_lite.probe.replay.traces import Edge, Place, Port, Trace, edges_below, leaf_of, on_gradient, port_at
@@ -30,6 +30,11 @@ _UNSUPPORTED = {
 }
 
 
+def refuse_unsupported(module: nn.Module) -> None:
+    if reason := next((_UNSUPPORTED[k.__name__] for k in type(module).__mro__ if k.__name__ in _UNSUPPORTED), None):
+        raise NotReplayable(reason)
+
+
 class Call:
     """One call of an outermost module, with a copy of everything that it started from except the weights."""
 
@@ -40,8 +45,7 @@ class Call:
         self.held_bytes = 0
         self.trace = Trace(module)
         for submodule in self.trace.names:
-            if reason := _UNSUPPORTED.get(type(submodule).__name__):
-                raise NotReplayable(reason)
+            refuse_unsupported(submodule)
         copier = Copier(partial(self._note_parameter, fsdp), self._hold)
         with unobserved():
             self.snapshot = copier.copy((module, inputs))
@@ -77,7 +81,7 @@ class Call:
         return parameter
 
     def _hold(self, tensor: Tensor) -> Tensor:
-        local = local_tensor(tensor)
+        local = finished_values(tensor)
         self.held_bytes += local.numel() * local.element_size()
         return snapshot_tensor(tensor)
 

@@ -27,7 +27,7 @@ from torchtitan_lite.core.fingerprints import Floats, pack
 from torchtitan_lite.core.records import Clip, Deviation, ReplayedLayer, ReplayedParameter, ReplayRecord
 from torchtitan_lite.probe.context import Clipping, ProbeContext
 from torchtitan_lite.probe.parameters import parameters_of
-from torchtitan_lite.probe.replay.calls import BackwardPass, Call
+from torchtitan_lite.probe.replay.calls import BackwardPass, Call, refuse_unsupported
 from torchtitan_lite.probe.replay.copies import script_hooks
 from torchtitan_lite.probe.replay.groups import TwinGroups, whole, wholes
 from torchtitan_lite.probe.replay.names import renaming
@@ -311,6 +311,9 @@ class ReplayRecorder:
         for replay in backward.replays:
             if entering := watcher.entering[replay.call]:
                 self._add(replay, replay.run(entering, replay.call in watcher.compiled), backward.sums)
+        users = [*watcher.direct, *(key for call in watcher.entering for key in call.parameters)]
+        if len(set(users)) < len(users):  # Within one pass, autograd adds in the dtype that the model computes with.
+            step.sum_dtypes |= step.compute_dtypes
         for key, gradient in watcher.direct.items():
             if total := backward.sums.get(key):
                 values = whole(gradient)
@@ -459,6 +462,7 @@ class ReplayRecorder:
 
 def _is_replayed_as_a_whole(module: nn.Module) -> bool:
     """Otherwise its children are. Lightning and Accelerate put code of their own in place of a model's `forward`."""
+    refuse_unsupported(module)
     forward = vars(module).get("forward")
     if isinstance(module, nn.parallel.DistributedDataParallel) or (forward and not is_compiled_function(forward)):
         return False
