@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
 
 import numpy as np
@@ -236,9 +236,13 @@ def _rank_weights(groups: Sequence[_Group]) -> list[float]:
     if not np.isfinite(real).all():
         return []
     weights = np.linalg.lstsq(np.concatenate(twins), np.concatenate(real), rcond=None)[0]
-    allowed = [group.tolerance * weights.sum() for group in groups]
-    fits = all(math.dist(t @ weights, r) <= most for t, r, most in zip(twins, real, allowed, strict=True))
-    return weights.tolist() if fits and weights.min() > 0.02 * weights.max() > 0 else []
+    if not weights.min() > 0.02 * weights.max() > 0:
+        return []
+    for group, twin, actual in zip(groups, twins, real, strict=True):
+        unexplained = (actual - twin @ weights) * group.scale / weights.sum()
+        if replace(group, real=[group.expected + unexplained]).measure().is_wrong:
+            return []
+    return weights.tolist()
 
 
 def _clipping(records: Mapping[int, ReplayRecord], has_only_copies: bool) -> Iterator[tuple[Measured, str]]:
