@@ -36,9 +36,9 @@ def test_a_correct_script_passes(run, name):
 @pytest.mark.parametrize(
     ("habits", "quantity"),
     [
-        ("lose_optimizer", "update"),
-        ("bfloat16 lose_optimizer", "update"),
-        ("bfloat16 lose_weights", "update"),
+        ("lose_optimizer", "optimizer_state"),
+        ("bfloat16 lose_optimizer", "optimizer_state"),
+        ("bfloat16 lose_weights", "weights"),
         ("lose_buffers", "buffers"),
     ],
 )
@@ -52,5 +52,5 @@ def test_parameters_that_no_optimizer_has_get_a_warning(run):
     assert lint.detail.startswith("3.bias and 3.weight require gradients, but no optimizer updates them")
 
 
-def test_a_run_with_no_step_gets_a_warning(run):
-    assert run["no_resume"].warnings == ["run 2 took no optimizer step, so it tests no resume"]
+def test_a_resumed_job_with_no_step_fails(run):
+    assert run["no_resume"].status == "failed" and "job 2 took no optimizer step" in run["no_resume"].reason
