@@ -72,6 +72,7 @@ def test_a_divergence_shows_its_step_and_its_worst_parameters(visit, demo):
     page = visit(demo.out / "report.html", "test=divergence")
     expect(page.locator(".failure .facts > div").first).to_have_text("First bad step5")
     expect(panel(page, "Training").get_by_role("img", name="Gradient norm by step")).to_contain_text("one_rank")
+    expect(panel(page, "Layers")).to_have_count(0)  # Every gradient is doubled, so no module is to blame.
     worst = demo["divergence"].comparisons[0].worst_parameters[0].parameter
     expect(panel(page, "Training").locator(".data tbody tr").first).to_contain_text(worst)
 

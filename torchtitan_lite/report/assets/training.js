@@ -161,6 +161,8 @@ function errorChart(errors, tolerances, options) {
 const LAYERS_AROUND = 3;
 
 function layersPanel(test) {
+  // With no module to blame, as when every gradient has the same factor, the chart would point at an innocent one.
+  if (test.divergence?.module == null) return null;
   const comparisons = failedFirst(test).filter((comparison) => comparison.layers.length);
   return comparisons.length > 0 && comparisons.map((comparison) => layersView(comparison, test.divergence?.module));
 }
@@ -173,7 +175,7 @@ function layersView(comparison, namedModule) {
   const layerTable = (some) => table([
     ["#", "number.tight", (row) => row.position],
     ["Module", "mono", (row) => (row === first ? el("b", name(row)) : name(row))],
-    ["Error", "number", (row) => el(isOver(row) ? "b.bad.toned" : "span", errorText(row.error))],
+    ["Estimated error", "number", (row) => el(isOver(row) ? "b.bad.toned" : "span", errorText(row.error))],
     ["Tolerance", "number", (row) => toleranceText(row.tolerance)],
     ["Pass", "number", (row) => row.direction],
   ], some, { tone: (row) => (row === first ? "bad" : "") });
