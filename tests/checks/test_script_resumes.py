@@ -11,6 +11,7 @@ SOUND = {
     "at_a_save": ("", "resume", [4]),
     "goes_back_twice": ("workers", "resume", [3, 5]),
     "clamps_its_weights": ("clamp bfloat16", "resume", [3]),
+    "two_optimizers": ("two_optimizers", "resume", [3]),
     "needs_no_random_state": ("no_dropout", "resume lose_random", [4]),
 }
 FAULTY = {
@@ -38,6 +39,8 @@ def run(tmp_path_factory):
     suite += entry("three_ranks", "", "resume", [3], ngpu=3)
     suite += "".join(entry(name, *keys) for name, keys in SOUND.items())
     suite += "".join(entry(name, "bfloat16", args, [4]) for name, (args, _) in FAULTY.items())
+    suite += entry("second_rounded", "two_optimizers", "resume round_weights", [4])
+    suite += "[[test]]\nname = 'prepares'\nmatches = 'limited'\nruns = [['idle'], []]\n"
     suite += entry("too_short", "end_at_2", "resume", [4])
     suite += "[[test]]\nname = 'limited'\n"
     by_hand = {"by_hand": (4, "resume"), "by_hand_back": (3, "resume"), "by_hand_empty": (4, "resume idle")}
@@ -68,6 +71,14 @@ def test_the_step_that_a_job_went_back_to_is_found(run):
 @pytest.mark.parametrize("name", FAULTY)
 def test_what_was_not_restored_is_named_also_in_bfloat16(run, name):
     assert run[name].status == "failed" and FAULTY[name][1] in run[name].reason
+
+
+def test_the_weights_of_a_second_optimizer_must_come_back_too(run):
+    assert "but not those of the optimizer of 3.weight" in run["second_rounded"].reason
+
+
+def test_a_first_job_that_only_prepares_is_no_resume(run):
+    assert run["prepares"].status == "passed", run["prepares"].reason
 
 
 def test_a_resume_that_tests_nothing_fails(run):

@@ -117,7 +117,7 @@ def read_evidence(folder: Path, manifest: Manifest) -> Evidence:
         _require_every_rank(records[-1], manifest.ngpu, job_folders)
     training = read_training(records, manifest.replicas)
     steps = [training.steps_of_job(number) for number in range(1, len(records) + 1)]
-    if manifest.tests_a_resume and manifest.resume_at:
+    if manifest.is_script_resume and manifest.resume_at:
         follow_rollbacks(training, records)
     compiled, profile = summarize_compile(folder), summarize_profiles(folder)
     cache_waits, warnings = summarize_cache_waits(records)

@@ -1,8 +1,8 @@
 """Finds the step that each of a script's later jobs resumed from, and what it restored."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from torchtitan_lite.analysis.records import JobRecords
+from torchtitan_lite.analysis.records import JobRecords, RankRecords
 from torchtitan_lite.analysis.training import TrainedStep, Training
 from torchtitan_lite.core.records import ResumeRecord, StateRecord
 
@@ -25,25 +25,41 @@ def follow_rollbacks(training: Training, jobs: Sequence[JobRecords]) -> None:
     training.steps = timeline
 
 
+def lost_weights(previous: JobRecords, job: JobRecords, step: int) -> list[str]:
+    """The first parameter of each optimizer whose weights changed across the restart after `step`."""
+    pairs = _starts_and_saved(previous, job, step)
+    return sorted({new.first_parameter for new, saved in pairs if all(new.weights != old.weights for old in saved)})
+
+
 def lost_optimizer_state(previous: JobRecords, job: JobRecords, step: int) -> list[str]:
-    """The keys of the optimizer's state that `job` began with other values of than `previous` had after `step`."""
+    """The keys of the optimizer state that changed across the restart after `step`."""
     lost = set()
-    for rank, records in job.items():
-        saved = [state for state in previous[rank].all(StateRecord) if state.steps_done == step]
-        for start in (state for state in records.all(StateRecord) if state.steps_done == step and not state.is_after):
-            # A script may change the state between two updates, and save before or after it does.
-            candidates = [old.optimizer for old in saved if old.group == start.group]
-            if candidates and start.optimizer not in candidates:
-                old, new = candidates[0], start.optimizer
-                lost |= {key for key in {*old, *new} if old.get(key) != new.get(key)}
+    for start, saved in _starts_and_saved(previous, job, step):
+        if all(start.optimizer != old.optimizer for old in saved):
+            old, new = saved[0].optimizer, start.optimizer
+            lost |= {key for key in {*old, *new} if old.get(key) != new.get(key)}
     return sorted(lost)
+
+
+def _starts_and_saved(
+    previous: JobRecords, job: JobRecords, step: int
+) -> Iterator[tuple[StateRecord, list[StateRecord]]]:
+    """Each optimizer's state as `job` began, with its states after `step` and before the next step in `previous`.
+
+    A script may change its state between two updates, and save before or after it does.
+    """
+    for rank, records in job.items():
+        earlier = [state for state in previous.get(rank, RankRecords()).all(StateRecord) if state.steps_done == step]
+        for start in (state for state in records.all(StateRecord) if state.steps_done == step and not state.is_after):
+            if saved := [old for old in earlier if old.first_parameter == start.first_parameter]:
+                yield start, saved
 
 
 def changes_weights_between_steps(job: JobRecords) -> bool:
     """As a script does that clamps or renormalizes its weights after each update."""
     seen: dict[tuple[int, str, int], int] = {}
     return any(
-        seen.setdefault((rank, state.group, state.steps_done), state.weights) != state.weights
+        seen.setdefault((rank, state.first_parameter, state.steps_done), state.weights) != state.weights
         for rank, records in job.items()
         for state in records.all(StateRecord)
     )

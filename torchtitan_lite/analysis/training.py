@@ -175,7 +175,7 @@ def _add_steps(training: Training, job_number: int, job: JobRecords, parameters:
         # A rank that takes no steps may still report metrics.
         own_step = {rank: index for rank in job if rank not in aligned} | {r: s.step for r, s in present.items()}
         of_step = [(rank, report) for rank in sorted(own_step) for report in reports.get((rank, own_step[rank]), ())]
-        training.steps.append(_join(len(training.steps) + 1, job_number, index == 1, tables, of_step))
+        training.steps.append(_merge_ranks(len(training.steps) + 1, job_number, index == 1, tables, of_step))
 
 
 def _aligned_steps(job: JobRecords) -> dict[int, list[StepRecord | None]]:
@@ -192,7 +192,7 @@ def _aligned_steps(job: JobRecords) -> dict[int, list[StepRecord | None]]:
     return {rank: [*padded, *steps[rank][ends[rank][joins] :]] for rank, padded in aligned.items()}
 
 
-def _join(
+def _merge_ranks(
     number: int, job: int, is_first: bool, tables: StepTables, reports: Sequence[tuple[int, MetricsRecord]]
 ) -> TrainedStep:
     records = [tables.records[rank] for rank in sorted(tables.records)]

@@ -15,7 +15,7 @@ from torchtitan_lite.analysis.differences import (
     relative,
 )
 from torchtitan_lite.analysis.drift import Drift
-from torchtitan_lite.analysis.evidence import Evidence, Reference
+from torchtitan_lite.analysis.evidence import Evidence, MissingEvidence, Reference
 from torchtitan_lite.analysis.layers import first_wrong_layer
 from torchtitan_lite.analysis.training import Training, comparable
 from torchtitan_lite.checks.base import CheckResult, failed, not_checked, passed
@@ -75,7 +75,7 @@ def resume(evidence: Evidence) -> Iterator[CheckResult]:
     """
     if reference := evidence.references.get("resume"):
         manifest = evidence.manifest
-        yield from _compare(evidence, reference, exact=manifest.device == "cpu" and not manifest.tests_a_resume)
+        yield from _compare(evidence, reference, exact=manifest.device == "cpu" and not manifest.is_script_resume)
 
 
 def _compare(evidence: Evidence, reference: Reference, exact: bool) -> Iterator[CheckResult]:
@@ -85,7 +85,8 @@ def _compare(evidence: Evidence, reference: Reference, exact: bool) -> Iterator[
         yield replace(failed(link.check, detail), reference_failed=True)
         return
     evidence.require_step_values()
-    other.require_step_values()
+    if error := other.training.recorder_error:
+        raise MissingEvidence(f"torchtitan-lite's probe failed in the reference, {link.label}, with {error}")
     ours, theirs = comparable(evidence.training, other.training)
     evidence, other = replace(evidence, training=ours), replace(other, training=theirs)
     if different_model := _different_model(evidence.training, other.training, link):
@@ -139,9 +140,9 @@ class _Comparer:
         if self._exact:
             return EXACT
         if self._failure:
-            return self._defaults  # What a fault moves is no drift.
+            return self._defaults  # After a failure, tolerances stop widening.
         tolerances = widened(self._defaults, self._drift.allowance(step))
-        # Low precision rounds alike in two jobs that compute alike, so it excuses nothing that a resume changes.
+        # If every step before a restart was identical, low precision is no excuse for the first step after it.
         if step.ours.is_first_of_job and step.ours.job > 1 and self._was_exact and _keeps_float32(self._evidence):
             tolerances = tolerances.changed(DEFAULTS["float32"], FROM_EXACT_STEPS)
         return tolerances
@@ -169,14 +170,14 @@ class _Comparer:
         if self._has_decorrelated:
             return [step.differences["lr"]]
         differences = dict(step.differences)
-        if self._evidence.manifest.tests_a_resume and step.ours.job > 1:
+        if self._evidence.manifest.is_script_resume and step.ours.job > 1:
             del differences["starting_weights"]  # `restored` allows for a script that changes them between steps.
         if tolerances.by_weight:
             errors = step.by_parameter["weights"]
             name = max(errors, key=lambda name: errors[name] / (tolerances.of("weights", name) or 1))
             differences["weights"] = Difference("weights", errors[name], name)
         scales = [side.state.get("loss_scale") for side in (step.ours, step.theirs)]
-        if self._evidence.manifest.tests_a_resume and self._was_exact and all(scales) and scales[0] != scales[1]:
+        if self._evidence.manifest.is_script_resume and self._was_exact and all(scales) and scales[0] != scales[1]:
             differences["loss_scale"] = Difference("loss_scale", math.inf)
         return list(differences.values())
 
@@ -232,7 +233,7 @@ class _Comparer:
 
     def _not_restored(self, step: StepComparison, quantity: str) -> str | None:
         """What `restored` cannot see, since it shows only in the steps that follow."""
-        if not self._evidence.manifest.tests_a_resume or step.ours.job == 1:
+        if not self._evidence.manifest.is_script_resume or step.ours.job == 1:
             return None
         first = self._evidence.jobs[step.ours.job - 1].steps[0]
         theirs = self._reference.training.steps[first.number - 1]
@@ -280,6 +281,8 @@ class _Comparer:
         largest = ", ".join(f"{name} {error:.1e} (tolerance {limit:g})" for name, (_, error, limit, _) in worst.items())
         sources = "; ".join(dict.fromkeys(source for *_, source in worst.values()))
         note = f"; weights left out because their gradient is only rounding: {', '.join(sorted(self._left_out))}"
+        if self.first_meaningless_step:
+            steps = self.first_meaningless_step - 1
         summary = f"{steps} steps match {label}; largest errors: {largest}; tolerances: {sources}"
         return summary + (note if self._left_out else "")
 
@@ -350,7 +353,7 @@ def _why_not_comparable(evidence: Evidence, reference: Reference, divergence: Di
     if divergence is None or other is None or divergence.quantity == "steps":
         return None
     if divergence.quantity == "parameters":
-        return f"its model is another: {divergence.pattern}; build the same parameters on any number of ranks"
+        return f"its model differs: {divergence.pattern}; build the same parameters on any number of ranks"
     cause = why_incomparable(evidence, other)
     if cause is None or cause.step > divergence.step:
         # In low precision, other samples can move the loss before they move a gradient beyond its tolerance.

@@ -1,13 +1,17 @@
 """`restored`: each later job of a script begins with exactly the weights and optimizer state that were saved."""
 
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 
 from torchtitan_lite.analysis.differences import weight_errors, worst
 from torchtitan_lite.analysis.evidence import Evidence, JobEvidence
-from torchtitan_lite.analysis.resumes import changes_weights_between_steps, lost_optimizer_state, restored_step
+from torchtitan_lite.analysis.resumes import (
+    changes_weights_between_steps,
+    lost_optimizer_state,
+    lost_weights,
+    restored_step,
+)
 from torchtitan_lite.checks.base import CheckResult, failed, not_checked, passed
-from torchtitan_lite.core.manifest import Tolerance
 from torchtitan_lite.core.records import ResumeRecord, StateRecord, StopRecord
 from torchtitan_lite.core.text import name_list, plural
 from torchtitan_lite.results.model import Divergence
@@ -18,10 +22,14 @@ _FINGERPRINT_ROUNDING = 2e-6
 
 
 def restored(evidence: Evidence) -> Iterator[CheckResult]:
-    if not evidence.manifest.tests_a_resume:
+    if not evidence.manifest.is_script_resume:
         return
-    results = [_check_job(evidence, previous, job) for previous, job in pairwise(evidence.jobs)]
-    unproved = [result for verdict in (False, None) for result in results if result.passed is verdict]
+    # A first job that only prepares data is not resumed from.
+    jobs = evidence.jobs if evidence.manifest.resume_at else list(dropwhile(lambda job: not job.steps, evidence.jobs))
+    results = [_check_job(evidence, previous, job) for previous, job in pairwise(jobs)]
+    if not results:
+        return
+    unproved = [result for value in (False, None) for result in results if result.passed is value]
     yield unproved[0] if unproved else passed(NAME, "; ".join(result.detail for result in results))
 
 
@@ -41,10 +49,15 @@ def _check_job(evidence: Evidence, previous: JobEvidence, job: JobEvidence) -> C
     step = restored_step(job.ranks)
     if step == 0 or (step is not None and step != last and not evidence.manifest.resume_at):
         return _went_back(evidence, job, step, last)
-    if evidence.manifest.tolerance.model_dump(include=set(Tolerance.model_fields), exclude_none=True):
-        return not_checked(NAME, "the test sets a tolerance, so what it restores need not be exact")
+    if evidence.manifest.tolerance.model_dump(include={"weights", "update", "gradient"}, exclude_none=True):
+        return not_checked(
+            NAME, "the test sets a tolerance for weights, update or gradient, so what it restores need not be exact"
+        )
     if step is None:
         return _check_by_fingerprints(evidence, previous, job)
+    if (lost := lost_weights(previous.ranks, job.ranks, step)) and not changes_weights_between_steps(previous.ranks):
+        detail = f"job {job.number} restored some weights of step {step}, but not those of the optimizer of {lost[0]}"
+        return _failed(f"{detail}; save and load every model in full precision", step + 1, "weights")
     if lost := lost_optimizer_state(previous.ranks, job.ranks, step):
         detail = (
             f"job {job.number} restored the weights of step {step}, but not the optimizer state ({name_list(lost)})"
@@ -65,7 +78,7 @@ def _went_back(evidence: Evidence, job: JobEvidence, step: int, last: int) -> Ch
     where = (
         "resume_args, and that the script saves before resume_at" if evidence.manifest.resume_at else "its arguments"
     )
-    detail = f"job {job.number} began with the weights of the very start, so the weights were not restored"
+    detail = f"job {job.number} began with the initial weights, so the weights were not restored"
     return _failed(f"{detail}; check {where}", job.steps[0].number, "weights")
 
 

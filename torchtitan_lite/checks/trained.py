@@ -29,7 +29,7 @@ def training_warnings(evidence: Evidence) -> Iterator[str]:
     if evidence.training.precision == "tf32":
         yield "it computes in TF32, so its tolerances are much wider; set deterministic = true to keep TF32 off"
     for job in evidence.jobs if evidence.training.steps else ():
-        if job.manifest.steps is None and not job.steps and not evidence.manifest.tests_a_resume:
+        if job.manifest.steps is None and not job.steps and not evidence.manifest.is_script_resume:
             yield f"job {job.number} took no optimizer step, so it tests no resume"
 
 

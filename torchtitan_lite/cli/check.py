@@ -3,6 +3,7 @@
 import argparse
 import math
 import sys
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from torchtitan_lite.core.errors import UsageError, did_you_mean
@@ -36,9 +37,11 @@ def execute(args: argparse.Namespace) -> int:
     out = args.out.parent if args.out.name == RESULTS and args.out.is_file() else args.out
     if not (out / RESULTS).is_file():
         raise UsageError(f"{args.out}: not an output folder, since it has no {RESULTS}")
-    recheck = Recheck(out.absolute(), Tolerance(**dict(args.tolerance)))
     with hold_output_folder(out):
         stored = load_results(out)
+        metrics = (name for test in stored.tests for step in test.steps for name in step.metrics)
+        _refuse_unknown_keys(dict(args.tolerance), dict.fromkeys([*Tolerance.model_fields, *metrics]))
+        recheck = Recheck(out.absolute(), Tolerance(**dict(args.tolerance)))
         result = recheck.run(stored)
         try:
             if result is not stored:
@@ -59,11 +62,15 @@ def execute(args: argparse.Namespace) -> int:
     return 1 if statuses.intersection(FAILURES) else 130 if "interrupted" in statuses else 0
 
 
+def _refuse_unknown_keys(keys: Iterable[str], known: Collection[str]) -> None:
+    for key in keys:
+        if key not in known:
+            hint = did_you_mean(key, known) or f"; the keys are {', '.join(known)}"
+            raise UsageError(f"--tolerance: unknown key {key!r}{hint}")
+
+
 def _tolerance(text: str) -> tuple[str, float]:
     key, _, value = (part.strip() for part in text.partition("="))
-    if key not in Tolerance.model_fields:
-        hint = did_you_mean(key, Tolerance.model_fields) or f"; the keys are {', '.join(Tolerance.model_fields)}"
-        raise argparse.ArgumentTypeError(f"unknown tolerance {key!r}{hint}")
     try:
         number = float(value)
     except ValueError:

@@ -153,7 +153,8 @@ def exit_code(runner: "Runner", result: "RunResult") -> int:
 
     if runner.interrupted:
         return 130
-    return 1 if any(test.status in FAILURES for test in result.tests) else 0
+    # The runner also stops by itself, when a process that holds a GPU cannot be killed.
+    return 1 if any(test.status in (*FAILURES, "interrupted") for test in result.tests) else 0
 
 
 def _print_commands(selection: "Selection", options: RunOptions) -> int:

@@ -91,7 +91,7 @@ class Tolerance(Table):
     lr: Amount | None = None
     """Each step's learning rate."""
     update: Amount | None = None
-    """How far the weights move from the end of one job to the end of the next one's first step."""
+    """Each step's change in the weights."""
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -146,7 +146,7 @@ class Manifest(BaseModel):
     replay_steps: int = 0
     """How many of each job's first steps were to be replayed."""
     resume_at: list[int] = []
-    tests_a_resume: bool = False
+    is_script_resume: bool = False
     """Its later jobs are meant to continue its first, and only the records can show from which step."""
     expect: Expect = Field(default_factory=Expect)
     tolerance: Tolerance = Field(default_factory=Tolerance)

@@ -316,8 +316,8 @@ class StateRecord(Record, kind="state"):
     step: int
     """The test's step, which goes on counting after a resume."""
     is_after: bool
-    group: str
-    """The name of the optimizer's first parameter."""
+    first_parameter: str
+    """Tells the optimizers of one script apart."""
     weights: int
     optimizer: dict[str, int]
     """By key of the optimizer's state."""

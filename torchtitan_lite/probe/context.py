@@ -33,16 +33,16 @@ class ProbeSettings:
     profile: bool = False
     deterministic: bool = False
     cuda_on_cpu: bool = False
-    record_state: bool = False
+    checksum_each_step: bool = False
     """Also record checksums of the optimizer state and the random state, for tests of a resume."""
     record_layers: bool = False
     """Summarize the modules' outputs in the first step, for a comparison with another test."""
     replay_steps: int = 0
-    record_restored: bool = False
+    checksum_around_updates: bool = False
     """Also record checksums around each update, from which a script's later job is found to have resumed."""
     record_branches: bool = False
     max_steps: int | None = None
-    """Counted over the earlier jobs too, if `record_restored` is set."""
+    """Counted over the earlier jobs too, if `checksum_around_updates` is set."""
     fake_world: int | None = None
     """The ranks of the fake process group that a script joins in a dry run."""
     hooks: tuple[str, ...] = ()

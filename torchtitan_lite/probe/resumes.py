@@ -34,7 +34,7 @@ _STRAGGLER_SECONDS = 20.0
 
 
 def install(context: ProbeContext) -> None:
-    states = _StateRecorder(context) if context.settings.record_restored else None
+    states = _StateRecorder(context) if context.settings.checksum_around_updates else None
     if context.settings.max_steps:
         _Stopper(context, context.settings.max_steps, states)
 
@@ -78,7 +78,9 @@ class _StateRecorder:
 
     def _find_restored_step(self, state: StateRecord) -> None:
         earlier = list(self._states_of_previous_job())
-        same_weights = [old for old in earlier if (old.group, old.weights) == (state.group, state.weights)]
+        same_weights = [
+            old for old in earlier if (old.first_parameter, old.weights) == (state.first_parameter, state.weights)
+        ]
         # A step at a learning rate of 0 leaves the weights as they were, but not the optimizer's state.
         best = max(
             same_weights,
@@ -152,8 +154,10 @@ class _Stopper:
             self._live.write(f"rank{self._context.rank}.left")
 
     def _async_save(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._saves = [*self._saves[-1:], future := original(*args, **kwargs)]
-        return future
+        response = original(*args, **kwargs)
+        future = getattr(response, "upload_completion", response)
+        self._saves = [*(save for save in self._saves if not save.done()), future]
+        return response
 
     def _follow_other_ranks(self) -> None:
         while LIMIT_REACHED not in self._live.names():
@@ -167,7 +171,7 @@ class _Stopper:
             # A checkpoint that is cut off in some runs and whole in others would make the test flaky.
             for save in self._saves:
                 with contextlib.suppress(Exception):
-                    getattr(save, "upload_completion", save).result()
+                    save.result()
             self._context.write(StopRecord(self._context.steps_done))
             self._context.finish()
             self._live.write(LIMIT_REACHED)

@@ -172,7 +172,7 @@ class StepRecorder:
             self._record_weights(self._registry.frozen)
             loss = step.loss()
         with context.guard("optimizer state"):
-            state = self._state_checksums() if context.settings.record_state else None
+            state = self._state_checksums() if context.settings.checksum_each_step else None
         with context.guard("buffers"):
             buffers = _table(self._buffers.rows())
         self._step = OpenStep()

@@ -1,4 +1,4 @@
-"""Step 2, execute: runs each test's jobs, and leaves in its folder all that its verdict needs."""
+"""Execute: runs each test's jobs, and leaves in its folder all that its verdict needs."""
 
 import errno
 import os
@@ -102,7 +102,7 @@ class Executor:
 
     def retry(self, test: PlannedTest) -> None:
         with self._lock:
-            test.retries += 1
+            test.retries_used += 1
             self._scheduler.add(test, test.gpus_needed, self._priorities[test])
             self._start_what_fits()
 
@@ -116,7 +116,7 @@ class Executor:
         folder = OwnedFolder(context.options.out, test.relative_folder)
         try:
             context.listener(JobsStarted(test.name, test.definition.ngpu, not test.is_selected))
-            if not test.retries:
+            if not test.retries_used:
                 folder.begin()
             executed = execute(test, folder, context, gpus)
         except Exception as error:  # One test's trouble, such as a full disk, must not stop the rest.

@@ -1,4 +1,4 @@
-"""Step 3, judge: a test's verdict is a function of its folder and its references' verdicts. Nothing here writes."""
+"""Judge: a test's verdict is a function of its folder and its references' verdicts."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -68,9 +68,9 @@ def judge(
         compared = replace(evidence, references=linked)
         general = [dry_run] if manifest.fake_world else CHECKS
         checks = [trained] if manifest.is_derived else [*general, *adapter_named(manifest.adapter).checks()]
-        outcomes = [] if manifest.is_derived or manifest.fake_world else list(run_lints(compared))
-        lints = [lint for outcome in outcomes for lint in outcome.found]
-        results = [*run_checks(checks, compared), *(_as_check(outcome) for outcome in outcomes if outcome.is_required)]
+        lint_results = [] if manifest.is_derived or manifest.fake_world else list(run_lints(compared))
+        lints = [lint for one in lint_results for lint in one.found]
+        results = [*run_checks(checks, compared), *(_as_check(one) for one in lint_results if one.is_required)]
         results.sort(key=lambda result: result.is_secondary)
         if manifest.user_checks:
             so_far = _build_result(evidence, folder, results, lints, _status_of_attempt(evidence, results))

@@ -17,7 +17,7 @@ from torchtitan_lite.results.output_folder import OwnedFolder
 from torchtitan_lite.runner.execute import Executed, Executor, RunContext
 from torchtitan_lite.runner.judge import Verdict, judge
 from torchtitan_lite.runner.plan import PlannedTest
-from torchtitan_lite.runner.reuse import Passes, forget_pass
+from torchtitan_lite.runner.reuse import PassCache, forget_pass
 from torchtitan_lite.runner.store import ResultStore, without_secrets
 from torchtitan_lite.runner.tidy import tidy
 
@@ -27,7 +27,7 @@ def run_tests(
     cached: Mapping[PlannedTest, TestResult],
     context: RunContext,
     store: ResultStore,
-    passes: Passes,
+    pass_cache: PassCache,
 ) -> None:
     queue = _JudgingQueue(tests)
     slow_imports: set[str] = set()
@@ -48,7 +48,7 @@ def run_tests(
                 for job in verdict.evidence.jobs if verdict.evidence else ():
                     slow_imports.update(set(job.outcome.slow_imports) - set(test.definition.preload))
                 retry = _should_retry(test, verdict, queue.verdicts, context)
-                result, retry = _tidy(test, verdict, retry, context, passes, accesses)
+                result, retry = _tidy(test, verdict, retry, context, pass_cache, accesses)
                 if retry:
                     executor.retry(test)
                     continue
@@ -140,11 +140,11 @@ def _should_retry(test: PlannedTest, verdict: Verdict, verdicts: dict[str, Verdi
     references = filter(None, (verdicts.get(reference.relative_folder) for reference in test.references.values()))
     has_failed_reference = any(reference.result.status in (*FAILURES, "xfailed") for reference in references)
     can_pass = not has_failed_reference and not verdict.passed_despite_xfail and not context.cancel.is_set()
-    return verdict.result.status in FAILURES and can_pass and test.retries < context.options.retries
+    return verdict.result.status in FAILURES and can_pass and test.retries_used < context.options.retries
 
 
 def _tidy(
-    test: PlannedTest, verdict: Verdict, retry: bool, context: RunContext, passes: Passes, accesses: list[Access]
+    test: PlannedTest, verdict: Verdict, retry: bool, context: RunContext, pass_cache: PassCache, accesses: list[Access]
 ) -> tuple[TestResult, bool]:
     """The result as it is stored, with the sizes of what stays, and whether the folder is ready for a retry."""
     result = without_secrets(verdict.result, test.definition)
@@ -156,10 +156,10 @@ def _tidy(
             sizes = tidy(folder, verdict.evidence.manifest, result.status)
             result = result.model_copy(update={"artifact_bytes": sizes})
         if retry:
-            folder.keep_attempt(test.retries + 1)
+            folder.keep_attempt(test.retries_used + 1)
         else:
             if result.status == "passed":
-                passes.store(test, result, accesses, folder.users_files())
+                pass_cache.store(test, result, accesses, folder.users_files())
             folder.end(folder.written_by(accesses))
     except OSError as error:
         warning = f"its folder could not be tidied: {error.strerror}"

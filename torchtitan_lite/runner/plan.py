@@ -1,4 +1,4 @@
-"""Step 1, plan: turns a selection into the tests and references to run, their jobs and their manifests."""
+"""Plan: turns a selection into the tests and references to run, their jobs and their manifests."""
 
 import math
 import shlex
@@ -47,15 +47,15 @@ class PlannedTest:
     dependents: list["PlannedTest"] = field(default_factory=list)
     """The tests that it is a reference of."""
     why_no_reference: str | None = None
-    records_state: bool = False
-    retries: int = 0
+    checksum_each_step: bool = False
+    retries_used: int = 0
     """How often it has been started again."""
 
     @property
-    def tests_a_resume(self) -> bool:
+    def is_script_resume(self) -> bool:
         """Whether several jobs of a script must train the same as a reference of one job."""
-        is_unplanned = len(self.trainer.jobs) > 1 and self.trainer.jobs[0].steps is None
-        return is_unplanned and any(len(reference.trainer.jobs) == 1 for reference in self.references.values())
+        steps_unknown = len(self.trainer.jobs) > 1 and self.trainer.jobs[0].steps is None
+        return steps_unknown and any(len(reference.trainer.jobs) == 1 for reference in self.references.values())
 
     @property
     def name(self) -> str:
@@ -105,7 +105,7 @@ def plan_tests(selection: Selection, out: Path, device: Device, most_gpus: int |
             unbroken = test.references["resume"] = add(
                 _unbroken(definition), "the unbroken run", test.device, is_derived=True
             )
-            test.records_state = unbroken.records_state = True
+            test.checksum_each_step = unbroken.checksum_each_step = True
         if definition.matches:
             test.references["matches"] = add(definitions[definition.matches], definition.matches, test.device)
         elif definition.expect.steps != 0 and not definition.fake_world:
@@ -115,8 +115,8 @@ def plan_tests(selection: Selection, out: Path, device: Device, most_gpus: int |
             else:
                 test.references["matches"] = add(derived, "one rank", test.device, is_derived=True)
         for reference in test.references.values():
-            if test.tests_a_resume:
-                test.records_state = reference.records_state = True
+            if test.is_script_resume:
+                test.checksum_each_step = reference.checksum_each_step = True
             reference.dependents.append(test)
     return list(planned.values())
 
@@ -172,11 +172,11 @@ def build_jobs(test: PlannedTest, options: RunOptions, gpus: Sequence[str] = ())
         profile=definition.profile,
         deterministic=definition.deterministic,
         cuda_on_cpu=test.cuda_on_cpu,
-        record_state=test.records_state,
+        checksum_each_step=test.checksum_each_step,
         fake_world=test.trainer.fake_world,
         record_layers=any("matches" in other.references for other in (test, *test.dependents)),
         replay_steps=definition.replay_steps,
-        record_restored=test.tests_a_resume,
+        checksum_around_updates=test.is_script_resume,
         record_branches=bool(test.references or test.dependents),
         hooks=definition.hooks,
     )
@@ -234,7 +234,7 @@ def build_manifest(test: PlannedTest, jobs: Sequence[Job], options: RunOptions) 
         why_no_reference=test.why_no_reference,
         if_comparable=definition.if_comparable,
         resume_at=list(definition.resume_at),
-        tests_a_resume=test.tests_a_resume,
+        is_script_resume=test.is_script_resume,
         replicas=definition.replicas,
         replay_steps=definition.replay_steps,
         expect=definition.expect,

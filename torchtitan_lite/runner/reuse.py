@@ -98,7 +98,7 @@ class StoredPass(BaseModel):
         return digest(self.settings, self.inputs, self.references)
 
 
-class Passes:
+class PassCache:
     """Stores each pass of a run in its test's folder, and finds those of earlier runs that still stand."""
 
     def __init__(self, options: RunOptions, environment: Environment, disk: Disk) -> None:

@@ -20,7 +20,7 @@ from torchtitan_lite.runner.inputs import Disk
 from torchtitan_lite.runner.machine import choose_devices, describe_environment, find_gpus
 from torchtitan_lite.runner.options import RunOptions
 from torchtitan_lite.runner.plan import PlannedTest, plan_tests, refuse_what_cannot_run
-from torchtitan_lite.runner.reuse import Passes
+from torchtitan_lite.runner.reuse import PassCache
 from torchtitan_lite.runner.store import NOT_RUN, ResultStore
 from torchtitan_lite.suite.model import Selection
 
@@ -60,8 +60,8 @@ class Runner:
         if self.interrupted:
             self._cancel.set()
         environment = describe_environment(devices, selection.tests[0].cwd if selection.tests else Path.cwd())
-        passes = Passes(options, environment, self._disk)
-        cached = passes.find(tests) if options.changed else {}
+        pass_cache = PassCache(options, environment, self._disk)
+        cached = pass_cache.find(tests) if options.changed else {}
         to_run = [test for test in tests if test not in cached]
         launcher = self._open_launcher(to_run) if to_run else None
         listener = _one_event_at_a_time(listener)
@@ -70,7 +70,7 @@ class Runner:
         try:
             for test, stored in cached.items():
                 store.add_cached(test, stored)
-            for test, reason in passes.reasons.items():
+            for test, reason in pass_cache.reasons.items():
                 listener(Notice(f"{test.name} runs again: {reason}"))
             if launcher:
                 write_reports(_in_progress(store.result), out)
@@ -79,7 +79,7 @@ class Runner:
                 from torchtitan_lite.runner.loop import run_tests
 
                 context = RunContext(options, devices, launcher, self._cache, listener, self._cancel, store.started)
-                run_tests(to_run, cached, context, store, passes)
+                run_tests(to_run, cached, context, store, pass_cache)
         finally:
             output_folder.remove_empty_staging(out)
             store.save()

@@ -1,4 +1,4 @@
-"""Step 4, tidy: after a verdict, deletes what a pass does not need and makes a failure's traces easy to open."""
+"""Tidy: after a verdict, deletes what a pass does not need and makes a failure's traces easy to open."""
 
 from collections import Counter
 

@@ -18,7 +18,8 @@ rank = dist.get_rank()
 torch.manual_seed(0)
 net = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Dropout(0 if "no_dropout" in habits else 0.1), nn.Linear(32, 4))
 torch.manual_seed(rank + 1)
-optimizer = torch.optim.AdamW(net.parameters(), lr=1e-2)
+head = torch.optim.SGD(net[3].parameters(), lr=1e-2) if "two_optimizers" in habits else None
+optimizer = torch.optim.AdamW((net[0] if head else net).parameters(), lr=1e-2)
 parts = {
     "weights": net,
     "optimizer": optimizer,
@@ -38,7 +39,7 @@ if "resume" in habits:
     if "lose_random" not in habits:
         torch.set_rng_state(saved["random"])
     if "round_weights" in habits:
-        net.bfloat16().float()
+        (net[3] if head else net).bfloat16().float()
     for state in optimizer.state.values() if "round_moments" in habits else ():
         state["exp_avg_sq"] = state["exp_avg_sq"].bfloat16().float()
 model = nn.parallel.DistributedDataParallel(net)
@@ -53,8 +54,10 @@ try:
             loss = (model(batch).float() - batch[:, :4]).square().mean()
         parts["scaler"].scale(loss).backward()
         parts["scaler"].step(optimizer)
+        if head:
+            parts["scaler"].step(head)
         parts["scaler"].update()
-        optimizer.zero_grad()
+        net.zero_grad()
         parts["schedule"].step()
         if "clamp" in habits:
             net[0].weight.data.clamp_(-0.2, 0.2)
