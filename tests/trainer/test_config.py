@@ -199,3 +199,10 @@ def test_any_overrides_give_a_job_or_a_clear_error(groups, ranks):
 def test_a_ranks_coordinates_put_tensor_parallel_innermost():
     degrees = check_job(load(f"{PP} --training.tensor_parallel_degree 2"), 16)
     assert degrees.coordinates(13) == {"pp": 1, "dp_replicate": 0, "dp_shard": 2, "cp": 0, "tp": 1}
+
+
+def test_values_may_follow_an_attached_one_or_start_with_a_dash():
+    args = ["--experimental.pipeline_parallel_split_points=layers.2", "layers.4", "--job.description", "-x"]
+    config = load_job_config(args)
+    assert config.experimental.pipeline_parallel_split_points == ("layers.2", "layers.4")
+    assert config.job.description == "-x"

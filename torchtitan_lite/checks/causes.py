@@ -28,7 +28,7 @@ _SAME_FORWARD = 1e-6
 _FROM_THE_PASSES = ("gradient", "grad_norm", "loss", "buffers", "random_state")
 _HINTS = {
     "update": "this points at weights or optimizer state that were not restored",
-    "buffers": "it is a buffer, and the parameters agree",
+    "buffers": "it is a buffer or a moving average, and the parameters agree",
     "loss": "the gradients agree, so only the reported loss is off",
 }
 

@@ -300,7 +300,7 @@ class _Comparer:
 
     def _error_series(self, quantity: str) -> ErrorSeries:
         default = 0.0 if self._exact else self._defaults.of(quantity)
-        entries = {number: entry for number, *entry in self._series[quantity]}
+        entries = {number: (error, tolerance) for number, error, tolerance, _ in self._series[quantity]}
         numbers = range(1, len(self.loss_tolerances) + 1)
         tolerances = [entries[number][1] if number in entries else default for number in numbers]
         return ErrorSeries(

@@ -51,7 +51,7 @@ def execute(args: argparse.Namespace) -> int:
     has_too_few_gpus = args.device == "auto" and args.launcher != "slurm" and 0 < len(find_gpus()) < args.ngpu
     if has_too_few_gpus:
         args.device = "cpu"
-    command = ("titan-test", "run", str(args.out), "--suite", str(file), "--ngpu", str(args.ngpu))
+    command: tuple[str, ...] = ("titan-test", "run", str(args.out), "--suite", str(file), "--ngpu", str(args.ngpu))
     command += () if args.device == "auto" else ("--device", args.device)
     runner = Runner(replace(run_options(args, args.out), rerun=command))
     unproved: list[str] = []

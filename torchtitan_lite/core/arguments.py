@@ -34,14 +34,18 @@ def is_option(arg: str) -> bool:
     return _OPTION.match(arg) is not None
 
 
-def group_options(args: Sequence[str]) -> list[tuple[str, ...]]:
-    """Each option with its values. An argument that belongs to no option, such as `model.depth=2`, stands alone."""
+def group_options(args: Sequence[str], only_long: bool = False) -> list[tuple[str, ...]]:
+    """Each option with its values. An argument that belongs to no option, such as `model.depth=2`, stands alone.
+
+    With `only_long`, the program takes nothing but `--options`, so every other argument is a value of the last one.
+    """
     groups: list[tuple[str, ...]] = []
     takes_values = False
     for arg in args:
-        if takes_values and not is_option(arg):
+        starts_group = arg.startswith("--") if only_long else is_option(arg)
+        if takes_values and not starts_group:
             groups[-1] += (arg,)
         else:
             groups.append((arg,))
-            takes_values = is_option(arg) and "=" not in arg
+            takes_values = only_long or (starts_group and "=" not in arg)
     return groups

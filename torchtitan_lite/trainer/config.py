@@ -62,7 +62,7 @@ _ALL_NAMES = [*OPTIONS, *RENAMED, *NEGATED, *CHOICES]
 def load_job_config(argv: Sequence[str], cwd: Path | None = None) -> JobConfig:
     """Reads the file that `--job.config_file` names, then applies the other options. The last value wins."""
     cwd = (cwd or Path.cwd()).absolute()
-    values, problems = _collect(_parse_override, group_options(argv))
+    values, problems = _collect(_parse_override, group_options(argv, only_long=True))
     input_folders = [cwd]
     if values.get("job.config_file"):
         path = values["job.config_file"] = cwd / values["job.config_file"]
