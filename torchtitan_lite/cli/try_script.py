@@ -5,7 +5,6 @@ import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -77,8 +76,8 @@ def execute(args: argparse.Namespace) -> int:
 
 def _count_ranks(test: "TestResult", out: Path) -> int:
     """A script's own workers count as ranks."""
-    folders = JobFolders(out / (test.folder or test.name), 1)
-    return max(test.ngpu, next(rank for rank in count() if not folders.record_file(rank).exists()))
+    records = JobFolders(out / (test.folder or test.name), 1).records
+    return max(test.ngpu, len({file.name.partition(".")[0] for file in records.glob("rank*")}))
 
 
 def _better_suite(starter: StarterSuite, result: "RunResult", ranks: int) -> tuple[StarterSuite, str] | None:
