@@ -179,7 +179,7 @@ def _parse_override(group: tuple[str, ...]) -> dict[str, Any]:
     if not flag.startswith("--"):
         raise UsageError(f"expected an option such as --training.steps, found {flag!r}")
     name, equals, attached = flag[2:].partition("=")
-    name, args = name.replace("-", "_"), [attached] if equals else args
+    name, args = name.replace("-", "_"), [attached, *args] if equals else args
     option = OPTIONS.get(RENAMED.get(name) or NEGATED.get(name) or name)
     if not args:
         if name in CHOICES or (option and option.kind is not bool):
