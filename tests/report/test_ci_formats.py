@@ -77,14 +77,19 @@ def test_summary_puts_failures_first_with_their_commands():
 
 @pytest.mark.parametrize("render", [render_junit, render_summary])
 def test_lints_marks_and_the_first_wrong_module_are_reported(render):
-    tests = [linted(), replayed(), trained("t", cached=True, cuda_on_cpu=True), trained("u", device="cuda")]
+    tests = [
+        linted(),
+        replayed(),
+        trained("t", cached=True, cuda_on_cpu=True),
+        trained("u", device="cuda", fake_world=8),
+    ]
     text = render(RunResult(tests=[*tests, with_experts()]))
     assert "validation loss 3.7500" in text and "expert loads 10% to 40%" in text
     assert "observed fsdp2, 2 shards, bfloat16, 4 backward passes a step" in text
     assert text.count("train on the same samples") == 1
     for part in ("same_data at step 2", "docs/lints.md", "the cache was slow", "layers.3.attention"):
         assert part in text
-    assert all(mark in text for mark in ("cached", "cuda_on_cpu", "on cuda", "cpu and cuda"))
+    assert all(mark in text for mark in ("cached", "dry run", "cuda_on_cpu", "on cuda", "cpu and cuda"))
 
 
 def test_summary_keeps_text_as_text():

@@ -65,6 +65,8 @@ def traceback_tail(test: TestResult, max_lines: int) -> list[str]:
 def marks(test: TestResult, run_device: str) -> dict[str, str]:
     """Short labels that qualify a test's status, each with its explanation."""
     found = {}
+    if test.fake_world:
+        found["dry run"] = f"one step on fake tensors and {test.fake_world:,} simulated ranks; nothing was trained"
     if test.cached:
         found["cached"] = "not run again: nothing that it depends on has changed since it passed"
     if test.device and test.device != run_device:
