@@ -136,7 +136,8 @@ def _place_shard(tensor: Any, zeros: Tensor) -> None:
     for dim, placement in enumerate(tensor.placements):
         if is_sharding(placement):
             held = indices[placement.dim]
-            indices[placement.dim] = shard_indices(placement, held, mesh.size(dim), mesh.get_coordinate()[dim])
+            part = shard_indices(placement, held, mesh.size(dim), mesh.get_coordinate()[dim])
+            indices[placement.dim] = np.asarray(part, dtype=np.int64)
     if (local := finished_values(tensor)).numel():
         zeros[tuple(torch.from_numpy(index).to(zeros.device) for index in np.ix_(*indices))] = local
 
