@@ -132,7 +132,8 @@ def wholes(tensors: Sequence[Tensor]) -> Iterator[tuple[int, Tensor]]:
 
 
 def _place_shard(tensor: Any, zeros: Tensor) -> None:
-    mesh, indices = tensor.device_mesh, [np.arange(size) for size in tensor.shape]
+    mesh = tensor.device_mesh
+    indices: list[Any] = [np.arange(size) for size in tensor.shape]
     for dim, placement in enumerate(tensor.placements):
         if is_sharding(placement):
             held = indices[placement.dim]
