@@ -100,7 +100,7 @@ FAULTS = [
     Fault("Gradients never cleared", "gradients_never_cleared", "matches", 2, ngpu=1),
     Fault("A NaN in one gradient", "gradient_not_finite", "trained", 6, ngpu=1),
     Fault("The schedule one step ahead", "schedule_one_step_ahead", "matches", 1, ngpu=1),
-    Fault("Weight decay lost", "weight_decay_lost", "matches", 2, ngpu=1),
+    Fault("Weight decay lost", "weight_decay_lost", "matches", 1, ngpu=1),
     _off_by(1.001, "float32"),
     _off_by(1.02, "bfloat16", BF16),
     _off_by(1.2, "float8", FLOAT8),
