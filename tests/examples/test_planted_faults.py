@@ -64,7 +64,7 @@ def test_the_example_as_it_stands_passes(run):
     [
         ("summed", 1, "gradient", "2.00 times the reference, which is the number of ranks"),
         ("same_data", 1, "gradient", "ranks 0 and 1 read the same samples"),
-        ("lost_state", 4, "weights", "optimizer's state"),
+        ("lost_state", 4, "optimizer_state", "but not the optimizer state"),
     ],
 )
 def test_a_fault_fails_at_its_step(run, name, step, quantity, words):

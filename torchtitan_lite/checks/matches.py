@@ -153,6 +153,11 @@ class _Comparer:
         if not self._failure:
             if too_large:
                 self._failure = self._explain(step, too_large[0], tolerances)
+                if (factor := gradient_factor(step, too_large[0], tolerances)) is not None:
+                    # A common factor gives each gradient's error exactly, and fingerprints only estimate it.
+                    exact = abs(factor - 1)
+                    step.by_parameter["gradient"] = dict.fromkeys(step.by_parameter["gradient"], exact)
+                    differences = [replace(d, error=exact) if d.quantity == "gradient" else d for d in differences]
                 self._peaks.clear()  # After the first bad step, errors only show how the fault spreads.
             elif tolerances.source("gradient") != SET_BY_THE_TEST and tolerances.of("gradient") >= 1:
                 self.first_meaningless_step = self.first_meaningless_step or step.ours.number

@@ -20,13 +20,14 @@ STAGE_BACKWARD: Target = ("torch.distributed.pipelining.stage", "_PipelineStageB
 STAGE_WEIGHT_BACKWARD: Target = ("torch.distributed.pipelining.stage", "_PipelineStageBase.backward_weight_one_chunk")
 
 
-def never_trace(function: Callable[..., Any]) -> None:
-    """Dynamo skips the function and all that it calls. Unlike `torch.compiler.disable`, this costs nothing per call."""
+def never_trace(function: Callable[..., Any], trace_callees: bool = False) -> None:
+    """Dynamo skips the function's frame. Unlike `torch.compiler.disable`, this costs nothing per call."""
     import torch
 
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    callees = frames._FrameAction.DEFAULT if trace_callees else skip
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, callees))
 
 
 def add_trace_handler(handler: logging.Handler) -> None:

@@ -10,6 +10,7 @@ import torch
 import wrapt
 from torch import nn
 
+from torchtitan_lite.compat.compiler import never_trace
 from torchtitan_lite.compat.interception import Target
 
 FETCH: Target = ("torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch")
@@ -53,17 +54,10 @@ def replace_module_call(call: Callable[..., Any]) -> None:
     def tell_dynamo(module: ModuleType) -> None:
         cast(Any, module).unpatched_nn_module_call = call
 
-    _never_compile(call)
+    never_trace(call, trace_callees=True)
     cast(Any, nn.Module).__call__ = call
     for name in _REMEMBER_MODULE_CALL:
         wrapt.register_post_import_hook(tell_dynamo, name)
-
-
-def _never_compile(function: Callable[..., Any]) -> None:
-    """Dynamo skips the function's own frame, as it does torch's, and still compiles what the function calls."""
-    frames: Any = torch._C._dynamo.eval_frame
-    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-    frames.set_code_exec_strategy(function.__code__, strategy)
 
 
 def is_tracing() -> bool:
