@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+from argparse import ArgumentTypeError
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
-
-from torchtitan_lite.launch.launchers import LAUNCHERS
 
 if TYPE_CHECKING:
     from torchtitan_lite.results.model import TestResult
@@ -23,11 +22,19 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--titan-device", choices=["auto", "cpu", "cuda"], default="auto", help="see `titan-test run`")
     add(
         "--titan-launcher",
-        choices=list(LAUNCHERS),
-        default="auto",
+        type=_launcher,
+        metavar="NAME",
         help="as for `titan-test run`",
     )
     parser.addini("titan_suites", "globs of the suite files to collect, matched against a path's end", type="args")
+
+
+def _launcher(name: str) -> str:
+    from torchtitan_lite.launch.launchers import LAUNCHERS
+
+    if name not in LAUNCHERS:
+        raise ArgumentTypeError(f"invalid choice: {name!r} (choose from {', '.join(LAUNCHERS)})")
+    return name
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -133,7 +133,9 @@ class SessionRunner:
                 self._out = self._config.invocation_params.dir / option("titan_out") / worker
             elif not self._out.is_absolute():
                 self._out = Path(tempfile.mkdtemp(prefix="titan-test-"))
-            options = RunOptions(self._out, self.criteria.ngpu, option("titan_device"), option("titan_launcher"))
+            options = RunOptions(
+                self._out, self.criteria.ngpu, option("titan_device"), option("titan_launcher") or "auto"
+            )
             self._runner = self._resources.enter_context(Runner(options))
         return self._runner
 
