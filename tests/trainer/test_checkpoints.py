@@ -50,7 +50,7 @@ def test_a_job_killed_while_it_saves_resumes_under_its_plain_torchrun_command(tm
     again = subprocess.run(run["killed"].jobs[0].command, shell=True, env=env, capture_output=True, text=True)
     assert again.returncode == 0, again.stderr
     assert "Resuming from" in again.stdout and "step 2  loss" not in again.stdout
-    assert f"step 4  loss {run['whole'].steps[-1].loss:.6f}" in again.stdout
+    assert f"step 4  loss {run['uninterrupted'].steps[-1].loss:.6f}" in again.stdout
     assert os.listdir(folder) == ["step-4"]
 
 
