@@ -14,7 +14,7 @@ DEBUG_MODEL = ROOT / "train_configs" / "debug_model.toml"
 COMMAND = [sys.executable, "-m", "torchtitan_lite"]
 
 
-def titan_test(*words, cwd=None, env=None, timeout=1200):
+def titan_test(*words, cwd=None, env=None, timeout=2400):
     return subprocess.run(
         [*COMMAND, *map(str, words)],
         cwd=cwd,

@@ -25,7 +25,8 @@ def build_benchmarks():
 
 
 def cost(folder, *flags):
-    return titan_test("compile-cost", "--count", "calls", *flags, cwd=folder)
+    # On a slow machine that other tests share, the planted slow partitioner can outlast the default deadline.
+    return titan_test("compile-cost", "--count", "calls", "--timeout", "2000", *flags, cwd=folder)
 
 
 def counts(process):
