@@ -12,7 +12,7 @@ from torchtitan_lite.compat.interception import Target, intercept
 # Dynamo's public callbacks would do, but `torch.compiler.reset()` drops them.
 COMPILE: Target = ("torch._dynamo.callback", "CompilationCallbackHandler.install_callbacks")
 ENVIRONMENT_IN_REPROS: Target = ("torch._dynamo.repro.after_aot", "generate_env_vars_string")
-LOCAL_CACHE_BACKENDS = ("LocalCacheBackend", "_LocalAutotuneCacheBackend")  # The second is torch 2.11's.
+LOCAL_CACHE_BACKENDS = {"LocalCacheBackend", "_LocalAutotuneCacheBackend"}  # The second is torch 2.11's.
 REMOTE_GET: Target = ("torch._inductor.remote_cache", "RemoteCache.get")
 REMOTE_PUT: Target = ("torch._inductor.remote_cache", "RemoteCache.put")
 PROFILER_STARTS: Target = ("torch.autograd.profiler", "profile._prepare_trace")
