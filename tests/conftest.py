@@ -4,7 +4,7 @@ import pytest
 
 from torchtitan_lite.runner.machine import find_gpus
 
-# With a fixed seed, a run needs one warm server instead of two. tests/launch/test_forks.py covers the default.
+# With a fixed seed, a run needs one warm server instead of up to four. tests/launch/test_forks.py covers the default.
 os.environ.setdefault("PYTHONHASHSEED", "0")
 
 

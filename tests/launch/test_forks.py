@@ -38,7 +38,7 @@ def run(tmp_path_factory):
         return entry(name, "spawning.py", method, fault, "{output_dir}", ngpu=1, **settings)
 
     entries = [
-        entry("neighbours", "forks.py", "plain", ngpu=3),
+        entry("neighbours", "forks.py", "plain", ngpu=5),
         entry("two_jobs", "forks.py", ngpu=1, runs=[["plain"], ["plain"]]),
         *(entry(mode, "forks.py", mode, ngpu=1) for mode in ("daemon_in_torch", "joined_daemon", "idle_daemon")),
         entry("preload", "forks.py", "library", ngpu=1, preload=["library_sound"]),
@@ -65,10 +65,10 @@ def seen(run, test, rank=0, job=0):
     return json.loads(next(line for line in lines if line.startswith("{")))
 
 
-def test_neighbouring_ranks_hash_strings_differently(run):
+def test_four_ranks_have_four_hash_seeds_and_the_fifth_differs_from_its_neighbour(run):
     assert run["neighbours"].status == "passed", run["neighbours"].reason
-    first, second, third = (seen(run, "neighbours", rank)["hash"] for rank in range(3))
-    assert first != second != third
+    hashes = [seen(run, "neighbours", rank)["hash"] for rank in range(5)]
+    assert len(set(hashes[:4])) == 4 and hashes[4] != hashes[3]
 
 
 def test_successive_jobs_hash_strings_differently(run):

@@ -26,6 +26,7 @@ from torchtitan_lite.launch.watchdog import launcher_failure, not_started, prepa
 
 _CUDA_ON_CPU = "torchtitan_lite.probe.cuda_on_cpu:turn_on"
 _PROBE_LIBRARIES = ("psutil", "tomli", "wrapt")
+_MOST_HASH_SEEDS = 4
 
 
 class AutoLauncher:
@@ -50,12 +51,13 @@ class WarmLauncher:
     """Forks ranks from a server that has already imported torch.
 
     Forks of one server share the seed of `hash`, so they all iterate over a set of strings in one order. Under torchrun
-    they do not. So neighbouring ranks, and a rank's successive jobs, are forked from two servers in turn.
+    they do not. So a script's ranks, and a rank's successive jobs, are forked from several servers in turn. Each server
+    starts when it is first needed.
     """
 
     def __init__(self, settings: LauncherSettings) -> None:
         self._env = base_environment(settings.env)
-        self._servers = [_WarmServer(settings.preload, self._env), _WarmServer((), self._env)]
+        self._servers = [_WarmServer(() if other else settings.preload, self._env) for other in range(_MOST_HASH_SEEDS)]
         self._servers[0].start()
 
     def why_not(self, job: Job) -> str | None:
@@ -85,7 +87,8 @@ class WarmLauncher:
         prepare_folders(job)
         spec = JobSpec.of(job, job_environment(job))
         seed_is_fixed = self._env.get("PYTHONHASHSEED", "").isdecimal()
-        servers = self._servers[:1] if job.plain_fork or seed_is_fixed else self._servers
+        # Two seeds give a set of four strings the same order once in 24 runs, and four seeds once in 14,000.
+        servers = self._servers[: 1 if job.plain_fork or seed_is_fixed else max(job.ngpu, 2)]
         ranks_by_server: dict[_WarmServer, list[int]] = {}
         for rank in range(job.ngpu):
             ranks_by_server.setdefault(servers[(rank + job.folders.run - 1) % len(servers)], []).append(rank)

@@ -65,5 +65,5 @@ def _run_job(connection: socket.socket, spec: JobSpec, ranks: list[int], warning
     _store = listener and node.serve_store(listener)  # It starts a thread, so it comes after the forks.
     supervisor.wait()
     node.write_line(connection, node.DONE)
-    node.read_line(connection)  # The store must outlive the other supervisor's ranks.
+    node.read_line(connection)  # The store must outlive the other supervisors' ranks.
     os._exit(0)
