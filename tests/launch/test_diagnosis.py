@@ -6,7 +6,7 @@ from tests.helpers import run_suite
 from tests.launch.faults import FAULTS, PROGRAMS, STALL_SECONDS, entry, fault_entry
 
 UNDER_TORCHRUN = ("sleep", "segfault", "size")
-SLOW_BUT_HEALTHY = ("quiet", "long_compile", "long_checkpoint", "long_evaluation")
+SLOW_BUT_HEALTHY = ("quiet", "long_compile", "long_checkpoint", "long_evaluation", "starved")
 
 
 @pytest.fixture(scope="module")

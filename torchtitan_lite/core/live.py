@@ -115,7 +115,7 @@ class Communication:
 
 @dataclass(frozen=True)
 class Progress:
-    """A change in any field counts as progress."""
+    """A change in any field but `starved_seconds` counts as progress."""
 
     phase: str = LAUNCH
     steps_done: int = 0
@@ -130,6 +130,8 @@ class Progress:
     communication: Communication | None = None
     """Set once the program has ended."""
     slow_imports: list[str] = field(default_factory=list)
+    starved_seconds: int = field(default=0, compare=False)
+    """How long the main thread has been ready to run, and waiting for a core."""
 
 
 @dataclass(frozen=True)

@@ -141,7 +141,7 @@ class _Watchdog:
                 return "interrupted"
             if any(rank.failed for rank in ranks):
                 return "crash"
-            if time.monotonic() - self._progress_time > self._job.stall_timeout:
+            if self._stalled_seconds(ranks) > self._job.stall_timeout:
                 return "stall"
             if time.monotonic() - self._start_time > self._job.timeout:
                 return "deadline"
@@ -156,6 +156,12 @@ class _Watchdog:
             self._progress_time = time.monotonic()
         slowest = min(ranks, key=lambda rank: (rank.steps_done, rank.phase != COMPILE))
         self._show("start-up" if slowest.phase == LAUNCH else slowest.phase, slowest.steps_done)
+
+    def _stalled_seconds(self, ranks: list[RankState]) -> float:
+        """On a busy machine a healthy rank may wait long for a core. That time does not count."""
+        pairs = zip(ranks, self._progress, strict=True)
+        starved = max(rank.progress.starved_seconds - before.starved_seconds for rank, (before, _) in pairs)
+        return time.monotonic() - self._progress_time - starved
 
     def _show(self, phase: str, steps_done: int) -> None:
         if self._control.on_progress and (phase, steps_done) != self._shown:

@@ -17,6 +17,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from types import FrameType
 
 import psutil
@@ -50,6 +51,7 @@ class Reporter:
         self._live = LiveFolder(context.folders)
         self._name = name
         self._main_thread = threading.get_ident()
+        self._scheduler_statistics = Path(f"/proc/self/task/{threading.get_native_id()}/schedstat")
         self._reported: Progress | None = None
         self._exit_frames: list[Frame] | None = None
         self._has_snapshot = False
@@ -133,13 +135,20 @@ class Reporter:
             ended=ended,
             exit_frames=self._exit_frames or [],
             slow_imports=[name for name, seconds in self._import_seconds.items() if seconds > _SLOW_IMPORT_CPU_SECONDS],
+            starved_seconds=self._starved_seconds(),
         )
         if progress == previous:  # Walking the stack slows the main thread, so it is the last sign of progress to try.
             progress = replace(progress, position_in_model=self._position_in_model())
-        if progress != self._reported:
+        if progress != self._reported or progress.starved_seconds != previous.starved_seconds:
             self._reported = progress
             communication = describe_communication(False) if ended else None
             self._live.write(f"{self._name}.progress", replace(progress, communication=communication))
+
+    def _starved_seconds(self) -> int:
+        try:
+            return int(self._scheduler_statistics.read_bytes().split()[1]) // 10**9
+        except OSError:
+            return 0
 
     def _main_stack(self) -> list[tuple[FrameType, int]]:
         """Innermost first."""

@@ -63,6 +63,17 @@ def evaluate():
         model(torch.ones(64, 8, 64))
 
 
+def starve():
+    """Computes without a sign of progress, on a core that another process takes nine tenths of."""
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    with subprocess.Popen(["sh", "-c", "while :; do :; done"]) as rival:
+        os.nice(10)
+        end = time.monotonic() + LONG
+        while time.monotonic() < end:
+            pass
+        rival.kill()
+
+
 def leak():
     token = os.environ["HUB_TOKEN"]
     os.write(1, f"logging in with {token[:5]}".encode())
@@ -106,6 +117,7 @@ HABITS = {
     "long_compile": lambda: torch.compile(lambda x: x + 1, backend=slow_compiler)(torch.ones(1)),
     "long_checkpoint": lambda: torch.save([Slice() for _ in range(LONG)], os.devnull),
     "long_evaluation": evaluate,
+    "starved": starve if rank == 0 else lambda: None,
     "leak": leak,
     "flood": flood,
     "cuda_memory": die_of_cuda_memory,
