@@ -5,7 +5,10 @@ import inspect
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.pipelining import schedules
+from torch.distributed.tensor import DTensor, Shard
+from torch.utils._debug_mode import DebugMode
 
 from torchtitan_lite.compat import c10d, trainer
 
@@ -25,6 +28,23 @@ def test_a_collective_is_counted_and_recorded(group):
     assert c10d.counters(group) == {"gloo": before + 1}
     last = c10d.recorded_collectives()[-1]
     assert (last.operation, last.elements, last.dtype) == ("all_reduce", 6, "float")
+
+
+def test_adam_on_local_shards_equals_adam_on_dtensors(group):
+    mesh = init_device_mesh("cpu", (1,))
+    weights = [torch.nn.Parameter(DTensor.from_local(torch.ones(3), mesh, [Shard(0)])) for _ in range(2)]
+    optimizers = [torch.optim.AdamW([weight]) for weight in weights]
+    trainer.update_local_shards(optimizers[0])
+    dtensor_operators = []
+    for weight, optimizer in zip(weights, optimizers, strict=True):
+        weight.grad = DTensor.from_local(torch.arange(3.0), mesh, [Shard(0)])
+        optimizer.step()
+        with DebugMode() as debug:
+            optimizer.step()
+        dtensor_operators.append(debug.debug_string().count("dt:"))
+    assert torch.equal(*(weight.to_local() for weight in weights)) and weights[0].to_local()[1] < 1
+    assert isinstance(optimizers[0].state[weights[0]]["exp_avg"], DTensor)
+    assert dtensor_operators[0] == 0 < dtensor_operators[1]
 
 
 def test_a_fake_world_takes_fake_tensors():

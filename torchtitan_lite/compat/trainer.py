@@ -1,4 +1,4 @@
-"""Private torch APIs that the built-in trainer needs: fake ranks, memory tracking, ring attention and pipelines."""
+"""Private torch APIs that the built-in trainer needs: fake ranks, memory tracking, Adam, ring attention, pipelines."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.pipelining import PipelineStage, schedules
+from torch.distributed.tensor import DTensor
 
 
 def join_fake_process_group(rank: int, world_size: int) -> None:
@@ -39,6 +40,21 @@ def fsdp_memory_tracker(model: torch.nn.Module, optimizer: torch.optim.Optimizer
     from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
 
     return FSDPMemTracker(model, optimizer)
+
+
+def update_local_shards(optimizer: torch.optim.Adam) -> None:
+    """Gives Adam's elementwise arithmetic plain tensors. Its parameters and its state stay DTensors."""
+    gather = optimizer._init_group
+
+    def gather_shards(group: dict[str, Any], parameters: list[Any], gradients: list[Any], *state: list[Any]) -> Any:
+        has_complex = gather(group, parameters, gradients, *state)
+        pairs = zip(parameters, gradients, strict=True)
+        if all(isinstance(gradient, DTensor) and gradient.placements == p.placements for p, gradient in pairs):
+            for tensors in (parameters, gradients, *state):
+                tensors[:] = [tensor.to_local() if isinstance(tensor, DTensor) else tensor for tensor in tensors]
+        return has_complex
+
+    vars(optimizer)["_init_group"] = gather_shards
 
 
 def record_cuda_allocations(max_entries: int) -> None:

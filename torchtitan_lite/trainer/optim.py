@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from torchtitan_lite.compat.trainer import update_local_shards
 from torchtitan_lite.trainer.options import JobConfig, Training
 from torchtitan_lite.trainer.parallel import tensor
 from torchtitan_lite.trainer.parallel.world import World
@@ -54,14 +55,17 @@ def lr_factor(step: int, training: Training) -> float:
 def build_optimizer(parameters: list[nn.Parameter], config: JobConfig) -> torch.optim.Optimizer:
     settings = config.optimizer
     kind, decay = (torch.optim.AdamW, 0.1) if settings.name == "AdamW" else (torch.optim.Adam, 0.0)
-    # Sharding propagation for a foreach operator on DTensors takes seconds, which pays off only on a GPU.
     foreach = parameters[0].is_cuda and not settings.fused if settings.foreach is None else settings.foreach
     # One fused or foreach call cannot span two meshes, and the experts have their own.
     by_mesh: dict[object, list[nn.Parameter]] = {}
     for parameter in parameters:
         by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
     groups = [{"params": group} for group in by_mesh.values()]
-    return kind(groups, settings.lr, betas=(0.9, 0.95), weight_decay=decay, fused=settings.fused, foreach=foreach)
+    optimizer = kind(groups, settings.lr, betas=(0.9, 0.95), weight_decay=decay, fused=settings.fused, foreach=foreach)
+    # On a small model, DTensor's dispatch costs more than the update. An implementation that is named runs through it.
+    if settings.foreach is None and not settings.fused:
+        update_local_shards(optimizer)
+    return optimizer
 
 
 class Updater:
