@@ -1,6 +1,7 @@
 """Installs torch, and then the project, into the environment of the Python that runs this."""
 
 import argparse
+import compileall
 import re
 import shutil
 import subprocess
@@ -34,6 +35,8 @@ def main() -> int:
     args = parser.parse_args()
     version = args.torch or (None if find_spec("torch") or has_gpu() else newest_cpu_build())
     project = f"{ROOT}[{args.extras}]" if args.extras else str(ROOT)
+    # pip compiles no editable project. Under PYTHONDONTWRITEBYTECODE, every runner and rank would then compile it anew.
+    compileall.compile_dir(ROOT / "torchtitan_lite", quiet=1)
     return subprocess.run([*PIP, "install", *([f"torch=={version}"] if version else []), "-e", project]).returncode
 
 

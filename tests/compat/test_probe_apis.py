@@ -14,7 +14,7 @@ from torch.distributed.fsdp._common_utils import FSDP_WRAPPED_MODULE
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from torchtitan_lite.compat import tensors, training_loop
+from torchtitan_lite.compat import libraries, tensors, training_loop
 
 TARGETS = {name: value for name, value in vars(training_loop).items() if name.isupper() and isinstance(value, tuple)}
 
@@ -23,6 +23,10 @@ TARGETS = {name: value for name, value in vars(training_loop).items() if name.is
 def test_what_the_probe_intercepts_is_there(name):
     module, path = TARGETS[name]
     assert callable(functools.reduce(getattr, path.split("."), importlib.import_module(module)))
+
+
+def test_operator_libraries_have_finalizers_that_can_be_turned_off():
+    assert libraries.keep_operators_at_exit() > 0
 
 
 def test_wrappers_keep_their_modules_under_the_known_names():

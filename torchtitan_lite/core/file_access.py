@@ -44,6 +44,7 @@ class Watcher:
     def __init__(self) -> None:
         self.accesses: list[Access] = []
         self._seen: set[tuple[str, str, str]] = set()
+        self._modules: set[str] = set()
         self._journal: str | None = None
         self._ignored = _ignored_folders()
         self.handlers: dict[str, Callable[..., None]] = {
@@ -76,11 +77,12 @@ class Watcher:
 
     def note_modules(self) -> None:
         """Those that were imported before anyone watched, such as a warm server's."""
-        for name, module in list(sys.modules.items()):
+        for name in sys.modules.keys() - self._modules:
+            self._modules.add(name)
             if "." not in name:
                 self.note("import", name)
             with suppress(AttributeError):  # A lazy module would act on a plain lookup.
-                self.note_path("read", object.__getattribute__(module, "__dict__").get("__file__"))
+                self.note_path("read", object.__getattribute__(sys.modules.get(name), "__dict__").get("__file__"))
         for folder in sys.path:
             self.note_path("search", folder)
 
@@ -177,13 +179,19 @@ def audit_hook(event: str, args: tuple[Any, ...]) -> None:
 def watch() -> Watcher:
     """Watch this process and its forks from now on."""
     global _watcher, _has_hook
-    if _watcher is None:
-        _watcher = Watcher()
-        _handlers.update(_watcher.handlers)
+    _watcher = _watcher or Watcher()
+    _handlers.update(_watcher.handlers)
     if not _has_hook:  # A hook cannot be removed.
         _has_hook = True
         sys.addaudithook(audit_hook)
     return _watcher
+
+
+def note_modules_for_forks() -> None:
+    """A warm server goes through its thousands of modules once, so that no rank has to."""
+    global _watcher
+    _watcher = _watcher or Watcher()
+    _watcher.note_modules()
 
 
 @contextmanager

@@ -13,10 +13,19 @@ from itertools import accumulate, islice
 from types import FunctionType
 from typing import Any
 
+from torchtitan_lite.compat.libraries import keep_operators_at_exit
 from torchtitan_lite.core import file_access
 
-# The first optimizer imports the compiler, and torch.distributed imports the rest on first use.
-_ALWAYS = ("torch", "torch._dynamo", "numpy.random", "torchtitan_lite.probe.install", "torchtitan_lite.launch.spawn")
+_ALWAYS = (
+    "torch",
+    "torch._dynamo",  # The first optimizer imports it.
+    "numpy.random",
+    "torchtitan_lite.launch.spawn",
+    "torchtitan_lite.probe.install",
+    # The instruments import these once torch is there.
+    *(f"torchtitan_lite.probe.{name}" for name in ("steps", "replay.moments", "replay.recorder")),
+    *(f"torchtitan_lite.probe.lints.{name}" for name in ("forward", "loaders", "optimizers", "weights")),
+)
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
@@ -188,5 +197,7 @@ def _freeze() -> None:
 
     if torch.cuda.is_initialized() or torch.distributed.is_initialized():
         sys.exit("titan-test: the warm server started CUDA or a process group; use --launcher torchrun")
+    keep_operators_at_exit()
+    file_access.note_modules_for_forks()
     gc.freeze()  # Otherwise a fork's first collection would copy every page.
     gc.enable()
