@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from torchtitan_lite.results.earlier_failures import load_earlier_failures
 from torchtitan_lite.results.storage import load_results
 
 SUITE = """
@@ -125,6 +126,14 @@ def test_pytests_own_flags_choose_tests(project, cases):
     assert collected(project, "--lf") == ["summed"]
     assert collected(project, "-m", "titan and not ddp") == ["known", "large", "one"]
     assert collected(project, "-k", "bucket-size or parity") == ["parity", "summed"]
+
+
+def test_a_rerun_keeps_the_failures_of_other_suites_and_of_the_fixture(project, cases, tmp_path):
+    out = shutil.copytree(project / "out", tmp_path / "out")
+    assert run_pytest(project, f"--titan-out={out}", "my_suite.toml::one").returncode == 0
+    result = load_results(out)
+    assert [test.name for test in result.tests] == ["one"]
+    assert {failure.test.name for failure in load_earlier_failures(out, result)} == {"summed", "summed-2"}
 
 
 def test_x_stops_at_the_first_failure(project):

@@ -71,6 +71,8 @@ def compare_runs(old: RunResult, new: RunResult) -> RunComparison:
 
 def _caveats(old: RunResult, new: RunResult) -> Iterator[str]:
     before, after = old.environment, new.environment
+    if old.is_dry_run and new.is_dry_run:
+        yield "Both are dry runs on simulated ranks. Nothing was trained."
     if before.torch != after.torch:
         yield f"The torch version differs: {before.torch or 'unknown'}, then {after.torch or 'unknown'}."
     if old.device != new.device:

@@ -25,6 +25,9 @@ def execute(args: argparse.Namespace) -> int:
     from torchtitan_lite.results.storage import load_results
 
     old, new = load_results(args.old), load_results(args.new)
+    if old.is_dry_run != new.is_dry_run:
+        dry, real = (args.old, args.new) if old.is_dry_run else (args.new, args.old)
+        raise UsageError(f"{dry} is a dry run that trained nothing, and {real} is not; compare two runs of one kind")
     comparison = compare_runs(old, new)
     if not comparison.pairs:
         raise UsageError(f"{args.old} and {args.new} have no test in common")

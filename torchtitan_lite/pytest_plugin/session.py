@@ -20,6 +20,7 @@ from torchtitan_lite.core.text import one_line, printable
 from torchtitan_lite.pytest_plugin import CURRENT_ITEM
 from torchtitan_lite.report import wording
 from torchtitan_lite.report.files import write_reports
+from torchtitan_lite.results.earlier_failures import failures_in_folder
 from torchtitan_lite.results.model import FAILURES, FOLDER_VERSION, RunResult, TestResult
 from torchtitan_lite.results.storage import save_results
 from torchtitan_lite.runner.options import RunOptions
@@ -80,8 +81,9 @@ class SessionRunner:
         [test] = selection.tests
         test = replace(test, name=self._unused_name(test.name, list(selection.references)))
         runner = self._open_runner()
+        left_out = (selection.left_out | self._failed_elsewhere(test)) - {test.name}
         try:
-            self._runs.append(runner.run(replace(selection, tests=(test,))))
+            self._runs.append(runner.run(replace(selection, tests=(test,), left_out=left_out)))
         except KeyboardInterrupt:
             # Without this test, the session's reports would show only passes.
             stopped = TestResult(name=test.name, status="interrupted", reason=NOT_RUN, ngpu=test.ngpu)
@@ -90,6 +92,11 @@ class SessionRunner:
         [result] = self._runs[-1].tests
         result.rerun = self._pytest_command()
         return result
+
+    def _failed_elsewhere(self, test: TestDefinition) -> set[str]:
+        """The folder's failures from other suites and from the fixture, which pytest may not have collected."""
+        failed = (failure.test for failure in failures_in_folder(self._out))
+        return {other.name for other in failed if not test.suite_file or other.suite_file != str(test.suite_file)}
 
     def _pytest_command(self) -> str | None:
         """The command that runs the current item alone, from the folder in which pytest was started."""

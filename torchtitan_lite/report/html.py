@@ -78,7 +78,7 @@ def _facts(result: RunResult) -> list[str | None]:
     devices, cached = wording.devices(result), sum(test.cached for test in result.tests)
     return [
         duration(result.seconds),
-        "a dry run that trained nothing" if any(test.fake_world for test in result.tests) else None,
+        "a dry run that trained nothing" if result.is_dry_run else None,
         f"{cached:,} cached" if cached else None,
         f"shard {result.shard.index} of {result.shard.count}" if result.shard else None,
         f"{devices} ({environment.device_name})" if environment.device_name else devices,

@@ -128,7 +128,7 @@ def timestamp(iso_8601: str) -> str:
 def headline(result: RunResult) -> str:
     shard = f", shard {result.shard.index}/{result.shard.count}" if result.shard else ""
     cached = f", {count:,} cached" if (count := sum(test.cached for test in result.tests)) else ""
-    dry = ", as a dry run that trained nothing" if any(test.fake_world for test in result.tests) else ""
+    dry = ", as a dry run that trained nothing" if result.is_dry_run else ""
     return f"{tally(result.tests)} in {duration(result.seconds)} on {devices(result)}{shard}{cached}{dry}"
 
 

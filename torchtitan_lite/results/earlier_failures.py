@@ -29,19 +29,23 @@ class _File(Model):
 def keep_earlier_failures(out: Path, left_out: Collection[str]) -> None:
     """Store the failures among the suite's tests that a new run leaves out. Call it before results.json is replaced."""
     file = out / EARLIER_FAILURES
-    stored = _read(file)
-    if stored is None and file.exists():
+    if _read(file) is None and file.exists():
         return  # Not our file, or one from a later release.
-    latest = {failure.test.name: failure for failure in stored or []}
-    with suppress(UsageError):
-        last = load_results(out)
-        for test in last.tests:
-            latest[test.name] = EarlierFailure(test=test, device=last.device, started_at=last.started_at)
-    failures = [one for name, one in latest.items() if name in left_out and one.test.status in FAILURES]
+    failures = [failure for failure in failures_in_folder(out) if failure.test.name in left_out]
     if failures:
         write_atomically(file, _File(version=1, failures=failures).model_dump_json() + "\n")
     else:
         file.unlink(missing_ok=True)
+
+
+def failures_in_folder(out: Path) -> list[EarlierFailure]:
+    """Of every test whose latest result in this folder is a failure."""
+    latest = {failure.test.name: failure for failure in _read(out / EARLIER_FAILURES) or []}
+    with suppress(UsageError):
+        last = load_results(out)
+        for test in last.tests:
+            latest[test.name] = EarlierFailure(test=test, device=last.device, started_at=last.started_at)
+    return [failure for failure in latest.values() if failure.test.status in FAILURES]
 
 
 def load_earlier_failures(out: Path, result: RunResult) -> list[EarlierFailure]:

@@ -395,3 +395,7 @@ class RunResult(Model):
     definitions: dict[str, str] = {}
     """By name, a digest of each test's definition, its references' and the device, for `--last-failed`."""
     warnings: list[str] = []
+
+    @property
+    def is_dry_run(self) -> bool:
+        return any(test.fake_world for test in self.tests)
