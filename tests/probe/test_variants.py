@@ -9,7 +9,7 @@ from tests.helpers import run_suite
 
 SCRIPT = Path(__file__).parent / "programs" / "variants.py"
 
-ONE_RANK = ["plain", "clip", "average", "snapshot", "scaler", "batch_norm", "warm_up", "saliency"]
+ONE_RANK = ["plain", "clip", "average", "snapshot", "scaler", "batch_norm", "warm_up", "saliency", "listed", "keyed"]
 ONE_RANK += ["zero_loss", "scaler nan_at_3", "scaler nan_from_3", "clip nan_at_3", "clip nan_from_3"]
 ONE_RANK += ["guard_loss nan_at_3", "guard_loss nan_from_3", "reentrant", "compile recompute bfloat16 accumulate"]
 SAME_AS_ONE_RANK = {
@@ -20,6 +20,7 @@ SAME_AS_ONE_RANK = {
     "reduce_copies": "plain",
     "fsdp2 allocate": "plain",
     "ddp average": "average",
+    "ddp listed": "listed",
 }
 DIFFERENT = {
     "fsdp1 original wrong_bias": "plain",
@@ -28,6 +29,7 @@ DIFFERENT = {
     "no_group": "plain",
 }
 RESUMES = ["average", "average lose_shadow", "snapshot", "scaler", "scaler lose_scaler"]
+RESUMES += ["listed", "listed lose_shadow", "keyed", "keyed lose_shadow"]
 
 
 def entry(variants, ngpu, name=None, keys=""):
@@ -123,7 +125,7 @@ def test_ranks_that_exchange_nothing_fail_unless_they_are_meant_to(run):
         ("fsdp2 forward_first", 1, "the optimizer holds stale tensors for second.norm.weight"),
         ("batch_norm spoil_statistics nan", 4, "first.norm.running_var is not finite"),
         ("batch_norm spoil_statistics", 4, "first.norm.running_var differs"),
-        ("resume average lose_shadow", 4, "moving_average."),
+        *((f"resume {kind} lose_shadow", 4, "moving_average.") for kind in ("average", "listed", "keyed")),
     ],
 )
 def test_a_silent_fault_fails_at_its_step(run, name, step, reason):

@@ -15,6 +15,10 @@ from torchtitan_lite.core.records import BuffersRecord
 from torchtitan_lite.probe.context import ProbeContext, Unreadable
 from torchtitan_lite.probe.fingerprints import MASK_VALUE, Fingerprinter, Shard, read_each
 from torchtitan_lite.probe.parameters import describe, named_modules, named_parameters
+from torchtitan_lite.probe.shadow_weights import ShadowWeights, find_shadow_weights
+
+# Copies that are modules are numbered from 1.
+_FIRST_SHADOW = 1001
 
 
 class BufferRecorder:
@@ -26,14 +30,14 @@ class BufferRecorder:
         # A module may assign a new tensor to a buffer, so each is looked up again at every step.
         self._places: dict[tuple[str, str], tuple[weakref.ref[nn.Module], str]] = {}
         """By source and name: a module and its attribute."""
+        self._shadows: list[ShadowWeights] = []
         self._numbers: dict[tuple[str, str, Shard], int] = {}
 
     def rows(self) -> dict[int, Floats]:
         """By buffer number: the fingerprint, then the counts of NaNs and of infinities."""
         self._find_new_places()
         entries, new = [], []
-        for (source, name), (module, attribute) in self._places.items():
-            tensor = getattr(module(), attribute, None)
+        for source, name, tensor in self._current():
             if not isinstance(tensor, torch.Tensor) or nn.parameter.is_lazy(tensor) or not tensor.is_floating_point():
                 continue
             try:
@@ -49,6 +53,13 @@ class BufferRecorder:
             self._context.write(BuffersRecord(new))
         found = read_each(entries, self._read, lambda entry, reason: self._context.not_recorded(entry[0], reason))
         return {entry[1]: row for entry, row in found}
+
+    def _current(self) -> Iterator[tuple[str, str, object]]:
+        """Each source and name, with what the script keeps there now."""
+        for (source, name), (module, attribute) in self._places.items():
+            yield source, name, getattr(module(), attribute, None)
+        for number, shadow in enumerate(self._shadows, _FIRST_SHADOW):
+            yield from ((f"copy{number}", name, shadow.tensor(name)) for name in shadow.keys)
 
     def _read(self, entries: list[tuple[str, int, torch.Tensor, Shard]]) -> Floats:
         rows = self._fingerprinter.fingerprints([entry[2] for entry in entries], [entry[3] for entry in entries])
@@ -74,6 +85,10 @@ class BufferRecorder:
                 self._copies.append(weakref.ref(copy))
                 for path, module, attribute in (*_parameter_places(copy), *_buffer_places(copy)):
                     self._places[f"copy{len(self._copies)}", path] = (weakref.ref(module), attribute)
+        for model in (model for reference in references if (model := reference()) is not None):
+            known = [tensor for _, _, tensor in self._current() if isinstance(tensor, torch.Tensor)]
+            known += [tracked.tensor for tracked in registry.by_name.values()]
+            self._shadows += find_shadow_weights(model, known, self._fingerprinter)
 
     def _copy_in(self, module: nn.Module) -> nn.Module | None:
         """The module, or what it wraps, if it has a trained model's names, shapes and dtypes but tensors of its own."""

@@ -70,12 +70,34 @@ class ReducingSGD(torch.optim.Optimizer):
             parameter.data.sub_(gradient, alpha=self.param_groups[0]["lr"])
 
 
+class Shadow:
+    """A moving average that is no module. Each update replaces its tensors."""
+
+    def __init__(self, net, by_name):
+        self.values = {name: p.detach().clone() for name, p in net.named_parameters()}
+        self.keys = list(self.values if by_name else range(len(self.values)))
+        self.values = self.values if by_name else list(self.values.values())
+
+    def update(self, net):
+        for key, live in zip(self.keys, net.parameters(), strict=True):
+            self.values[key] = self.values[key].lerp(live.detach(), 0.2)
+
+    def state_dict(self):
+        return self.values
+
+    def load_state_dict(self, state):
+        self.values = state
+
+
 torch.manual_seed(0)
 model = net = Net()
 if has("wrappers"):
     net.second = Wrapper("inner", net.second)
     model = Wrapper("module", Wrapper("network", net))
 shadow = copy.deepcopy(net).requires_grad_(False) if has("average") or has("snapshot") else None
+if has("listed") or has("keyed"):
+    shadow = Shadow(net, by_name=has("keyed"))
+    start, sums = copy.deepcopy(net.state_dict()), [torch.zeros_like(p) for p in net.parameters()]
 if has("fsdp1"):
     model = FullyShardedDataParallel(
         net,
@@ -112,7 +134,7 @@ if has("allocate"):
     optimizer.step()
     optimizer.param_groups[0]["lr"] = 0.05
 
-stateful = {"net": net, "scaler": scaler} | ({"shadow": shadow} if has("average") else {})
+stateful = {"net": net, "scaler": scaler} | ({"shadow": shadow} if shadow and not has("snapshot") else {})
 if has("second_half"):
     for name, state in torch.load(saved).items():
         if not has(f"lose_{name}"):
@@ -147,6 +169,9 @@ def train(step):
     if has("average") or (has("snapshot") and step % 2):
         for kept, live in zip(shadow.parameters(), parameters, strict=True):
             kept.lerp_(live.detach(), 0.2 if has("average") else 1.0)
+    if isinstance(shadow, Shadow):
+        shadow.update(net)
+        sums[0] += rank + 1  # It has the weights' shapes, differs between layouts, and is no average.
     if has("spoil_statistics") and step == 3 and rank == ranks - 1:
         net.first.norm.running_var.data[0] = torch.nan if has("nan") else 2
 
