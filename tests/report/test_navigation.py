@@ -23,6 +23,10 @@ def test_an_address_names_a_test(visit, report):
     expect(listed(page)).to_have_count(20)
 
 
+def test_an_address_that_names_a_tab_opens_below_the_failures(visit, report):
+    expect(visit(report, "view=coverage").get_by_role("navigation", name="Views of the run")).to_be_in_viewport()
+
+
 def test_a_search_matches_the_start_of_words(visit, report):
     page = visit(report)
     for text, names in [

@@ -317,7 +317,7 @@ def _microseconds(value: Any) -> float:
 
 
 def _guard(reason: str) -> str:
-    return _text(_GUARD_PREFIX.sub("", reason.strip().partition("\n")[0]))
+    return _text(" ".join(_GUARD_PREFIX.sub("", reason.strip().partition("\n")[0]).split()))
 
 
 def _text(value: str) -> str:

@@ -94,10 +94,10 @@ function drawRule(chart, value, text, color, offset) {
 }
 
 const firstStepsOfLaterJobs = (steps) => steps.filter((step, index) => index > 0 && step.job !== steps[index - 1].job);
-const badStepMark = (step) => (step == null ? null : { x: step, text: `first bad step: ${step}` });
+const badStepMark = (step, label = "first bad step") => (step == null ? null : { x: step, text: `${label}: ${step}` });
 
 /** One quantity of two tests, whose steps need not be the same. Each is [label, steps]. Every job has its own curve. */
-function overlayChart(title, valueOf, [label, steps], [otherLabel, otherSteps], badStep, { sparse, height } = {}) {
+function overlayChart(title, valueOf, [label, steps], [otherLabel, otherSteps], badStep, { sparse, height, markLabel } = {}) {
   const xs = [...new Set([...steps, ...otherSteps].map((step) => step.step))].sort((a, b) => a - b);
   function line(source) {
     const byNumber = new Map(source.map((step) => [step.step, valueOf(step)]));
@@ -109,7 +109,7 @@ function overlayChart(title, valueOf, [label, steps], [otherLabel, otherSteps], 
     { label, ...line(steps), color: "c0" },
   ].filter((one) => one.values.some((value) => value != null));
   const dividers = firstStepsOfLaterJobs(steps).map((step) => ({ x: step.step, text: `job ${step.job}` }));
-  return lines.length > 0 && lineChart({ title, xs, lines, height, dividers, mark: badStepMark(badStep) });
+  return lines.length > 0 && lineChart({ title, xs, lines, height, dividers, mark: badStepMark(badStep, markLabel) });
 }
 
 /** Lanes are {label, first?, spans: [{start, length, background, title, text?}]}, in seconds. */

@@ -19,7 +19,7 @@ function siblings(test) {
 }
 
 function route() {
-  const previous = current, { test: name, section } = address.read();
+  const previous = current, { test: name, section, view: tab } = address.read();
   current = findTest(name);
   closeCharts();
   if (current) {
@@ -31,7 +31,7 @@ function route() {
     fill(view, name != null && el("p.notice", { role: "alert" }, `This report has no test named "${name}".`), overview());
     if (previous) [...view.querySelectorAll("a")].find((link) => link.getAttribute("href") === testAddress(previous))?.focus({ preventScroll: true });
   }
-  const top = place.get("top"), panel = current && findPanel(section);
+  const top = place.get("top"), panel = current ? findPanel(section) : tab && name == null && view.querySelector(".tabs");
   const restore = () => (top == null && panel ? panel.scrollIntoView() : scrollTo(0, top ?? 0));
   restore();
   // Charts get their final height a frame after their width is known.

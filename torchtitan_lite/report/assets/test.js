@@ -139,7 +139,7 @@ function checksPanel({ checks }) {
 
 function reproducePanel({ rerun, jobs }) {
   if (!rerun && !jobs.length) return null;
-  const exits = (job) => job.exit_codes.some(Boolean) && `exit codes ${job.exit_codes.map((code) => code ?? "–").join(", ")}`;
+  const exits = (job) => job.exit_codes.some(Boolean) && `exit code${job.exit_codes.length > 1 ? "s" : ""} ${job.exit_codes.map((code) => code ?? "–").join(", ")}`;
   return [
     rerun && [el("h3", "With its checks"), command(rerun)],
     jobs.map((job, index) => [
