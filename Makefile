@@ -3,7 +3,8 @@ VENV ?= .venv
 EXTRAS ?= dev
 OUT ?= outputs
 NGPU ?= 4
-WORKERS ?= 2
+# More than the cores, since many tests wait for a server to start or a job to stall.
+WORKERS ?= 3
 # A version such as 2.11.0. Left empty, it is the newest, or without a GPU the newest CPU build that pip offers.
 TORCH ?=
 
