@@ -64,7 +64,7 @@ def find_shadow_weights(
 def _entries(container: Any, parameters: dict[str, torch.Tensor]) -> dict[str, tuple[Any, Any]]:
     """By parameter, a key and a tensor of the same shape, found by name or in order. Empty if one has none."""
     if isinstance(container, dict) and all(name in container for name in parameters):
-        items = [(name, container.get(name)) for name in parameters]
+        items: list[tuple[Any, Any]] = [(name, container.get(name)) for name in parameters]
     elif len(container) == len(parameters):
         items = list(container.items() if isinstance(container, dict) else enumerate(container))
     else:
