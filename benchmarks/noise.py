@@ -22,11 +22,11 @@ MODELS = ("relu", "smooth", "convolution", "dropout", "batch_norm")
 OPTIMIZERS = ("AdamW --lr 1e-4", "AdamW --lr 1e-3", "AdamW --lr 1e-2", "AdamW --lr 0.05", "SGD --lr 0.05")
 
 
-def script_suite(seeds: int) -> str:
+def script_suite(seeds: int, first_seed: int) -> str:
     """Each combination has a reference, and two tests that must match it."""
     lines = ["[suite]", f"script = '{HERE / 'noise_model.py'}'"]
     grid = product(range(seeds), MODELS, ("float32", "bfloat16", "float16"), OPTIMIZERS)
-    for number, (_, model, precision, optimizer) in enumerate(grid):
+    for number, (_, model, precision, optimizer) in enumerate(grid, first_seed):
         name = f"{model}-{precision}-{optimizer.replace(' --lr ', '-')}-{number}"
         args = f"{model} --precision {precision} --optimizer {optimizer} --seed {number}"
         # Dropout and batch norm see their own rank's batch, so only the same split can match.
@@ -38,14 +38,14 @@ def script_suite(seeds: int) -> str:
     return "\n".join(lines)
 
 
-def run_parts(out: Path, parts: Sequence[str], seeds: int) -> list[Path]:
+def run_parts(out: Path, parts: Sequence[str], seeds: int, first_seed: int) -> list[Path]:
     flags = {}
     if "trainer" in parts:
         flags = {out / f"seed{seed}": ["--override", f"--training.seed {seed}"] for seed in TRAINER_SEEDS}
         flags[out / "pairs"] = ["--suite", str(HERE / "pairs.toml")]
     if "scripts" in parts:
         out.mkdir(parents=True, exist_ok=True)
-        (out / "scripts.toml").write_text(script_suite(seeds))
+        (out / "scripts.toml").write_text(script_suite(seeds, first_seed))
         flags[out / "scripts"] = ["--suite", str(out / "scripts.toml")]
     for folder, args in flags.items():
         subprocess.run([sys.executable, "-m", "torchtitan_lite", "run", str(folder), "--ngpu", "8", *args])
@@ -83,9 +83,10 @@ def main() -> int:
     parser.add_argument("folders", nargs="*", type=Path, metavar="OUT", help="report on these, and run nothing")
     parser.add_argument("--only", choices=["trainer", "scripts"])
     parser.add_argument("--seeds", type=int, default=5, help="for each combination of the scripts' grid")
+    parser.add_argument("--first-seed", type=int, default=0, help="a later one gives runs that no factor was fitted to")
     args = parser.parse_args()
     parts = [args.only] if args.only else ["trainer", "scripts"]
-    folders = args.folders or run_parts(Path("outputs/noise"), parts, args.seeds)
+    folders = args.folders or run_parts(Path("outputs/noise"), parts, args.seeds, args.first_seed)
     return report([test for folder in folders for test in load_results(folder).tests if test.status != "skipped"])
 
 

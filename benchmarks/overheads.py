@@ -1,4 +1,4 @@
-"""What the runner costs besides the jobs: `python -m benchmarks.overheads [start] [probe] [commands] [memory]`."""
+"""What the runner costs besides the jobs: `python -m benchmarks.overheads [start] [probe] [replay] [commands] [memory]`."""
 
 import contextlib
 import os
@@ -11,6 +11,8 @@ from pathlib import Path
 import psutil
 
 from benchmarks.speed import spread
+from benchmarks.time_spent import cpu_seconds_by_rank
+from torchtitan_lite.results.storage import load_results
 
 COMMAND = [sys.executable, "-m", "torchtitan_lite"]
 TIMED_STEPS = Path(__file__).with_name("timed_steps.py")
@@ -62,6 +64,23 @@ def probe(folder: Path) -> None:
     print(f"The probe adds {spread(added, 1)} % to steps of {spread([1000 * step for step, _ in plain], 0)} ms")
 
 
+def replay(folder: Path) -> None:
+    """Steps 2 to 4 of the same script, with and without replay, by the CPU time in their records."""
+    entries = "[[test]]\nname = 'plain'\n[[test]]\nname = 'replayed'\nreplay = 4\n"
+    head = f"[suite]\nscript = '{TIMED_STEPS}'\nargs = ['{folder / 'unused'}']\nngpu = 1\nmax_steps = 4\n"
+    (folder / "suite.toml").write_text(head + entries)
+    times, memory = [], []
+    for _ in range(ROUNDS):
+        _timed([*COMMAND, "run", "out", "--suite", "suite.toml", "--jobs", "1", "--device", "cpu"], folder)
+        plain, replayed = load_results(folder / "out").tests
+        assert any(check.name == "replay" and check.passed for check in replayed.checks), replayed.checks
+        [(before, _)], [(after, _)] = (cpu_seconds_by_rank(folder / "out" / test.name) for test in (plain, replayed))
+        times.append(after / before)
+        memory.append((plain.peak_memory_mb or 0, replayed.peak_memory_mb or 0))
+    plain_mb, replayed_mb = (spread(values, 0) for values in zip(*memory, strict=True))
+    print(f"A replayed step takes {spread(times, 1)} times the CPU time. Peak MB: {replayed_mb} against {plain_mb}")
+
+
 def commands(folder: Path) -> None:
     for args in (["list"], ["--help"], ["run", "--help"], ["run", "out", "--override", "--training.stepz 3"]):
         seconds = []
@@ -90,7 +109,7 @@ def _pss(process: psutil.Process) -> int:
 
 
 if __name__ == "__main__":
-    measures = {"start": start, "probe": probe, "commands": commands, "memory": memory}
+    measures = {"start": start, "probe": probe, "replay": replay, "commands": commands, "memory": memory}
     for name in sys.argv[1:] or measures:
         with tempfile.TemporaryDirectory() as scratch:
             measures[name](Path(scratch))

@@ -10,12 +10,18 @@ REFERENCES = {
     "slow": "smooth --steps 4 --precision bfloat16 --lr 2e-5",
     "chaotic": "smooth --lr 0.2",
     "at_zero": "relu --steps 30 --tie 3 1",
+    "few_elements": "convolution --steps 2 --precision float16 --lr 0.05 --seed 268",
+    "near_epsilon": "smooth --steps 25 --lr 1e-2 --seed 92",
+    "many_flips": "relu --steps 95 --lr 0.05 --seed 228",
 }
 # Each has its reference, and what it does differently.
 CORRECT = {
     "drifts": ("chaotic", "--by-hand"),
     "flips": ("at_zero", "--tie 3 -1"),
     "rounds": ("low", "--by-hand"),
+    "changes_sign": ("few_elements", "--by-hand"),
+    "magnifies_rounding": ("near_epsilon", "--by-hand"),
+    "flips_while_it_drifts": ("many_flips", "--by-hand"),
 }
 FAULTY = {
     "two_percent": ("low", "--by-hand --plant 'net[0].bias.grad *= 1.02'", 1, "gradient"),

@@ -28,6 +28,10 @@ _SENSITIVITY_GROWTH = 30.0
 # Adam divides each element by its own size, so elements near zero magnify a gradient's error, or change their sign.
 _UPDATE_PER_GRADIENT = 1000.0
 _UPDATE_PER_SIGN_FLIPS = 4.0
+# Those two are averages, and a small parameter has few elements. In low precision one or two of them may change sign,
+# which moves each by twice its update. In float32 one may be as small as Adam's epsilon, in one parameter at a time.
+_STRAY_ELEMENT_UPDATES = 6.0
+_STRAY_PARAMETER = 30.0
 # One flipped branch among N changes a gradient by about 1 / sqrt(N), and more for a sample with a large loss.
 _GRADIENT_PER_BRANCH = 16.0
 _LARGEST_FLIP = 0.5
@@ -84,9 +88,9 @@ class Drift:
         loss = max(_LOSS_PER_DRIFT * drift, _LOSS_PER_GRADIENT * gradient if gradient > self._gradient_tolerance else 0)
         flip = self._flip(step, max(loss, self._loss_tolerance))
         error = step.differences["gradient"].error
-        flipped = max(gradient, self._gradient_tolerance) < error <= flip
+        flipped = max(gradient, self._gradient_tolerance) < error <= gradient + flip
         if flipped:
-            gradient, self._is_explained = flip, True
+            gradient, self._is_explained = gradient + flip, True
         update = self._follow_update(step, is_wide=gradient > self._gradient_tolerance)
         self._first_error = self._first_error or max(error, _FLOAT32_ROUNDING)
         self._last_error = error
@@ -145,12 +149,18 @@ class Drift:
             allowed[name] = _update_error(self._gradient_errors[name]) * self._update_sizes[name]
             total += size**2
             gaps[name] = max(_norm(our_update - their_update) - _FINGERPRINT_ROUNDING * scales[name], 0.0)
+        stray = 0.0
         if self._gradient_tolerance < _FINE_TOLERANCE:
-            self._is_explained &= is_wide or all(gaps[name] <= allowed[name] for name in gaps)
-        else:  # In low precision, one element of a small parameter often changes its sign.
-            self._is_explained &= is_wide or math.hypot(*gaps.values()) <= 2 * math.hypot(*allowed.values())
+            over = [name for name in gaps if gaps[name] > allowed[name]]
+            if len(over) == 1 and len(gaps) > 2 and gaps[over[0]] <= _STRAY_PARAMETER * allowed[over[0]]:
+                allowed[over.pop()] *= _STRAY_PARAMETER
+            self._is_explained &= is_wide or not over
+        else:
+            elements = sum(math.prod(self._shapes[name]) for name in allowed)
+            stray = _STRAY_ELEMENT_UPDATES * math.sqrt(total / (elements or 1))
+            self._is_explained &= is_wide or math.hypot(*gaps.values()) <= 2 * math.hypot(*allowed.values()) + stray
         for name, amount in allowed.items() if self._is_explained else ():
-            self._weights[name] += amount / scales[name] if scales[name] else 0.0
+            self._weights[name] += (amount + stray) / scales[name] if amount and scales[name] else 0.0
         compared = [name for name in step.by_parameter["weights"] if self._gradient_errors[name] < 1 or is_wide]
         whole = global_norm(their_weights)
         self._drift = math.hypot(*(distance(weights[name], their_weights[name]) for name in compared)) / (whole or 1.0)

@@ -150,6 +150,10 @@ class _Comparer:
     def _add(self, step: StepComparison, tolerances: Tolerances) -> None:
         differences = self._differences(step, tolerances)
         too_large = [found for found in differences if found.error > tolerances.of(found.quantity, found.parameter)]
+        is_meaningless = tolerances.source("gradient") != SET_BY_THE_TEST and tolerances.of("gradient") >= 1
+        if is_meaningless:
+            # A layer that is dead in the reference alone has an error of any size. The global norm still counts.
+            too_large = [found for found in too_large if found.quantity != "gradient"]
         if not self._failure:
             if too_large:
                 self._failure = self._explain(step, too_large[0], tolerances)
@@ -159,7 +163,7 @@ class _Comparer:
                     step.by_parameter["gradient"] = dict.fromkeys(step.by_parameter["gradient"], exact)
                     differences = [replace(d, error=exact) if d.quantity == "gradient" else d for d in differences]
                 self._peaks.clear()  # After the first bad step, errors only show how the fault spreads.
-            elif tolerances.source("gradient") != SET_BY_THE_TEST and tolerances.of("gradient") >= 1:
+            elif is_meaningless:
                 self.first_meaningless_step = self.first_meaningless_step or step.ours.number
                 self._has_decorrelated |= step.differences["gradient"].error > _UNRELATED_GRADIENTS
             self._note_parameters(step, tolerances)

@@ -39,7 +39,14 @@ def outside_fake_mode() -> Any:
 def fsdp_memory_tracker(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Any:
     from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
 
-    return FSDPMemTracker(model, optimizer)
+    class WholeModelTracker(FSDPMemTracker):
+        def _update_peak_stats(self, peak_state: Any) -> None:
+            """Leaves out each module's own peak, for which torch walks all modules after every operator."""
+            modules, self.memory_tracking = self.memory_tracking, type(self.memory_tracking)()
+            super()._update_peak_stats(peak_state)
+            self.memory_tracking = modules
+
+    return WholeModelTracker(model, optimizer)
 
 
 def update_local_shards(optimizer: torch.optim.Adam) -> None:
