@@ -1,4 +1,4 @@
-"""What the runner costs besides the jobs: `python -m benchmarks.overheads [start] [probe] [replay] [commands] [memory]`."""
+"""What the runner costs besides the jobs: `python -m benchmarks.overheads [start|probe|replay|commands|memory]...`."""
 
 import contextlib
 import os
