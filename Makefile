@@ -16,7 +16,7 @@ run: install
 	$(VENV)/bin/python test_runner.py $(OUT) --ngpu $(NGPU) $(ARGS)
 
 test: install
-	$(VENV)/bin/python -m pytest -n $(WORKERS) --dist loadfile $(ARGS)
+	$(VENV)/bin/python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: install
 	$(VENV)/bin/ruff check .

@@ -25,8 +25,7 @@ def build_benchmarks():
 
 
 def cost(folder, *flags):
-    # On a slow machine that other tests share, the planted slow partitioner can outlast the default deadline.
-    return titan_test("compile-cost", "--count", "calls", "--timeout", "2000", *flags, cwd=folder)
+    return titan_test("compile-cost", "--count", "calls", *flags, cwd=folder)
 
 
 def counts(process):
@@ -67,6 +66,7 @@ def test_without_the_partitioners_duplicate_check_the_growth_fails_by_itself(tmp
     process = cost(tmp_path, "--benchmarks", PROGRAMS / "slow_partitioner.py", "--only", "fusible_chains")
     assert process.returncode == 1, process.stdout + process.stderr
     assert "the count grows faster than the graph" in process.stdout
+    assert len(counts(process)) == 2, "the last size would take minutes"
 
 
 def test_a_duplicate_name_is_refused(folder):

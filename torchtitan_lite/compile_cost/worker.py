@@ -17,6 +17,7 @@ import torch
 
 from torchtitan_lite.compat.compiler import count_instructions, find_backend
 from torchtitan_lite.compile_cost import benchmarks as built_in
+from torchtitan_lite.compile_cost.counts import Point, superlinear_growth
 from torchtitan_lite.compile_cost.definition import CompileBenchmark
 from torchtitan_lite.core.callables import load_callable
 from torchtitan_lite.core.errors import UsageError, did_you_mean
@@ -92,16 +93,19 @@ def _measure_each(benchmarks: Sequence[CompileBenchmark], kind: str, timeout: fl
 
 
 def _measure(benchmark: CompileBenchmark, kind: str, send: Send) -> None:
-    counts, nodes = {}, {}
+    points: list[Point] = []
     try:
         _compile(benchmark, benchmark.sizes[0], lambda work: work())  # Warm-up: imports and one-time caches.
         for size in benchmark.sizes:
-            counts[size], nodes[size] = _compile(benchmark, size, _COUNTERS[kind])
+            cost, nodes = _compile(benchmark, size, _COUNTERS[kind])
+            points.append(Point(size, nodes, cost))
+            if superlinear_growth(points):  # It has failed, and a larger size could take hours.
+                break
     except Exception as error:
         traceback.print_exc()
         send(name=benchmark.name, error=f"{type(error).__name__}: {error}".strip().partition("\n")[0])
     else:
-        send(name=benchmark.name, points=[[size, nodes[size], counts[size]] for size in counts])
+        send(name=benchmark.name, points=points)
 
 
 def _compile(benchmark: CompileBenchmark, size: int, counter: Callable[..., Any]) -> tuple[Any, int]:
