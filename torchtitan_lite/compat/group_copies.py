@@ -24,6 +24,7 @@ _FUNCTIONAL = (
     "all_to_all_single",
     "broadcast",
 )
+_LATER_FUNCTIONAL = ("reduce", "gather", "scatter")
 
 Redirect = Callable[[dist.ProcessGroup, str, tuple[Any, ...]], dist.ProcessGroup]
 """Takes a collective's group, name and arguments, and returns the group to run it on."""
@@ -51,10 +52,10 @@ def redirected_collectives(redirect: Redirect) -> Iterator[None]:
     def method(name: str, original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
         return original(redirect(group, name, args), *args, **kwargs)
 
-    def functional(name: str, original: Callable[..., Any], *args: Any) -> Any:
+    def functional(name: str, original: Callable[..., Any], *args: Any, **options: Any) -> Any:
         *rest, group = args
         group = _distributed_c10d._resolve_process_group(cast(Any, group)) if isinstance(group, str) else group
-        return original(*rest, redirect(group, name, tuple(rest)).group_name)
+        return original(*rest, redirect(group, name, tuple(rest)).group_name, **options)
 
     names = [name for name in vars(dist.ProcessGroup) if name.lstrip("_").startswith(_METHOD_STEMS)]
     operators = torch.ops._c10d_functional
@@ -62,7 +63,7 @@ def redirected_collectives(redirect: Redirect) -> Iterator[None]:
         for name in (*names, *_OTHER_METHODS):
             wrapper = _as_method(functools.partial(method, name, getattr(dist.ProcessGroup, name)))
             stack.enter_context(replaced(dist.ProcessGroup, name, wrapper))
-        for name in _FUNCTIONAL:
+        for name in (*_FUNCTIONAL, *(name for name in _LATER_FUNCTIONAL if hasattr(operators, name))):
             stack.enter_context(replaced(operators, name, _Operator(name, getattr(operators, name), functional)))
         yield
 
@@ -78,8 +79,8 @@ class _Operator:
         self._operator = operator
         self._call = functools.partial(around, name, operator)
 
-    def __call__(self, *args: Any) -> Any:
-        return self._call(*args)
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self._call(*args, **options)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._operator, name)

@@ -107,9 +107,12 @@ def plain_execution() -> Iterator[None]:
         yield
 
     checkpoint = torch.utils.checkpoint
+    generator = "_checkpoint_without_reentrant_generator"
+    if hasattr(checkpoint, f"{generator}_impl"):  # As in torch 2.16, where the old name only calls it.
+        generator += "_impl"
     with ExitStack() as stack:
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(replaced(checkpoint, "_checkpoint_without_reentrant_generator", no_checkpoint))
+        stack.enter_context(replaced(checkpoint, generator, no_checkpoint))
         stack.enter_context(replaced(checkpoint.CheckpointFunction, "apply", lambda run, _, *args: run(*args)))
         yield
 
