@@ -5,6 +5,7 @@ out. `scripts` is a grid of small models, precisions, optimizers, rates and seed
 """
 
 import argparse
+import math
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -61,7 +62,10 @@ def report(tests: Sequence[TestResult]) -> int:
         for series in (s for c in test.comparisons if c.check == "matches" for s in c.series):
             key = precision, series.quantity
             limits = series.tolerances or [series.tolerance] * len(series.errors)
-            shares = [(error or 0.0) / limit for error, limit in zip(series.errors, limits, strict=True) if limit]
+            # A gradient is no longer judged once its tolerance reaches 1.
+            widest = 1 if series.quantity == "gradient" else math.inf
+            pairs = zip(series.errors, limits, strict=True)
+            shares = [(error or 0.0) / limit for error, limit in pairs if 0 < limit < widest]
             first[key] = max(first.get(key, 0.0), series.errors[0] or 0.0)
             nearest[key] = max(nearest.get(key, (0.0, "")), (max(shares, default=0.0), test.name))
     print(
