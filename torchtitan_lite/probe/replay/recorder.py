@@ -3,9 +3,9 @@
 import functools
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,76 +14,27 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchtitan_lite.compat import c10d, twins
+from torchtitan_lite.compat import twins
 from torchtitan_lite.compat.interception import intercept
 from torchtitan_lite.compat.nested_calls import (
-    finished_values,
     is_being_traced,
     is_compiled_function,
     watch_module_calls,
 )
 from torchtitan_lite.compat.tensors import hidden_from_dynamo, holds_no_values, in_backward
-from torchtitan_lite.core.fingerprints import Floats, pack
-from torchtitan_lite.core.records import Clip, Deviation, ReplayedLayer, ReplayedParameter, ReplayRecord
+from torchtitan_lite.core.records import Clip, ReplayRecord
 from torchtitan_lite.probe.context import Clipping, ProbeContext
 from torchtitan_lite.probe.parameters import parameters_of
 from torchtitan_lite.probe.replay.calls import BackwardPass, Call, refuse_unsupported
 from torchtitan_lite.probe.replay.copies import script_hooks
 from torchtitan_lite.probe.replay.groups import TwinGroups, whole, wholes
-from torchtitan_lite.probe.replay.names import renaming
-from torchtitan_lite.probe.replay.twin import PERTURBATIONS, CallReplay, ReplayedCall, Twin, check_memory
-from torchtitan_lite.probe.replay.values import SKETCH_WIDTH, NotReplayable, coarsest, dtype_name, norm, sketch
+from torchtitan_lite.probe.replay.open_step import NO_GRADIENT, SOME_GRADIENT, GradientSum, OpenStep, gradient_state
+from torchtitan_lite.probe.replay.twin import CallReplay, ReplayedCall, Twin, check_memory
+from torchtitan_lite.probe.replay.values import SKETCH_WIDTH, NotReplayable, norm, sketch
 
 Original = Callable[..., Any]
 
-_NO_GRADIENT, _ZERO_GRADIENT, _SOME_GRADIENT = range(3)
-_WIRE_DTYPES = {"bfloat16": torch.bfloat16, "half": torch.float16}
 _MOST_CALLS = 2000
-
-
-@dataclass(eq=False)
-class GradientSum:
-    """One parameter's gradients since it was last updated. `ReplayedParameter` describes the fields."""
-
-    parameter: Tensor
-    twin: Floats = field(default_factory=lambda: np.zeros(SKETCH_WIDTH))
-    noise: Floats = field(default_factory=lambda: np.zeros((len(PERTURBATIONS), SKETCH_WIDTH)))
-    norms: list[float] = field(default_factory=list)
-    is_replayed: bool = False
-    is_carried: bool = False
-    doubt: str = ""
-    state: int = _NO_GRADIENT
-    """Of the real gradient, after the last backward pass."""
-    gradient: Floats | None = None
-    norm: float = 0.0
-    clip: int | None = None
-    clip_factor: float | None = None
-    """What clipping multiplied the gradient by. None if it did something else."""
-    optimizer: int | None = None
-
-    def scale(self, factor: float) -> None:
-        self.twin, self.noise = self.twin * factor, self.noise * factor
-        self.norms = [value * factor for value in self.norms]
-        self.gradient = None if self.gradient is None else self.gradient * factor
-
-
-@dataclass
-class OpenStep:
-    reason: str = ""
-    """Why the step is not checked."""
-    doubts: list[str] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
-    """Those that a backward pass may still reach."""
-    updated: dict[int, GradientSum] = field(default_factory=dict)
-    updated_ids: set[int] = field(default_factory=set)
-    """Also in a step that is not checked."""
-    clips: list[Clip] = field(default_factory=list)
-    optimizers: int = 0
-    is_exact: bool = True
-    compute_dtypes: set[torch.dtype] = field(default_factory=set)
-    sum_dtypes: set[torch.dtype] = field(default_factory=set)
-    replays: list[tuple[Call, list[ReplayedLayer], dict[str, Deviation]]] = field(default_factory=list)
-    has_ended: bool = False
 
 
 @dataclass
@@ -277,12 +228,12 @@ class ReplayRecorder:
         return OpenBackward(watcher, replays, sums, bool(retain_graph or create_graph))
 
     def _sum_before_backward(self, parameter: Tensor) -> GradientSum:
-        key, state = id(parameter), _gradient_state(parameter)
+        key, state = id(parameter), gradient_state(parameter)
         total = self._sums.get(key)
         if total is None:
             total = self._sums[key] = GradientSum(parameter)
-            total.is_carried = state == _SOME_GRADIENT and key in self._should_be_cleared and not self._step.doubts
-            if state == _SOME_GRADIENT and not total.is_carried:
+            total.is_carried = state == SOME_GRADIENT and key in self._should_be_cleared and not self._step.doubts
+            if state == SOME_GRADIENT and not total.is_carried:
                 total.doubt = "it had a gradient from a backward pass that was not replayed"
         elif state < total.state:
             total = self._sums[key] = GradientSum(parameter, doubt="it was cleared between two backward passes")
@@ -321,7 +272,7 @@ class ReplayRecorder:
                 total.norms.append(norm(values))
                 step.compute_dtypes.add(values.dtype)
         for total in backward.sums.values():
-            total.state = _gradient_state(total.parameter)
+            total.state = gradient_state(total.parameter)
         if not backward.keeps_graph:
             step.calls = [call for call in step.calls if call not in watcher.entering]
         for call in watcher.entering.keys() - set(step.calls):
@@ -401,7 +352,7 @@ class ReplayRecorder:
                 total.optimizer = step.optimizers
                 if total.parameter.grad is None:
                     # A script may drop a gradient to freeze a parameter. One that never arrived counts as zero.
-                    total.gradient = np.zeros(SKETCH_WIDTH) if total.state == _NO_GRADIENT else None
+                    total.gradient = np.zeros(SKETCH_WIDTH) if total.state == NO_GRADIENT else None
                     total.clip = None
             for total, values in _real_gradients([total for total in sums if total.parameter.grad is not None]):
                 if total.gradient is None:
@@ -431,33 +382,9 @@ class ReplayRecorder:
             self._sums, self._should_be_cleared = {}, step.updated_ids
         if step.reason:
             self._context.write(ReplayRecord(number, step.reason))
-            return
-        layers, buffers = self._named_layers_and_buffers(step)
-        record = ReplayRecord(
-            step=number,
-            doubts=list(dict.fromkeys(step.doubts + self._lasting_doubts)),
-            is_exact=step.is_exact,
-            compute_dtype=dtype_name(coarsest(step.compute_dtypes)),
-            sum_dtype=dtype_name(coarsest(step.sum_dtypes | _reduced_dtypes())),
-            clips=step.clips,
-            parameters=[_describe(name, t) for t in sums if (name := self._context.parameters.name_of(t.parameter))],
-            layers=layers,
-            buffers=buffers,
-        )
-        self._context.write(record)
-
-    def _named_layers_and_buffers(self, step: OpenStep) -> tuple[list[ReplayedLayer], dict[str, Deviation]]:
-        """Each with its largest deviations over the step's calls."""
-        layers: dict[str, ReplayedLayer] = {}
-        buffers: dict[str, Deviation] = {}
-        for call, call_layers, call_buffers in step.replays:
-            rename, offset = renaming(call.trace.names, self._context.parameters.name_of), len(layers)
-            for layer in call_layers:
-                name, caller = rename(layer.name), None if layer.caller is None else rename(layer.caller)
-                kept = layers.setdefault(name, ReplayedLayer(name, caller, layer.began + offset, {}))
-                _keep_largest(kept.deviations, layer.deviations.items())
-            _keep_largest(buffers, ((rename(name), found) for name, found in call_buffers.items()))
-        return list(layers.values()), buffers
+        else:
+            step.doubts += self._lasting_doubts
+            self._context.write(step.record(number, sums, self._context.parameters.name_of))
 
 
 def _is_replayed_as_a_whole(module: nn.Module) -> bool:
@@ -472,44 +399,6 @@ def _is_replayed_as_a_whole(module: nn.Module) -> bool:
 def _real_gradients(sums: list[GradientSum]) -> Iterator[tuple[GradientSum, Tensor]]:
     gradients: list[Any] = [total.parameter.grad for total in sums]
     return ((sums[position], values) for position, values in wholes(gradients))
-
-
-def _gradient_state(parameter: Tensor) -> int:
-    if parameter.grad is None:
-        return _NO_GRADIENT
-    values = finished_values(parameter.grad)
-    return _SOME_GRADIENT if (values.to_dense() if values.is_sparse else values).any() else _ZERO_GRADIENT
-
-
-def _reduced_dtypes() -> set[torch.dtype]:
-    """A script may round its gradients to 16 bits before it reduces them."""
-    collectives = c10d.recorded_collectives() if dist.is_available() and dist.is_initialized() else []
-    names = {entry.dtype for entry in collectives if "reduce" in entry.operation and entry.elements > 1}
-    return {dtype for name, dtype in _WIRE_DTYPES.items() if name in names}
-
-
-def _describe(name: str, total: GradientSum) -> ReplayedParameter:
-    return ReplayedParameter(
-        name=name,
-        size=total.parameter.numel(),
-        twin=pack(total.twin),
-        noise=pack(total.noise) if total.noise.any() else None,
-        terms=len(total.norms),
-        magnitude=float(np.linalg.norm(total.norms)),
-        is_replayed=total.is_replayed,
-        is_carried=total.is_carried,
-        doubt=total.doubt,
-        gradient=None if total.gradient is None else pack(total.gradient),
-        norm=total.norm,
-        clip=total.clip,
-        optimizer=total.optimizer,
-    )
-
-
-def _keep_largest(kept: dict[str, Deviation], found: Iterable[tuple[str, Deviation]]) -> None:
-    for key, new in found:
-        old = kept.get(key, new)
-        kept[key] = Deviation(float(np.maximum(old.error, new.error)), max(old.noise, new.noise))
 
 
 def _as_list(value: Any) -> list[Any]:
