@@ -74,7 +74,7 @@ class RankProcess:
         threading._shutdown()  # type: ignore[attr-defined]
         atexit._run_exitfuncs()
         # A daemon thread that is inside torch aborts the process as Python exits. That exit takes most of a second.
-        has_threads = any(not thread.name.startswith("titan-test") for thread in threading.enumerate()[1:])
+        has_threads = any(map(_may_enter_torch, threading.enumerate()[1:]))
         if full_exit or (has_threads and not self.exit_code and not self.spec.plain_fork):
             self._prepare_for_exit()
             ctypes.pythonapi.Py_Exit(self.exit_code)
@@ -86,6 +86,8 @@ class RankProcess:
         self._start(rank, f"worker{rank}")
         self._reporter.report()
         self.context.is_muted = False  # The probe mutes itself in a fork.
+        # The parent learns from this report that its workers trained, also when `max_steps` ends them.
+        self.context.exit_listeners.insert(0, self._reporter.report)
         self.exit_code = 0
         try:
             function()
@@ -183,6 +185,11 @@ def _share_cores() -> None:
     with contextlib.suppress(AttributeError, OSError):
         if int(os.environ["LOCAL_WORLD_SIZE"]) > len(os.sched_getaffinity(0)):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def _may_enter_torch(thread: threading.Thread) -> bool:
+    """Every progress bar of tqdm leaves a thread behind, which only redraws the bar."""
+    return not thread.name.startswith("titan-test") and type(thread).__module__ != "tqdm._monitor"
 
 
 def _exit_code(error: BaseException) -> int:

@@ -9,6 +9,8 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 
 method, fault, folder = sys.argv[1:]
+if fault == "stopped":  # As on a machine so fast that the workers are stopped before they first report their progress.
+    sys.modules["torchtitan_lite.probe.liveness"]._POLL_SECONDS = 3600
 
 
 def train(rank, world_size):
