@@ -15,7 +15,7 @@ LIBRARIES = {
     "library_group": "import torch.distributed as d\n"
     "d.init_process_group('gloo', store=d.HashStore(), rank=0, world_size=1)",
     "library_exit": "import os\nos._exit(3)",
-    "library_slow": "import time\nend = time.process_time() + 3\nwhile time.process_time() < end:\n    import sys\n"
+    "library_slow": "import time\nend = time.process_time() + 1\nwhile time.process_time() < end:\n    import sys\n"
     "    sys.modules[f'filler_{int(time.process_time() * 50)}'] = sys",
 }
 UNSAFE = {
@@ -44,7 +44,8 @@ def run(tmp_path_factory):
         entry("preload", "forks.py", "library", ngpu=1, preload=["library_sound"]),
         entry("preload_with_env", "forks.py", "library", ngpu=1, preload=["library_sound"], env={"SETTING": "on"}),
         entry("unsafe", "forks.py", "plain", ngpu=1, preload=[*UNSAFE, "library_sound"]),
-        entry("slow_import", "forks.py", "slow_library", ngpu=1),
+        entry("slow_import", "forks.py", "slow_library", ngpu=2, runs=[[], []]),
+        entry("progress_bar", "forks.py", "progress_bar", ngpu=1),
         spawning("one_rank", "none"),
         spawning("spawned", "spawn", matches="one_rank"),
         spawning("forked", "fork", matches="one_rank"),
@@ -85,6 +86,12 @@ def test_a_harmless_daemon_thread_passes(run, test):
     assert run[test].status == "passed", run[test].reason
 
 
+@pytest.mark.parametrize(("test", "is_whole"), [("idle_daemon", True), ("progress_bar", False)])
+def test_a_thread_costs_the_whole_shutdown_unless_it_is_a_progress_bars(run, test, is_whole):
+    assert run[test].status == "passed", run[test].reason
+    assert ("the C exit handlers ran" in (run.out / run[test].jobs[0].logs[0]).read_text()) == is_whole
+
+
 def test_a_preloaded_module_is_there_before_the_script_and_only_for_its_tests(run):
     assert (seen(run, "preload")["preloaded"], run["preload"].warnings) == (["library_sound"], [])
     assert seen(run, "neighbours")["preloaded"] == []
@@ -105,7 +112,7 @@ def test_a_module_that_forks_cannot_share_is_left_out_with_the_reason(run):
         assert warning.startswith(f"{module} was not preloaded, because {reason}")
 
 
-def test_a_slow_import_is_suggested_for_preload(run):
+def test_an_import_that_is_slow_over_all_ranks_is_suggested_for_preload(run):
     [suggestion] = [warning for warning in run.result.warnings if "preload" in warning]
     assert 'preload = ["library_slow"]' in suggestion
 

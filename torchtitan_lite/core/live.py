@@ -129,7 +129,8 @@ class Progress:
     """The stack of a `sys.exit(0)` that ended the program early."""
     communication: Communication | None = None
     """Set once the program has ended."""
-    slow_imports: list[str] = field(default_factory=list)
+    import_seconds: dict[str, float] = field(default_factory=dict)
+    """The CPU time that went into importing installed modules, by sampling."""
     starved_seconds: int = field(default=0, compare=False)
     """How long the main thread has been ready to run, and waiting for a core."""
 

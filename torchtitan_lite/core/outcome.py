@@ -38,8 +38,8 @@ class JobOutcome(BaseModel):
     """By rank. None for a rank that ran until the watchdog ended the job."""
     failure: LauncherFailure | None = None
     warnings: tuple[str, ...] = ()
-    slow_imports: tuple[str, ...] = ()
-    """Modules that a rank spent long importing, and that a warm server could preload."""
+    import_seconds: dict[str, float] = {}
+    """The CPU time, over all ranks, of each import that a warm server could do once."""
     unkillable: bool = False
     """A process outlived its kill, as one that is stuck in a driver does."""
 

@@ -74,7 +74,7 @@ class WarmLauncher:
         outcome, running = self._fork(job, control)
         if running.refusal:
             outcome, _ = self._fork(replace(job, preload=()), control)
-            return outcome.model_copy(update={"warnings": (running.refusal, *outcome.warnings), "slow_imports": ()})
+            return outcome.model_copy(update={"warnings": (running.refusal, *outcome.warnings), "import_seconds": {}})
         if not running.started and outcome.ending != "interrupted":
             outcome, _ = self._fork(job, control)  # The server may have died with the request in its queue.
         return outcome

@@ -105,6 +105,7 @@ class _Watchdog:
         finally:
             self._stop()
         ranks = self._ranks()
+        imports = [rank.progress.import_seconds for rank in ranks if launcher == "warm"]
         outcome = JobOutcome(
             ending=ending,
             launcher=launcher,
@@ -113,7 +114,7 @@ class _Watchdog:
             timeout=self._job.timeout,
             exit_codes=tuple(rank.exit_code for rank in ranks),
             warnings=(*self._running.warnings, *self._leftover_warnings()),
-            slow_imports=tuple(ranks[0].progress.slow_imports) if launcher == "warm" else (),
+            import_seconds={name: sum(rank.get(name, 0) for rank in imports) for name in set().union(*imports)},
             unkillable=not self._gone,
         )
         if outcome.finished:

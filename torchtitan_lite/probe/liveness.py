@@ -37,7 +37,6 @@ from torchtitan_lite.core.live import (
 from torchtitan_lite.probe.context import ProbeContext
 
 _POLL_SECONDS = 0.25
-_SLOW_IMPORT_CPU_SECONDS = 1.5
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 
 # `probe.collectives` replaces these once torch is imported. This module must work before that.
@@ -134,7 +133,7 @@ class Reporter:
             position_in_model=previous.position_in_model,
             ended=ended,
             exit_frames=self._exit_frames or [],
-            slow_imports=[name for name, seconds in self._import_seconds.items() if seconds > _SLOW_IMPORT_CPU_SECONDS],
+            import_seconds=dict(self._import_seconds),
             starved_seconds=self._starved_seconds(),
         )
         if progress == previous:  # Walking the stack slows the main thread, so it is the last sign of progress to try.

@@ -1,7 +1,7 @@
 """Takes each test of a run through execute, judge and tidy, and retries failures."""
 
 import json
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -21,6 +21,10 @@ from torchtitan_lite.runner.reuse import PassCache, forget_pass
 from torchtitan_lite.runner.store import ResultStore, without_secrets
 from torchtitan_lite.runner.tidy import tidy
 
+# An import is worth preloading when its CPU time in a run exceeds both.
+_SLOW_IMPORT_SECONDS = 2.0
+_SLOW_IMPORT_SECONDS_PER_RANK = 0.05
+
 
 def run_tests(
     tests: Sequence[PlannedTest],
@@ -30,7 +34,8 @@ def run_tests(
     pass_cache: PassCache,
 ) -> None:
     queue = _JudgingQueue(tests)
-    slow_imports: set[str] = set()
+    import_seconds: dict[str, float] = defaultdict(float)
+    ranks = 0
     with Executor(context, tests) as executor:
         for test, stored in cached.items():
             if queue.is_needed(test):
@@ -46,7 +51,9 @@ def run_tests(
                 accesses = list(executed.accesses)
                 verdict = _judge(executed, queue.verdicts, context, store, accesses)
                 for job in verdict.evidence.jobs if verdict.evidence else ():
-                    slow_imports.update(set(job.outcome.slow_imports) - set(test.definition.preload))
+                    ranks += len(job.outcome.exit_codes)
+                    for name in job.outcome.import_seconds.keys() - test.definition.preload:
+                        import_seconds[name] += job.outcome.import_seconds[name]
                 retry = _should_retry(test, verdict, queue.verdicts, context)
                 result, retry = _tidy(test, verdict, retry, context, pass_cache, accesses)
                 if retry:
@@ -57,8 +64,10 @@ def run_tests(
                 if context.options.fail_fast and test.is_selected and result.status in FAILURES:
                     store.warn(f"--fail-fast stopped the run after {test.name}")
                     context.cancel.set()
+    slow = max(_SLOW_IMPORT_SECONDS, _SLOW_IMPORT_SECONDS_PER_RANK * ranks)
+    slow_imports = sorted(name for name, seconds in import_seconds.items() if seconds > slow)
     if slow_imports and len(tests) > 1:
-        key = f"preload = {json.dumps(sorted(slow_imports))}"
+        key = f"preload = {json.dumps(slow_imports)}"
         store.warn(f"ranks spent seconds importing modules; to import them once for all tests, add {key} to [suite]")
 
 

@@ -23,6 +23,15 @@ if mode in ("daemon_in_torch", "joined_daemon"):
     thread.start()
 if mode == "idle_daemon":
     threading.Thread(target=stop.wait, daemon=True).start()
+if mode == "progress_bar":
+    import tqdm
+
+    monitor = tqdm.tqdm(total=1).monitor
+    monitor.was_killed.set = lambda: None  # Otherwise the thread may end just before the rank looks for threads.
+if mode in ("idle_daemon", "progress_bar"):
+    libc = ctypes.CDLL(None)
+    libc.strdup.restype = ctypes.c_void_p
+    libc.__cxa_atexit(libc.puts, ctypes.c_void_p(libc.strdup(b"the C exit handlers ran")), None)
 if mode == "c_exit_handler":
     libc = ctypes.CDLL(None)
     libc.__cxa_atexit(libc.abort, None, None)
