@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, cached_property, reduce
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
+from torch.linalg import vector_norm
 
 from torchtitan_lite.compat.tensors import holds_no_values, is_dtensor, is_sharding, local_tensor, shard_indices
 from torchtitan_lite.core.fingerprints import (
@@ -31,6 +32,8 @@ from torchtitan_lite.probe.context import Unreadable
 SMALL_TENSOR = 1 << 15
 # Tensors are read in chunks of this size, so that the probe's copies stay out of the job's peak memory.
 _CHUNK_ELEMENTS = 1 << 20
+# The error of a float32 product grows with the row, and on some CPUs nears 1e-6 of the norm at twice this length.
+_LONGEST_FLOAT32_ROW = 1 << 11
 _LARGEST_SPARSE_TENSOR = 1 << 23
 MASK_VALUE = 1e8
 """From this size on, a value in a mask stands for infinity."""
@@ -51,13 +54,24 @@ class _Tile:
 
 
 @dataclass(frozen=True)
-class _Block:
-    """A matrix within the shard's flattened values."""
+class _Chunk:
+    """As much of one tile of a matrix as is read at once."""
 
-    start: int
-    shape: tuple[int, int]
-    rows: list[_Tile]
-    columns: list[_Tile]
+    elements: slice | None
+    """Where the matrix lies in the shard's flattened values, if the shard is not one matrix."""
+    matrix: tuple[int, int]
+    rows: _Tile
+    part: slice
+    """Which of the tile's rows it has."""
+    columns: _Tile
+
+    def cut(self, stacks: list[torch.Tensor]) -> list[torch.Tensor]:
+        if self.elements:
+            stacks = [stack[:, self.elements].reshape(-1, *self.matrix) for stack in stacks]
+        down, across = self.rows.local[self.part], self.columns.local
+        if (len(down), len(across)) == self.matrix:
+            return stacks
+        return [stack[:, down.start : down.stop, across.start : across.stop] for stack in stacks]
 
 
 @dataclass(eq=False)
@@ -82,18 +96,21 @@ class Shard:
         return math.prod(map(len, self.indices))
 
     @cached_property
-    def blocks(self) -> list[_Block]:
+    def chunks(self) -> list[_Chunk]:
         if self.is_flat:
             matrices = _flat_matrices(cast(range, self.indices[0]), math.prod(self.shape[1:]))
         else:
             matrices = [(self.indices[0] if self.indices else range(1), _columns(self.shape, self.indices))]
-        blocks, start = [], 0
-        for rows, columns in matrices:
-            blocks.append(
-                _Block(start, (len(rows), len(columns)), _tiles(rows, ROW_SALT), _tiles(columns, COLUMN_SALT))
-            )
-            start += len(rows) * len(columns)
-        return blocks
+        chunks, start = [], 0
+        for held_rows, held_columns in matrices:
+            matrix = (len(held_rows), len(held_columns))
+            elements = slice(start, start + math.prod(matrix))
+            for rows, columns in product(_tiles(held_rows, ROW_SALT), _tiles(held_columns, COLUMN_SALT)):
+                height = _CHUNK_ELEMENTS // len(columns.local)
+                parts = (slice(top, top + height) for top in range(0, len(rows.local), height))
+                chunks += [_Chunk(elements if self.is_flat else None, matrix, rows, part, columns) for part in parts]
+            start = elements.stop
+        return chunks
 
 
 class Fingerprinter:
@@ -122,8 +139,8 @@ class Fingerprinter:
     def fingerprints(self, tensors: Sequence[torch.Tensor], shards: Sequence[Shard]) -> Floats:
         """One row a tensor: its norm, then its projections."""
         rows = np.zeros((len(tensors), WIDTH))
-        for positions, shard, stack in _stacks(tensors, shards):
-            rows[positions] = _fingerprint(stack, shard, _widened)
+        for positions, shard, stacks in _batches(tensors, shards):
+            rows[positions] = _fingerprint(stacks, shard, _widened)
         return rows
 
     def fingerprints_and_checksums(
@@ -131,28 +148,28 @@ class Fingerprinter:
     ) -> tuple[Floats, Indices]:
         """The checksum changes with any single bit, which rounding would hide from the fingerprint."""
         rows, sums = np.zeros((len(tensors), WIDTH)), np.zeros(len(tensors), np.int64)
-        for positions, shard, stack in _stacks(tensors, shards):
-            rows[positions] = _fingerprint(stack, shard, _widened)
-            sums[positions] = checksums(stack)
+        for positions, shard, stacks in _batches(tensors, shards):
+            rows[positions] = _fingerprint(stacks, shard, _widened)
+            sums[positions] = checksums(*stacks)
         return rows, sums
 
     def norms(self, tensors: Sequence[torch.Tensor], shards: Sequence[Shard]) -> Floats:
         norms = np.zeros(len(tensors))
-        for positions, shard, stack in _stacks(tensors, shards):
-            norms[positions] = np.sqrt(sum(_squared_norms(_widened(chunk)) for chunk, *_ in _chunks(stack, shard)))
+        for positions, shard, stacks in _batches(tensors, shards):
+            norms[positions] = _norms(stacks, shard)
         return norms
 
     def mask_fingerprint(self, tensor: torch.Tensor, shard: Shard) -> tuple[Floats, int, int]:
         """The fingerprint with NaN read as 0 and huge values as their sign, and the counts of NaNs and infinities."""
         nans = infinities = 0
 
-        def bounded(chunk: torch.Tensor) -> torch.Tensor:
+        def bounded(stacks: list[torch.Tensor]) -> list[torch.Tensor]:
             nonlocal nans, infinities
-            chunk = _widened(chunk).double()
+            chunk = _widened(stacks)[0].double()
             nans, infinities = nans + int(chunk.isnan().sum()), infinities + int(chunk.isinf().sum())
-            return torch.where(chunk.abs() >= MASK_VALUE, chunk.sign(), chunk).nan_to_num_(0.0)
+            return [torch.where(chunk.abs() >= MASK_VALUE, chunk.sign(), chunk).nan_to_num_(0.0)]
 
-        rows = [_fingerprint(stack, shard, bounded)[0] for _, _, stack in _stacks([tensor], [shard])]
+        rows = [_fingerprint(stacks, shard, bounded)[0] for _, _, stacks in _batches([tensor], [shard])]
         return rows[0] if rows else np.zeros(WIDTH), nans, infinities
 
 
@@ -190,18 +207,20 @@ def dense_values(tensor: torch.Tensor) -> torch.Tensor:
     return local.dequantize() if local.is_quantized else local
 
 
-def checksums(stack: torch.Tensor) -> Indices:
-    """For each tensor of a stack, the sum of its bit patterns, modulo 2**32."""
-    plain = stack.flatten(1).resolve_conj().resolve_neg().contiguous()
-    # A contiguous tensor of one element may have any stride, which a view as another dtype refuses.
-    bits = (
-        plain.as_strided([plain.numel()], [1])
-        .view(_SAME_WIDTH_INTEGER[min(stack.element_size(), 4)])
-        .view(len(stack), -1)
-    )
-    chunks = bits.split(_CHUNK_ELEMENTS, 1) if bits.size(1) > _CHUNK_ELEMENTS else [bits]
-    sums = [chunk.sum(1, dtype=torch.int32) for chunk in chunks]
-    return reduce(torch.add, sums).cpu().numpy().astype(np.int64)
+def checksums(*stacks: torch.Tensor) -> Indices:
+    """For each tensor of each stack, the sum of its bit patterns, modulo 2**32."""
+    return cast(Indices, _to_numpy([_sums_of_bits(stack) for stack in stacks]).astype(np.int64))
+
+
+def _sums_of_bits(stack: torch.Tensor) -> torch.Tensor:
+    plain = stack.resolve_conj().resolve_neg()
+    if plain.element_size() > 4:
+        # A contiguous tensor of one element may have any stride, which a view as a narrower dtype refuses.
+        plain = plain.contiguous().as_strided([plain.numel()], [1]).view(torch.int32).view(len(stack), -1)
+    bits = plain.view(_SAME_WIDTH_INTEGER[plain.element_size()]).flatten(1)
+    if bits.size(1) <= _CHUNK_ELEMENTS:
+        return bits.sum(1, dtype=torch.int32)
+    return reduce(torch.add, (chunk.sum(1, dtype=torch.int32) for chunk in bits.split(_CHUNK_ELEMENTS, 1)))
 
 
 def gradient_of(parameter: torch.Tensor) -> torch.Tensor | None:
@@ -283,10 +302,13 @@ def _column_table(size: int, device: torch.device, dtype: torch.dtype) -> torch.
     return torch.from_numpy(np.asfortranarray(entries)).to(device, dtype)
 
 
-def _stacks(
+def _batches(
     tensors: Sequence[torch.Tensor], shards: Sequence[Shard]
-) -> Iterator[tuple[list[int], Shard, torch.Tensor]]:
-    """The local values as stacks of flattened tensors, each with its tensors' positions. Empty shards are left out."""
+) -> Iterator[tuple[list[int], Shard, list[torch.Tensor]]]:
+    """The positions of tensors of one layout, and their local values. Empty shards are left out.
+
+    Small tensors are copied into one stack. A larger one is a stack of its own, and is read in place.
+    """
     values = [dense_values(tensor) for tensor in tensors]
     groups: dict[tuple[Any, ...], list[int]] = defaultdict(list)
     for position, (local, shard) in enumerate(zip(values, shards, strict=True)):
@@ -295,63 +317,69 @@ def _stacks(
         if shard.size:
             groups[shard, local.shape, local.dtype, local.device].append(position)
     for (shard, *_), group in groups.items():
-        count = _CHUNK_ELEMENTS // shard.size if shard.size <= SMALL_TENSOR else 1
+        count = max(1, _CHUNK_ELEMENTS // shard.size)
+        shape = (shard.size,) if shard.is_flat else shard.chunks[0].matrix
         for start in range(0, len(group), count):
             positions = group[start : start + count]
-            stack = torch.stack([values[p] for p in positions]) if positions[1:] else values[positions[0]]
-            yield positions, shard, stack.detach().reshape(len(positions), -1)
+            stacks = [values[position] for position in positions]
+            if shard.size <= SMALL_TENSOR and positions[1:]:
+                stacks = [torch.stack(stacks)]
+            # torch sums a strided row one element after another, which loses precision.
+            yield positions, shard, [stack.detach().contiguous().view(-1, *shape) for stack in stacks]
 
 
-def _chunks(stack: torch.Tensor, shard: Shard) -> Iterator[tuple[torch.Tensor, _Tile, slice, _Tile]]:
-    """Stacks of matrices, each with its tile of rows, which of that tile's rows it has, and its tile of columns."""
-    for block in shard.blocks:
-        size = math.prod(block.shape)
-        values = stack if size == shard.size else stack[:, block.start : block.start + size]
-        matrices = values.reshape(len(stack), *block.shape)
-        for rows in block.rows:
-            for columns in block.columns:
-                height = _CHUNK_ELEMENTS // len(columns.local)
-                for start in range(0, len(rows.local), height):
-                    part, across = rows.local[start : start + height], columns.local
-                    is_whole = (len(part), len(across)) == block.shape
-                    chunk = matrices if is_whole else matrices[:, part.start : part.stop, across.start : across.stop]
-                    yield chunk, rows, slice(start, start + height), columns
-
-
-def _widened(stack: torch.Tensor) -> torch.Tensor:
-    if stack.is_complex():
-        stack = stack.real + stack.imag
+def _widened(stacks: list[torch.Tensor]) -> list[torch.Tensor]:
+    if stacks[0].is_complex():
+        stacks = [stack.real + stack.imag for stack in stacks]
     # A large float32 tensor on the CPU is read in place. On a GPU, TF32 could spoil a float32 product.
-    in_place = stack.is_cpu and stack.dtype == torch.float32 and stack.size(1) * stack.size(2) > SMALL_TENSOR
-    if in_place and _float32_products_are_exact():
-        return stack
+    first = stacks[0]
+    in_place = first.is_cpu and first.dtype == torch.float32 and first.size(1) * first.size(2) > SMALL_TENSOR
+    if in_place and first.size(2) <= _LONGEST_FLOAT32_ROW and _float32_products_are_exact():
+        return stacks
     try:
-        return stack.double()
+        return [stack.double() for stack in stacks]
     except NotImplementedError:
-        raise Unreadable(f"torch cannot convert its dtype, {stack.dtype}") from None
+        raise Unreadable(f"torch cannot convert its dtype, {first.dtype}") from None
 
 
 def _float32_products_are_exact() -> bool:
     return cast(Any, torch.backends.mkldnn).matmul.fp32_precision in ("none", "ieee")
 
 
-def _squared_norms(chunk: torch.Tensor) -> Floats:
-    # By row first: one float32 sum over millions of elements is off by more than the tolerances.
+def _to_numpy(stacks: Sequence[torch.Tensor]) -> Any:
+    return (torch.cat(list(stacks)) if stacks[1:] else stacks[0]).cpu().numpy()
+
+
+def _sum_of_squares(by_row: Sequence[torch.Tensor]) -> Floats:
+    # Norms are taken by row first: one float32 sum over millions of elements is off by more than the tolerances.
     # What is left is small, and numpy's calls cost less than torch's.
-    by_row = torch.linalg.vector_norm(chunk, dim=2).cpu().numpy()
-    return np.einsum("tr,tr->t", by_row, by_row, dtype=np.float64)
+    return cast(Floats, np.square(_to_numpy(by_row), dtype=np.float64).sum(1))
 
 
-def _fingerprint(stack: torch.Tensor, shard: Shard, convert: Callable[[torch.Tensor], torch.Tensor]) -> Floats:
-    sums, device = np.zeros((len(stack), WIDTH)), stack.device.type
-    no_autocast = torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
+def _norms(stacks: list[torch.Tensor], shard: Shard) -> Floats:
+    by_chunk = ([vector_norm(stack, dim=2) for stack in _widened(chunk.cut(stacks))] for chunk in shard.chunks)
+    with np.errstate(over="ignore"):
+        return cast(Floats, np.sqrt(sum(map(_sum_of_squares, by_chunk))))
+
+
+def _fingerprint(
+    stacks: list[torch.Tensor], shard: Shard, convert: Callable[[list[torch.Tensor]], list[torch.Tensor]]
+) -> Floats:
+    sums, device = np.zeros((sum(stack.size(0) for stack in stacks), WIDTH)), stacks[0].device
+    no_autocast = (
+        torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
+    )
     with no_autocast, np.errstate(invalid="ignore", over="ignore"):  # The tensor may hold infinities of both signs.
-        for stored, rows, part, columns in _chunks(stack, shard):
-            chunk = convert(stored)
-            table = _column_table(columns.table_size if len(shard.shape) > 1 else 0, chunk.device, chunk.dtype)
-            by_row = (chunk @ table[columns.in_tile]).cpu().numpy()
-            projections = np.einsum("trp,rp->tp", by_row, _row_table(rows.table_size)[rows.in_tile][part])
-            sums[:, 0] += _squared_norms(chunk)
+        for chunk in shard.chunks:
+            values, rows, columns = convert(chunk.cut(stacks)), chunk.rows, chunk.columns
+            table = _column_table(columns.table_size if shard.shape[1:] else 0, device, values[0].dtype)[
+                columns.in_tile
+            ]
+            # Both passes over a tensor come together, while it is in the CPU's cache.
+            products, norms = zip(*((stack @ table, vector_norm(stack, dim=2)) for stack in values), strict=True)
+            row_vectors = _row_table(rows.table_size)[rows.in_tile][chunk.part]
+            projections = np.einsum("trp,rp->tp", _to_numpy(products), row_vectors)
+            sums[:, 0] += _sum_of_squares(norms)
             sums[:, 1:] += projections * (rows.factors * columns.factors)
     sums[:, 0] **= 0.5
     return sums
