@@ -13,6 +13,8 @@ REFERENCES = {
     "few_elements": "convolution --steps 2 --precision float16 --lr 0.05 --seed 268",
     "near_epsilon": "smooth --steps 25 --lr 1e-2 --seed 92",
     "many_flips": "relu --steps 95 --lr 0.05 --seed 228",
+    "just_allowed": "convolution --steps 96 --precision bfloat16 --lr 1e-4 --seed 1035",
+    "low_with_branches": "convolution --steps 10 --precision bfloat16 --lr 1e-4 --seed 1185",
 }
 # Each has its reference, and what it does differently.
 CORRECT = {
@@ -22,6 +24,7 @@ CORRECT = {
     "changes_sign": ("few_elements", "--by-hand"),
     "magnifies_rounding": ("near_epsilon", "--by-hand"),
     "flips_while_it_drifts": ("many_flips", "--by-hand"),
+    "drifts_just_past_the_default": ("just_allowed", "--by-hand"),
 }
 FAULTY = {
     "two_percent": ("low", "--by-hand --plant 'net[0].bias.grad *= 1.02'", 1, "gradient"),
@@ -31,6 +34,12 @@ FAULTY = {
     "slow_decay": ("plain", "--by-hand --plant 'optimizer.param_groups[0].update(weight_decay=0.1)'", None, None),
     "second_moment": ("plain", "--by-hand --plant 'optimizer.param_groups[0].update(betas=(0.9, 0.95))'", None, None),
     "early_in_chaos": ("chaotic", "--by-hand --plant 'net[0].bias.grad *= 1 + 0.05 * (step == 2)'", 2, "gradient"),
+    "lasting_norm": (
+        "low_with_branches",
+        "--plant '[weight.grad.mul_(1 + 0.05 * (step >= 4)) for weight in net.parameters()]'",
+        5,
+        "grad_norm",
+    ),
 }
 
 
@@ -41,6 +50,8 @@ def run(tmp_path_factory):
         suite += f'[[test]]\nname = "{name}"\nargs = "{args}"\n'
     for name, (reference, args, *_) in (CORRECT | FAULTY).items():
         suite += f'[[test]]\nname = "{name}"\nmatches = "{reference}"\nargs = "{REFERENCES[reference]} {args}"\n'
+    suite += '[[test]]\nname = "flips_move_the_norm"\nmatches = "low_with_branches"\nngpu = 3\n'
+    suite += f'args = "{REFERENCES["low_with_branches"]}"\n'
     suite += '[[test]]\nname = "own"\nmatches = "at_zero"\nargs = "relu --steps 30 --tie 3 -1"\n'
     return run_suite(tmp_path_factory.mktemp("tolerances"), suite + "tolerance = { gradient = 2e-4 }\n")
 
@@ -49,7 +60,7 @@ def gradient_series(test):
     return next(series for series in test.comparisons[0].series if series.quantity == "gradient")
 
 
-@pytest.mark.parametrize("name", CORRECT)
+@pytest.mark.parametrize("name", [*CORRECT, "flips_move_the_norm"])
 def test_a_correct_job_passes(run, name):
     assert run[name].status == "passed", run[name].reason
 

@@ -7,7 +7,7 @@ agree, or a gradient differ although the weights agree.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -56,19 +56,21 @@ class Allowance:
     buffers: float = 0.0
     weights: dict[str, float] = field(default_factory=dict)
     flipped: bool = False
-    """Whether a flipped branch set `gradient`."""
+    """Whether a flipped branch set `gradient` or `norm`."""
+    norm: float = 0.0
+    """For the global norm, when flipped branches moved it and no gradient left its tolerance."""
 
 
 class Drift:
     """Give it each step in order."""
 
-    def __init__(
-        self, evidence: Evidence, reference: Evidence, loss_tolerance: float, gradient_tolerance: float
-    ) -> None:
+    def __init__(self, evidence: Evidence, reference: Evidence, tolerances: Mapping[str, float]) -> None:
         self._branches = _Branches(evidence), _Branches(reference)
         self._shapes = reference.training.shapes
-        self._loss_tolerance = loss_tolerance
-        self._gradient_tolerance = gradient_tolerance
+        self._loss_tolerance = tolerances["loss"]
+        self._gradient_tolerance = tolerances["gradient"]
+        self._norm_tolerance = tolerances["grad_norm"]
+        self._norm_agreed = False
         self._buffer_shapes = reference.training.buffer_shapes
         self._noise_gap = 0.0
         self._drift = 0.0
@@ -95,7 +97,15 @@ class Drift:
         self._first_error = self._first_error or max(error, _FLOAT32_ROUNDING)
         self._last_error = error
         self._sensitivity = 0.0 if flipped else error / max(drift, _FLOAT32_ROUNDING)
-        return Allowance(gradient, loss, update, self._buffer_allowance(step), dict(self._weights), flipped)
+        norm = self._norm_allowance(step, flip) if gradient <= self._gradient_tolerance else 0.0
+        buffers = self._buffer_allowance(step)
+        return Allowance(gradient, loss, update, buffers, dict(self._weights), flipped or norm > loss, norm)
+
+    def _norm_allowance(self, step: StepComparison, flip: float) -> float:
+        """The norm's tolerance is the finer one, so a flip can exceed it alone. A flip lasts one step, a fault more."""
+        agreed_before = self._norm_agreed
+        self._norm_agreed = step.differences["grad_norm"].error <= self._norm_tolerance
+        return min(flip, self._gradient_tolerance) if agreed_before and not self._norm_agreed else 0.0
 
     def _extrapolated_error(self) -> float:
         """Once drift, and not the arithmetic of one step, sets the errors, each step tells what the next may have."""

@@ -113,7 +113,7 @@ class _Comparer:
         self._exact = exact
         self._defaults = tolerances_for(evidence, reference)
         self._left_out = driven_by_rounding(reference.training, 0.0 if exact else self._defaults.of("gradient"))
-        self._drift = Drift(evidence, reference, self._defaults.of("loss"), self._defaults.of("gradient"))
+        self._drift = Drift(evidence, reference, self._defaults.by_quantity)
         self._failure: CheckResult | None = None
         self._layers: list[LayerError] = []
         self._was_exact = True

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from decimal import ROUND_CEILING, Context
 
 from torchtitan_lite.analysis.drift import Allowance
 from torchtitan_lite.analysis.evidence import Evidence
@@ -86,7 +87,7 @@ def widened(base: Tolerances, allowance: Allowance) -> Tolerances:
     is_wide = allowance.gradient > base.of("gradient")
     explained = {
         "gradient": allowance.gradient,
-        "grad_norm": allowance.gradient if is_wide else allowance.loss,
+        "grad_norm": allowance.gradient if is_wide else max(allowance.loss, allowance.norm),
         "loss": allowance.loss,
         "update": allowance.update,
         "buffers": max(allowance.buffers, allowance.gradient if is_wide else 0.0),
@@ -102,4 +103,5 @@ def widened(base: Tolerances, allowance: Allowance) -> Tolerances:
 
 
 def _rounded(value: float) -> float:
-    return float(f"{value:.2g}")
+    """Upwards, so that an error within the allowance is within the tolerance."""
+    return float(Context(prec=3, rounding=ROUND_CEILING).create_decimal(str(value)))
