@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property, reduce
 from itertools import pairwise, product
 from typing import Any, TypeVar, cast
@@ -32,6 +32,8 @@ from torchtitan_lite.probe.context import Unreadable
 SMALL_TENSOR = 1 << 15
 # Tensors are read in chunks of this size, so that the probe's copies stay out of the job's peak memory.
 _CHUNK_ELEMENTS = 1 << 20
+# On the CPU, larger float64 copies leave holes in the heap that add up to many times their size.
+_CPU_CHUNK_ELEMENTS = 1 << 18
 # The error of a float32 product grows with the row, and on some CPUs nears 1e-6 of the norm at twice this length.
 _LONGEST_FLOAT32_ROW = 1 << 11
 _LARGEST_SPARSE_TENSOR = 1 << 23
@@ -83,6 +85,7 @@ class Shard:
     """The global indices along each dimension, or one range of the flattened tensor if `is_flat`."""
     pieces: int
     is_flat: bool = False
+    _chunks: dict[int, list[_Chunk]] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def ranges(self) -> list[list[list[int]]]:
@@ -95,8 +98,13 @@ class Shard:
     def size(self) -> int:
         return math.prod(map(len, self.indices))
 
-    @cached_property
-    def chunks(self) -> list[_Chunk]:
+    def chunks(self, device: torch.device) -> list[_Chunk]:
+        size = _CPU_CHUNK_ELEMENTS if device.type == "cpu" else _CHUNK_ELEMENTS
+        if size not in self._chunks:
+            self._chunks[size] = self._cut_into(size)
+        return self._chunks[size]
+
+    def _cut_into(self, size: int) -> list[_Chunk]:
         if self.is_flat:
             matrices = _flat_matrices(cast(range, self.indices[0]), math.prod(self.shape[1:]))
         else:
@@ -106,7 +114,7 @@ class Shard:
             matrix = (len(held_rows), len(held_columns))
             elements = slice(start, start + math.prod(matrix))
             for rows, columns in product(_tiles(held_rows, ROW_SALT), _tiles(held_columns, COLUMN_SALT)):
-                height = _CHUNK_ELEMENTS // len(columns.local)
+                height = size // len(columns.local)
                 parts = (slice(top, top + height) for top in range(0, len(rows.local), height))
                 chunks += [_Chunk(elements if self.is_flat else None, matrix, rows, part, columns) for part in parts]
             start = elements.stop
@@ -218,9 +226,10 @@ def _sums_of_bits(stack: torch.Tensor) -> torch.Tensor:
         # A contiguous tensor of one element may have any stride, which a view as a narrower dtype refuses.
         plain = plain.contiguous().as_strided([plain.numel()], [1]).view(torch.int32).view(len(stack), -1)
     bits = plain.view(_SAME_WIDTH_INTEGER[plain.element_size()]).flatten(1)
-    if bits.size(1) <= _CHUNK_ELEMENTS:
+    size = _CPU_CHUNK_ELEMENTS if bits.is_cpu else _CHUNK_ELEMENTS
+    if bits.size(1) <= size:
         return bits.sum(1, dtype=torch.int32)
-    return reduce(torch.add, (chunk.sum(1, dtype=torch.int32) for chunk in bits.split(_CHUNK_ELEMENTS, 1)))
+    return reduce(torch.add, (chunk.sum(1, dtype=torch.int32) for chunk in bits.split(size, 1)))
 
 
 def gradient_of(parameter: torch.Tensor) -> torch.Tensor | None:
@@ -316,9 +325,9 @@ def _batches(
             raise Unreadable(f"it stores {local.numel()} values where its shape has {shard.size}")
         if shard.size:
             groups[shard, local.shape, local.dtype, local.device].append(position)
-    for (shard, *_), group in groups.items():
+    for (shard, _, _, device), group in groups.items():
         count = max(1, _CHUNK_ELEMENTS // shard.size)
-        shape = (shard.size,) if shard.is_flat else shard.chunks[0].matrix
+        shape = (shard.size,) if shard.is_flat else shard.chunks(device)[0].matrix
         for start in range(0, len(group), count):
             positions = group[start : start + count]
             stacks = [values[position] for position in positions]
@@ -357,7 +366,8 @@ def _sum_of_squares(by_row: Sequence[torch.Tensor]) -> Floats:
 
 
 def _norms(stacks: list[torch.Tensor], shard: Shard) -> Floats:
-    by_chunk = ([vector_norm(stack, dim=2) for stack in _widened(chunk.cut(stacks))] for chunk in shard.chunks)
+    chunks = shard.chunks(stacks[0].device)
+    by_chunk = ([vector_norm(stack, dim=2) for stack in _widened(chunk.cut(stacks))] for chunk in chunks)
     with np.errstate(over="ignore"):
         return cast(Floats, np.sqrt(sum(map(_sum_of_squares, by_chunk))))
 
@@ -370,11 +380,10 @@ def _fingerprint(
         torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
     )
     with no_autocast, np.errstate(invalid="ignore", over="ignore"):  # The tensor may hold infinities of both signs.
-        for chunk in shard.chunks:
+        for chunk in shard.chunks(device):
             values, rows, columns = convert(chunk.cut(stacks)), chunk.rows, chunk.columns
-            table = _column_table(columns.table_size if shard.shape[1:] else 0, device, values[0].dtype)[
-                columns.in_tile
-            ]
+            table = _column_table(columns.table_size if shard.shape[1:] else 0, device, values[0].dtype)
+            table = table[columns.in_tile]
             # Both passes over a tensor come together, while it is in the CPU's cache.
             products, norms = zip(*((stack @ table, vector_norm(stack, dim=2)) for stack in values), strict=True)
             row_vectors = _row_table(rows.table_size)[rows.in_tile][chunk.part]

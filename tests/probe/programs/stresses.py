@@ -52,7 +52,7 @@ def large_parameters():
     warm = nn.Parameter(torch.ones(3))
     step(warm, torch.optim.SGD([warm], lr=0.1))
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    for shape in [(-1,), (1, -1), (-1, 1), (2, -1), (-1, 2), (2500, -1), (1, 5, -1)]:
+    for shape in [(-1,), (1, -1), (-1, 1), (2, -1), (-1, 2), (2500, -1), (-1, 1000), (1, 5, -1)]:
         parameter = nn.Parameter(values.view(shape).transpose(0, -1))
         parameter.grad = gradient.view(shape).transpose(0, -1)
         torch.optim.SGD([parameter], lr=0.1).step()
