@@ -99,7 +99,7 @@ class Shard:
         return math.prod(map(len, self.indices))
 
     def chunks(self, device: torch.device) -> list[_Chunk]:
-        size = _CPU_CHUNK_ELEMENTS if device.type == "cpu" else _CHUNK_ELEMENTS
+        size = _chunk_elements(device)
         if size not in self._chunks:
             self._chunks[size] = self._cut_into(size)
         return self._chunks[size]
@@ -226,7 +226,7 @@ def _sums_of_bits(stack: torch.Tensor) -> torch.Tensor:
         # A contiguous tensor of one element may have any stride, which a view as a narrower dtype refuses.
         plain = plain.contiguous().as_strided([plain.numel()], [1]).view(torch.int32).view(len(stack), -1)
     bits = plain.view(_SAME_WIDTH_INTEGER[plain.element_size()]).flatten(1)
-    size = _CPU_CHUNK_ELEMENTS if bits.is_cpu else _CHUNK_ELEMENTS
+    size = _chunk_elements(bits.device)
     if bits.size(1) <= size:
         return bits.sum(1, dtype=torch.int32)
     return reduce(torch.add, (chunk.sum(1, dtype=torch.int32) for chunk in bits.split(size, 1)))
@@ -257,6 +257,10 @@ def _find_shard(tensor: torch.Tensor) -> Shard:
                 indices[placement.dim] = shard_indices(placement, indices[placement.dim], size, piece)
                 pieces *= size
     return Shard(tuple(tensor.shape), indices, pieces)
+
+
+def _chunk_elements(device: torch.device) -> int:
+    return _CPU_CHUNK_ELEMENTS if device.type == "cpu" else _CHUNK_ELEMENTS
 
 
 def _consecutive(held: Held) -> Sequence[Held]:
@@ -316,7 +320,7 @@ def _batches(
 ) -> Iterator[tuple[list[int], Shard, list[torch.Tensor]]]:
     """The positions of tensors of one layout, and their local values. Empty shards are left out.
 
-    Small tensors are copied into one stack. A larger one is a stack of its own, and is read in place.
+    Small tensors are copied into one stack. A larger one is a stack of its own, read in place if it is contiguous.
     """
     values = [dense_values(tensor) for tensor in tensors]
     groups: dict[tuple[Any, ...], list[int]] = defaultdict(list)

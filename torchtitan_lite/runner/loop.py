@@ -34,8 +34,7 @@ def run_tests(
     pass_cache: PassCache,
 ) -> None:
     queue = _JudgingQueue(tests)
-    import_seconds: dict[str, float] = defaultdict(float)
-    ranks = 0
+    import_times = _ImportTimes()
     with Executor(context, tests) as executor:
         for test, stored in cached.items():
             if queue.is_needed(test):
@@ -50,10 +49,7 @@ def run_tests(
                 test = executed.test
                 accesses = list(executed.accesses)
                 verdict = _judge(executed, queue.verdicts, context, store, accesses)
-                for job in verdict.evidence.jobs if verdict.evidence else ():
-                    ranks += len(job.outcome.exit_codes)
-                    for name in job.outcome.import_seconds.keys() - test.definition.preload:
-                        import_seconds[name] += job.outcome.import_seconds[name]
+                import_times.add(test, verdict)
                 retry = _should_retry(test, verdict, queue.verdicts, context)
                 result, retry = _tidy(test, verdict, retry, context, pass_cache, accesses)
                 if retry:
@@ -64,11 +60,28 @@ def run_tests(
                 if context.options.fail_fast and test.is_selected and result.status in FAILURES:
                     store.warn(f"--fail-fast stopped the run after {test.name}")
                     context.cancel.set()
-    slow = max(_SLOW_IMPORT_SECONDS, _SLOW_IMPORT_SECONDS_PER_RANK * ranks)
-    slow_imports = sorted(name for name, seconds in import_seconds.items() if seconds > slow)
+    slow_imports = import_times.worth_preloading()
     if slow_imports and len(tests) > 1:
         key = f"preload = {json.dumps(slow_imports)}"
         store.warn(f"ranks spent seconds importing modules; to import them once for all tests, add {key} to [suite]")
+
+
+class _ImportTimes:
+    """The CPU time that a run's ranks spent importing modules that were not preloaded."""
+
+    def __init__(self) -> None:
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._ranks = 0
+
+    def add(self, test: PlannedTest, verdict: Verdict) -> None:
+        for job in verdict.evidence.jobs if verdict.evidence else ():
+            self._ranks += len(job.outcome.exit_codes)
+            for name in job.outcome.import_seconds.keys() - test.definition.preload:
+                self._seconds[name] += job.outcome.import_seconds[name]
+
+    def worth_preloading(self) -> list[str]:
+        slow = max(_SLOW_IMPORT_SECONDS, _SLOW_IMPORT_SECONDS_PER_RANK * self._ranks)
+        return sorted(name for name, seconds in self._seconds.items() if seconds > slow)
 
 
 class _JudgingQueue:
