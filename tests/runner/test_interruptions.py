@@ -18,8 +18,10 @@ from torchtitan_lite.results.storage import load_results, save_results
 
 
 @pytest.fixture
-def halfway(tmp_path):
+def halfway(tmp_path, request):
     """A runner with one test passed and one in the middle of its job, and that job's process."""
+    # Set either way, because the runner would inherit an ignored SIGHUP from a pytest under nohup.
+    hangup = getattr(request, "param", "--default-signal=HUP")
 
     def has_a_verdict():
         with contextlib.suppress(UsageError):
@@ -32,7 +34,7 @@ def halfway(tmp_path):
     save_results(earlier.model_copy(update={"tests": earlier.tests[1:]}), tmp_path / "out")
     write_reports(earlier, tmp_path / "out")
     words = ["run", "out", "--suite", "suite.toml", "--device", "cpu"]
-    with subprocess.Popen([*COMMAND, *words], cwd=tmp_path, stdout=subprocess.DEVNULL) as runner:
+    with subprocess.Popen(["env", hangup, *COMMAND, *words], cwd=tmp_path, stdout=subprocess.DEVNULL) as runner:
         try:
             wait_until(lambda: has_a_verdict() and pid_file.exists() and pid_file.read_text(), "the second job")
             yield runner, psutil.Process(int(pid_file.read_text()))
@@ -48,6 +50,15 @@ def test_a_signal_stops_the_ranks_and_writes_all_reports(halfway, tmp_path, numb
     assert not is_alive(rank)
     assert statuses(load_results(tmp_path / "out")) == {"quick": "passed", "slow": "interrupted"}
     assert all("slow" in (tmp_path / "out" / name).read_text() for name in ("junit.xml", "summary.md", "report.html"))
+
+
+@pytest.mark.parametrize("halfway", ["--ignore-signal=HUP"], indirect=True)
+def test_under_nohup_a_closed_terminal_does_not_stop_the_run(halfway, tmp_path):
+    runner, _ = halfway
+    runner.send_signal(signal.SIGHUP)
+    (tmp_path / "go").touch()
+    assert runner.wait(120) == 0
+    assert statuses(load_results(tmp_path / "out")) == {"quick": "passed", "slow": "passed"}
 
 
 def test_after_kill_9_last_failed_picks_up_what_never_ran(halfway, tmp_path):

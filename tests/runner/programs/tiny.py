@@ -15,7 +15,8 @@ if action == "fail-once" and not Path(arguments[0]).exists():
     raise RuntimeError("planted: the first attempt")
 if action == "wait-unless" and not Path(arguments[0]).exists():
     Path(arguments[1]).write_text(str(os.getpid()))
-    time.sleep(600)
+    while not Path(arguments[0]).exists():
+        time.sleep(0.1)
 if action == "write":
     Path(arguments[0]).write_text("written by the test")
 
