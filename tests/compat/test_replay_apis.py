@@ -10,10 +10,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import _functional_collectives
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from torchtitan_lite.compat import group_copies, nested_calls, twins
+from torchtitan_lite.compat import group_copies, nested_calls, trainer, twins
 
 
 @pytest.mark.parametrize("target", [twins.STAGE_INPUT_BACKWARD, twins.STAGE_WEIGHT_BACKWARD, twins.FSDP_GROUP_CREATED])
@@ -25,6 +28,27 @@ def test_a_module_keeps_its_hooks_and_contents_under_the_known_names():
     assert {*twins.CALL_HOOKS, twins.HOOKS_WITH_KWARGS, *twins.MODULE_CONTENTS} <= vars(nn.Module()).keys()
     linear = nn.Linear(1, 1)
     assert twins.wrapped_module(checkpoint_wrapper(linear)) is linear and twins.wrapped_module(linear) is None
+
+
+@pytest.mark.parametrize("tensor_parallel", [False, True])
+def test_fsdp_tells_which_mesh_splits_a_gathered_parameter(tensor_parallel):
+    trainer.join_fake_process_group(0, 4)
+    try:
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+        linear = nn.Linear(4, 4)
+        if tensor_parallel:
+            parallelize_module(linear, mesh["tp"], ColwiseParallel())
+        fully_shard(linear, mesh=mesh["dp"])
+        held = fully_shard.state(linear)._fsdp_param_group.fsdp_params[0]
+        assert twins.mesh_after_gathering(held) == (mesh["tp"] if tensor_parallel else None)
+    finally:
+        dist.destroy_process_group()
+
+
+def test_an_edge_tells_the_shape_and_dtype_of_its_gradient():
+    output = torch.zeros(1, 1, dtype=torch.bfloat16, requires_grad=True).sin()
+    ones = twins.implied_gradient(torch.autograd.graph.get_gradient_edge(output))
+    assert (ones.tolist(), ones.dtype) == ([[1]], torch.bfloat16)
 
 
 @pytest.mark.parametrize("reentrant", [True, False])

@@ -21,10 +21,14 @@ SOUND = [
     "scaler clip",
     "by_hand summed reduce_in_bf16",
     "by_hand compile dropout",
+    "inner_loss from_edge",
+    "by_hand to_edges",
 ]
 FAULTS = {
     "by_hand bf16 dropout two_percent": (1, "gradient", "body.0", "only body.0.weight differs"),
     "fsdp mixed two_percent": (1, "gradient", "body.0", "only body.0.weight differs"),
+    "inner_loss from_edge two_percent": (1, "gradient", "body.0", "only body.0.weight differs"),
+    "by_hand to_edges two_percent": (1, "gradient", "body.0", "only body.0.weight differs"),
     "checkpoint dropout lose_masks": (1, "gradient", "body.3", "backward pass"),
     "never_cleared": (2, "gradient", None, "call zero_grad()"),
     "accumulate last_pass_unsynced": (1, "gradient", None, "not reduced"),

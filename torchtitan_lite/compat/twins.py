@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 import torch.utils.checkpoint
 from torch import nn
+from torch.autograd.graph import GradientEdge
 
 from torchtitan_lite.compat.interception import Target, intercept, replaced
 from torchtitan_lite.compat.tensors import is_dtensor
@@ -60,6 +61,13 @@ class ShardedParameter:
     """The mesh that still splits the parameter after FSDP has gathered it, or None."""
 
 
+def mesh_after_gathering(held: Any) -> Any:
+    """`held` is FSDP2's record of one parameter."""
+    if not held.is_dtensor:
+        return None
+    return (held._tp_spec if hasattr(held, "_tp_spec") else held._unsharded_dtensor_spec).mesh  # The first is 2.11's.
+
+
 class FsdpParameters:
     """FSDP2 swaps other tensors into a module while it runs. This leads from each of them to the parameter."""
 
@@ -74,9 +82,9 @@ class FsdpParameters:
     def by_id(self) -> dict[int, ShardedParameter]:
         found = {}
         for held in (held for group in self._groups for held in group.fsdp_params):
-            policy, spec = held.mp_policy, held._unsharded_dtensor_spec
+            policy, mesh = held.mp_policy, mesh_after_gathering(held)
             compute = policy.param_dtype if held.sharded_param.is_floating_point() else None
-            entry = ShardedParameter(held.sharded_param, compute, policy.reduce_dtype or compute, spec and spec.mesh)
+            entry = ShardedParameter(held.sharded_param, compute, policy.reduce_dtype or compute, mesh)
             for name in ("sharded_param", "_unsharded_param", "_sharded_post_forward_param"):
                 if (tensor := vars(held).get(name)) is not None:
                     found[id(tensor)] = entry
@@ -119,6 +127,12 @@ def plain_execution() -> Iterator[None]:
 
 def running_node() -> Any:
     return torch._C._current_autograd_node()
+
+
+def implied_gradient(edge: GradientEdge) -> torch.Tensor:
+    """What autograd starts from when a scalar's edge is given no gradient."""
+    scalar = edge.node._input_metadata[edge.output_nr]
+    return torch.ones(scalar.shape, dtype=scalar.dtype, device=scalar.device)
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:

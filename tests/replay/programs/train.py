@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn.functional
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate
@@ -76,7 +77,7 @@ def loss_of(x):
         if "twice" in on:
             output = output + model(x.flip(1))
     if "inner_loss" in on:
-        return output["loss"] + output["output"].abs().mean()
+        return output["loss"] if "from_edge" in on else output["loss"] + output["output"].abs().mean()
     if "in_place" in on:
         output /= 3
     loss = (output.float() - target).square().mean()
@@ -131,7 +132,12 @@ for _ in range(int(os.environ.get("STEPS", 12 if "scaler" in on else 4))):
             loss = loss_of(torch.randn(8, 16))
             if "weights_change" in on:
                 net.first.bias.data.add_(0.1)
-            scaler.scale(loss / passes).backward()
+            if "from_edge" in on:
+                torch.autograd.backward(get_gradient_edge(loss))
+            elif "to_edges" in on:
+                loss.backward(inputs=[get_gradient_edge(parameter) for parameter in net.parameters()])
+            else:
+                scaler.scale(loss / passes).backward()
     if "by_hand" in on:
         if "clip_first" in on:
             nn.utils.clip_grad_norm_(net.parameters(), 0.1)

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from torchtitan_lite.compat import twins
 from torchtitan_lite.compat.module_calls import next_node_number, node_number
@@ -100,7 +101,7 @@ class BackwardPass:
 
     def __init__(
         self,
-        roots: Sequence[tuple[Tensor, Tensor | None]],
+        roots: Sequence[tuple[Tensor | GradientEdge, Tensor | None]],
         calls: Sequence[Call],
         fsdp: dict[int, twins.ShardedParameter],
     ) -> None:
@@ -115,13 +116,15 @@ class BackwardPass:
         self._calls, self._fsdp = calls, fsdp
         self._starts = [call.nodes.start for call in calls]
         self._handles: list[Any] = []
-        starts = [torch.autograd.graph.get_gradient_edge(root) for root, _ in roots]
+        starts = [root if isinstance(root, GradientEdge) else get_gradient_edge(root) for root, _ in roots]
         edges = list(edges_below(start.node for start in starts))
         receive = hidden_from_dynamo(self._receive)
         crossings = [(edge, sink) for edge in edges if (sink := self._sink_of_edge(edge))]
         for (root, gradient), start in zip(roots, starts, strict=True):
             if sink := self._sink(None, start.node, port_at(start.node, start.output_nr)):
-                self._receive(*sink, torch.ones_like(root) if gradient is None else gradient)
+                if gradient is None:
+                    gradient = torch.ones_like(root) if isinstance(root, Tensor) else twins.implied_gradient(root)
+                self._receive(*sink, gradient)
         self._handles += [on_gradient(edge, partial(receive, *sink)) for edge, sink in crossings]
         for call in self.entering:
             self._handles += call.trace.watch_input_gradients(edges)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
 from torch.optim import Optimizer
 
 from torchtitan_lite.compat import twins
@@ -29,6 +30,7 @@ from torchtitan_lite.probe.replay.calls import BackwardPass, Call, refuse_unsupp
 from torchtitan_lite.probe.replay.copies import script_hooks
 from torchtitan_lite.probe.replay.groups import TwinGroups, whole, wholes
 from torchtitan_lite.probe.replay.open_step import NO_GRADIENT, SOME_GRADIENT, GradientSum, OpenStep, gradient_state
+from torchtitan_lite.probe.replay.traces import leaf_of
 from torchtitan_lite.probe.replay.twin import CallReplay, ReplayedCall, Twin, check_memory
 from torchtitan_lite.probe.replay.values import SKETCH_WIDTH, NotReplayable, norm, sketch
 
@@ -177,7 +179,7 @@ class ReplayRecorder:
 
     def _autograd_grad(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and self._is_recording() and not self._in_stage_backward:
-            inputs = _as_list(kwargs.get("inputs", args[1] if len(args) > 1 else None))
+            inputs = _input_tensors(kwargs.get("inputs", args[1] if len(args) > 1 else None))
             if any(isinstance(tensor, nn.Parameter) and not holds_no_values(tensor) for tensor in inputs):
                 self._step.doubts.append("the script also takes gradients with torch.autograd.grad")
         return original(*args, **kwargs)
@@ -208,7 +210,7 @@ class ReplayRecorder:
     ) -> OpenBackward:
         roots = _as_list(tensors)
         given = [None] * len(roots) if grad_tensors is None else _as_list(grad_tensors)
-        pairs = [(root, gradient) for root, gradient in zip(roots, given, strict=True) if root.requires_grad]
+        pairs = [(root, gradient) for root, gradient in zip(roots, given, strict=True) if _starts_backward(root)]
         fsdp = self._fsdp.by_id()
         with torch.enable_grad():
             watcher = BackwardPass(pairs, self._step.calls, fsdp)
@@ -219,7 +221,7 @@ class ReplayRecorder:
             }
             reached |= {key: p for call in watcher.entering for key, p in call.parameters.items() if p.requires_grad}
             if inputs is not None:
-                wanted = {id(twins.describe_parameter(tensor, fsdp).parameter) for tensor in _as_list(inputs)}
+                wanted = {id(twins.describe_parameter(tensor, fsdp).parameter) for tensor in _input_tensors(inputs)}
                 reached = {key: parameter for key, parameter in reached.items() if key in wanted}
             sums = {key: self._sum_before_backward(parameter) for key, parameter in reached.items()}
         except Exception:
@@ -401,9 +403,16 @@ def _real_gradients(sums: list[GradientSum]) -> Iterator[tuple[GradientSum, Tens
     return ((sums[position], values) for position, values in wholes(gradients))
 
 
+def _starts_backward(root: Tensor | GradientEdge | None) -> bool:
+    """A pipeline stage gives an edge, or None, for an output that it has released."""
+    return isinstance(root, GradientEdge) or (root is not None and root.requires_grad)
+
+
+def _input_tensors(inputs: Any) -> list[Any]:
+    return [leaf_of(one.node) if isinstance(one, GradientEdge) else one for one in _as_list(inputs)]
+
+
 def _as_list(value: Any) -> list[Any]:
-    return (
-        list(value.values() if isinstance(value, dict) else value)
-        if isinstance(value, tuple | list | dict)
-        else [value]
-    )
+    if isinstance(value, GradientEdge) or not isinstance(value, tuple | list | dict):  # An edge is a named tuple.
+        return [value]
+    return list(value.values() if isinstance(value, dict) else value)
