@@ -69,6 +69,38 @@ def test_without_the_partitioners_duplicate_check_the_growth_fails_by_itself(tmp
     assert len(counts(process)) == 2, "the last size would take minutes"
 
 
+def test_the_process_that_forks_runs_no_backward_pass(tmp_path):
+    """On a CUDA build that would start autograd's threads, and every benchmark with a gradient would fail."""
+    spy = """
+import os
+from torch.autograd import Variable
+
+class Engine:
+    def __getattr__(self, name, engine=Variable._execution_engine, parent=os.getpid()):
+        if name == "run_backward":
+            print("backward in the", "parent" if os.getpid() == parent else "fork", flush=True)
+        return getattr(engine, name)
+
+Variable._execution_engine = Engine()
+"""
+    own = OWN.replace("torch.ones(2)", "torch.ones(2, requires_grad=True)")
+    (tmp_path / "own.py").write_text(own + spy)
+    process = cost(tmp_path, "--benchmarks", "own.py", "--only", "sines")
+    assert process.returncode == 0, process.stdout + process.stderr
+    assert set(re.findall(r"backward in the (\w+)", process.stderr)) == {"fork"}
+
+
+def test_an_error_in_the_backend_is_named(tmp_path):
+    backend = """
+@torch._dynamo.register_backend
+def broken(graph, inputs):
+    raise ValueError("no kernel for sin")
+"""
+    (tmp_path / "own.py").write_text(OWN.replace('"eager"', '"broken"') + backend)
+    process = cost(tmp_path, "--benchmarks", "own.py", "--only", "sines")
+    assert process.returncode == 1 and "ValueError: no kernel for sin" in process.stdout, process.stdout
+
+
 def test_a_duplicate_name_is_refused(folder):
     process = cost(folder, "--benchmarks", "own.py", "--benchmarks", "own.py")
     assert process.returncode == 2 and "already a benchmark named 'sines'" in process.stderr

@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Partial, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from torchtitan_lite.compat.trainer import join_fake_process_group
 from torchtitan_lite.compile_cost.definition import CompileBenchmark
@@ -56,7 +56,8 @@ def context_parallel(ranks: int) -> Built:
         return scores.softmax(-1) @ value, scores.logsumexp(-1, keepdim=True)
 
     def forward(query: Tensor, local: Tensor) -> Tensor:
-        first, *rest = DTensor.from_local(local, mesh, [Shard(0)]).full_tensor(grad_placements=[Partial()]).unbind()
+        gathered = DTensor.from_local(local, mesh, [Shard(0)]).redistribute(mesh, [Replicate()])
+        first, *rest = gathered.to_local(grad_placements=[Partial()]).unbind()  # 2.11 cannot trace it as `full_tensor`.
         out, logsumexp = attend(query, first)
         for keys_and_values in rest:
             part, part_logsumexp = attend(query, keys_and_values)

@@ -78,7 +78,8 @@ def _kind_of_count(asked: str) -> str:
 
 def _measure_each(benchmarks: Sequence[CompileBenchmark], kind: str, timeout: float, send: Send) -> None:
     """Measures each in a forked process, so that no count depends on which other benchmarks ran."""
-    torch.compile(torch.sin, backend=CompileBenchmark.backend)(torch.ones(1, requires_grad=True))
+    # No gradient: on a CUDA build, tracing a backward pass starts autograd's threads, and then no fork can run one.
+    torch.compile(torch.sin, backend=CompileBenchmark.backend)(torch.ones(1))
     gc.freeze()
     for benchmark in benchmarks:
         fork = multiprocessing.get_context("fork").Process(target=_measure, args=(benchmark, kind, send))
@@ -103,7 +104,8 @@ def _measure(benchmark: CompileBenchmark, kind: str, send: Send) -> None:
                 break
     except Exception as error:
         traceback.print_exc()
-        send(name=benchmark.name, error=f"{type(error).__name__}: {error}".strip().partition("\n")[0])
+        cause = getattr(error, "inner_exception", error)  # Dynamo's own first line only says that the backend raised.
+        send(name=benchmark.name, error=f"{type(cause).__name__}: {cause}".strip().partition("\n")[0])
     else:
         send(name=benchmark.name, points=points)
 
