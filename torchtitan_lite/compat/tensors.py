@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd.graph import GradientEdge
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -90,6 +91,13 @@ def hidden_from_dynamo(function: F) -> F:
         return function(*args, **kwargs)
 
     return cast(F, torch._disable_dynamo(plain))
+
+
+def autograd_list(value: Any) -> list[Any]:
+    """The roots, gradients or inputs of a backward pass, in whichever form autograd was given them."""
+    if isinstance(value, GradientEdge) or not isinstance(value, tuple | list | dict):  # An edge is a named tuple.
+        return [value]
+    return list(value.values() if isinstance(value, dict) else value)
 
 
 def in_backward() -> bool:

@@ -14,7 +14,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torchtitan_lite.compat import flat_parameters, training_loop
 from torchtitan_lite.compat.interception import intercept
 from torchtitan_lite.compat.precision import pin_full_precision
-from torchtitan_lite.compat.tensors import hidden_from_dynamo, holds_no_values, in_backward, is_capturing, local_tensor
+from torchtitan_lite.compat.tensors import (
+    autograd_list,
+    hidden_from_dynamo,
+    holds_no_values,
+    in_backward,
+    is_capturing,
+    local_tensor,
+)
 from torchtitan_lite.core.records import JoinRecord
 from torchtitan_lite.probe.context import Clipping, ProbeContext
 from torchtitan_lite.probe.fingerprints import dense_values
@@ -101,7 +108,7 @@ class LoopEvents:
 
     def _backward_started(self, tensors: Any, root_gradients: Any) -> None:
         with self._context.guard(SUBJECT):
-            roots = [root for root in _as_list(tensors) if isinstance(root, torch.Tensor)]
+            roots = [root for root in autograd_list(tensors) if isinstance(root, torch.Tensor)]
             if not any(map(holds_no_values, roots)):
                 self._announce_backward(roots, root_gradients)
 
@@ -111,7 +118,7 @@ class LoopEvents:
         scaled, plain = self._scaled_and_plain_loss or (None, None)
         self._scaled_and_plain_loss = None
         self._notify(self._context.backward_listeners, roots)
-        if len(roots) == 1 and roots[0].numel() == 1 and all(given is None for given in _as_list(root_gradients)):
+        if len(roots) == 1 and roots[0].numel() == 1 and all(given is None for given in autograd_list(root_gradients)):
             loss = plain if plain is not None and roots[0] is scaled else roots[0]
             self.last_loss = local_tensor(loss).detach().clone()
             self._notify(self.loss_listeners, self.last_loss)
@@ -265,10 +272,6 @@ def _arguments_after_first(function: Original, args: tuple[Any, ...], kwargs: di
     declared = list(inspect.signature(function).parameters.values())[1:]
     defaults = {parameter.name: parameter.default for parameter in declared if parameter.default is not parameter.empty}
     return defaults | {parameter.name: value for parameter, value in zip(declared, args, strict=False)} | kwargs
-
-
-def _as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, tuple | list) else [value]
 
 
 def _changes_nothing(optimizer: Optimizer) -> bool:

@@ -22,7 +22,7 @@ from torchtitan_lite.compat.nested_calls import (
     is_compiled_function,
     watch_module_calls,
 )
-from torchtitan_lite.compat.tensors import hidden_from_dynamo, holds_no_values, in_backward
+from torchtitan_lite.compat.tensors import autograd_list, hidden_from_dynamo, holds_no_values, in_backward
 from torchtitan_lite.core.records import Clip, ReplayRecord
 from torchtitan_lite.probe.context import Clipping, ProbeContext
 from torchtitan_lite.probe.parameters import parameters_of
@@ -208,8 +208,8 @@ class ReplayRecorder:
         inputs: Any = None,
         **_options_of_later_torch: Any,
     ) -> OpenBackward:
-        roots = _as_list(tensors)
-        given = [None] * len(roots) if grad_tensors is None else _as_list(grad_tensors)
+        roots = autograd_list(tensors)
+        given = [None] * len(roots) if grad_tensors is None else autograd_list(grad_tensors)
         pairs = [(root, gradient) for root, gradient in zip(roots, given, strict=True) if _starts_backward(root)]
         fsdp = self._fsdp.by_id()
         with torch.enable_grad():
@@ -409,10 +409,4 @@ def _starts_backward(root: Tensor | GradientEdge | None) -> bool:
 
 
 def _input_tensors(inputs: Any) -> list[Any]:
-    return [leaf_of(one.node) if isinstance(one, GradientEdge) else one for one in _as_list(inputs)]
-
-
-def _as_list(value: Any) -> list[Any]:
-    if isinstance(value, GradientEdge) or not isinstance(value, tuple | list | dict):  # An edge is a named tuple.
-        return [value]
-    return list(value.values() if isinstance(value, dict) else value)
+    return [leaf_of(one.node) if isinstance(one, GradientEdge) else one for one in autograd_list(inputs)]
