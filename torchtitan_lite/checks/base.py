@@ -19,6 +19,12 @@ class CheckResult:
     """A budget or a user's check. Its failure is a test's cause only when the training itself is right."""
     reference_failed: bool = False
     """The failure says nothing about this test."""
+    is_required: bool = False
+    """If it was not checked, the test is inconclusive."""
+    steps: tuple[int, ...] = ()
+    """The test's steps that it found right. A check that was not made for every step may still list some."""
+    gradient_factor: float | None = None
+    """A factor on every gradient that the check accepted, since only a reference can judge it."""
 
 
 CheckFunction = Callable[[Evidence], Iterable[CheckResult]]

@@ -152,6 +152,7 @@ class Manifest(BaseModel):
     tolerance: Tolerance = Field(default_factory=Tolerance)
     fail_on: list[str] = []
     ignore: list[str] = []
+    allow_unchecked: list[str] = []
     xfail: str | None = None
     user_checks: list[str] = []
     cwd: str = ""

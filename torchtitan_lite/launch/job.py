@@ -44,6 +44,8 @@ class Job:
     stall_timeout: float = 120.0
     probe: ProbeSettings = field(default_factory=ProbeSettings)
     slurm: Mapping[str, str | int] = field(default_factory=dict)
+    writes: tuple[Path, ...] = ()
+    """Paths that the job may really change."""
     warm_up: tuple[str, ...] = ()
     """`module:function` names. A separate warm server calls them once, then forks every job that names them."""
     preload: tuple[str, ...] = ()

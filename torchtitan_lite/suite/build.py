@@ -15,7 +15,7 @@ from torchtitan_lite.suite.names import check_name
 from torchtitan_lite.suite.validation import ValidateForTrainer
 
 PROGRAM_KEYS = ("config", "script", "module")
-_ADDED_LISTS = ("fail_on", "ignore", "tags", "preload", "hooks", "checks")
+_ADDED_LISTS = ("fail_on", "ignore", "tags", "preload", "hooks", "checks", "allow_unchecked", "writes")
 _SET_BY_THE_RUNNER = frozenset(
     {"CUDA_VISIBLE_DEVICES", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE"}
 )
@@ -97,6 +97,8 @@ def _definition(entry: Entry, keys: dict[str, Any], source: Source) -> TestDefin
         checks=tuple(_function(text, source) for text in keys.pop("checks", ())),
         fail_on=tuple(keys.pop("fail_on", ())),
         ignore=tuple(keys.pop("ignore", ())),
+        allow_unchecked=tuple(keys.pop("allow_unchecked", ())),
+        writes=tuple(source.path(path) for path in keys.pop("writes", ())),
         expect=Expect(**keys.pop("expect", {})),
         tolerance=Tolerance(**keys.pop("tolerance", {})),
         suite_file=source.file,

@@ -164,6 +164,10 @@ class Settings(Table):
     """Lints that fail the test, or "all". They add to the suite's."""
     ignore: Annotated[list[LintId | Literal["all"]] | Literal["all"], BeforeValidator(_lint_ids)] | None = None
     """Lints that are not reported, or "all". They add to the suite's."""
+    allow_unchecked: Names | None = None
+    """Checks that may lack evidence without making the test inconclusive. They add to the suite's."""
+    writes: Names | None = None
+    """Files and folders, relative to this file, that the test may really change. They add to the suite's."""
     expect: Expect | None = None
     tolerance: Tolerance | None = None
     slurm: dict[Filled, Annotated[Text | int | bool, BeforeValidator(_setting)]] | None = None

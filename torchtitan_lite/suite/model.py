@@ -90,6 +90,9 @@ class TestDefinition:
     fail_on: tuple[str, ...] = ()
     """Lint ids, or "all"."""
     ignore: tuple[str, ...] = ()
+    allow_unchecked: tuple[str, ...] = ()
+    writes: tuple[Path, ...] = ()
+    """Absolute paths that the test's jobs may really change."""
     expect: Expect = field(default_factory=Expect)
     tolerance: Tolerance = field(default_factory=Tolerance)
     slurm: Mapping[str, str | int] = field(default_factory=dict)
