@@ -83,7 +83,7 @@ class _TableFile:
 
 class _TableInFile(ParameterTable):
     def __init__(self, table: ParameterTable, file: _TableFile) -> None:
-        self.parameters, self.width, self._file = table.parameters, table.width, file
+        self.parameters, self.width, self.dtype, self._file = table.parameters, table.width, table.dtype, file
         with open(file.descriptor, "ab", closefd=False) as stream:
             self._offset = stream.tell()
             self._length = stream.write(table.values.encode())

@@ -97,7 +97,7 @@ class StepTables:
         for rank, record in self.records.items():
             packed: ParameterTable | None = getattr(record, table)
             if packed:
-                values.append(unpack(packed.values, "<i4" if table == "checksums" else "<f4").reshape(-1, packed.width))
+                values.append(unpack(packed.values, packed.dtype).reshape(-1, packed.width))
                 shards.append(layout.shard_of_number[rank][packed.parameters or slice(len(values[-1]))])
                 ranks.append(np.full(len(values[-1]), rank))
         return Rows(np.concatenate(ranks), np.concatenate(shards), np.vstack(values or [np.zeros((0, WIDTH + 2))]))

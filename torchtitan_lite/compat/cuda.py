@@ -14,24 +14,7 @@ SELECT_ATTENTION_KERNELS: Target = ("torch.nn.attention", "_sdpa_kernel")
 DDP_REJECTS_SYNC_BATCH_NORM: Target = ("torch.nn.parallel", "DistributedDataParallel._passing_sync_batchnorm_handle")
 FSDP1_REJECTS_CPU_SYNC: Target = ("torch.distributed.fsdp._init_utils", "_check_module_states_for_sync_module_states")
 START_DRIVER: Target = ("torch.cuda", "_lazy_init")
-RUN_BACKWARD: Target = ("torch.autograd", "_engine_run_backward")
-NEW_THREAD: Target = ("threading", "Thread._bootstrap_inner")
 MEMORY_HISTORY = ["_record_memory_history", "_dump_snapshot"]
-
-
-def keep_mode_on(mode: TorchFunctionMode) -> None:
-    """Turn the mode on for good: in this thread, in later threads, and in code that a backward pass calls."""
-
-    def with_mode(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if mode in torch.overrides._get_current_function_mode_stack():
-            return original(*args, **kwargs)
-        with mode:
-            return original(*args, **kwargs)
-
-    mode.__enter__()
-    intercept(NEW_THREAD, with_mode)
-    # torch turns a mode off while the mode handles a call, and backward() is one such call.
-    intercept(RUN_BACKWARD, with_mode)
 
 
 def hide_built_in_accelerator() -> None:

@@ -8,7 +8,7 @@ the standard library only.
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
-RECORDS_VERSION = 2
+RECORDS_VERSION = 3
 PROBE_SPAN = "titan_test::probe"
 """In a profiler trace, the name of the spans around the probe's own work."""
 
@@ -47,6 +47,14 @@ class NotRecordedRecord(Record, kind="not_recorded"):
     reason: str
     error_traceback: str
     """Empty unless the cause is an error in the probe's own code."""
+
+
+@dataclass
+class UnfollowedRecord(Record, kind="unfollowed"):
+    """The program trains, or may train, in a way that the probe does not follow."""
+
+    reason: Literal["hand_update", "exec"]
+    step: int
 
 
 # What was trained
@@ -120,7 +128,9 @@ class ParameterTable:
     """The parameter number of each row. None stands for 0, 1, 2 and so on."""
     width: int
     values: str
-    """The rows in base64: little-endian float32, or int32 for checksums."""
+    """The rows in base64."""
+    dtype: str = "<f4"
+    """As numpy names it. A job that is repeated in float64 keeps that precision."""
 
 
 @dataclass
@@ -152,6 +162,8 @@ class StepRecord(Record, kind="step"):
     """By buffer number: the fingerprint, then the counts of NaNs and of infinities."""
     gradients_after_update: ParameterTable | None = None
     """Only if the optimizer communicated, since it may have reduced the gradients itself."""
+    checksums_before: ParameterTable | None = None
+    """Of the weights before the update. Only if the script changed them since the last one."""
 
 
 @dataclass
@@ -292,20 +304,6 @@ class LayersRecord(Record, kind="layers"):
     layers: list[LayerMoments]
 
 
-# Branches that rounding can flip
-
-
-@dataclass
-class BranchesRecord(Record, kind="branches"):
-    """For each ReLU, max pool or similar function in a step's backward passes: its node, its size and a count.
-
-    The count, such as that of positive inputs, changes when a branch flips.
-    """
-
-    step: int
-    nodes: list[tuple[str, int, int]]
-
-
 # Stops and resumes of a script
 
 
@@ -424,8 +422,8 @@ class ModesRecord(Record, kind="modes"):
     """The layers that act differently in eval mode, from this step on."""
 
     step: int
-    dropout: list[str]
-    """In training mode."""
+    dropout: dict[str, float]
+    """In training mode, each with its rate."""
     batch_norm: list[str]
     """In training mode, with statistics of this rank's batch alone."""
     left_in_eval: list[str]

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
+from torchtitan_lite.core.controls import Controls
 from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.core.live import LiveFolder
 from torchtitan_lite.probe.context import ProbeSettings
@@ -124,4 +125,4 @@ class JobSpec:
     @property
     def settings(self) -> ProbeSettings:
         fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in self.probe.items()}
-        return ProbeSettings(**fields)
+        return ProbeSettings(**fields | {"controls": Controls(**fields["controls"])})

@@ -110,6 +110,7 @@ class RankProcess:
         with self.context.in_phase(LAUNCH):
             libraries = os.environ.pop(LIBRARIES_VARIABLE, "")
             os.chdir(spec.cwd)
+            from torchtitan_lite.launch.restarts import follow_restarts
             from torchtitan_lite.launch.spawn import track_workers
             from torchtitan_lite.probe.install import install_probe
 
@@ -117,6 +118,7 @@ class RankProcess:
             install_probe(self.context)
             if spec.ngpu == 1 and not spec.plain_fork:
                 track_workers(self, libraries)
+            follow_restarts(self, libraries)
             rebind_torch_functions()
             _forget_shadowed_modules()
         self._reporter.report()

@@ -9,10 +9,11 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ParamSpec
 
 from torchtitan_lite.compat.compiler import span_if_profiling
+from torchtitan_lite.core.controls import Controls
 from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.core.records import PROBE_SPAN, RECORDS_VERSION, NotRecordedRecord, Record, StartRecord
 
@@ -37,14 +38,9 @@ class ProbeSettings:
     """Also record checksums of the optimizer state and the random state, for tests of a resume."""
     record_layers: bool = False
     """Summarize the modules' outputs in the first step, for a comparison with another test."""
-    replay_steps: int = 0
     checksum_around_updates: bool = False
     """Also record checksums around each update, from which a script's later job is found to have resumed."""
-    record_branches: bool = False
-    max_steps: int | None = None
-    """Counted over the earlier jobs too, if `checksum_around_updates` is set."""
-    fake_world: int | None = None
-    """The ranks of the fake process group that a script joins in a dry run."""
+    controls: Controls = field(default_factory=Controls)
     hooks: tuple[str, ...] = ()
     job_id: str = ""
     """Ties the records to the job's outcome."""
@@ -79,6 +75,8 @@ class ProbeContext:
         self.device = device
         self.steps_done = 0
         self.is_muted = False
+        self.stop: Callable[[], None] = lambda: None
+        """Ends the job as `max_steps` does, if that is set."""
 
         self.optimizer_listeners: list[Callable[[torch.optim.Optimizer], None]] = []
         """An optimizer was created."""

@@ -1,21 +1,21 @@
 """Installs the probe's instruments in a rank, before the program's first line."""
 
 from torchtitan_lite.probe import (
-    branches,
     collectives,
     compiler,
     cuda_on_cpu,
     device,
-    fake_world,
     files,
     lints,
     memory,
     profiler,
+    hand_updates,
     replay,
     resumes,
     training,
 )
 from torchtitan_lite.probe.context import ProbeContext
+from torchtitan_lite.probe.control import fake_world
 
 INSTRUMENTS = (
     files,
@@ -28,8 +28,8 @@ INSTRUMENTS = (
     compiler,
     memory,
     profiler,
-    branches,
     resumes,
+    hand_updates,
     fake_world,
 )
 

@@ -5,7 +5,7 @@ import os
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, SupportsFloat
 
 import torch
 from torch.optim import Optimizer
@@ -240,7 +240,7 @@ class LoopEvents:
         had_backward = self._step_of_last_backward > self._context.steps_done
         if had_backward and self._context.steps_done:
             return False
-        if any(group.get("lr") is None or float(group["lr"]) != 0 for group in optimizer.param_groups):
+        if learning_rates(optimizer) != [0] * len(optimizer.param_groups):
             return False
         if had_backward and (self.last_loss is None or self.last_loss.item() != 0):
             return False
@@ -262,6 +262,12 @@ class LoopEvents:
             self._is_updating = False
             self._notify(self._context.after_update_listeners, optimizer)
             self._notify(self.update_done_listeners, optimizer)
+
+
+def learning_rates(optimizer: Optimizer) -> list[float]:
+    """A rate that is a function is left out: calling it could advance the script's schedule."""
+    rates = (group.get("lr") for group in optimizer.param_groups)
+    return [float(rate) for rate in rates if isinstance(rate, SupportsFloat)]
 
 
 def _only_measures(max_norm: Any = None, *_: Any, **__: Any) -> bool:

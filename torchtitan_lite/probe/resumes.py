@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import json
-import multiprocessing
+import multiprocessing.util
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -35,8 +36,8 @@ _STRAGGLER_SECONDS = 20.0
 
 def install(context: ProbeContext) -> None:
     states = _StateRecorder(context) if context.settings.checksum_around_updates else None
-    if context.settings.max_steps:
-        _Stopper(context, context.settings.max_steps, states)
+    if limit := context.settings.controls.stop:
+        _Stopper(context, limit, states)
 
 
 class _StateRecorder:
@@ -137,9 +138,12 @@ class _Stopper:
         self._saves: list[Any] = []
         self._stopping = threading.Lock()
         self._has_ended = False
+        self._workers_folder: str | None = None
         context.before_update_listeners.append(self._before_update)
         context.exit_listeners.append(self._program_ended)
+        context.stop = self._stop
         intercept(("torch.distributed.checkpoint", "async_save"), self._async_save)
+        intercept(("multiprocessing.process", "BaseProcess.__init__"), self._process_created)
         threading.Thread(target=self._follow_other_ranks, name="titan-test max_steps", daemon=True).start()
 
     def _before_update(self, _optimizer: Optimizer) -> None:
@@ -158,6 +162,11 @@ class _Stopper:
         future = getattr(response, "upload_completion", response)
         self._saves = [*(save for save in self._saves if not save.done()), future]
         return response
+
+    def _process_created(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """A worker that inherits this folder makes none of its own, which killing the worker would leave behind."""
+        self._workers_folder = multiprocessing.util.get_temp_dir()
+        original(*args, **kwargs)
 
     def _follow_other_ranks(self) -> None:
         while LIMIT_REACHED not in self._live.names():
@@ -179,7 +188,7 @@ class _Stopper:
             # A peer may still be receiving this rank's part of the last collective.
             while (size := _world_size()) > 1 and sum(name.endswith(".left") for name in self._live.names()) < size:
                 time.sleep(_POLL_SECONDS)
-            _end_process()
+            _end_process(self._workers_folder)
 
 
 def _world_size() -> int:
@@ -191,7 +200,7 @@ def _world_size() -> int:
     )
 
 
-def _end_process() -> None:
+def _end_process(workers_folder: str | None) -> None:
     with contextlib.suppress(Exception):
         sys.stdout.flush()
         sys.stderr.flush()
@@ -199,5 +208,8 @@ def _end_process() -> None:
     try:
         for worker in multiprocessing.active_children():
             worker.kill()
+            worker.join(1)
+        if workers_folder:
+            shutil.rmtree(workers_folder, ignore_errors=True)
     finally:
         os._exit(0)

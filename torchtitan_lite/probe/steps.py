@@ -29,7 +29,7 @@ from torchtitan_lite.probe.buffers import BufferRecorder
 from torchtitan_lite.probe.context import Clipping, ProbeContext
 from torchtitan_lite.probe.effects import EffectWatcher
 from torchtitan_lite.probe.fingerprints import MASK_VALUE, Fingerprinter, Shard, checksums, dense_values, read_each
-from torchtitan_lite.probe.loop_events import SUBJECT, LoopEvents
+from torchtitan_lite.probe.loop_events import SUBJECT, LoopEvents, learning_rates
 from torchtitan_lite.probe.parameters import ParameterRegistry, TrackedParameter, parameters_of
 from torchtitan_lite.probe.skipped_steps import SkipWatcher
 
@@ -60,6 +60,7 @@ class OpenStep:
     clipped_norms: dict[int, Floats] = field(default_factory=dict)
     weights: dict[int, Floats] = field(default_factory=dict)
     checksums: dict[int, Any] = field(default_factory=dict)
+    checksums_before: dict[int, Any] = field(default_factory=dict)
 
     def loss(self) -> float | None:
         losses = [float(loss) for loss in self.losses]
@@ -82,6 +83,8 @@ class StepRecorder:
         self._step = OpenStep()
         self._expected_ids: set[int] | None = None
         self._started: set[int] = set()
+        self._checksums: dict[int, int] = {}
+        """After each parameter's last update."""
         self._masks: set[int] = set()
         """The parameters that started with infinite or huge values."""
         self._described: set[type] = set()
@@ -139,9 +142,10 @@ class StepRecorder:
         step.losses += self._losses
         step.in_backward |= in_backward()
         self._losses = []
-        step.rates += [float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
+        step.rates += learning_rates(optimizer)
         self._describe(optimizer)
         tracked = self._registry.track(parameters)
+        self._record_changed_weights(tracked)
         self._record_starting_weights(tracked + self._registry.frozen)
         self._record_gradients(optimizer, tracked, step.gradients)
         self._collectives_before_update = liveness.count_collectives() if runs_custom_code(optimizer) else None
@@ -168,13 +172,14 @@ class StepRecorder:
             return
         context, step = self._context, self._step
         loss = state = buffers = None
+        dtype = "<f8" if context.settings.controls.float64 else "<f4"
         with context.guard(SUBJECT):
             self._record_weights(self._registry.frozen)
             loss = step.loss()
         with context.guard("optimizer state"):
             state = self._state_checksums() if context.settings.checksum_each_step else None
         with context.guard("buffers"):
-            buffers = _table(self._buffers.rows())
+            buffers = _table(self._buffers.rows(), dtype)
         self._step = OpenStep()
         record = StepRecord(
             step=context.steps_done + 1,
@@ -182,14 +187,15 @@ class StepRecorder:
             loss=loss,
             rates=list(dict.fromkeys(step.rates)),
             in_backward=step.in_backward,
-            starting_weights=_table(step.starting_weights),
-            gradients=_table(step.gradients),
-            clipped_norms=_table(step.clipped_norms),
-            weights=_table(step.weights),
+            starting_weights=_table(step.starting_weights, dtype),
+            gradients=_table(step.gradients, dtype),
+            clipped_norms=_table(step.clipped_norms, dtype),
+            weights=_table(step.weights, dtype),
             checksums=_table(step.checksums, "<i4"),
+            checksums_before=_table(step.checksums_before, "<i4"),
             state=state,
             buffer_values=buffers,
-            gradients_after_update=_table(step.gradients_after_update),
+            gradients_after_update=_table(step.gradients_after_update, dtype),
         )
         context.write(record)
         context.finish_step()
@@ -238,6 +244,16 @@ class StepRecorder:
                 rows[position] = math.nan if nans and entry.tensor.requires_grad else row
         return zip(rows, sums, strict=True)
 
+    def _record_changed_weights(self, tracked: list[TrackedParameter]) -> None:
+        """The smallest parameter stands for all, since a script that averages its weights changes each of them."""
+        known = [entry for entry in tracked if entry.number in self._checksums and entry.tensor.grad is not None]
+        smallest = self._read(sorted(known, key=lambda entry: entry.shard.size)[:1], self._weight_checksums)
+        if any(checksum != self._checksums[number] for number, checksum in smallest.items()):
+            self._step.checksums_before |= self._read(tracked, self._weight_checksums)
+
+    def _weight_checksums(self, tracked: list[TrackedParameter]) -> Iterable[int]:
+        return [checksum for _, checksum in self._weight_rows(tracked)]
+
     def _record_starting_weights(self, tracked: list[TrackedParameter]) -> None:
         if new := [entry for entry in tracked if entry.number not in self._started]:
             rows = self._read(new, self._weight_rows)
@@ -259,6 +275,7 @@ class StepRecorder:
     def _record_weights(self, tracked: list[TrackedParameter]) -> None:
         for number, (row, checksum) in self._read(tracked, self._weight_rows).items():
             self._step.weights[number], self._step.checksums[number] = row, checksum
+            self._checksums[number] = checksum
 
     def _state_checksums(self) -> dict[str, int]:
         total = 0
@@ -323,10 +340,10 @@ def _number(name: str, value: SupportsFloat) -> float:
         raise TypeError(f"log_metrics: {name} must be one number, not {value!r:.80}") from None
 
 
-def _table(rows: Mapping[int, Any], dtype: str = "<f4") -> ParameterTable | None:
+def _table(rows: Mapping[int, Any], dtype: str) -> ParameterTable | None:
     if not rows:
         return None
     numbers = sorted(rows)
     values = np.array([rows[number] for number in numbers]).reshape(len(numbers), -1)
     listed = None if numbers[-1] == len(numbers) - 1 else numbers
-    return ParameterTable(listed, values.shape[1], pack(values, dtype))
+    return ParameterTable(listed, values.shape[1], pack(values, dtype), dtype)

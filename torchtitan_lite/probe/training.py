@@ -11,6 +11,10 @@ def install(context: ProbeContext) -> None:
         from torchtitan_lite.probe.steps import record_steps
 
         record_steps(context)
+        if context.settings.controls.float64:
+            from torchtitan_lite.probe.control.precision import compute_in_float64
+
+            compute_in_float64()
         if context.settings.deterministic:
             make_deterministic()
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from torchtitan_lite.compat import cuda
+from torchtitan_lite.compat import cuda, function_modes
 from torchtitan_lite.compat.interception import Target, intercept
 from torchtitan_lite.probe.cuda_on_cpu.unsupported import needs_gpu
 
@@ -55,17 +55,11 @@ class CpuMode(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs)
         try:
-            # torch looks a Python function up again by name, which finds wrappers that this call has passed already.
-            return (inspect.unwrap(func) if _is_rewrapped(func) else func)(*args, **kwargs)
+            return function_modes.unwrapped(func)(*args, **kwargs)
         except NotImplementedError as error:
             if cuda.is_operator(func) and "'CPU' backend" in str(error):
                 raise needs_gpu(f"the operator {func}, which has no CPU kernel,") from None
             raise
-
-
-def _is_rewrapped(func: Any) -> bool:
-    """The probe wraps `backward` and the collectives, and must see each call once."""
-    return hasattr(func, "__wrapped__") and func.__module__ in ("torch.autograd", "torch.distributed.distributed_c10d")
 
 
 def _to_gloo(backend: Any) -> Any:
@@ -143,7 +137,7 @@ def _restore_storage(storage: Any, location: str) -> Any:
 
 def install() -> None:
     cuda.hide_built_in_accelerator()
-    cuda.keep_mode_on(CpuMode())
+    function_modes.keep_on(CpuMode())
     for target, conversions in CONVERSIONS.items():
         intercept(target, partial(_convert, conversions))
     intercept(("torch", "autocast.__init__"), _create_autocast)

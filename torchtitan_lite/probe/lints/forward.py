@@ -37,6 +37,7 @@ class _Layer:
     name: str
     kind: str
     module: "weakref.ref[nn.Module]"
+    rate: float
 
 
 @dataclass(eq=False)
@@ -79,7 +80,7 @@ class ForwardWatcher:
         self._unreached: deque[_Call] = deque(maxlen=_MAX_CALLS)
         self._used_layers: set[int] = set()
         """The ids of the layers that were trained in training mode, or validated."""
-        self._modes: tuple[list[str], ...] = ([], [], [])
+        self._modes: tuple[dict[str, float], list[str], list[str]] = ({}, [], [])
         self._call_count = self._batch_count = self._new_batches = 0
         intercept(NEXT_BATCH, self._next_batch)
         watch_outermost_calls(hidden_from_dynamo(self._before_call), hidden_from_dynamo(self._after_call))
@@ -229,7 +230,8 @@ class ForwardWatcher:
             if id(layer.module()) in self._used_layers and id(layer.module()) not in training
         }
         self._used_layers.update(training)
-        dropout, batch_norm = ([x.name for x in training.values() if x.kind == k] for k in ("dropout", "batch_norm"))
+        dropout = {layer.name: layer.rate for layer in training.values() if layer.kind == "dropout"}
+        batch_norm = [layer.name for layer in training.values() if layer.kind == "batch_norm"]
         if (modes := (dropout, batch_norm, list(in_eval))) != self._modes:
             self._modes = modes
             self._context.write(ModesRecord(step, *modes))
@@ -248,10 +250,10 @@ def _mode_dependent_layers(model: nn.Module) -> Iterator[_Layer]:
     for prefix, module in named_modules(model):
         kinds = " ".join(kind.__name__ for kind in type(module).__mro__)
         rates = [vars(module).get(name) for name in (*_DROPOUT_RATES, *(["p"] if "Dropout" in kinds else []))]
-        if any(isinstance(rate, float) and rate > 0 for rate in rates):
+        if (rate := max((rate for rate in rates if isinstance(rate, float)), default=0.0)) > 0:
             kind = "dropout"
         elif "_BatchNorm" in kinds:
             kind = "sync_batch_norm" if "SyncBatchNorm" in kinds else "batch_norm"
         else:
             continue
-        yield _Layer(prefix.removesuffix(".") or type(module).__name__, kind, weakref.ref(module))
+        yield _Layer(prefix.removesuffix(".") or type(module).__name__, kind, weakref.ref(module), rate)

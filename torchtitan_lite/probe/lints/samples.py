@@ -66,7 +66,8 @@ def fingerprint_input(name: str, copies: Sequence[InputCopy]) -> InputFingerprin
     total = squares = 0.0
     for copy in copies:
         matrix = copy.matrix.cpu().numpy()
-        if matrix.dtype == np.float32:
+        if matrix.dtype.kind == "f":
+            matrix = matrix.astype(np.float32, copy=False)  # Under the float64 control, torch's cast has no effect.
             wide = np.nan_to_num(matrix, posinf=0, neginf=0).astype(np.float64).ravel()
             total, squares = total + float(wide.sum()), squares + float(np.square(wide).sum())
             matrix = matrix.view(np.uint32)

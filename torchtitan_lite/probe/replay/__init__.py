@@ -25,5 +25,5 @@ def install(context: ProbeContext) -> None:
 
     if context.settings.record_layers:
         wrapt.register_post_import_hook(start_moments, "torch")
-    if context.settings.replay_steps:
+    if context.settings.controls.replay_steps:
         wrapt.register_post_import_hook(start_replay, "torch")

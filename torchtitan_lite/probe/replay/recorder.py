@@ -378,7 +378,7 @@ class ReplayRecorder:
         self._step, self._number = OpenStep(), number + 1
         self._twin.gathered.clear()
         self._groups.next_step()
-        self.is_watching = number < self._context.settings.replay_steps and not self._groups.timed_out
+        self.is_watching = number < self._context.settings.controls.replay_steps and not self._groups.timed_out
         sums = [*step.updated.values(), *(total for key, total in self._sums.items() if key not in step.updated)]
         if step.reason or not self.is_watching:
             self._sums, self._should_be_cleared = {}, step.updated_ids

@@ -12,7 +12,7 @@ _MODULES = ("torch.distributed", "torch.distributed.distributed_c10d", "torch.di
 
 
 def install(context: ProbeContext) -> None:
-    if not (size := context.settings.fake_world):
+    if not (size := context.settings.controls.fake_world):
         return
     os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(size)))
 

@@ -1,0 +1,40 @@
+"""Private torch APIs for a function mode that stays on for a whole program."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from torchtitan_lite.compat.compiler import never_trace
+from torchtitan_lite.compat.interception import Target, intercept
+
+RUN_BACKWARD: Target = ("torch.autograd", "_engine_run_backward")
+NEW_THREAD: Target = ("threading", "Thread._bootstrap_inner")
+
+
+def keep_on(mode: TorchFunctionMode) -> None:
+    """Turn the mode on for good: in this thread, in later threads, and in code that a backward pass calls."""
+
+    def with_mode(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if mode in torch.overrides._get_current_function_mode_stack():
+            return original(*args, **kwargs)
+        with mode:
+            return original(*args, **kwargs)
+
+    # After a graph break, dynamo would compile the handler as a frame of its own, and reuse it for other functions.
+    never_trace(type(mode).__torch_function__)
+    mode.__enter__()
+    intercept(NEW_THREAD, with_mode)
+    # torch turns a mode off while the mode handles a call, and backward() is one such call.
+    intercept(RUN_BACKWARD, with_mode)
+
+
+def unwrapped(function: Any) -> Any:
+    """torch gives a mode the function that it finds by name, with the probe's wrappers that the call has passed."""
+    is_ours = hasattr(function, "__wrapped__") and function.__module__ in _WRAPPED_BY_THE_PROBE
+    return inspect.unwrap(function) if is_ours else function
+
+
+_WRAPPED_BY_THE_PROBE = ("torch.autograd", "torch.distributed.distributed_c10d")

@@ -1,0 +1,1 @@
+"""The instruments that change a job, each under one field of `Controls`."""
