@@ -51,5 +51,5 @@ def run_suite(folder, text, *flags, env=None):
 
 def run_tests(out, *flags, cwd=None, env=None):
     process = titan_test("run", out, "--device", "cpu", *flags, cwd=cwd, env=env)
-    assert process.returncode in (0, 1) and "Traceback" not in process.stderr, process.stdout + process.stderr
+    assert process.returncode in (0, 1, 3) and "Traceback" not in process.stderr, process.stdout + process.stderr
     return SuiteRun(process, out, load_results(out))

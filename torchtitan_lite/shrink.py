@@ -64,7 +64,7 @@ _FILE = re.compile(r"[^\s(]+\.py(?=:\d)")
 
 
 def symptom_of(result: TestResult) -> Symptom | None:
-    """What two failures must share to count as the same, whatever their number of ranks. None for a pass."""
+    """What two failures must share to count as the same, whatever their number of ranks. None if it did not fail."""
     if result.status not in FAILURES:
         return None
     if result.diagnosis:
@@ -151,6 +151,8 @@ class Trials:
         self._verbose = verbose
         self._screen = Screen()
         self._symptom: Symptom | None = None
+        self._outcome = "passes"
+        """Of the last trial."""
         self._failures: dict[Case, TestResult] = {}
 
     def run(self) -> bool:
@@ -158,7 +160,7 @@ class Trials:
         smallest, is_confirmed = self._target.whole, False
         with suppress(_Interrupted):
             if not self._fails(smallest):
-                raise UsageError("the test passes, so there is nothing to shrink")
+                raise UsageError(f"the test {self._outcome}, so there is nothing to shrink")
             for case in shrink(smallest, self._fails):
                 smallest = case
             # Running it again also leaves its logs and reports in the output folder.
@@ -178,9 +180,10 @@ class Trials:
         is_same = symptom is not None and symptom == self._symptom
         if is_same:
             self._failures[case] = result
-        verdict = "fails" if is_same else "fails another way" if symptom else "passes"
+        without_failure = "is inconclusive" if result.status == "inconclusive" else "passes"
+        self._outcome = "fails" if is_same else "fails another way" if symptom else without_failure
         overrides = " ".join(map(_override_text, case.overrides)) or "no overrides"
-        self._screen.say(f"{verdict:<19}{plural(case.ngpu, 'rank')}, {one_line(overrides)}")
+        self._screen.say(f"{self._outcome:<19}{plural(case.ngpu, 'rank')}, {one_line(overrides)}")
         return is_same
 
     def _stream(self, event: Event) -> None:

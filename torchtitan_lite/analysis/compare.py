@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from torchtitan_lite.results.model import FAILURES, RunResult, TestResult
+from torchtitan_lite.core.text import name_list
+from torchtitan_lite.results.model import FAILURES, PROBLEMS, RunResult, TestResult
 
 Effect = Literal["regression", "improvement", "note"]
 
@@ -55,8 +56,9 @@ def compare_runs(old: RunResult, new: RunResult) -> RunComparison:
     changes: list[Change] = []
     for before, after in pairs:
         changes += _status(before, after)
-        # A test that did not pass, or ran on another kind of device, is not a valid baseline.
-        comparable = before.status in PASSING and (before.device or old.device) == (after.device or new.device)
+        # A baseline ran on the same kind of device, and passed or lacks evidence just as the new test does.
+        is_baseline = before.status in PASSING or before.status == after.status == "inconclusive"
+        comparable = is_baseline and (before.device or old.device) == (after.device or new.device)
         metrics = [*_numerics(before, after), *_counts(before, after)]
         changes += metrics if comparable else [replace(change, effect="note") for change in metrics]
         changes += _noisy(before, after)
@@ -73,6 +75,8 @@ def _caveats(old: RunResult, new: RunResult) -> Iterator[str]:
     before, after = old.environment, new.environment
     if old.is_dry_run and new.is_dry_run:
         yield "Both are dry runs on simulated ranks. Nothing was trained."
+    if names := [test.name for test in new.tests if test.status == "inconclusive"]:
+        yield f"Inconclusive in the later run, so a regression may be unseen: {name_list(names)}."
     if before.torch != after.torch:
         yield f"The torch version differs: {before.torch or 'unknown'}, then {after.torch or 'unknown'}."
     if old.device != new.device:
@@ -82,7 +86,7 @@ def _caveats(old: RunResult, new: RunResult) -> Iterator[str]:
 
 
 def _effect_of_new(test: TestResult) -> Effect:
-    return "regression" if test.status in FAILURES else "note"
+    return "regression" if test.status in PROBLEMS else "note"
 
 
 def _status(old: TestResult, new: TestResult) -> Iterator[Change]:
@@ -90,12 +94,12 @@ def _status(old: TestResult, new: TestResult) -> Iterator[Change]:
         effect: Effect = "note" if old.status in FAILURES else _effect_of_new(new)
         if old.status in PASSING and new.status in ("xfailed", "interrupted"):
             effect = "regression"
-        elif new.status == "passed" and old.status in (*FAILURES, "xfailed"):
+        elif new.status == "passed" and old.status in (*PROBLEMS, "xfailed"):
             effect = "improvement"
         yield Change(new.name, "status", old.status, new.status, effect, new.reason or "")
     passed = {check.name for check in old.checks if check.passed}
     for check in new.checks:
-        if check.passed is None and check.name in passed and new.status in PASSING:
+        if check.passed is None and check.name in passed and new.status in (*PASSING, "inconclusive"):
             yield Change(new.name, f"check {check.name}", "passed", "not checked", "note", check.detail)
 
 

@@ -29,7 +29,6 @@ def execute(args: argparse.Namespace) -> int:
     from torchtitan_lite.report.files import write_reports
     from torchtitan_lite.report.github import publish
     from torchtitan_lite.report.terminal import print_closing
-    from torchtitan_lite.results.model import FAILURES
     from torchtitan_lite.results.output_folder import hold_output_folder
     from torchtitan_lite.results.storage import load_results, save_results
     from torchtitan_lite.runner.recheck import Recheck
@@ -58,8 +57,7 @@ def execute(args: argparse.Namespace) -> int:
     print_closing(screen, result, out)
     for problem in unwritten:
         print(f"warning: {problem}", file=sys.stderr)
-    statuses = {test.status for test in result.tests}
-    return 1 if statuses.intersection(FAILURES) else 130 if "interrupted" in statuses else 0
+    return result.exit_code(if_interrupted=130)
 
 
 def _refuse_unknown_keys(keys: Iterable[str], known: Collection[str]) -> None:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("outs", metavar="OUT", nargs="+", type=Path, help="an output folder, or one for each shard")
     parser.add_argument("--into", metavar="DIR", type=Path, help="merge the shards into this folder")
-    parser.epilog = "A rebuild exits 0 once the reports are written. A merge exits 1 if a test in any shard failed."
+    parser.epilog = "A rebuild exits 0 once the reports are written. A merge exits as one run would have."
 
 
 def execute(args: argparse.Namespace) -> int:
@@ -67,7 +67,6 @@ def _output_folder(path: Path) -> Path:
 
 
 def _exit_code(merged: RunResult) -> int:
-    statuses = {test.status for test in merged.tests}
-    if statuses <= {"skipped"}:
+    if all(test.status == "skipped" for test in merged.tests):
         raise UsageError("no test ran in any shard")
-    return 1 if statuses & {"failed", "timeout", "interrupted"} else 0
+    return merged.exit_code()

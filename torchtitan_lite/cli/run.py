@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--retries", type=_count, default=0, metavar="N", help="run a failed test again; a later pass is flaky")
     add("--fail-fast", action="store_true", help="stop at the first failure")
     add("--fail-on-skip", action="store_true", help="exit 1 if a test is skipped for lack of ranks or packages")
-    add("--last-failed", action="store_true", help="only the tests that failed or never ran in OUT's last run")
+    add("--last-failed", action="store_true", help="only the tests that failed, were inconclusive or never ran in OUT")
     add("--changed", action="store_true", help="reuse each pass in OUT whose code, data and settings are unchanged")
     add("--dry-run", action="store_true", help="print each job's torchrun command and run nothing")
 
@@ -115,7 +115,7 @@ def execute(args: argparse.Namespace) -> int:
     options = replace(options, changed=args.changed)
     note_unused_suites(args)
     selection = select_tests(args)
-    _refuse_empty_run(selection)
+    refuse_empty_run(selection)
     unable = [test for test in selection.tests if test.cannot_run_here] if args.fail_on_skip else []
     if args.last_failed:
         passed = _standing_passes(selection, options)
@@ -127,7 +127,10 @@ def execute(args: argparse.Namespace) -> int:
     elif selection.shard is None:
         with suppress(UsageError):  # Earlier results that cannot be read are no obstacle to a new run.
             options = replace(options, passed_earlier=_passes_of_other_tests(selection, args.out))
-    return _print_commands(selection, options) if args.dry_run else max(_run(selection, options), _report_skips(unable))
+    if args.dry_run:
+        return _print_commands(selection, options)
+    code = _run(selection, options)
+    return 1 if _report_skips(unable) and code != 130 else code
 
 
 def _report_skips(tests: "Sequence[TestDefinition]") -> int:
@@ -149,12 +152,8 @@ def _run(selection: "Selection", options: RunOptions) -> int:
 
 
 def exit_code(runner: "Runner", result: "RunResult") -> int:
-    from torchtitan_lite.results.model import FAILURES
-
-    if runner.interrupted:
-        return 130
     # The runner also stops by itself, when a process that holds a GPU cannot be killed.
-    return 1 if any(test.status in (*FAILURES, "interrupted") for test in result.tests) else 0
+    return 130 if runner.interrupted else result.exit_code(if_interrupted=1)
 
 
 def _print_commands(selection: "Selection", options: RunOptions) -> int:
@@ -173,7 +172,7 @@ def _print_commands(selection: "Selection", options: RunOptions) -> int:
     return 0
 
 
-def _refuse_empty_run(selection: "Selection") -> None:
+def refuse_empty_run(selection: "Selection") -> None:
     # One shard of many may well be left with nothing.
     if selection.shard is None and all(test.skip for test in selection.tests):
         reasons = "".join(f"\n  {test.name}: {test.skip}" for test in selection.tests[:20])

@@ -4,58 +4,38 @@ import argparse
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from torchtitan_lite.cli.selection import count_up_to
+from torchtitan_lite.cli.settings import parse_settings, with_paths_below
 from torchtitan_lite.core.errors import UsageError, did_you_mean
 from torchtitan_lite.probe.cuda_on_cpu import DEVICE_COUNT_VARIABLE
+from torchtitan_lite.suite.entries import Entry, SuiteTable
 from torchtitan_lite.suite.model import MAX_RANKS
 from torchtitan_lite.suite.script_source import calls_spawn, libraries_to_preload
 from torchtitan_lite.suite.toml_suite import override_strings, toml_value
 
 ONE_RANK = "one_rank"
 
-_SETTINGS = """\
-# Tests for titan-test. Paths are relative to this file.
-
-# What is set here is the default for every test.
-[suite]
-script = {script}
-# The folder that the ranks start in.
-cwd = {cwd}
-# Given to every job. {{output_dir}} becomes the test's own folder, and {{ngpu}} its number of ranks.
-args = {args}
-# The runner ends each job after this many optimizer steps, so the script keeps its own schedule.
-max_steps = {steps}
-# The deadline of each test, in seconds.
-timeout = 600
-# On CPU ranks, the script's "cuda" and "nccl" mean the CPU and gloo. It has no effect on GPUs.
-cuda_on_cpu = true
-# Checks the gradients of the first steps against a plain copy of the model.
-replay = true
-# Fails a test whose ranks all read the same samples. The other lints only warn.
-fail_on = ["same_data"]
-# Imported once, before the ranks are forked.
-preload = {preload}
-
-[[test]]
-name = "{name}"
-"""
-_SPAWNING = """\
-# The script starts its own workers, which are the ranks. Without a GPU it is told of {ngpu} devices.
-ngpu = 1
-env = {{ {variable} = "{ngpu}" }}
-"""
-_COMPARED = """
-# Must compute the same gradients and weights as one rank, at every step.
-[[test]]
-name = "{name}"
-ngpu = {ngpu}
-matches = "{reference}"
-# With other starting weights, other samples, dropout or batch norm, the result says so and the test does not fail.
-# Once the two tests are comparable, remove this key so that they stay so.
-if_comparable = true
-"""
+_COMMENTS = {
+    "cwd": "The folder that the ranks start in.",
+    "args": "Given to every job. {output_dir} becomes the test's own folder, and {ngpu} its number of ranks.",
+    "max_steps": "The runner ends each job after this many optimizer steps, so the script keeps its own schedule.",
+    "timeout": "The deadline of each test, in seconds.",
+    "cuda_on_cpu": 'On CPU ranks, the script\'s "cuda" and "nccl" mean the CPU and gloo. It has no effect on GPUs.',
+    "replay": "Checks the gradients of this many steps against a plain copy of the model.",
+    "fail_on": "Lints that fail a test. The others only warn.",
+    "allow_unchecked": "Checks that may lack evidence without making a test inconclusive.",
+    "preload": "Imported once, before the ranks are forked.",
+    "matches": "Must compute the same gradients and weights as this test, at every step.",
+    "if_comparable": "With other starting weights, other samples, dropout or batch norm, the result says so and the "
+    "test does not fail.\n# Once the two tests are comparable, remove this key so that they stay so.",
+    "expect": "With checked_gradients, the test is inconclusive unless replay or matches checked each step.",
+}
+# `--set` gives these keys to the last test, since they do not fit its reference. Any other key goes into [suite].
+_OF_THE_LAST_TEST = {"matches", "if_comparable", "expect", "xfail", "nnodes", "resume_at", "resume_args"} | (
+    Entry.model_fields.keys() - SuiteTable.model_fields.keys()
+)
 _RESUME = """
 # Stops the job after step {stop}, starts it again with resume_args, and compares with an unbroken run.
 # Put in your script's own flags.
@@ -76,36 +56,67 @@ class StarterSuite:
     steps: int
     tests: Literal["compared", "alone", "spawning"]
     """Several ranks compared with one; `ngpu` ranks alone; or one process that spawns the ranks."""
+    settings: dict[str, Any]
+    """From `--set`."""
 
     @staticmethod
     def from_arguments(args: argparse.Namespace) -> "StarterSuite":
-        script: Path = args.script
+        settings = parse_settings(args.set)
+        script = Path(settings.pop("script", args.script))
         if not os.path.isfile(script):
             nearby = [str(file) for file in script.parent.glob("*.py")] if os.path.isdir(script.parent) else []
             raise UsageError(f"there is no script {script}{did_you_mean(str(script), nearby)}")
-        return StarterSuite(
-            script, args.arguments, args.ngpu, args.steps, "spawning" if calls_spawn(script) else "compared"
-        )
+        ngpu, steps = settings.pop("ngpu", args.ngpu), settings.pop("max_steps", args.steps)
+        tests: Literal["compared", "spawning"] = "spawning" if calls_spawn(script) else "compared"
+        return StarterSuite(script, args.arguments, ngpu, steps, tests, settings)
 
     def text(self, folder: Path) -> str:
         """For a file in `folder`. The ranks start in today's working directory."""
-        name = {1: ONE_RANK, 2: "two_ranks", 4: "four_ranks"}.get(self.ngpu, f"{self.ngpu}_ranks")
-        compares = self.tests == "compared" and self.ngpu > 1
         cwd = Path(os.path.relpath(Path.cwd(), folder.resolve()))
-        text = _SETTINGS.format(
-            script=toml_value(str(cwd / self.script)),
-            cwd=toml_value(str(cwd)),
-            args=toml_value(override_strings(self.args)),
-            steps=self.steps,
-            preload=toml_value(libraries_to_preload(self.script)),
-            name="workers" if self.tests == "spawning" else ONE_RANK if compares else name,
-        )
+        suite, test = self._defaults(cwd), self._last_test()
+        for key, value in with_paths_below(cwd, self.settings).items():
+            table = test if key in _OF_THE_LAST_TEST else suite
+            if key == "allow_unchecked":
+                # The defaults accept `replay` only where `matches` stands in for it. The user accepts it everywhere.
+                value = list(dict.fromkeys([*suite[key], *value, *["checked_gradients"] * ("replay" in value)]))
+            table[key] = table.get(key, {}) | value if isinstance(value, dict) else value
+        blocks = [
+            "# Tests for titan-test. Paths are relative to this file.\n",
+            _table("# What is set here is the default for every test.\n[suite]", suite, _COMMENTS),
+        ]
+        if test.get("matches") == ONE_RANK:
+            header = "# The reference of the next test, whose verdict says whether enough was checked.\n[[test]]"
+            blocks.append(_table(header, {"name": ONE_RANK, "ngpu": 1, "allow_unchecked": "all"}, {}))
         if self.tests == "spawning":
-            return text + _SPAWNING.format(ngpu=self.ngpu, variable=DEVICE_COUNT_VARIABLE)
-        text += f"ngpu = {1 if compares else self.ngpu}\n"
-        if compares:
-            text += _COMPARED.format(name=name, ngpu=self.ngpu, reference=ONE_RANK)
-        return text + _RESUME.format(ngpu=self.ngpu, stop=max(self.steps // 2, 1))
+            header = (
+                f"# The script starts its own workers, which are the ranks. Without a GPU it is told of {self.ngpu}"
+            )
+            return "\n".join([*blocks, _table(f"{header} devices.\n[[test]]", test, _COMMENTS)])
+        blocks.append(_table("[[test]]", test, _COMMENTS))
+        return "\n".join(blocks) + _RESUME.format(ngpu=self.ngpu, stop=max(self.steps // 2, 1))
+
+    def _defaults(self, cwd: Path) -> dict[str, Any]:
+        return {
+            "script": str(cwd / self.script),
+            "cwd": str(cwd),
+            "args": override_strings(self.args),
+            "max_steps": self.steps,
+            "timeout": 600,
+            "cuda_on_cpu": True,
+            "replay": self.steps,
+            "fail_on": ["same_data"],
+            "allow_unchecked": ["replay", "matches", "lint:same_data"],
+            "preload": libraries_to_preload(self.script),
+        }
+
+    def _last_test(self) -> dict[str, Any]:
+        name = {1: ONE_RANK, 2: "two_ranks", 4: "four_ranks"}.get(self.ngpu, f"{self.ngpu}_ranks")
+        test: dict[str, Any] = {"name": name, "ngpu": self.ngpu}
+        if self.tests == "spawning":
+            test = {"name": "workers", "ngpu": 1, "env": {DEVICE_COUNT_VARIABLE: str(self.ngpu)}}
+        elif self.tests == "compared" and self.ngpu > 1:
+            test |= {"matches": ONE_RANK, "if_comparable": True}
+        return test | {"expect": {"checked_gradients": True}}
 
     def write(self, file: Path, overwrite: bool = False) -> None:
         try:
@@ -122,9 +133,25 @@ class StarterSuite:
             raise UsageError(f"{file}: cannot write it: {error.strerror}") from None
 
 
+def _table(header: str, keys: dict[str, Any], comments: dict[str, str]) -> str:
+    lines = [header]
+    for key, value in keys.items():
+        if key in comments:
+            lines.append(f"# {comments[key]}")
+        lines.append(f"{key} = {toml_value(value)}")
+    return "\n".join(lines) + "\n"
+
+
 def add_script_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("script", type=Path, metavar="SCRIPT", help="a training script that runs under torchrun")
     add("arguments", nargs="*", metavar="ARG", help="after --, the arguments that the script needs")
     add("--ngpu", type=count_up_to(MAX_RANKS), default=2, metavar="N", help="the number of ranks (default %(default)s)")
     add("--steps", type=count_up_to(10**6), default=8, metavar="N", help="optimizer steps (default %(default)s)")
+    add(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="a suite key, such as timeout=60, tolerance.loss=1e-3 or env.MODE=fast; repeatable",
+    )

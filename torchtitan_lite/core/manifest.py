@@ -69,6 +69,8 @@ class Expect(Table):
     """The coarsest precision of the parameters and activations."""
     accumulation: Count | None = None
     """The backward passes in one optimizer step."""
+    checked_gradients: bool | None = None
+    """True: the test is inconclusive unless `replay` or `matches` checked the gradients of each step."""
 
 
 class Tolerance(Table):

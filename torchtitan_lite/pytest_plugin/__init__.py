@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from torchtitan_lite.results.model import TestResult
 
 CURRENT_ITEM = pytest.StashKey[pytest.Item]()
+NOT_CHECKED = "titan_not_checked"
+"""The user property for each check that was not made. Properties reach pytest's JUnit file, and survive xdist."""
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -44,6 +46,15 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
     item.config.stash[CURRENT_ITEM] = item
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
+    reports = (one for group in terminalreporter.stats.values() for one in group if getattr(one, "when", "") == "call")
+    lines = [line for one in reports for name, line in getattr(one, "user_properties", ()) if name == NOT_CHECKED]
+    if lines:
+        terminalreporter.section(f"titan-test: {len(lines)} not checked")
+    for line in lines:
+        terminalreporter.line(line)
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:

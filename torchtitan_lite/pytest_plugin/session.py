@@ -17,11 +17,11 @@ import pytest
 
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.text import one_line, printable
-from torchtitan_lite.pytest_plugin import CURRENT_ITEM
+from torchtitan_lite.pytest_plugin import CURRENT_ITEM, NOT_CHECKED
 from torchtitan_lite.report import wording
 from torchtitan_lite.report.files import write_reports
 from torchtitan_lite.results.earlier_failures import failures_in_folder
-from torchtitan_lite.results.model import FAILURES, FOLDER_VERSION, RunResult, TestResult
+from torchtitan_lite.results.model import FOLDER_VERSION, PROBLEMS, RunResult, TestResult
 from torchtitan_lite.results.storage import save_results
 from torchtitan_lite.runner.options import RunOptions
 from torchtitan_lite.runner.run import Runner
@@ -91,6 +91,8 @@ class SessionRunner:
             raise
         [result] = self._runs[-1].tests
         result.rerun = self._pytest_command()
+        if item := self._config.stash.get(CURRENT_ITEM, None):
+            item.user_properties += [(NOT_CHECKED, one_line(line)) for line in wording.unchecked_lines([result])]
         return result
 
     def _failed_elsewhere(self, test: TestDefinition) -> set[str]:
@@ -129,7 +131,7 @@ class SessionRunner:
             save_results(merged, self._out)
             for problem in write_reports(merged, self._out):
                 warnings.warn(problem, stacklevel=1)
-        if not self._config.getoption("titan_out") and not any(test.status in FAILURES for test in tests):
+        if not self._config.getoption("titan_out") and not any(test.status in PROBLEMS for test in tests):
             shutil.rmtree(self._out, ignore_errors=True)
 
     def _open_runner(self) -> Runner:
@@ -214,6 +216,8 @@ class SuiteTest(pytest.Item):
 
 def _explain(result: TestResult) -> str:
     lines = [wording.cause(result), *(f"also: {failure}" for failure in wording.other_failures(result))]
+    if result.status == "inconclusive":
+        lines = [f"inconclusive: {lines[0]}", wording.how_to_accept(result)]
     if result.diagnosis and result.diagnosis.first_error:
         lines.append(result.diagnosis.first_error.strip())
     lines.append(f"folder: {result.output_dir}")

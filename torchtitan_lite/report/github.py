@@ -11,12 +11,13 @@ from torchtitan_lite.report import wording
 from torchtitan_lite.report.console import Screen
 from torchtitan_lite.results.model import RunResult, TestResult
 
-LEVELS = {"failed": "error", "timeout": "error", "flaky": "warning"}
+LEVELS = {"failed": "error", "timeout": "error", "inconclusive": "error", "flaky": "warning"}
 _MESSAGE_ESCAPES = {"%": "%25", "\n": "%0A"}
 _PROPERTY_ESCAPES = {**_MESSAGE_ESCAPES, ":": "%3A", ",": "%2C"}
 # GitHub discards a step summary that is larger than 1 MiB.
 FAILURES_BYTES = 500_000
 LINTS_BYTES = 50_000
+UNCHECKED_BYTES = 50_000
 TABLE_BYTES = 400_000
 TRACEBACK_LINES = 30
 
@@ -38,7 +39,8 @@ def render_summary(result: RunResult) -> str:
         f"## titan-test: {_text(wording.headline(result))}",
         _text("; ".join(f"{name} {value}" for name, value in facts.items() if value)),
         *(f"**Warning:** {_text(warning)}" for warning in result.warnings[:20]),
-        *_within(FAILURES_BYTES, map(_failure, wording.failures(result)), "More failures are in report.html."),
+        *_within(FAILURES_BYTES, map(_failure, wording.problems(result)), "More failures are in report.html."),
+        *_unchecked(result),
         *_lints(result),
         "\n".join(
             [
@@ -59,11 +61,19 @@ def _failure(test: TestResult) -> str:
     blocks += [f"**Also:** {_text(failure)}" for failure in wording.other_failures(test)]
     if error := wording.traceback_tail(test, TRACEBACK_LINES):
         blocks.append(_fenced("text", error))
+    if advice := wording.how_to_accept(test):
+        blocks.append(f"**Accept:** {_text(advice)}")
     if test.folder:
         blocks.append(f"**Folder:** {_text(test.folder)}")
     if commands := [*filter(None, [test.rerun]), *wording.torchrun_commands(test)]:
         blocks.append(_fenced("sh", commands))
     return "\n\n".join(blocks)
+
+
+def _unchecked(result: RunResult) -> list[str]:
+    items = [f"- **Not checked:** {_text(line)}" for line in wording.unchecked_lines(result.tests)]
+    listed = "\n".join(_within(UNCHECKED_BYTES, items, "- More are in report.html."))
+    return [f"### {wording.unchecked_count(result.tests)}", listed] if items else []
 
 
 def _lints(result: RunResult) -> list[str]:

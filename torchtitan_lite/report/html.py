@@ -16,7 +16,7 @@ from torchtitan_lite.core.text import duration, printable, rank_list
 from torchtitan_lite.report import wording
 from torchtitan_lite.report.artifacts import Log, file_groups, read_logs
 from torchtitan_lite.results.earlier_failures import EarlierFailure, load_earlier_failures
-from torchtitan_lite.results.model import FAILURES, Comparison, ErrorSeries, RunResult, Step, TestResult
+from torchtitan_lite.results.model import PROBLEMS, Comparison, ErrorSeries, RunResult, Step, TestResult
 
 ASSETS = Path(__file__).with_name("assets")
 SHARED_SCRIPTS = ("uplot/uPlot.iife.min.js", "dom.js", "address.js", "charts.js")
@@ -47,9 +47,10 @@ def render_html(result: RunResult, out: Path) -> str:
     data = {"run": to_json(_overview(result, entries, earlier_entries))}
     for index, (test, logs) in enumerate(zip(tests, read_logs(tests, out), strict=True)):
         data[f"test-{index}"] = _details(test, logs, out)
-    failures = [entry for entry in (*entries, *earlier_entries) if entry["status"] in FAILURES]
+    failures = [entry for entry in (*entries, *earlier_entries) if entry["status"] in PROBLEMS]
     title = wording.tally(result.tests)
-    return render_page("report.html", SCRIPTS, data, title=title, failures=failures[:MAX_FAILURES_WITHOUT_SCRIPTS])
+    shown, unchecked = failures[:MAX_FAILURES_WITHOUT_SCRIPTS], wording.unchecked_count(result.tests)
+    return render_page("report.html", SCRIPTS, data, title=title, failures=shown, unchecked=unchecked)
 
 
 def _earlier_run(failure: EarlierFailure) -> str:
@@ -80,6 +81,7 @@ def _facts(result: RunResult) -> list[str | None]:
         duration(result.seconds),
         "a dry run that trained nothing" if result.is_dry_run else None,
         f"{cached:,} cached" if cached else None,
+        wording.unchecked_count(result.tests) or None,
         f"shard {result.shard.index} of {result.shard.count}" if result.shard else None,
         f"{devices} ({environment.device_name})" if environment.device_name else devices,
         environment.torch and f"torch {environment.torch}",
@@ -115,6 +117,8 @@ def _entry(test: TestResult, index: int, run_device: str) -> Entry:
         "where": [step, module, rank_list(test.culprit_ranks) if test.culprit_ranks else None, source],
         "rerun": test.rerun,
         "checks": wording.check_count(test),
+        "unchecked": [check.name for check in test.unchecked],
+        "accept": wording.how_to_accept(test),
         "error": max_error and max_error._asdict(),
         "compile": test.compile.seconds if test.compile else 0,
         "bytes": test.artifact_bytes,

@@ -8,7 +8,7 @@ from torchtitan_lite.report import wording
 from torchtitan_lite.results.model import RunResult, TestResult
 
 SUITE = "titan-test"
-CHECK_TEXT = {True: "passed", False: "FAILED", None: "skipped"}
+CHECK_TEXT = {True: "passed", False: "FAILED", None: "not checked"}
 
 
 def render_junit(result: RunResult) -> str:
@@ -16,10 +16,11 @@ def render_junit(result: RunResult) -> str:
     if result.started_at:
         suite.set("timestamp", one_line(result.started_at[:19]))
     properties = SubElement(suite, "properties")
-    for name, value in {"device": wording.devices(result), **result.environment.model_dump()}.items():
+    facts = {"device": wording.devices(result), "unchecked": wording.unchecked_count(result.tests)}
+    for name, value in (facts | result.environment.model_dump()).items():
         if value:
             _add(properties, "property", name=name, value=value)
-    run_failed = bool(wording.failures(result))
+    run_failed = bool(wording.problems(result))
     suite.extend([_case(test, result.device, run_failed) for test in result.tests])
 
     for count, path in {"tests": "", "failures": "/failure", "errors": "/error", "skipped": "/skipped"}.items():
@@ -37,8 +38,8 @@ def _case(test: TestResult, run_device: str, run_failed: bool) -> Element:
     match test.status:
         case "failed":
             _add(case, "failure", _explanation(test), type=_kind_of_failure(test), message=message)
-        case "timeout":
-            _add(case, "error", _explanation(test), type="timeout", message=message)
+        case "timeout" | "inconclusive":
+            _add(case, "error", _explanation(test), type=test.status, message=message)
         case "interrupted" if not run_failed:
             # Reported as a skip, an interrupted run would look green.
             _add(case, "error", type="interrupted", message=message)
@@ -51,7 +52,10 @@ def _case(test: TestResult, run_device: str, run_failed: bool) -> Element:
         _add(case, retried, type="failed", message=message)
     lines = [f"{label}: {meaning}" for label, meaning in wording.marks(test, run_device).items()]
     lines += wording.measurements(test)
-    lines += [f"{CHECK_TEXT[check.passed]} {check.name}: {check.detail}" for check in test.checks]
+    lines += filter(None, [wording.unchecked_count([test])])
+    for check in test.checks:
+        detail = check.why_not_checked if check.passed is None else check.detail
+        lines.append(f"{CHECK_TEXT[check.passed]} {check.name}: {detail}")
     lines += [f"lint {wording.lint_text(lint)} (see {wording.LINT_DOCS}#{lint.id})" for lint in test.lints]
     lines += [f"warning: {warning}" for warning in wording.other_warnings(test)]
     if lines:
@@ -66,7 +70,7 @@ def _kind_of_failure(test: TestResult) -> str:
 
 
 def _explanation(test: TestResult) -> str:
-    lines = [wording.cause(test), *wording.other_failures(test)]
+    lines = [wording.cause(test), *wording.other_failures(test), *filter(None, [wording.how_to_accept(test)])]
     if module := wording.first_wrong_module(test):
         lines.append(f"first module that differs: {module}")
     if test.diagnosis and test.diagnosis.first_error:

@@ -22,6 +22,7 @@ from torchtitan_lite.results.model import RunResult, Status, TestResult
 STATUS_STYLES: dict[Status, str] = {
     "failed": "bold red",
     "timeout": "bold red",
+    "inconclusive": "bold yellow",
     "interrupted": "yellow",
     "flaky": "yellow",
     "passed": "green",
@@ -33,6 +34,7 @@ LABEL_WIDTH = 8
 GAP = 2
 MIN_NAME_WIDTH = 24
 TRACEBACK_LINES = 7
+UNCHECKED_LINES = 12
 
 # A narrow window drops columns from the end.
 COLUMNS: dict[str, Callable[[TestResult], str]] = {
@@ -59,10 +61,18 @@ def print_closing(screen: Screen, result: RunResult, out: Path) -> None:
         screen.say(Text("report     ", "dim"), one_line(str(out / REPORT)))
     if lint_help := wording.lint_help(result.tests):
         screen.say(Text("lints      ", "dim"), one_line(lint_help))
-    if earlier := [failure.test.name for failure in load_earlier_failures(out, result)]:
-        screen.say(Text("earlier    ", "dim"), one_line(f"failed in an earlier run, not rerun: {', '.join(earlier)}"))
+    unchecked = wording.unchecked_lines(result.tests)
+    if unchecked[UNCHECKED_LINES + 1 :]:
+        unchecked[UNCHECKED_LINES:] = [f"{len(unchecked) - UNCHECKED_LINES:,} more are in {REPORT}"]
+    for line in unchecked:
+        screen.say(Text("unchecked  ", "dim"), one_line(line, 400))
+    earlier: dict[str, list[str]] = {}
+    for test in (failure.test for failure in load_earlier_failures(out, result)):
+        earlier.setdefault("inconclusive" if test.status == "inconclusive" else "failed", []).append(test.name)
+    for status, names in earlier.items():
+        screen.say(Text("earlier    ", "dim"), one_line(f"{status} in an earlier run, not rerun: {', '.join(names)}"))
     first_with_error: dict[str, str] = {}
-    for test in wording.failures(result):
+    for test in wording.problems(result):
         _print_failure(screen, test, out, first_with_error)
     worst = wording.worst_first(result.tests)[0].status if result.tests else "skipped"
     screen.say()
@@ -112,6 +122,8 @@ def _print_failure(screen: Screen, test: TestResult, out: Path, first_with_error
     if error := "\n".join(wording.traceback_tail(test, TRACEBACK_LINES)):
         field("error", f"same as in {first_with_error[error]}" if error in first_with_error else error)
         first_with_error.setdefault(error, one_line(test.name))
+    if advice := wording.how_to_accept(test):
+        field("accept", advice)
     if test.folder:
         field("folder", str(out / test.folder))
     for command in wording.torchrun_commands(test):

@@ -1,18 +1,20 @@
 """Text that all reports share."""
 
+import json
 import math
 import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torchtitan_lite.core.text import duration, one_line, plural, size
-from torchtitan_lite.results.model import FAILURES, Lint, RunResult, Status, TestResult
+from torchtitan_lite.core.text import duration, name_list, one_line, plural, size
+from torchtitan_lite.results.model import FAILURES, PROBLEMS, Lint, RunResult, Status, TestResult
 
 # Worst first, the order in which reports list tests.
 STATUS_TEXT: dict[Status, str] = {
     "failed": "failed",
     "timeout": "timed out",
+    "inconclusive": "inconclusive",
     "interrupted": "interrupted",
     "flaky": "flaky",
     "passed": "passed",
@@ -50,6 +52,29 @@ def other_failures(test: TestResult) -> list[str]:
     failed = [check for check in test.checks if check.passed is False]
     others = [check for check in failed if not check.detail or check.detail not in mentioned]
     return [f"{check.name}: {check.detail or 'failed'}" for check in others]
+
+
+def how_to_accept(test: TestResult) -> str:
+    """For an inconclusive test, the suite key that would let it pass."""
+    names = dict.fromkeys(check.name for check in test.unchecked if check.required)
+    if test.status != "inconclusive" or not names:
+        return ""
+    return f"to pass without this evidence, set allow_unchecked = {json.dumps(list(names))}"
+
+
+def unchecked_count(tests: Sequence[TestResult]) -> str:
+    """Such as "2 of 14 checks not checked"; empty when all were made."""
+    count, total = sum(len(test.unchecked) for test in tests), sum(len(test.checks) for test in tests)
+    return f"{count:,} of {plural(total, 'check')} not checked" if count else ""
+
+
+def unchecked_lines(tests: Sequence[TestResult]) -> list[str]:
+    """Each check that was not made, with its tests and the reason. Tests that share both share a line."""
+    groups: dict[tuple[str, str], list[str]] = {}
+    for test in worst_first(tests):
+        for check in test.unchecked:
+            groups.setdefault((check.name, check.why_not_checked), []).append(test.name)
+    return [f"{check} in {name_list(names)}: {why}" for (check, why), names in groups.items()]
 
 
 def traceback_tail(test: TestResult, max_lines: int) -> list[str]:
@@ -129,7 +154,8 @@ def headline(result: RunResult) -> str:
     shard = f", shard {result.shard.index}/{result.shard.count}" if result.shard else ""
     cached = f", {count:,} cached" if (count := sum(test.cached for test in result.tests)) else ""
     dry = ", as a dry run that trained nothing" if result.is_dry_run else ""
-    return f"{tally(result.tests)} in {duration(result.seconds)} on {devices(result)}{shard}{cached}{dry}"
+    unchecked = f"; {text}" if (text := unchecked_count(result.tests)) else ""
+    return f"{tally(result.tests)} in {duration(result.seconds)} on {devices(result)}{shard}{cached}{dry}{unchecked}"
 
 
 def devices(result: RunResult) -> str:
@@ -141,8 +167,10 @@ def worst_first(tests: Sequence[TestResult]) -> list[TestResult]:
     return sorted(tests, key=lambda test: order.index(test.status))
 
 
-def failures(result: RunResult) -> list[TestResult]:
-    return [test for test in result.tests if test.status in FAILURES]
+def problems(result: RunResult) -> list[TestResult]:
+    """The failed tests, then the inconclusive ones."""
+    found = [test for test in result.tests if test.status in PROBLEMS]
+    return sorted(found, key=lambda test: test.status not in FAILURES)
 
 
 def sizes_by_kind(result: RunResult) -> dict[str, int]:
@@ -226,8 +254,8 @@ def max_error_text(test: TestResult) -> str:
 
 
 def check_count(test: TestResult) -> str:
-    outcomes = [check.passed for check in test.checks if check.passed is not None]
-    return f"{sum(outcomes)}/{len(outcomes)}" if outcomes else ""
+    """The checks that passed, out of all, whether or not they could be made."""
+    return f"{sum(bool(check.passed) for check in test.checks)}/{len(test.checks)}" if test.checks else ""
 
 
 MEASUREMENTS = {"validation loss": validation_loss, "expert loads": expert_loads, "observed": observed}

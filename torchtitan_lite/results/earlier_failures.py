@@ -1,4 +1,4 @@
-"""Failures of earlier runs in an output folder, which stay on the page until their tests run again."""
+"""Failed and inconclusive tests of earlier runs in an output folder, which stay on the page until they run again."""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.files import write_atomically
 from torchtitan_lite.core.folders import EARLIER_FAILURES
-from torchtitan_lite.results.model import FAILURES, Model, RunResult, TestResult
+from torchtitan_lite.results.model import PROBLEMS, Model, RunResult, TestResult
 from torchtitan_lite.results.storage import load_results
 
 
@@ -39,13 +39,13 @@ def keep_earlier_failures(out: Path, left_out: Collection[str]) -> None:
 
 
 def failures_in_folder(out: Path) -> list[EarlierFailure]:
-    """Of every test whose latest result in this folder is a failure."""
+    """Of every test whose latest result in this folder is a failure or is inconclusive."""
     latest = {failure.test.name: failure for failure in _read(out / EARLIER_FAILURES) or []}
     with suppress(UsageError):
         last = load_results(out)
         for test in last.tests:
             latest[test.name] = EarlierFailure(test=test, device=last.device, started_at=last.started_at)
-    return [failure for failure in latest.values() if failure.test.status in FAILURES]
+    return [failure for failure in latest.values() if failure.test.status in PROBLEMS]
 
 
 def load_earlier_failures(out: Path, result: RunResult) -> list[EarlierFailure]:

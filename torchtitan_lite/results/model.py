@@ -36,6 +36,20 @@ class StoredCheck(Model):
     passed: bool | None
     """Null when the check could not be made; `detail` says why."""
     detail: str = ""
+    required: bool = False
+    """If it was not checked, the test is inconclusive. False for a check that `allow_unchecked` names."""
+    steps: list[tuple[int, int]] = []
+    """The steps that it found right, as ranges of a first and a last step. Empty if it does not go by steps."""
+    gradient_factor: float | None = None
+    """A factor on every gradient that it accepted, since only a reference can judge it."""
+
+    @property
+    def step_numbers(self) -> set[int]:
+        return {step for first, last in self.steps for step in range(first, last + 1)}
+
+    @property
+    def why_not_checked(self) -> str:
+        return self.detail.removeprefix("not checked: ")
 
 
 class Divergence(Model):
@@ -250,8 +264,10 @@ class ProfileSummary(Model):
 SCHEMA = 1
 FOLDER_VERSION = 2
 
-Status = Literal["passed", "failed", "timeout", "flaky", "skipped", "xfailed", "interrupted"]
+Status = Literal["passed", "failed", "timeout", "inconclusive", "flaky", "skipped", "xfailed", "interrupted"]
 FAILURES: tuple[Status, ...] = ("failed", "timeout")
+PROBLEMS: tuple[Status, ...] = (*FAILURES, "inconclusive")
+"""The verdicts that need the user's attention."""
 
 
 class JobResult(Model):
@@ -349,6 +365,10 @@ class TestResult(Model):
         """The test's folder, on a result that comes straight from the runner. It is not stored."""
         return self._output_dir
 
+    @property
+    def unchecked(self) -> list[StoredCheck]:
+        return [check for check in self.checks if check.passed is None]
+
 
 class ReferenceRun(Model):
     """A reference that is not among the selected tests."""
@@ -399,3 +419,9 @@ class RunResult(Model):
     @property
     def is_dry_run(self) -> bool:
         return any(test.fake_world for test in self.tests)
+
+    def exit_code(self, if_interrupted: int = 1) -> int:
+        statuses = {test.status for test in self.tests}
+        if statuses.intersection(FAILURES):
+            return 1
+        return if_interrupted if "interrupted" in statuses else 3 if "inconclusive" in statuses else 0

@@ -11,6 +11,7 @@ from torchtitan_lite.analysis.evidence import Evidence, Reference, read_evidence
 from torchtitan_lite.analysis.observed import observe
 from torchtitan_lite.checks import CHECKS
 from torchtitan_lite.checks.base import CheckResult, failed, not_checked, passed, run_checks
+from torchtitan_lite.checks.checked_gradients import checked_gradients
 from torchtitan_lite.checks.dry_run import dry_run
 from torchtitan_lite.checks.recording import recording_warnings
 from torchtitan_lite.checks.trained import trained, training_warnings
@@ -20,11 +21,16 @@ from torchtitan_lite.core.errors import DamagedEvidence
 from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.core.manifest import Manifest, ReferenceLink, Tolerance, UserCheckOutcomes, load
 from torchtitan_lite.core.records import MetricsRecord
+from torchtitan_lite.core.text import name_list
 from torchtitan_lite.lints import LintOutcome, run_lints
 from torchtitan_lite.results.model import FAILURES, Attempt, JobResult, Lint, Status, StoredCheck, TestResult
+from torchtitan_lite.results.steps import step_ranges
 
 UserChecks = Callable[[Evidence, TestResult], UserCheckOutcomes]
 """Given the result of all other checks, the outcomes of the suite's own."""
+
+# These need a long job or a reference. `fail_on = "all"` does not ask for either, but naming the lint does.
+_LINTS_FOR_SOME_TESTS = ("memory_growth", "metric_differs")
 
 
 @dataclass(frozen=True)
@@ -70,7 +76,12 @@ def judge(
         checks = [trained] if manifest.is_derived else [*general, *adapter_named(manifest.adapter).checks()]
         lint_results = [] if manifest.is_derived or manifest.fake_world else list(run_lints(compared))
         lints = [lint for one in lint_results for lint in one.found]
-        results = [*run_checks(checks, compared), *(_as_check(one) for one in lint_results if one.is_required)]
+        steps = tuple(step.number for step in evidence.training.steps)
+        results = list(run_checks(checks, compared))
+        if manifest.expect.checked_gradients and not (manifest.is_derived or manifest.fake_world):
+            results.extend(list(checked_gradients(steps, results)))
+        results += (_as_check(one, manifest, steps) for one in lint_results if one.is_required)
+        results = [replace(one, is_required=False) if _is_allowed(one, manifest) else one for one in results]
         results.sort(key=lambda result: result.is_secondary)
         if manifest.user_checks:
             so_far = _build_result(evidence, folder, results, lints, _status_of_attempt(evidence, results))
@@ -81,15 +92,21 @@ def judge(
     return Verdict(result, evidence, passed_despite_xfail=bool(manifest.xfail) and last.status == "passed")
 
 
-def _as_check(outcome: LintOutcome) -> CheckResult:
+def _as_check(outcome: LintOutcome, manifest: Manifest, steps: tuple[int, ...]) -> CheckResult:
     name = f"lint:{outcome.id}"
     if outcome.found:
         return replace(failed(name, f"{outcome.id}: {outcome.found[0].detail}"), is_secondary=True)
-    return not_checked(name, outcome.missing) if outcome.missing else passed(name, "not found")
+    result = not_checked(name, outcome.missing) if outcome.missing else replace(passed(name, "not found"), steps=steps)
+    is_asked_for = outcome.id in manifest.fail_on or outcome.id not in _LINTS_FOR_SOME_TESTS
+    return replace(result, is_required=is_asked_for and manifest.expect.steps != 0)
+
+
+def _is_allowed(result: CheckResult, manifest: Manifest) -> bool:
+    return result.name in manifest.allow_unchecked or "all" in manifest.allow_unchecked
 
 
 def _reference(link: ReferenceLink, verdict: Verdict) -> Reference:
-    is_usable = verdict.result.status in ("passed", "flaky")
+    is_usable = verdict.result.status in ("passed", "flaky", "inconclusive")
     return Reference(link, verdict.evidence if is_usable else None, verdict.result.reason)
 
 
@@ -113,7 +130,8 @@ def _status_of_attempt(evidence: Evidence, results: Sequence[CheckResult]) -> _S
     if evidence.finished:
         failures = [result for result in results if result.passed is False]
         if not failures:
-            return _Status("passed", _dry_run_summary(evidence))
+            missing = _missing_evidence(results)
+            return _Status("inconclusive", missing) if missing else _Status("passed", _dry_run_summary(evidence))
         # The earliest step is nearest to the cause. A fault that belongs to no step was there from the start.
         first = min(failures, key=lambda one: (one.is_secondary, one.divergence.step if one.divergence else 0))
         primary = [one for one in failures if not one.is_secondary] or failures
@@ -125,6 +143,15 @@ def _status_of_attempt(evidence: Evidence, results: Sequence[CheckResult]) -> _S
     is_own_fault = diagnosis.kind != "infrastructure"
     timed_out = is_own_fault and last.outcome.ending in ("stall", "deadline")
     return _Status("timeout" if timed_out else "failed", where + diagnosis.summary, is_own_fault)
+
+
+def _missing_evidence(results: Sequence[CheckResult]) -> str:
+    """The required checks that were not made, grouped by their reason."""
+    by_detail: dict[str, list[str]] = {}
+    for result in results:
+        if result.passed is None and result.is_required:
+            by_detail.setdefault(result.detail.removeprefix("not checked: "), []).append(result.name)
+    return "; ".join(f"{name_list(names, len(names))} could not be checked: {why}" for why, names in by_detail.items())
 
 
 def _dry_run_summary(evidence: Evidence) -> str | None:
@@ -143,7 +170,20 @@ def _final_status(last: _Status, xfail: str | None, attempts: Sequence[Attempt])
         return _Status("xfailed", f"{xfail}; it failed with: {last.reason}")
     if attempts and last.status == "passed":
         return _Status("flaky", f"it passed at attempt {len(attempts) + 1}, after: {attempts[0].reason}")
+    if attempts and last.status == "inconclusive":
+        return replace(last, reason=f"{last.reason}; attempt 1 failed with: {attempts[0].reason}")
     return last
+
+
+def _as_stored(result: CheckResult) -> StoredCheck:
+    return StoredCheck(
+        name=result.name,
+        passed=result.passed,
+        detail=result.detail,
+        required=result.is_required,
+        steps=step_ranges(result.steps),
+        gradient_factor=result.gradient_factor,
+    )
 
 
 def _build_result(
@@ -177,7 +217,7 @@ def _build_result(
         warnings=list(dict.fromkeys([*warnings, *(lint.detail for lint in lints)])),
         lints=lints,
         steps=[step.as_result() for step in evidence.training.steps if not manifest.fake_world],
-        checks=[StoredCheck(name=result.name, passed=result.passed, detail=result.detail) for result in results],
+        checks=[_as_stored(result) for result in results],
         comparisons=[result.comparison for result in results if result.comparison],
         divergence=min(divergences, key=lambda divergence: divergence.step, default=None),
         diagnosis=diagnosis,

@@ -93,6 +93,26 @@ def _lint_ids(value: Any) -> Any:
     return ids
 
 
+# The checks that can lack evidence. Suites load without the package `checks`, so a test keeps this list complete.
+_CHECK_NAMES = (
+    *("learning", "trained", "device", "exchange", "buffers", "restored", "replay", "resume", "matches", "loss"),
+    *("replicas", "recording", "checked_gradients", "checkpoints", "export", "validation_loss"),
+)
+
+
+def _check_names(names: list[str]) -> list[str]:
+    """A lint's id stands for its check, `lint:ID`."""
+    lints = get_args(LintId)
+    known = (*_CHECK_NAMES, *(f"lint:{lint}" for lint in lints), "all")
+    checks = [f"lint:{name}" if name in lints else name for name in names]
+    for name in checks:
+        kind, _, subject = name.partition(":")
+        if name not in known and not (kind in ("feature", "metric") and subject):
+            listed = f"; the checks are {', '.join(_CHECK_NAMES)}, lint:ID, metric:NAME and feature:NAME"
+            raise ValueError(f"names the unknown check {name!r}{did_you_mean(name, known) or listed}")
+    return checks
+
+
 class Settings(Table):
     """The keys that both [suite] and [[test]] take."""
 
@@ -164,8 +184,8 @@ class Settings(Table):
     """Lints that fail the test, or "all". They add to the suite's."""
     ignore: Annotated[list[LintId | Literal["all"]] | Literal["all"], BeforeValidator(_lint_ids)] | None = None
     """Lints that are not reported, or "all". They add to the suite's."""
-    allow_unchecked: Names | None = None
-    """Checks that may lack evidence without making the test inconclusive. They add to the suite's."""
+    allow_unchecked: Annotated[Names, AfterValidator(_check_names)] | None = None
+    """Checks that may lack evidence without making the test inconclusive, or "all". They add to the suite's."""
     writes: Names | None = None
     """Files and folders, relative to this file, that the test may really change. They add to the suite's."""
     expect: Expect | None = None

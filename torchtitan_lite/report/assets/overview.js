@@ -1,11 +1,12 @@
 // The first screen: what broke, then every test.
 
 const FIRST_FAILURES = 8;
-const TONES = { failed: "bad", timeout: "bad", interrupted: "warn", flaky: "warn", passed: "good", xfailed: "rest", skipped: "rest" };
-const MARKS = { failed: "✕", timeout: "✕", interrupted: "?", flaky: "◐", passed: "●", xfailed: "○", skipped: "○" };
+const TONES = { failed: "bad", timeout: "bad", inconclusive: "warn", interrupted: "warn", flaky: "warn", passed: "good", xfailed: "rest", skipped: "rest" };
+const MARKS = { failed: "✕", timeout: "✕", inconclusive: "?", interrupted: "?", flaky: "◐", passed: "●", xfailed: "○", skipped: "○" };
 const TABS = { tests: ["Tests", testTable], coverage: ["Coverage", coverageGrid], timeline: ["Timeline", runTimeline], artifacts: ["Artifacts", artifactSizes] };
 
 const isFailure = (test) => TONES[test.status] === "bad";
+const countOf = (tests, more = "") => plural(tests.length, more + (tests.every(isFailure) ? "failure" : tests.some(isFailure) ? "failed or inconclusive test" : "inconclusive test"));
 const testAddress = (test) => address.format({ test: test.name });
 const testLink = (test) => el("a", { href: testAddress(test) }, test.name);
 const bytesOf = (owner) => sum(Object.values(owner.bytes));
@@ -19,7 +20,7 @@ const TEST_COLUMNS = [
   ["status", "Status", "tight", (test) => badge(test.status), (test) => Object.keys(TONES).indexOf(test.status)],
   ["name", "Test", "main", (test) => [testLink(test), markBadges(test), lintBadges(test), el("div.note", test.cause || test.warnings[0] || test.description)], (test) => test.name],
   ["ngpu", "Ranks", "number", (test) => test.ngpu, (test) => test.ngpu],
-  ["checks", "Checks", "number", (test) => test.checks],
+  ["checks", "Checks", "number", (test) => [test.checks, test.unchecked.length > 0 && el("span.muted.below", { title: test.unchecked.join(", ") }, ` ${test.unchecked.length} not checked`)]],
   ["error", "Max error of any step", "number", ({ error }) => error && [errorOf(error.quantity, error.error), error.error > 0 && el("span.muted.below", ` ${error.quantity}, step ${error.step}`)], (test) => test.error?.error],
   ["compile", "Compile", "number", (test) => test.compile > 0 && duration(test.compile), (test) => test.compile],
   ["seconds", "Time", "number", (test) => test.seconds > 0 && wallTime(test.seconds), (test) => test.seconds],
@@ -73,8 +74,9 @@ function overview() {
     el("div.tally", statuses.map((name) => el(`span.${name}`, { title: name, style: { flex: byStatus.get(name).length } }))),
     notices(run.warnings),
     failureCards("Failures", run.tests.filter(isFailure)),
+    failureCards("Inconclusive tests", run.tests.filter((test) => test.status === "inconclusive")),
     run.earlier.length > 0 && [
-      el("h2.between", `${plural(run.earlier.length, "failure")} from an earlier run `, el("span.muted", "(not run this time, and not counted above)")),
+      el("h2.between", `${countOf(run.earlier)} from an earlier run `, el("span.muted", "(not run this time, and not counted above)")),
       failureCards("Earlier failures", run.earlier),
     ],
     el("nav.tabs", { "aria-label": "Views of the run" }, tabs),
@@ -84,12 +86,12 @@ function overview() {
 }
 
 function failureCards(label, failures) {
-  const card = (test) => el(`article.card.failure.brief.${test.earlier && "earlier"}`,
+  const card = (test) => el(`article.card.failure.brief.${test.status}.${test.earlier && "earlier"}`,
     el("div.row.spread", el("h2", badge(test.status), " ", testLink(test), markBadges(test)), meta(test.earlier, ...test.where)),
     el("p.cause", test.cause),
     test.rerun && command(test.rerun));
   const count = place.get(label) ? Infinity : FIRST_FAILURES, rest = failures.slice(count);
-  const showRest = el("button", { type: "button", click: expand }, `Show ${plural(rest.length, "more failure")}`);
+  const showRest = el("button", { type: "button", click: expand }, `Show ${countOf(rest, "more ")}`);
   function expand() {
     place.set({ [label]: true });
     showRest.replaceWith(...rest.map(card));
@@ -135,7 +137,7 @@ function runTimeline(tests, isAll) {
     ...references.map((reference) => lane(reference, el("span.muted", { title: reference.name }, reference.name), "c0")),
   ].sort((a, b) => a.spans[0].start - b.spans[0].start);
   if (!lanes.length) return el("p.muted", "None of these tests started in this run.");
-  const kinds = [["passed", "good"], ["failed or timed out", "bad"], ["flaky or interrupted", "warn"], ["failed as expected", "rest"], ["reference", "c0"]];
+  const kinds = [["passed", "good"], ["failed or timed out", "bad"], ["inconclusive, flaky or interrupted", "warn"], ["failed as expected", "rest"], ["reference", "c0"]];
   const used = new Set(lanes.map((one) => one.spans[0].background));
   return [legend(kinds.map(([text, tone]) => [text, `var(--${tone})`]).filter(([, background]) => used.has(background))), timeline(lanes)];
 }

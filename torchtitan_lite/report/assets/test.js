@@ -75,6 +75,7 @@ function verdictCard(entry, { divergence, attempts, culprit_ranks: culprits, dia
   const errorLabel = run.estimated.includes(divergence?.quantity) ? "Estimated error at that step" : "Error at that step";
   return el(`article.card.failure.${entry.status}`,
     el("p.cause", cause),
+    entry.accept && el("p.muted", entry.accept),
     divergence?.pattern && !entry.cause.includes(divergence.pattern) && el("p", divergence.pattern),
     facts({
       "First bad step": divergence?.step,
@@ -129,12 +130,13 @@ function lintsPanel({ lints }) {
 }
 
 function checksPanel({ checks }) {
-  const outcome = (check) => (check.passed ? badge("passed") : check.passed === false ? badge("failed") : badge("neutral", "not checked"));
+  const urgency = (check) => (check.passed === false ? 2 : Number(check.passed === null && check.required));
+  const outcome = (check) => (check.passed ? badge("passed") : check.passed === false ? badge("failed") : badge(check.required ? "warn" : "neutral", "not checked"));
   return checks.length > 0 && el("div.stacked", table([
     ["Result", "tight", outcome],
     ["Check", "tight", (check) => el("b", check.name)],
     ["Detail", "prose", (check) => check.detail.replace(/^not checked: /, "")],
-  ], checks.toSorted((a, b) => (b.passed === false) - (a.passed === false))));
+  ], checks.toSorted((a, b) => urgency(b) - urgency(a))));
 }
 
 function reproducePanel({ rerun, jobs }) {
