@@ -92,6 +92,27 @@ def test_try_tests_a_script_that_refuses_one_rank_on_several_only(tmp_path):
     )
 
 
+def test_try_and_its_suite_are_inconclusive_when_a_step_was_neither_replayed_nor_compared(tmp_path):
+    (tmp_path / "data").mkdir()
+    run = try_script(tmp_path, "train.py", "--write", "tests/suite.toml", "--set", "replay=2", "--set", "writes=data")
+    assert (run.process.returncode, [test.status for test in run.result.tests]) == (3, ["passed", "inconclusive"])
+    assert "Proved, for" not in run.process.stdout
+    assert "it trains (steps 1 to 4)" in section(run, "Proved")
+    assert "right for its inputs (steps 1 to 2)" in section(run, "Proved")
+    assert "right for its inputs (steps 3 to 4)" in section(run, "Not proved")
+    assert "steps 3 to 4" in section(run, "Inconclusive") and "checked_gradients" in section(run, "Next")
+    assert run.check("two_ranks", "replay").steps == [(1, 2)]
+    assert [path.resolve() for path in load_tests([tmp_path / "tests/suite.toml"])[1].writes] == [tmp_path / "data"]
+    again = run_tests(tmp_path / "again", "--suite", tmp_path / "tests/suite.toml")
+    assert (again.process.returncode, again["two_ranks"].reason) == (3, run["two_ranks"].reason)
+
+
+def test_a_comparison_with_one_rank_stands_in_for_replay(tmp_path):
+    run = try_script(tmp_path, "train.py", "--set", "replay=false", "--", COMPARED)
+    assert run.process.returncode == 0, run.process.stdout
+    assert "as on one rank (steps 1 to 4)" in section(run, "Proved, for 4 steps on 2 ranks")
+
+
 def test_try_takes_spawned_workers_as_the_ranks(tmp_path):
     run = try_script(tmp_path, "spawns.py")
     assert run.process.returncode == 0, run.process.stdout

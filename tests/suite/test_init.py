@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from torchtitan_lite.runner.selection import Criteria, load_tests, select
 
 
@@ -55,3 +57,48 @@ def test_init_overwrites_nothing(write, command):
 
 def test_init_names_a_missing_script(write, command):
     assert command("init", "trian.py") == (2, "error: there is no script trian.py; did you mean 'train.py'?\n")
+
+
+def test_set_gives_any_key_to_the_tests_that_it_fits(write, command, tmp_path):
+    settings = [
+        *("timeout=5", "timeout=60", "description=a = b", "tolerance.loss=1e-3", "tolerance={ lr = 0.5 }"),
+        *("env.VERSION=3.10", 'env.QUOTED="a"', "fail_on=same_seed", "ngpu=3", "max_steps=5"),
+        *("expect.shards=3", "overrides=--tp 3", "if_comparable=false", "allow_unchecked=same_seed"),
+    ]
+    assert command("init", "train.py", *(f"--set={setting}" for setting in settings))[0] == 0
+    one, three = load_tests([tmp_path / "train_suite.toml"])
+    for test in (one, three):
+        assert (test.timeout, test.description, test.max_steps, test.replay) == (60, "a = b", 5, 5)
+        assert (test.tolerance.loss, test.tolerance.lr, test.fail_on) == (1e-3, 0.5, ("same_seed",))
+        assert test.env == {"VERSION": "3.10", "QUOTED": "a"}
+    assert (one.ngpu, one.runs, one.expect.shards, one.expect.checked_gradients) == (1, ((),), None, None)
+    assert (three.ngpu, three.runs, three.expect.shards, three.expect.checked_gradients) == (
+        3,
+        (("--tp", "3"),),
+        3,
+        True,
+    )
+    assert not three.if_comparable and three.allow_unchecked == (
+        "replay",
+        "matches",
+        "lint:same_data",
+        "lint:same_seed",
+    )
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("timeout", "takes KEY=VALUE"),
+        ("timout=3", "did you mean 'timeout'"),
+        ("timeout=soon", "'timeout' should be a number"),
+        ("tolerance.los=1", "did you mean 'loss'"),
+        ("writes=[data]", "not a valid TOML list"),
+        ("hooks=absent.py:hook", "there is no file"),
+        ("skip=later", "no test can run"),
+    ],
+)
+def test_a_bad_setting_is_explained_and_no_suite_is_saved(write, command, tmp_path, setting, message):
+    code, printed = command("try", "train.py", "--device", "cpu", "--write", "saved.toml", "--set", setting)
+    assert code == 2 and message in printed
+    assert not (tmp_path / "saved.toml").exists()

@@ -94,7 +94,10 @@ def test_a_failure_gives_the_command_that_runs_it_again(cases, project):
 
 
 def test_each_status_becomes_pytests_own(cases):
-    outcomes = {name: [(part.tag, part.get("type")) for part in case] for name, case in cases.items()}
+    outcomes = {
+        name: [(part.tag, part.get("type")) for part in case if part.tag != "properties"]
+        for name, case in cases.items()
+    }
     assert outcomes == {
         "parity": [],
         "summed": [("failure", None)],
@@ -134,6 +137,14 @@ def test_a_rerun_keeps_the_failures_of_other_suites_and_of_the_fixture(project, 
     result = load_results(out)
     assert [test.name for test in result.tests] == ["one"]
     assert {failure.test.name for failure in load_earlier_failures(out, result)} == {"summed", "summed-2"}
+
+
+def test_an_inconclusive_test_fails_and_what_was_not_checked_is_listed(project):
+    suite = '[[test]]\nname = "t"\nscript = "train.py"\nngpu = 1\nexpect = { checked_gradients = true }'
+    (project / "blind.toml").write_text(suite)
+    process = run_pytest(project, "--titan-out=blind", "blind.toml")
+    assert process.returncode == 1 and "inconclusive: checked_gradients could not be checked" in process.stdout
+    assert "titan-test: 2 not checked" in process.stdout and "matches in t: the test names no" in process.stdout
 
 
 def test_x_stops_at_the_first_failure(project):
