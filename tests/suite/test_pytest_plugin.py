@@ -94,10 +94,7 @@ def test_a_failure_gives_the_command_that_runs_it_again(cases, project):
 
 
 def test_each_status_becomes_pytests_own(cases):
-    outcomes = {
-        name: [(part.tag, part.get("type")) for part in case if part.tag != "properties"]
-        for name, case in cases.items()
-    }
+    outcomes = {name: [(part.tag, part.get("type")) for part in case] for name, case in cases.items()}
     assert outcomes == {
         "parity": [],
         "summed": [("failure", None)],

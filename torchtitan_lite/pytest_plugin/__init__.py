@@ -5,7 +5,7 @@ from __future__ import annotations
 from argparse import ArgumentTypeError
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from torchtitan_lite.results.model import TestResult
 
 CURRENT_ITEM = pytest.StashKey[pytest.Item]()
-NOT_CHECKED = "titan_not_checked"
-"""The user property for each check that was not made. Properties reach pytest's JUnit file, and survive xdist."""
+NOT_CHECKED = "not checked"
+"""The report section that lists the checks that were not made. Unlike a stash, a section reaches xdist's controller."""
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -48,9 +48,10 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     item.config.stash[CURRENT_ITEM] = item
 
 
-def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
+def pytest_terminal_summary(terminalreporter: Any) -> None:
     reports = (one for group in terminalreporter.stats.values() for one in group if getattr(one, "when", "") == "call")
-    lines = [line for one in reports for name, line in getattr(one, "user_properties", ()) if name == NOT_CHECKED]
+    texts = (text for report in reports for _, text in report.get_sections(f"Captured {NOT_CHECKED} call"))
+    lines = [line for text in texts for line in text.splitlines()]
     if lines:
         terminalreporter.section(f"titan-test: {len(lines)} not checked")
     for line in lines:

@@ -92,7 +92,7 @@ class SessionRunner:
         [result] = self._runs[-1].tests
         result.rerun = self._pytest_command()
         if item := self._config.stash.get(CURRENT_ITEM, None):
-            item.user_properties += [(NOT_CHECKED, one_line(line)) for line in wording.unchecked_lines([result])]
+            item.add_report_section("call", NOT_CHECKED, "\n".join(map(one_line, wording.unchecked_lines([result]))))
         return result
 
     def _failed_elsewhere(self, test: TestDefinition) -> set[str]:
