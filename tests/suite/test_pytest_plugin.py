@@ -136,6 +136,14 @@ def test_a_rerun_keeps_the_failures_of_other_suites_and_of_the_fixture(project, 
     assert {failure.test.name for failure in load_earlier_failures(out, result)} == {"summed", "summed-2"}
 
 
+def test_an_inconclusive_test_fails_and_what_was_not_checked_is_listed(project):
+    suite = '[[test]]\nname = "t"\nscript = "train.py"\nngpu = 1\nexpect = { checked_gradients = true }'
+    (project / "blind.toml").write_text(suite)
+    process = run_pytest(project, "--titan-out=blind", "blind.toml")
+    assert process.returncode == 1 and "inconclusive: checked_gradients could not be checked" in process.stdout
+    assert "titan-test: 2 not checked" in process.stdout and "matches in t: the test names no" in process.stdout
+
+
 def test_x_stops_at_the_first_failure(project):
     process = run_pytest(project, "-x", "--titan-out=stopped", "my_suite.toml::summed", "my_suite.toml::one")
     assert process.returncode == 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 from argparse import ArgumentTypeError
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from torchtitan_lite.results.model import TestResult
 
 CURRENT_ITEM = pytest.StashKey[pytest.Item]()
+NOT_CHECKED = "not checked"
+"""The report section that lists the checks that were not made. Unlike a stash, a section reaches xdist's controller."""
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -44,6 +46,16 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
     item.config.stash[CURRENT_ITEM] = item
+
+
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    reports = (one for group in terminalreporter.stats.values() for one in group if getattr(one, "when", "") == "call")
+    texts = (text for report in reports for _, text in report.get_sections(f"Captured {NOT_CHECKED} call"))
+    lines = [line for text in texts for line in text.splitlines()]
+    if lines:
+        terminalreporter.section(f"titan-test: {len(lines)} not checked")
+    for line in lines:
+        terminalreporter.line(line)
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
