@@ -5,12 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from torchtitan_lite.suite.model import TestDefinition
-
-if TYPE_CHECKING:
-    from torchtitan_lite.checks.base import CheckFunction
 
 _PLACEHOLDER = re.compile(r"\{(output_dir|ngpu)\}")
 
@@ -61,6 +58,8 @@ class Adapter(ABC):
     """Modules that the warm server imports before it forks ranks."""
     plain_fork: ClassVar[bool] = False
     """See `Job.plain_fork`."""
+    checks: ClassVar[str | None] = None
+    """A module that registers the checks of this trainer alone."""
 
     @abstractmethod
     def validate(self, test: TestDefinition) -> str | None:
@@ -84,10 +83,6 @@ class Adapter(ABC):
     def read_output_files(self, plan: TrainerPlan) -> list[dict[str, Any]]:
         """For each job, JSON with what the adapter's checks need from files that may be deleted or left behind."""
         return []
-
-    def checks(self) -> Sequence["CheckFunction"]:
-        """Checks that apply to this trainer only."""
-        return ()
 
 
 def fill_placeholders(test: TestDefinition, overrides: Sequence[str], folder: Path) -> tuple[str, ...]:

@@ -13,18 +13,26 @@ from torchtitan_lite.analysis.traces.cache_waits import summarize_cache_waits
 from torchtitan_lite.analysis.traces.compile import summarize_compile
 from torchtitan_lite.analysis.traces.profile import summarize_profiles
 from torchtitan_lite.analysis.training import TrainedStep, Training, read_training
+from torchtitan_lite.analysis.unfollowed import why_unfollowed
 from torchtitan_lite.core import folders
-from torchtitan_lite.core.errors import DamagedEvidence
+from torchtitan_lite.core.controls import Repeat
+from torchtitan_lite.core.errors import DamagedEvidence, MissingEvidence
 from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.core.manifest import FileEvidence, JobManifest, Manifest, ReferenceLink, load
 from torchtitan_lite.core.outcome import JobOutcome
 from torchtitan_lite.core.records import CollectivesRecord, DeviceRecord, MemoryRecord, ProfileRecord, StartRecord
-from torchtitan_lite.core.text import rank_list
+from torchtitan_lite.core.text import plural, rank_list
 from torchtitan_lite.results.model import CacheWait, CompileSummary, Diagnosis, ProfileSummary
 
+NO_CALLS = "no call of the model with tensor inputs was seen; calls inside a compiled function are hidden"
 
-class MissingEvidence(Exception):
-    """Raised inside a check, which is then reported as not checked."""
+
+class NotRepeated(MissingEvidence):
+    """The runner can get the evidence by running the jobs of `folders`."""
+
+    def __init__(self, why: str, *folders: str) -> None:
+        super().__init__(why)
+        self.folders = folders
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,14 @@ class JobEvidence:
     @cached_property
     def batches(self) -> JobBatches:
         return JobBatches(self.ranks)
+
+    def step_in_test(self, step: int) -> int:
+        """Records count steps in each job, and results over the whole test."""
+        return self.steps[0].number + step - 1
+
+    def require_calls(self) -> None:
+        if not any(self.batches.forwards.values()):
+            raise MissingEvidence(NO_CALLS)
 
     def records(self, kind: type[R]) -> dict[int, list[R]]:
         """By rank. Raises unless every rank wrote one, so that no check can pass by looping over nothing."""
@@ -60,6 +76,7 @@ class Reference:
 
 @dataclass(frozen=True)
 class Evidence:
+    out: Path
     folder: Path
     manifest: Manifest
     jobs: Sequence[JobEvidence]
@@ -79,33 +96,68 @@ class Evidence:
     def finished(self) -> bool:
         return self.jobs[-1].outcome.finished
 
-    def require_step_values(self) -> None:
-        """For a check that reads fingerprints."""
+    @cached_property
+    def why_unknown(self) -> str | None:
+        """Why the records do not show what the test trained."""
         if error := self.training.recorder_error:
-            raise MissingEvidence(f"torchtitan-lite's probe failed with {error}")
+            return f"torchtitan-lite's probe failed with {error}"
+        return (
+            None if self.manifest.expect.steps == 0 else why_unfollowed([job.ranks for job in self.jobs], self.training)
+        )
+
+    @property
+    def trained_jobs(self) -> list[JobEvidence]:
+        return [job for job in self.jobs if job.steps]
+
+    @property
+    def step_numbers(self) -> tuple[int, ...]:
+        return tuple(step.number for step in self.training.steps)
+
+    def repeated(self, kind: Repeat) -> "Evidence":
+        """The same jobs under a control. Raises `MissingEvidence` with a reason that follows "its repeat"."""
+        if not (folder := self.manifest.repeats.get(kind)):
+            raise MissingEvidence("would have written over checkpoints outside the test's folder")
+        try:
+            repeat = read_evidence(self.out, folder)
+        except DamagedEvidence:
+            repeat = None
+        if repeat is None or repeat.manifest.repeat_of != self.jobs[0].outcome.job_id:
+            raise NotRepeated("was not run", folder)
+        if not repeat.finished:
+            why = repeat.diagnosis.summary if repeat.diagnosis else "it was stopped"
+            raise NotRepeated(f"did not finish (see {folder}): {why}", folder)
+        if repeat.why_unknown:
+            raise MissingEvidence(f"shows nothing: {repeat.why_unknown}")
+        for ours, theirs in zip(self.jobs, repeat.jobs, strict=True):
+            needed = min(len(ours.steps), self.manifest.replay_steps) if kind == "replay" else len(ours.steps)
+            if len(theirs.steps) < needed:
+                raise MissingEvidence(f"took {plural(len(theirs.steps), 'step')}, and not {needed} (see {folder})")
+        return repeat
 
     @property
     def device(self) -> str:
         """What the ranks trained on. For a test that took no step, what they were given."""
         ranks = (records for job in self.jobs for records in job.ranks.values())
-        types = {kind for records in ranks for record in records.all(DeviceRecord) for kind in record.types}
+        types = {kind for records in ranks for record in records.written(DeviceRecord) for kind in record.types}
         return min(types - {"cpu"}, default="cpu") if types else self.manifest.device
 
     @property
     def peak_memory_mb(self) -> float | None:
         ranks = (records for job in self.jobs for records in job.ranks.values())
-        peaks = [sample.peak_bytes for records in ranks for sample in records.all(MemoryRecord)]
+        peaks = [sample.peak_bytes for records in ranks for sample in records.written(MemoryRecord)]
         return round(max(peaks) / 1e6, 3) if peaks else None
 
     @property
     def collectives_per_step(self) -> int | None:
-        by_rank = (records.all(CollectivesRecord) for job in self.jobs for records in job.ranks.values())
+        by_rank = (records.written(CollectivesRecord) for job in self.jobs for records in job.ranks.values())
         # A job's first step includes its set-up, so it counts only when it is the only one.
         return max((step.count for steps in by_rank for step in steps[1:] or steps), default=None)
 
 
-def read_evidence(folder: Path, manifest: Manifest) -> Evidence:
+def read_evidence(out: Path, relative: str) -> Evidence:
     """A damaged trace gives a warning. Any other missing or damaged file raises `DamagedEvidence`."""
+    folder = out / relative
+    manifest = load(Manifest, folder / folders.MANIFEST)
     outcomes, records = [], []
     for number in range(1, len(manifest.jobs) + 1):
         job_folders = JobFolders(folder, number)
@@ -123,9 +175,10 @@ def read_evidence(folder: Path, manifest: Manifest) -> Evidence:
     cache_waits, warnings = summarize_cache_waits(records)
     for summary in (compiled, profile):
         warnings += summary.warnings if summary else []
-    if profile is None and any(rank.all(ProfileRecord) for job in records for rank in job.values()):
+    if profile is None and any(rank.written(ProfileRecord) for job in records for rank in job.values()):
         warnings.append("no profile was taken: it needs a second optimizer step, and no profiler of the script's own")
     return Evidence(
+        out=out,
         folder=folder,
         manifest=manifest,
         jobs=[
@@ -143,11 +196,11 @@ def read_evidence(folder: Path, manifest: Manifest) -> Evidence:
 
 
 def _refuse_other_jobs(records: JobRecords, outcome: JobOutcome, job_folders: JobFolders) -> None:
-    starts = ((rank, start) for rank in records for start in records[rank].all(StartRecord))
+    starts = ((rank, start) for rank in records for start in records[rank].written(StartRecord))
     if foreign := [rank for rank, start in starts if start.job_id != outcome.job_id]:
         raise DamagedEvidence(f"the records of {rank_list(foreign)} in {job_folders.records} are from another job")
 
 
 def _require_every_rank(records: JobRecords, ranks: int, job_folders: JobFolders) -> None:
-    if missing := [rank for rank in range(ranks) if rank not in records or not records[rank].all(StartRecord)]:
+    if missing := [rank for rank in range(ranks) if rank not in records or not records[rank].written(StartRecord)]:
         raise DamagedEvidence(f"the records of {rank_list(missing)} are missing from {job_folders.records}")

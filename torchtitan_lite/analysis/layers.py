@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple
 
 from torchtitan_lite.analysis.evidence import Evidence
 from torchtitan_lite.core.records import LayerMoments, LayersRecord, Moments
-from torchtitan_lite.results.model import Divergence, LayerError
+from torchtitan_lite.results.model import LayerError
 
 # The most that rounding moves the moments of an output between correct layouts, by precision.
-_MOMENT_TOLERANCES = {"float32": 3e-6, "tf32": 1e-3, "float16": 1e-3, "bfloat16": 2e-3, "float8": 2e-2}
+_MOMENT_TOLERANCES = {"float64": 1e-8, "float32": 3e-6, "tf32": 1e-3, "float16": 1e-3, "bfloat16": 2e-3, "float8": 2e-2}
 # Between two tests, a module is named only if its error is this many times that of the modules before it.
 _JUMP = 10
 
@@ -78,16 +78,7 @@ def first_wrong_in_replay(
     )
 
 
-def first_wrong_layer(
-    evidence: Evidence, reference: Evidence, divergence: Divergence, gradient_errors: Mapping[str, float]
-) -> tuple[str | None, list[LayerError]]:
-    """For a step whose gradients differ from the reference's: the module where that began, and each module's error."""
-    gradients = {name: Measured(error, divergence.tolerance) for name, error in gradient_errors.items()}
-    first = _first_wrong_between(evidence, reference, divergence.step, gradients)
-    return first.module, first.errors
-
-
-def _first_wrong_between(
+def first_wrong_between(
     evidence: Evidence, reference: Evidence, step: int, gradients: Mapping[str, Measured]
 ) -> FirstWrongLayer:
     """For a test whose gradients first differ from the reference's at `step`. It names no module when in doubt."""

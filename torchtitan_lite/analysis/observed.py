@@ -19,7 +19,7 @@ def observe(evidence: Evidence) -> Observed | None:
         return None
     ranks = [records for job in evidence.jobs for records in job.ranks.values()]
     parameters = [parameter for records in ranks for parameter in records.parameters]
-    wrappers = {wrapper for records in ranks for model in records.all(ModelRecord) for wrapper in model.wrappers}
+    wrappers = {wrapper for records in ranks for model in records.written(ModelRecord) for wrapper in model.wrappers}
     wrappers |= {parameter.source for parameter in parameters}
     compiles = evidence.compile.ranks if evidence.compile else []
     return Observed(
@@ -33,22 +33,22 @@ def observe(evidence: Evidence) -> Observed | None:
 
 
 def _stages(records: RankRecords) -> int:
-    return max([1, *(len(graph.stages) for graph in records.all(GraphRecord))])
+    return max([1, *(len(graph.stages) for graph in records.written(GraphRecord))])
 
 
 def _passes_per_step(records: RankRecords) -> int:
     """The usual count: a step also counts the passes that a loss scaler threw away before it."""
-    counts = [effects.counts.get("passes", 0) for effects in records.all(EffectsRecord)]
+    counts = [effects.counts.get("passes", 0) for effects in records.written(EffectsRecord)]
     return min(multimode(counts), default=0) // _stages(records)
 
 
 def _recomputed(records: RankRecords) -> int:
     """In one pass. Reentrant checkpoints show only in the first step's autograd graphs."""
-    reentrant = sum(graph.nodes.get(_REENTRANT_CHECKPOINT, 0) for graph in records.all(GraphRecord))
+    reentrant = sum(graph.nodes.get(_REENTRANT_CHECKPOINT, 0) for graph in records.written(GraphRecord))
     per_pass = (
         (effects.counts.get("recomputations", 0) + (reentrant if effects.step == 1 else 0))
         * _stages(records)
         / max(effects.counts.get("passes", 0), 1)
-        for effects in records.all(EffectsRecord)
+        for effects in records.written(EffectsRecord)
     )
     return math.ceil(max(per_pass, default=0))

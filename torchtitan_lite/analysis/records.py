@@ -2,30 +2,28 @@
 
 import gzip
 import json
-import os
 import re
-import tempfile
-import weakref
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from functools import cache, cached_property
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from tempfile import SpooledTemporaryFile
+from typing import IO, Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from torchtitan_lite.core.errors import DamagedEvidence, UsageError
+from torchtitan_lite.core.errors import DamagedEvidence, MissingEvidence, UsageError
 from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.core.records import (
     RECORD_KINDS,
     RECORDS_VERSION,
+    NotRecordedRecord,
     ParameterShard,
     ParametersRecord,
     ParameterTable,
     Record,
     StartRecord,
-    StepRecord,
 )
 
 R = TypeVar("R", bound=Record)
@@ -44,53 +42,35 @@ class RankRecords:
             self._by_kind[type(record)].append(record)
 
     def all(self, kind: type[R]) -> list[R]:
-        """In the order written. The list may be empty; a check that needs a record uses `JobEvidence.records`."""
+        """In the order written. It raises if the probe lost some, so that no check passes on what is left."""
+        for gap in self.written(NotRecordedRecord):
+            if gap.error_traceback and (kind.kind in gap.kinds or not gap.kinds):
+                raise MissingEvidence(f"torchtitan-lite's probe failed with {gap.reason}")
+        return self.written(kind)
+
+    def written(self, kind: type[R]) -> list[R]:
+        """Also after the probe has failed. For what describes a job, and not for a check."""
         return self._by_kind.get(kind, [])
 
     @property
     def parameters(self) -> list[ParameterShard]:
         """By parameter number."""
-        return [shard for record in self.all(ParametersRecord) for shard in record.parameters]
+        return [shard for record in self.written(ParametersRecord) for shard in record.parameters]
 
 
 JobRecords = dict[int, RankRecords]
 """By rank."""
 
 
-class _TableFile:
-    """Keeps the values of one rank's step tables."""
-
-    def __init__(self) -> None:
-        self._bytes_seen = 0
-        self._parameter_lists: dict[tuple[int, ...], list[int]] = {}
-
-    @cached_property
-    def descriptor(self) -> int:
-        with tempfile.TemporaryFile() as file:
-            descriptor = os.dup(file.fileno())
-        weakref.finalize(self, os.close, descriptor)
-        return descriptor
-
-    def move_tables(self, step: StepRecord) -> None:
-        for name, table in vars(step).items():
-            if isinstance(table, ParameterTable):
-                if table.parameters:
-                    table.parameters = self._parameter_lists.setdefault(tuple(table.parameters), table.parameters)
-                self._bytes_seen += len(table.values)
-                if self._bytes_seen > _TABLE_BYTES_IN_MEMORY:
-                    setattr(step, name, _TableInFile(table, self))
-
-
-class _TableInFile(ParameterTable):
-    def __init__(self, table: ParameterTable, file: _TableFile) -> None:
+class _SpooledTable(ParameterTable):
+    def __init__(self, table: ParameterTable, file: IO[str]) -> None:
         self.parameters, self.width, self.dtype, self._file = table.parameters, table.width, table.dtype, file
-        with open(file.descriptor, "ab", closefd=False) as stream:
-            self._offset = stream.tell()
-            self._length = stream.write(table.values.encode())
+        self._offset, self._length = file.tell(), file.write(table.values)
 
     @property
     def values(self) -> str:  # type: ignore[override]
-        return os.pread(self._file.descriptor, self._length, self._offset).decode()
+        self._file.seek(self._offset)
+        return self._file.read(self._length)
 
 
 def read_job_records(folders: JobFolders) -> JobRecords:
@@ -101,7 +81,8 @@ def read_job_records(folders: JobFolders) -> JobRecords:
 
 def _read_file(path: Path) -> Iterator[Record]:
     opener = gzip.open if path.suffix == ".gz" else open
-    tables = _TableFile()
+    tables = SpooledTemporaryFile(_TABLE_BYTES_IN_MEMORY, "w+", encoding="ascii")  # noqa: SIM115
+    same_list: Callable[[tuple[int, ...]], list[int]] = cache(list)
     try:
         with opener(path, "rb") as lines:
             for number, line in enumerate(lines, 1):
@@ -110,8 +91,10 @@ def _read_file(path: Path) -> Iterator[Record]:
                 record = _parse(line, f"{path}:{number}")
                 if isinstance(record, StartRecord) and record.version > RECORDS_VERSION:
                     raise UsageError(f"{path}: written by a later release; upgrade torchtitan-lite")
-                if isinstance(record, StepRecord):
-                    tables.move_tables(record)
+                for name, table in vars(record).items():
+                    if isinstance(table, ParameterTable):
+                        table.parameters = table.parameters and same_list(tuple(table.parameters))
+                        setattr(record, name, _SpooledTable(table, tables))
                 yield record
     except (OSError, EOFError, zlib.error) as error:
         raise DamagedEvidence(f"{path} cannot be read: {error}") from None

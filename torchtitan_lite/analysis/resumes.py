@@ -17,7 +17,7 @@ def follow_rollbacks(training: Training, jobs: Sequence[JobRecords]) -> None:
     """Renumbers the steps of a job that went back to an earlier checkpoint. They replace their first versions."""
     timeline: list[TrainedStep] = []
     for number, job in enumerate(jobs, 1):
-        starts = [states[0].steps_done for records in job.values() if (states := records.all(StateRecord))]
+        starts = [states[0].steps_done for records in job.values() if (states := records.written(StateRecord))]
         del timeline[max(starts, default=len(timeline)) :]
         for step in training.steps_of_job(number):
             step.number = len(timeline) + 1

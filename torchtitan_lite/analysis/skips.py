@@ -18,7 +18,7 @@ class Skip:
 
 def first_skip(records: JobRecords) -> Skip | None:
     """The first step for which some ranks needed more model calls or batches than usual, and the others did not."""
-    forwards = {rank: {r.step: r for r in own.all(ForwardRecord)} for rank, own in records.items()}
+    forwards = {rank: {r.step: r for r in own.written(ForwardRecord)} for rank, own in records.items()}
     forwards = {rank: by_step for rank, by_step in forwards.items() if by_step}
     calls = {rank: {step: r.calls for step, r in own.items()} for rank, own in forwards.items()}
     batches = {rank: {step: r.batches for step, r in own.items()} for rank, own in forwards.items()}

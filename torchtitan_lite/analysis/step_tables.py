@@ -4,12 +4,13 @@ The tables stay packed as the probe wrote them, and are unpacked when a check as
 ten times the memory of its table.
 """
 
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
+from cachetools import LRUCache, cached
 
 from torchtitan_lite.core.fingerprints import WIDTH, Floats, Indices, unpack
 from torchtitan_lite.core.records import ParameterShard, ParameterTable, StepRecord
@@ -20,8 +21,7 @@ Fingerprints = dict[str, Floats]
 # Fingerprints are stored in float32, and bfloat16 gradients round when they are reduced.
 _SAME_GRADIENT = 1e-6
 _REDUCED_GRADIENT = 2e-2
-_CACHED_ROWS = 20_000
-_LEAST_CACHED_TABLES = 32
+_CACHED_ROWS = 64_000
 
 
 @dataclass(frozen=True)
@@ -103,29 +103,10 @@ class StepTables:
         return Rows(np.concatenate(ranks), np.concatenate(shards), np.vstack(values or [np.zeros((0, WIDTH + 2))]))
 
 
-class _RecentTables:
-    """Several checks read each table. The limit counts rows, so that all of a small test fits and memory is bounded."""
-
-    def __init__(self) -> None:
-        self._tables: OrderedDict[tuple[StepTables, str], Fingerprints] = OrderedDict()
-        self._rows = 0
-
-    def __call__(self, tables: StepTables, table: str) -> Fingerprints:
-        key = tables, table
-        if key not in self._tables:
-            self._tables[key] = _add_up(tables, table)
-            self._rows += len(self._tables[key]) + 1
-        self._tables.move_to_end(key)
-        while self._rows > _CACHED_ROWS and len(self._tables) > _LEAST_CACHED_TABLES:
-            self._rows -= len(self._tables.popitem(last=False)[1]) + 1
-        return self._tables[key]
-
-
-whole = _RecentTables()
-"""Each tensor's fingerprint from its shards."""
-
-
-def _add_up(tables: StepTables, table: str) -> Fingerprints:
+# Several checks read each table. The limit counts rows, so that all of a small test fits and memory is bounded.
+@cached(LRUCache(_CACHED_ROWS, getsizeof=lambda rows: len(rows) + 1))
+def full_fingerprints(tables: StepTables, table: str) -> Fingerprints:
+    """Each tensor's fingerprint, from those of its shards."""
     rows = tables.rows(table)
     layout = tables.buffers if table == "buffer_values" else tables.parameters
     if table == "gradients":
@@ -156,6 +137,16 @@ def replicas(tables: StepTables) -> dict[ShardId, list[Replica]]:
         if name and ranges and rank not in tables.lagging_ranks:
             found[ShardId(name, ranges)].append(Replica(rank, row, int(checksum)))
     return dict(found)
+
+
+def unequal_copies(tables: StepTables, table: str) -> list[str]:
+    """The tensors whose copies of one shard differ between ranks."""
+    rows, layout = tables.rows(table), tables.buffers if table == "buffer_values" else tables.parameters
+    copies = defaultdict(set)
+    for shard, row in zip(rows.shards.tolist(), rows.values, strict=True):
+        copies[shard].add(row.tobytes())
+    names = (layout.names[layout.name_of_shard[shard]] for shard, values in copies.items() if len(values) > 1)
+    return [name for name in dict.fromkeys(names) if name]
 
 
 def non_finite_buffers(tables: StepTables) -> list[tuple[str, str]]:

@@ -64,20 +64,20 @@ class TrainedStep:
 
     @property
     def starting_weights(self) -> Fingerprints:
-        return step_tables.whole(self.tables, "starting_weights")
+        return step_tables.full_fingerprints(self.tables, "starting_weights")
 
     @property
     def gradients(self) -> Fingerprints:
-        return step_tables.whole(self.tables, "gradients")
+        return step_tables.full_fingerprints(self.tables, "gradients")
 
     @property
     def weights(self) -> Fingerprints:
-        return step_tables.whole(self.tables, "weights")
+        return step_tables.full_fingerprints(self.tables, "weights")
 
     @property
     def buffers(self) -> Fingerprints:
         """Saved buffers and moving averages, each from the first rank that has it. Masks' infinities count as 1."""
-        return step_tables.whole(self.tables, "buffer_values")
+        return step_tables.full_fingerprints(self.tables, "buffer_values")
 
     @property
     def replicas(self) -> dict[ShardId, list[Replica]]:
@@ -90,7 +90,7 @@ class TrainedStep:
     @cached_property
     def clipped_grad_norm(self) -> float:
         """The global norm that the optimizer was given."""
-        return global_norm(self.gradients | step_tables.whole(self.tables, "clipped_norms"))
+        return global_norm(self.gradients | step_tables.full_fingerprints(self.tables, "clipped_norms"))
 
     def as_result(self) -> Step:
         lr = self.rates[0] if self.rates else None
@@ -112,6 +112,8 @@ class Training:
     """Parameters that require a gradient, and that no optimizer updated."""
     precision: str = "float32"
     """The coarsest that was seen."""
+    dtypes: set[str] = field(default_factory=set)
+    """Of the parameters and of the first step's activations."""
     unknown_gradients: set[str] = field(default_factory=set)
     """Parameters whose gradient over all ranks could not be read at some step."""
     recorder_error: str | None = None
@@ -133,11 +135,13 @@ def read_training(jobs: Sequence[JobRecords], replicas: bool | Sequence[str] = T
         return shard.name if is_copy else f"rank{rank}.{shard.name}"
 
     ranks = [records for job in jobs for records in job.values()]
-    training = Training(precision=_precision(ranks))
+    dtypes = {dtype for records in ranks for graph in records.written(GraphRecord) for dtype in graph.dtypes}
+    dtypes |= {parameter.dtype for records in ranks for parameter in records.parameters}
+    training = Training(precision=_precision(ranks, dtypes), dtypes=dtypes)
     for job_number, job in enumerate(jobs, 1):
         parameters = {rank: records.parameters for rank, records in job.items()}
         buffers = {
-            rank: [b for new in records.all(BuffersRecord) for b in new.buffers] for rank, records in job.items()
+            rank: [b for new in records.written(BuffersRecord) for b in new.buffers] for rank, records in job.items()
         }
         training.shapes |= {name_of(rank, shard): shard.shape for rank in job for shard in parameters[rank]}
         training.buffer_shapes |= {_buffer_name(rank, shard): shard.shape for rank in job for shard in buffers[rank]}
@@ -145,8 +149,8 @@ def read_training(jobs: Sequence[JobRecords], replicas: bool | Sequence[str] = T
     _keep_moving_averages(training)
 
     stepped = {parameter.name for records in ranks for parameter in records.parameters}
-    gaps = [gap for records in ranks for gap in records.all(NotRecordedRecord)]
-    others = {name for records in ranks for model in records.all(ModelRecord) for name in model.not_in_an_optimizer}
+    gaps = [gap for records in ranks for gap in records.written(NotRecordedRecord)]
+    others = {name for records in ranks for model in records.written(ModelRecord) for name in model.not_in_an_optimizer}
     training.never_stepped = sorted(others - stepped)
     training.unknown_gradients = {
         name for step in training.steps for name in step_tables.unreduced_gradients(step.tables)
@@ -161,7 +165,7 @@ def _add_steps(training: Training, job_number: int, job: JobRecords, parameters:
     training.steps_by_rank.append({rank: len(aligned.get(rank, [])) for rank in job})
     reports: dict[tuple[int, int], list[MetricsRecord]] = defaultdict(list)
     for rank, records in job.items():
-        for report in records.all(MetricsRecord):
+        for report in records.written(MetricsRecord):
             reports[rank, report.step].append(report)
     missed: dict[int, list[int]] = {rank: [] for rank in aligned}
     # A step counts once every rank that trains has finished it.
@@ -180,8 +184,8 @@ def _add_steps(training: Training, job_number: int, job: JobRecords, parameters:
 
 def _aligned_steps(job: JobRecords) -> dict[int, list[StepRecord | None]]:
     """For each rank that trains: its steps, with None for each step that it waited out under `join()`."""
-    steps = {rank: records.all(StepRecord) for rank, records in job.items()}
-    ends = {rank: [0, *(join.steps_done for join in records.all(JoinRecord))] for rank, records in job.items()}
+    steps = {rank: records.written(StepRecord) for rank, records in job.items()}
+    ends = {rank: [0, *(join.steps_done for join in records.written(JoinRecord))] for rank, records in job.items()}
     aligned: dict[int, list[StepRecord | None]] = {rank: [] for rank in job if steps[rank] or ends[rank][1:]}
     joins = min((len(ends[rank]) - 1 for rank in aligned), default=0)
     for join in range(joins):
@@ -348,11 +352,10 @@ def _mean_over_ranks(reports: Iterable[tuple[int, MetricsRecord]]) -> dict[str, 
     return {name: _mean(list(values.values())) for name, values in by_name.items()}
 
 
-def _precision(ranks: Sequence[RankRecords]) -> str:
-    graphs = [graph for records in ranks for graph in records.all(GraphRecord)]
-    seen = {dtype for graph in graphs for dtype in graph.dtypes}
-    seen |= {parameter.dtype for records in ranks for parameter in records.parameters}
-    classes = {name for records in ranks for model in records.all(ModelRecord) for name in model.modules}
+def _precision(ranks: Sequence[RankRecords], dtypes: set[str]) -> str:
+    graphs = [graph for records in ranks for graph in records.written(GraphRecord)]
+    seen = set(dtypes)
+    classes = {name for records in ranks for model in records.written(ModelRecord) for name in model.modules}
     # Compiled code hides its operators, and a functional call has no module, so both sources are searched.
     names = classes | {node for graph in graphs for node in graph.nodes}
     if any(_USES_OF_TF32[kind].search(name) for graph in graphs for kind in graph.tf32 for name in names):

@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from torchtitan_lite.analysis.evidence import Evidence
-from torchtitan_lite.checks.base import CheckResult, failed, passed
+from torchtitan_lite.checks.base import CheckResult, check, failed, passed
+from torchtitan_lite.core.errors import MissingEvidence
 from torchtitan_lite.core.folders import CHECKPOINT
 
 _NO_COMPILE = "the test left no compile trace, so nothing was compiled"
@@ -19,10 +20,13 @@ class _Metric(NamedTuple):
     cause: str = ""
 
 
+@check(required=True, reads_training=False)
 def budgets(evidence: Evidence) -> Iterator[CheckResult]:
     for name, measure in _BUDGETS.items():
         if (limit := getattr(evidence.manifest.expect, name)) is not None:
-            yield replace(_compare(name, measure(evidence), limit), is_secondary=True)
+            if (metric := measure(evidence)).value is None and evidence.why_unknown:
+                raise MissingEvidence(evidence.why_unknown)
+            yield replace(_compare(name, metric, limit), is_secondary=True)
 
 
 def _compare(name: str, metric: _Metric, limit: float) -> CheckResult:

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 from torchtitan_lite.analysis.evidence import Evidence
-from torchtitan_lite.checks.base import CheckResult, failed, not_checked, passed
+from torchtitan_lite.checks.base import CheckResult, check, failed, not_checked, passed
 from torchtitan_lite.core.records import DeviceRecord
 from torchtitan_lite.core.text import rank_list
 
 
+@check()
 def device(evidence: Evidence) -> Iterator[CheckResult]:
     if evidence.manifest.device != "cuda" or not evidence.training.steps:
         return

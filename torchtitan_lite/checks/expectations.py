@@ -4,21 +4,25 @@ from collections.abc import Iterator
 
 from torchtitan_lite.analysis.evidence import Evidence
 from torchtitan_lite.analysis.observed import observe
-from torchtitan_lite.checks.base import CheckResult
+from torchtitan_lite.checks.base import CheckResult, check
 from torchtitan_lite.core.text import plural
 from torchtitan_lite.results.model import Observed
 
 _KEYS = ("data_parallel", "shards", "compiled", "recomputed", "precision", "accumulation")
 
 
+@check(applies=lambda test: bool(_expected(test)), required=True)
 def expectations(evidence: Evidence) -> Iterator[CheckResult]:
-    expected = {key: value for key in _KEYS if (value := getattr(evidence.manifest.expect, key)) is not None}
-    observed = observe(evidence) if expected else None
-    for key, value in expected.items():
+    observed = observe(evidence)
+    for key, value in _expected(evidence).items():
         seen, text = _seen(observed)[key] if observed else (None, "the test took no step")
         shown = f'"{value}"' if isinstance(value, str) else str(value).lower()
         detail = f"{text}, as expected" if seen == value else f"{text}, but expect.{key} is {shown}"
         yield CheckResult(key, seen == value, detail, is_secondary=True)
+
+
+def _expected(evidence: Evidence) -> dict[str, object]:
+    return {key: value for key in _KEYS if (value := getattr(evidence.manifest.expect, key)) is not None}
 
 
 def _seen(observed: Observed) -> dict[str, tuple[object, str]]:

@@ -6,7 +6,7 @@ from itertools import takewhile
 from torchtitan_lite.analysis.evidence import Evidence, JobEvidence
 from torchtitan_lite.analysis.step_tables import non_finite_buffers
 from torchtitan_lite.analysis.training import AVERAGE_PREFIX, TrainedStep
-from torchtitan_lite.checks.base import CheckResult, failed, not_checked, passed
+from torchtitan_lite.checks.base import CheckResult, check, failed, not_checked, passed
 from torchtitan_lite.core.records import CollectivesRecord, SkippedStepsRecord, StaleParametersRecord
 from torchtitan_lite.core.text import name_list, plural, rank_list
 from torchtitan_lite.results.model import Divergence
@@ -17,13 +17,13 @@ _STEPS_IN_A_ROW = 3
 _SCALER_SKIPS_IN_A_ROW = 8
 
 
+@check()
 def learning(evidence: Evidence) -> Iterator[CheckResult]:
     """The optimizers update the model's own tensors, from gradients that are not zero, until the loop ends."""
     steps = evidence.training.steps
     if problem := _stale_optimizer(evidence) or _skipped_steps(evidence):
         yield problem
     elif steps:
-        evidence.require_step_values()
         yield _zero_gradients(steps)
 
 
@@ -79,6 +79,7 @@ def _zero_gradients(steps: list[TrainedStep]) -> CheckResult:
     return passed("learning", f"{nonzero} of {plural(len(steps), 'step')} had gradients that were not zero")
 
 
+@check()
 def exchange(evidence: Evidence) -> Iterator[CheckResult]:
     """Every rank communicates while it trains."""
     ranks = len(evidence.jobs[0].ranks)
@@ -110,6 +111,7 @@ def _agree_on_other_data(job: JobEvidence) -> bool:
     )
 
 
+@check()
 def buffers(evidence: Evidence) -> Iterator[CheckResult]:
     """No buffer or moving average stops being finite. A mask or a placeholder may hold such values from the start."""
     finite_before: set[tuple[str, str]] = set()
@@ -117,7 +119,7 @@ def buffers(evidence: Evidence) -> Iterator[CheckResult]:
     for step in evidence.training.steps:
         not_finite = non_finite_buffers(step.tables)
         for name, kind in not_finite:
-            is_statistic = name.endswith(("running_mean", "running_var")) or AVERAGE_PREFIX.match(name)
+            is_statistic = name.rpartition(".")[2] in ("running_mean", "running_var") or AVERAGE_PREFIX.match(name)
             if (name, kind) in finite_before or (is_statistic and kind == "NaN"):
                 divergence = Divergence(step=step.number, quantity="buffers", parameter=name, pattern="not finite")
                 yield failed("buffers", f"{name} is not finite at step {step.number}: it holds {kind}", divergence)

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 
 from torchtitan_lite.analysis.evidence import Evidence
 from torchtitan_lite.analysis.metrics import metric_pairs
-from torchtitan_lite.checks.base import CheckResult, failed, not_checked, passed
+from torchtitan_lite.checks.base import CheckResult, check, failed, not_checked, passed
 from torchtitan_lite.core.text import plural
 from torchtitan_lite.results.model import Divergence
 
 
+@check(applies=lambda test: bool(test.manifest.tolerance.metrics), required=True)
 def metrics(evidence: Evidence) -> Iterator[CheckResult]:
     for name, tolerance in evidence.manifest.tolerance.metrics.items():
         if not evidence.references:
@@ -20,17 +21,19 @@ def metrics(evidence: Evidence) -> Iterator[CheckResult]:
 
 
 def _compare(name: str, tolerance: float, evidence: Evidence, reference: Evidence, label: str) -> CheckResult:
-    check, pairs = f"metric:{name}", metric_pairs(evidence.training, reference.training).get(name, [])
+    check_name, pairs = f"metric:{name}", metric_pairs(evidence.training, reference.training).get(name, [])
     for pair in pairs:
         if pair.error > tolerance:
             error = pair.error if math.isfinite(pair.error) else None
             divergence = Divergence(step=pair.step, quantity=name, error=error, tolerance=tolerance)
-            return failed(check, pair.describe(label, tolerance), divergence)
+            return failed(check_name, pair.describe(label, tolerance), divergence)
     for ours, theirs in zip(evidence.training.steps, reference.training.steps, strict=False):
         if (name in ours.metrics) != (name in theirs.metrics):
             detail = f"at step {ours.number} only {'this test' if name in ours.metrics else label} reported {name}"
-            return failed(check, detail, Divergence(step=ours.number, quantity=name))
+            return failed(check_name, detail, Divergence(step=ours.number, quantity=name))
     if not pairs:
-        return failed(check, f"tolerance names {name!r}, but neither this test nor {label} gave it to log_metrics")
+        return failed(check_name, f"tolerance names {name!r}, but neither this test nor {label} gave it to log_metrics")
     largest = max(pair.error for pair in pairs)
-    return passed(check, f"within {largest:.1e} of {label} in {plural(len(pairs), 'step')} (tolerance {tolerance:g})")
+    return passed(
+        check_name, f"within {largest:.1e} of {label} in {plural(len(pairs), 'step')} (tolerance {tolerance:g})"
+    )

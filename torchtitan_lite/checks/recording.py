@@ -2,23 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torchtitan_lite.analysis.evidence import Evidence
 from torchtitan_lite.analysis.step_tables import unreduced_gradients
-from torchtitan_lite.checks.base import CheckResult, not_checked
+from torchtitan_lite.checks.base import CheckResult, check, not_checked, warning
 from torchtitan_lite.core.records import NotRecordedRecord
 from torchtitan_lite.core.text import name_list, rank_list
 
 
+@check(required=True, reads_training=False)
 def recording(evidence: Evidence) -> Iterator[CheckResult]:
+    """Only an error of the probe makes any test inconclusive. A comparison needs every value, and says so itself."""
     subjects: dict[str, dict[str, None]] = defaultdict(dict)
     for _, gap in _gaps(evidence):
         reason = f"torchtitan-lite's probe failed with {gap.reason}" if gap.error_traceback else gap.reason
         subjects[reason][gap.subject] = None
     notes = [f"{name_list(list(names))}: {reason}" for reason, names in subjects.items()]
+    notes += filter(None, [_unreduced(evidence)])
     steps = evidence.training.steps
-    if names := sorted({name for step in steps for name in unreduced_gradients(step.tables)}):
-        notes.append(f"the gradients of {name_list(names)}: the optimizer reduces them out of the probe's sight")
     if lagging := next((step for step in steps if step.tables.lagging_ranks), None):
         ranks = rank_list(lagging.tables.lagging_ranks)
         notes.append(
@@ -26,9 +28,24 @@ def recording(evidence: Evidence) -> Iterator[CheckResult]:
             "that ran out of data behind"
         )
     if notes:
-        yield not_checked("recording", "; ".join(notes))
+        has_failed = any(gap.error_traceback for _, gap in _gaps(evidence))
+        yield replace(not_checked("recording", "; ".join(notes)), is_allowed=not has_failed)
 
 
+def unread_values(evidence: Evidence) -> str | None:
+    """What is missing from the steps' gradients, weights or buffers."""
+    gaps = (gap for _, gap in _gaps(evidence) if gap.subject not in ("collectives", "lints", "layers", "replay"))
+    return _unreduced(evidence) or next((f"{gap.subject} was not recorded: {gap.reason}" for gap in gaps), None)
+
+
+def _unreduced(evidence: Evidence) -> str | None:
+    names = sorted({name for step in evidence.training.steps for name in unreduced_gradients(step.tables)})
+    return (
+        f"the gradients of {name_list(names)}: the optimizer reduces them out of the probe's sight" if names else None
+    )
+
+
+@warning
 def recording_warnings(evidence: Evidence) -> Iterator[str]:
     first_errors = {gap.subject: (rank, gap) for rank, gap in reversed(list(_gaps(evidence))) if gap.error_traceback}
     for rank, gap in first_errors.values():
@@ -41,4 +58,4 @@ def recording_warnings(evidence: Evidence) -> Iterator[str]:
 def _gaps(evidence: Evidence) -> Iterator[tuple[int, NotRecordedRecord]]:
     for job in evidence.jobs:
         for rank, records in job.ranks.items():
-            yield from ((rank, gap) for gap in records.all(NotRecordedRecord))
+            yield from ((rank, gap) for gap in records.written(NotRecordedRecord))

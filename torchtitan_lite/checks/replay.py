@@ -7,8 +7,9 @@ from dataclasses import replace
 from torchtitan_lite.analysis.evidence import Evidence
 from torchtitan_lite.analysis.layers import Measured
 from torchtitan_lite.analysis.replay import NOISE_MARGIN, ReplayedStep, replayed_steps
-from torchtitan_lite.checks.base import CheckResult, failed, not_checked, passed
-from torchtitan_lite.checks.causes import which_parameters
+from torchtitan_lite.checks.base import CheckResult, check, failed, not_checked, passed
+from torchtitan_lite.compare.steps import which_parameters
+from torchtitan_lite.core.errors import MissingEvidence
 from torchtitan_lite.results.model import Comparison, Divergence, ErrorSeries, ParameterError
 
 NAME = "replay"
@@ -17,9 +18,14 @@ _TWIN = "a plain twin"
 _WORST_SHOWN = 10
 
 
+@check(applies=lambda test: test.manifest.replay_steps > 0, required=True)
 def replay(evidence: Evidence) -> Iterator[CheckResult]:
-    if not evidence.manifest.replay_steps:
-        return
+    if evidence.training.steps:
+        try:
+            evidence = replace(evidence.repeated("replay"), manifest=evidence.manifest)
+        except MissingEvidence as missing:
+            missing.args = (f"the job that replays it {missing}",)
+            raise
     steps = list(replayed_steps(evidence))
     compared = [step for step in steps if not step.not_checked]
     source = _tolerance_source(evidence, compared)

@@ -1,13 +1,14 @@
 """`replicas`: copies of a parameter on different ranks stay equal, bit for bit."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from torchtitan_lite.analysis.differences import distance
 from torchtitan_lite.analysis.evidence import Evidence
 from torchtitan_lite.analysis.training import Replica
-from torchtitan_lite.checks.base import CheckResult, failed, passed
-from torchtitan_lite.checks.causes import which_parameters
+from torchtitan_lite.checks.base import CheckResult, check, failed, passed
+from torchtitan_lite.compare.steps import which_parameters
 from torchtitan_lite.results.model import Divergence
 
 NAME = "replicas"
@@ -16,8 +17,8 @@ NAME = "replicas"
 _FINGERPRINT_ROUNDING = 1e-5
 
 
+@check()
 def replicas(evidence: Evidence) -> Iterator[CheckResult]:
-    evidence.require_step_values()
     if unmatched := _unmatched_globs(evidence):
         yield failed(NAME, f"replicas has {unmatched[0]!r}, which matches no parameter")
         return
@@ -39,7 +40,8 @@ def replicas(evidence: Evidence) -> Iterator[CheckResult]:
             yield failed(NAME, f"{detail} by about {error:.1e}; {pattern}", divergence)
             return
     if replicated:
-        yield passed(NAME, f"the copies of {len(replicated)} parameters are equal after every step")
+        detail = f"the copies of {len(replicated)} parameters are equal after every step"
+        yield replace(passed(NAME, detail), steps=evidence.step_numbers)
 
 
 def _unmatched_globs(evidence: Evidence) -> list[str]:

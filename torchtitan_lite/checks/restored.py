@@ -1,6 +1,7 @@
 """`restored`: each later job of a script begins with exactly the weights and optimizer state that were saved."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import dropwhile, pairwise
 
 from torchtitan_lite.analysis.differences import weight_errors, worst
@@ -11,7 +12,7 @@ from torchtitan_lite.analysis.resumes import (
     lost_weights,
     restored_step,
 )
-from torchtitan_lite.checks.base import CheckResult, failed, not_checked, passed
+from torchtitan_lite.checks.base import CheckResult, check, failed, not_checked, passed
 from torchtitan_lite.core.records import ResumeRecord, StateRecord, StopRecord
 from torchtitan_lite.core.text import name_list, plural
 from torchtitan_lite.results.model import Divergence
@@ -21,9 +22,8 @@ NAME = "restored"
 _FINGERPRINT_ROUNDING = 2e-6
 
 
+@check(applies=lambda test: test.manifest.is_script_resume, required=True)
 def restored(evidence: Evidence) -> Iterator[CheckResult]:
-    if not evidence.manifest.is_script_resume:
-        return
     # A first job that only prepares data is not resumed from.
     jobs = evidence.jobs if evidence.manifest.resume_at else list(dropwhile(lambda job: not job.steps, evidence.jobs))
     results = [_check_job(evidence, previous, job) for previous, job in pairwise(jobs)]
@@ -50,9 +50,8 @@ def _check_job(evidence: Evidence, previous: JobEvidence, job: JobEvidence) -> C
     if step == 0 or (step is not None and step != last and not evidence.manifest.resume_at):
         return _went_back(evidence, job, step, last)
     if evidence.manifest.tolerance.model_dump(include={"weights", "update", "gradient"}, exclude_none=True):
-        return not_checked(
-            NAME, "the test sets a tolerance for weights, update or gradient, so what it restores need not be exact"
-        )
+        why = "the test sets a tolerance for weights, update or gradient, so what it restores need not be exact"
+        return replace(not_checked(NAME, why), is_allowed=True)
     if step is None:
         return _check_by_fingerprints(evidence, previous, job)
     if (lost := lost_weights(previous.ranks, job.ranks, step)) and not changes_weights_between_steps(previous.ranks):

@@ -2,33 +2,30 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from torchtitan_lite.analysis.evidence import Evidence
 from torchtitan_lite.analysis.skips import first_skip
 from torchtitan_lite.analysis.training import Training
-from torchtitan_lite.checks.base import CheckResult, failed, not_checked, passed
+from torchtitan_lite.checks.base import CheckResult, check, failed, not_checked, passed, warning
 from torchtitan_lite.core.text import rank_list
 from torchtitan_lite.results.model import Divergence
 
 NAME = "trained"
 
 
+@check(required=True)
 def trained(evidence: Evidence) -> Iterator[CheckResult]:
     training = evidence.training
-    if problem := _wrong_step_count(evidence) or _not_finite(training):
-        yield problem
-        return
-    evidence.require_step_values()
-    yield _weights_moved(training)
+    result = _wrong_step_count(evidence) or _not_finite(training) or _weights_moved(training)
+    yield replace(result, steps=evidence.step_numbers) if result.passed else result
 
 
+@warning
 def training_warnings(evidence: Evidence) -> Iterator[str]:
-    """What is often a mistake, but may be intended."""
-    if evidence.training.precision == "tf32":
-        yield "it computes in TF32, so its tolerances are much wider; set deterministic = true to keep TF32 off"
-    for job in evidence.jobs if evidence.training.steps else ():
+    for job in evidence.jobs if evidence.finished and evidence.training.steps else ():
         if job.manifest.steps is None and not job.steps and not evidence.manifest.is_script_resume:
             yield f"job {job.number} took no optimizer step, so it tests no resume"
 

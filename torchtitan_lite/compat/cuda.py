@@ -1,12 +1,11 @@
 """Private torch APIs that `cuda_on_cpu` needs."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
-from torchtitan_lite.compat.interception import Target, intercept
+from torchtitan_lite.compat.interception import Target
 
 DEFAULT_DEVICE: Target = ("torch.utils._device", "DeviceContext.__init__")
 PIPELINE_STAGE: Target = ("torch.distributed.pipelining.stage", "_PipelineStageBase.__init__")

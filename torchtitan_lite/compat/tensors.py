@@ -74,15 +74,6 @@ def autograd_nodes(roots: Iterable[Any]) -> Iterator[Any]:
             pending.extend(following for following, _ in node.next_functions)
 
 
-def plain_saved_tensor(node: Any, name: str) -> torch.Tensor | None:
-    """This rank's part of what a node saved. None where reading it would run a hook, as under recomputation."""
-    saved = getattr(node, f"_raw_saved_{name}")
-    if saved.unpack_hook is not None or not isinstance(saved.data, torch.Tensor):
-        return None
-    local = local_tensor(saved.data)
-    return local if local.layout == torch.strided and not local.is_nested and local.untyped_storage().nbytes() else None
-
-
 def hidden_from_dynamo(function: F) -> F:
     """Like `torch.compiler.disable`, but dynamo is not imported until the first call."""
 

@@ -17,6 +17,10 @@ class DamagedEvidence(Exception):
     """A file that a verdict depends on is missing or cannot be read. The test fails with this message."""
 
 
+class MissingEvidence(Exception):
+    """Raised inside a check, which is then reported as not checked."""
+
+
 def describe_own_error(verb: str, error: Exception) -> str:
     """A test's cause, when the runner itself failed to `verb` the test."""
     if isinstance(error, OSError):

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from torchtitan_lite.core.controls import Repeat
 from torchtitan_lite.core.errors import DamagedEvidence, UsageError
 from torchtitan_lite.core.files import write_atomically
 
@@ -142,6 +143,10 @@ class Manifest(BaseModel):
     fake_world: int | None = None
 
     references: list[ReferenceLink] = []
+    repeats: dict[Repeat, str] = {}
+    """The folders in which the runner repeats the test under a control, if a check needs that."""
+    repeat_of: str | None = None
+    """In such a folder, the id of the repeated test's first job."""
     why_no_reference: str | None = None
     if_comparable: bool = False
     replicas: bool | Sequence[str] = True

@@ -47,6 +47,8 @@ class NotRecordedRecord(Record, kind="not_recorded"):
     reason: str
     error_traceback: str
     """Empty unless the cause is an error in the probe's own code."""
+    kinds: list[str] = field(default_factory=list)
+    """After such an error, the kinds of record that are incomplete. Empty if any may be."""
 
 
 @dataclass

@@ -125,4 +125,5 @@ class JobSpec:
     @property
     def settings(self) -> ProbeSettings:
         fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in self.probe.items()}
-        return ProbeSettings(**fields | {"controls": Controls(**fields["controls"])})
+        fields["controls"] = Controls(**fields["controls"])
+        return ProbeSettings(**fields)

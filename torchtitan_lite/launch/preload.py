@@ -20,6 +20,7 @@ _ALWAYS = (
     "torch",
     "torch._dynamo",  # The first optimizer imports it.
     "numpy.random",
+    "torchtitan_lite.launch.restarts",
     "torchtitan_lite.launch.spawn",
     "torchtitan_lite.probe.install",
     # The instruments import these once torch is there.

@@ -24,7 +24,9 @@ def follow_restarts(process: RankProcess, libraries: str) -> None:
             spec = _same_job(process.spec, [os.fsdecode(arg) for arg in argv[1:]])
             if spec and not context.steps_done and os.path.samefile(path, sys.executable):
                 ours = {_SPEC_VARIABLE: spec.to_json(), LIBRARIES_VARIABLE: libraries}
-                execve(path, [argv[0], "-u", BOOT, f"{__name__}:main"], {**(os.environ if env is None else env), **ours})
+                execve(
+                    path, [argv[0], "-u", BOOT, f"{__name__}:main"], {**(os.environ if env is None else env), **ours}
+                )
             context.write(UnfollowedRecord("exec", context.steps_done + 1))
         return original(path, argv, *([] if env is None else [env]))
 

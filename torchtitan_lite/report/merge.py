@@ -155,9 +155,11 @@ def _relink_references(folder: Path, places: Mapping[str, str]) -> None:
     for path in (*folder.glob(MANIFEST), *folder.glob(f"{ATTEMPTS}/*/{MANIFEST}")):
         with suppress(DamagedEvidence):  # `check` will report it.
             manifest = load(Manifest, path)
-            if any(places.get(link.folder, link.folder) != link.folder for link in manifest.references):
-                for link in manifest.references:
-                    link.folder = places.get(link.folder, link.folder)
+            before = manifest.model_copy(deep=True)
+            manifest.repeats = {kind: places.get(old, old) for kind, old in manifest.repeats.items()}
+            for link in manifest.references:
+                link.folder = places.get(link.folder, link.folder)
+            if manifest != before:
                 save(manifest, path)
 
 

@@ -52,6 +52,11 @@ class StoredCheck(Model):
         return self.detail.removeprefix("not checked: ")
 
 
+Stage = Literal[
+    "start", "settings", "samples", "draws", "forward", "loss", "backward", "reduction", "clipping", "update", "state"
+]
+
+
 class Divergence(Model):
     """The first place where a test differs from its reference."""
 
@@ -63,6 +68,8 @@ class Divergence(Model):
     pattern: str | None = None
     module: str | None = None
     """The first module that differs, where that is known."""
+    stage: Stage | None = None
+    """The first stage of the step that differs."""
 
 
 class ErrorSeries(Model):
@@ -262,7 +269,7 @@ class ProfileSummary(Model):
 
 
 SCHEMA = 1
-FOLDER_VERSION = 2
+FOLDER_VERSION = 3
 
 Status = Literal["passed", "failed", "timeout", "inconclusive", "flaky", "skipped", "xfailed", "interrupted"]
 FAILURES: tuple[Status, ...] = ("failed", "timeout")
@@ -400,7 +407,7 @@ class Environment(Model):
 class RunResult(Model):
     schema_version: int = Field(default=SCHEMA, alias="schema")
     folder_version: int = 1
-    """From version 2, each test's folder holds a manifest and can be judged again."""
+    """Only a folder of the current version can be judged again. Earlier ones keep their verdicts."""
     device: str = "cpu"
     seconds: float = 0.0
     tests: list[TestResult] = []

@@ -1,6 +1,7 @@
 """Execute: runs each test's jobs, and leaves in its folder all that its verdict needs."""
 
 import errno
+import math
 import os
 import re
 import shutil
@@ -100,10 +101,10 @@ class Executor:
                 self._unreported -= 1
             yield executed
 
-    def retry(self, test: PlannedTest) -> None:
+    def add(self, test: PlannedTest) -> None:
+        """A retry, or a repeat. A verdict waits for a repeat, so that goes first."""
         with self._lock:
-            test.retries_used += 1
-            self._scheduler.add(test, test.gpus_needed, self._priorities[test])
+            self._scheduler.add(test, test.gpus_needed, self._priorities.get(test, math.inf))
             self._start_what_fits()
 
     def _start_what_fits(self) -> None:

@@ -1,36 +1,30 @@
 """Judge: a test's verdict is a function of its folder and its references' verdicts."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import count, takewhile
+from importlib import import_module
+from itertools import count, groupby, takewhile
 from pathlib import Path
 from typing import Any
 
 from torchtitan_lite.adapters import adapter_named
 from torchtitan_lite.analysis.evidence import Evidence, Reference, read_evidence
 from torchtitan_lite.analysis.observed import observe
-from torchtitan_lite.checks import CHECKS
-from torchtitan_lite.checks.base import CheckResult, failed, not_checked, passed, run_checks
-from torchtitan_lite.checks.checked_gradients import checked_gradients
-from torchtitan_lite.checks.dry_run import dry_run
-from torchtitan_lite.checks.recording import recording_warnings
-from torchtitan_lite.checks.trained import trained, training_warnings
+from torchtitan_lite.checks import run_checks
+from torchtitan_lite.checks.base import CheckResult
 from torchtitan_lite.checks.user_checks import as_results, stored_outcomes
 from torchtitan_lite.core import folders
 from torchtitan_lite.core.errors import DamagedEvidence
 from torchtitan_lite.core.folders import JobFolders
-from torchtitan_lite.core.manifest import Manifest, ReferenceLink, Tolerance, UserCheckOutcomes, load
-from torchtitan_lite.core.records import MetricsRecord
+from torchtitan_lite.core.manifest import Manifest, ReferenceLink, Tolerance, UserCheckOutcomes
+from torchtitan_lite.core.records import MetricsRecord, UnfollowedRecord
 from torchtitan_lite.core.text import name_list
-from torchtitan_lite.lints import LintOutcome, run_lints
 from torchtitan_lite.results.model import FAILURES, Attempt, JobResult, Lint, Status, StoredCheck, TestResult
 from torchtitan_lite.results.steps import step_ranges
 
 UserChecks = Callable[[Evidence, TestResult], UserCheckOutcomes]
 """Given the result of all other checks, the outcomes of the suite's own."""
-
-# These need a long job or a reference. `fail_on = "all"` does not ask for either, but naming the lint does.
-_LINTS_FOR_SOME_TESTS = ("memory_growth", "metric_differs")
 
 
 @dataclass(frozen=True)
@@ -39,6 +33,13 @@ class Verdict:
     evidence: Evidence | None = None
     """Kept for the tests that are compared with this one."""
     passed_despite_xfail: bool = False
+
+
+class RepeatsNeeded(Exception):
+    """The verdict has to wait until the runner has run the jobs of these folders."""
+
+    def __init__(self, evidence: Evidence, folders: Sequence[str]) -> None:
+        self.evidence, self.folders = evidence, folders
 
 
 @dataclass(frozen=True)
@@ -55,54 +56,53 @@ def judge(
     references: Mapping[str, Verdict],
     user_checks: UserChecks = stored_outcomes,
     tolerance: Tolerance | None = None,
+    repeats_done: Collection[str] | None = None,
 ) -> Verdict:
     """The verdict of the test in `out / folder`. Raises `DamagedEvidence` when the folder cannot be read.
 
     `references` has verdicts by folder, and needs those of the test's references if its jobs finished.
-    The keys that `tolerance` sets win over the test's own.
+    The keys that `tolerance` sets win over the test's own. With `repeats_done`, it raises `RepeatsNeeded` for other
+    repeats that a check lacks.
     """
-    manifest = load(Manifest, out / folder / folders.MANIFEST)
+    evidence = read_evidence(out, folder)
+    manifest = evidence.manifest
     if tolerance:
         manifest.tolerance = manifest.tolerance.model_copy(update=tolerance.model_dump(exclude_none=True))
-    evidence = read_evidence(out / folder, manifest)
-    results: list[CheckResult] = []
-    lints: list[Lint] = []
-    if evidence.finished:
-        linked: dict[str, Reference] = {
-            link.check: _reference(link, references[link.folder]) for link in manifest.references
-        }
-        compared = replace(evidence, references=linked)
-        general = [dry_run] if manifest.fake_world else CHECKS
-        checks = [trained] if manifest.is_derived else [*general, *adapter_named(manifest.adapter).checks()]
-        lint_results = [] if manifest.is_derived or manifest.fake_world else list(run_lints(compared))
-        lints = [lint for one in lint_results for lint in one.found]
-        steps = tuple(step.number for step in evidence.training.steps)
-        results = list(run_checks(checks, compared))
-        if manifest.expect.checked_gradients and not (manifest.is_derived or manifest.fake_world):
-            results.extend(list(checked_gradients(steps, results)))
-        results += (_as_check(one, manifest, steps) for one in lint_results if one.is_required)
-        results = [replace(one, is_required=False) if _is_allowed(one, manifest) else one for one in results]
-        results.sort(key=lambda result: result.is_secondary)
-        if manifest.user_checks:
-            so_far = _build_result(evidence, folder, results, lints, _status_of_attempt(evidence, results))
-            results += as_results(manifest, user_checks(evidence, so_far))
+    if module := adapter_named(manifest.adapter).checks:
+        import_module(module)
+    links = manifest.references if evidence.finished else []
+    linked: dict[str, Reference] = {link.check: _reference(link, references[link.folder]) for link in links}
+    found = list(run_checks(replace(evidence, references=linked)))
+    results = sorted(_verdict_results(found, manifest), key=lambda result: result.is_secondary)
+    if repeats_done is not None and (needed := [one for one in _repeats_needed(results) if one not in repeats_done]):
+        raise RepeatsNeeded(evidence, needed)
+    advice = [result for result in found if result.kind != "check" and result.passed is False]
+    if manifest.user_checks and evidence.finished:
+        so_far = _build_result(evidence, folder, results, advice, _status_of_attempt(evidence, results))
+        results += as_results(manifest, user_checks(evidence, so_far))
     attempts = _failed_attempts(out, folder, references, tolerance)
     last = _status_of_attempt(evidence, results)
-    result = _build_result(evidence, folder, results, lints, _final_status(last, manifest.xfail, attempts), attempts)
+    result = _build_result(evidence, folder, results, advice, _final_status(last, manifest.xfail, attempts), attempts)
     return Verdict(result, evidence, passed_despite_xfail=bool(manifest.xfail) and last.status == "passed")
 
 
-def _as_check(outcome: LintOutcome, manifest: Manifest, steps: tuple[int, ...]) -> CheckResult:
-    name = f"lint:{outcome.id}"
-    if outcome.found:
-        return replace(failed(name, f"{outcome.id}: {outcome.found[0].detail}"), is_secondary=True)
-    result = not_checked(name, outcome.missing) if outcome.missing else replace(passed(name, "not found"), steps=steps)
-    is_asked_for = outcome.id in manifest.fail_on or outcome.id not in _LINTS_FOR_SOME_TESTS
-    return replace(result, is_required=is_asked_for and manifest.expect.steps != 0)
+def _verdict_results(found: Sequence[CheckResult], manifest: Manifest) -> Iterator[CheckResult]:
+    """The checks' results, and the first of each lint under `fail_on`."""
+    yield from (result for result in found if result.kind == "check")
+    for name, results in groupby((result for result in found if result.kind == "lint"), lambda result: result.name):
+        if not {lint_id := name.removeprefix("lint:"), "all"}.isdisjoint(manifest.fail_on):
+            first = next(results)
+            detail = f"{lint_id}: {first.detail}" if first.passed is False else first.detail
+            yield replace(first, detail=detail, is_secondary=True)
 
 
-def _is_allowed(result: CheckResult, manifest: Manifest) -> bool:
-    return result.name in manifest.allow_unchecked or "all" in manifest.allow_unchecked
+def _repeats_needed(results: Sequence[CheckResult]) -> Iterator[str]:
+    """A comparison needs no repeat if the test has surely failed by the step at which it differs."""
+    sure = [result for result in results if result.passed is False and not result.waits_for and not result.is_secondary]
+    failed_at = min((result.divergence.step for result in sure if result.divergence), default=math.inf)
+    for result in results:
+        if not result.divergence or result.divergence.step < failed_at:
+            yield from result.waits_for
 
 
 def _reference(link: ReferenceLink, verdict: Verdict) -> Reference:
@@ -140,6 +140,8 @@ def _status_of_attempt(evidence: Evidence, results: Sequence[CheckResult]) -> _S
     where = f"in job {last.number}: " if last.number > 1 else ""
     if diagnosis is None:
         return _Status("interrupted", f"{where}it was stopped before it ended")
+    if last.outcome.ending == "stall" and any(rank.written(UnfollowedRecord) for rank in last.ranks.values()):
+        return _Status("inconclusive", f"{where}{evidence.why_unknown}; its progress could not be seen")
     is_own_fault = diagnosis.kind != "infrastructure"
     timed_out = is_own_fault and last.outcome.ending in ("stall", "deadline")
     return _Status("timeout" if timed_out else "failed", where + diagnosis.summary, is_own_fault)
@@ -157,7 +159,7 @@ def _missing_evidence(results: Sequence[CheckResult]) -> str:
 def _dry_run_summary(evidence: Evidence) -> str | None:
     if not (ranks := evidence.manifest.fake_world):
         return None
-    reports = (report for job in evidence.jobs for report in job.ranks[0].all(MetricsRecord))
+    reports = (report for job in evidence.jobs for report in job.ranks[0].written(MetricsRecord))
     estimates = [peak for report in reports if (peak := report.values.get("estimated_peak_mib"))]
     peak_mib = max(estimates, default=(evidence.peak_memory_mb or 0) * 1e6 / 2**20)
     return f"dry run on {ranks} simulated ranks, nothing was trained; a rank needs about {peak_mib:,.1f} MiB"
@@ -190,16 +192,17 @@ def _build_result(
     evidence: Evidence,
     folder: str,
     results: Sequence[CheckResult],
-    lints: list[Lint],
+    advice: Sequence[CheckResult],
     status: _Status,
     attempts: Sequence[Attempt] = (),
 ) -> TestResult:
     manifest, diagnosis = evidence.manifest, evidence.diagnosis
     divergences = [result.divergence for result in results if result.passed is False and result.divergence]
-    warnings = [
-        *evidence.warnings,
-        *recording_warnings(evidence),
-        *(training_warnings(evidence) if evidence.finished else ()),
+    advice = sorted(advice, key=lambda result: result.kind == "lint")
+    lints = [
+        Lint(id=one.name.removeprefix("lint:"), detail=one.detail, step=one.step)
+        for one in advice
+        if one.kind == "lint"
     ]
     copied: dict[str, Any] = manifest.model_dump(
         include={"name", "ngpu", "description", "tags", "features", "suite_file", "suite_line", "rerun"}
@@ -214,7 +217,7 @@ def _build_result(
         fake_world=manifest.fake_world,
         started=evidence.jobs[0].outcome.started,
         seconds=sum(job.outcome.seconds for job in evidence.jobs),
-        warnings=list(dict.fromkeys([*warnings, *(lint.detail for lint in lints)])),
+        warnings=list(dict.fromkeys([*evidence.warnings, *(result.detail for result in advice)])),
         lints=lints,
         steps=[step.as_result() for step in evidence.training.steps if not manifest.fake_world],
         checks=[_as_stored(result) for result in results],

@@ -5,18 +5,19 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from torchtitan_lite.analysis.evidence import Evidence, read_evidence
 from torchtitan_lite.checks.user_checks import call_user_check
 from torchtitan_lite.core import folders
 from torchtitan_lite.core.errors import DamagedEvidence, describe_own_error
 from torchtitan_lite.core.file_access import Access, watching_this_thread
-from torchtitan_lite.core.manifest import Manifest, UserCheckOutcomes, load, save
+from torchtitan_lite.core.manifest import UserCheckOutcomes, save
 from torchtitan_lite.results.model import FAILURES, TestResult
 from torchtitan_lite.results.output_folder import OwnedFolder
 from torchtitan_lite.runner.execute import Executed, Executor, RunContext
-from torchtitan_lite.runner.judge import Verdict, judge
-from torchtitan_lite.runner.plan import PlannedTest
+from torchtitan_lite.runner.judge import RepeatsNeeded, Verdict, judge
+from torchtitan_lite.runner.plan import PlannedTest, plan_repeat
 from torchtitan_lite.runner.reuse import PassCache, forget_pass
 from torchtitan_lite.runner.store import ResultStore, without_secrets
 from torchtitan_lite.runner.tidy import tidy
@@ -38,7 +39,7 @@ def run_tests(
     with Executor(context, tests) as executor:
         for test, stored in cached.items():
             if queue.is_needed(test):
-                queue.verdicts[test.relative_folder] = _cached_verdict(test, stored)
+                queue.verdicts[test.relative_folder] = _cached_verdict(context.options.out, test, stored)
         for ended in executor:
             for note in ended.notes:
                 store.warn(note)
@@ -48,12 +49,18 @@ def run_tests(
             while executed := queue.next_ready():
                 test = executed.test
                 accesses = list(executed.accesses)
-                verdict = _judge(executed, queue.verdicts, context, store, accesses)
+                try:
+                    verdict = _judge(executed, queue, context, store, accesses)
+                except RepeatsNeeded as needed:
+                    for repeat in queue.wait_for_repeats(executed, needed):
+                        executor.add(repeat)
+                    continue
                 import_times.add(test, verdict)
                 retry = _should_retry(test, verdict, queue.verdicts, context)
                 result, retry = _tidy(test, verdict, retry, context, pass_cache, accesses)
                 if retry:
-                    executor.retry(test)
+                    test.retries_used += 1
+                    executor.add(test)
                     continue
                 queue.settle(test, verdict)
                 store.add(test, result)
@@ -85,7 +92,7 @@ class _ImportTimes:
 
 
 class _JudgingQueue:
-    """Holds each executed test back until its references have their verdicts."""
+    """Holds each executed test back until its references, and the repeats that its checks need, have their verdicts."""
 
     def __init__(self, tests: Sequence[PlannedTest]) -> None:
         self._unjudged_dependents = Counter(one for test in tests for one in test.references.values())
@@ -93,6 +100,10 @@ class _JudgingQueue:
         """By folder."""
         self._waiting: dict[PlannedTest, Executed] = {}
         self._ready: deque[Executed] = deque()
+        self._repeats: dict[str, PlannedTest] = {}
+        """By folder."""
+        self._needed: dict[PlannedTest, list[PlannedTest]] = defaultdict(list)
+        """The repeats that each test has asked for."""
 
     def is_needed(self, reference: PlannedTest) -> bool:
         return self._unjudged_dependents[reference] > 0
@@ -100,6 +111,20 @@ class _JudgingQueue:
     def add(self, executed: Executed) -> None:
         self._waiting[executed.test] = executed
         self._release(executed.test)
+
+    def wait_for_repeats(self, executed: Executed, needed: RepeatsNeeded) -> list[PlannedTest]:
+        """Returns those that no other test has asked for yet."""
+        test, new = executed.test, []
+        sources = [(one, self.verdicts[one.relative_folder].evidence) for one in test.references.values()]
+        for source, evidence in [(test, needed.evidence), *sources]:
+            for kind, folder in evidence.manifest.repeats.items() if evidence else ():
+                if evidence and folder in needed.folders:
+                    if folder not in self._repeats:
+                        new.append(self._repeats.setdefault(folder, plan_repeat(source, evidence, kind)))
+                    self._repeats[folder].dependents.append(test)
+                    self._needed[test].append(self._repeats[folder])
+        self._waiting[test] = executed
+        return new
 
     def next_ready(self) -> Executed | None:
         return self._ready.popleft() if self._ready else None
@@ -116,29 +141,34 @@ class _JudgingQueue:
 
     def _release(self, test: PlannedTest) -> None:
         """A test whose jobs did not finish needs no reference. One whose reference was interrupted stays unjudged."""
-        verdicts = [self.verdicts.get(reference.relative_folder) for reference in test.references.values()]
+        verdicts = [self.verdicts.get(one.relative_folder) for one in (*test.references.values(), *self._needed[test])]
         can_compare = all(verdict and verdict.result.status != "interrupted" for verdict in verdicts)
         if test in self._waiting and (can_compare or not self._waiting[test].finished):
             self._ready.append(self._waiting.pop(test))
 
 
-def _cached_verdict(test: PlannedTest, stored: TestResult) -> Verdict:
+def _cached_verdict(out: Path, test: PlannedTest, stored: TestResult) -> Verdict:
     try:
-        return Verdict(stored, read_evidence(test.folder, load(Manifest, test.folder / folders.MANIFEST)))
+        return Verdict(stored, read_evidence(out, test.relative_folder))
     except DamagedEvidence as error:
         forget_pass(test.folder)
         return Verdict(stored.model_copy(update={"status": "failed", "reason": str(error)}))
 
 
 def _judge(
-    executed: Executed, verdicts: dict[str, Verdict], context: RunContext, store: ResultStore, accesses: list[Access]
+    executed: Executed, queue: _JudgingQueue, context: RunContext, store: ResultStore, accesses: list[Access]
 ) -> Verdict:
     """Adds to `accesses` what the suite's own checks read and write."""
     test = executed.test
     if executed.error:
         return Verdict(store.failure(test, executed.error))
     try:
-        return judge(context.options.out, test.relative_folder, verdicts, partial(_run_user_checks, test, accesses))
+        user_checks = partial(_run_user_checks, test, accesses)
+        return judge(
+            context.options.out, test.relative_folder, queue.verdicts, user_checks, repeats_done=queue.verdicts
+        )
+    except RepeatsNeeded:
+        raise
     except DamagedEvidence as error:
         return Verdict(store.failure(test, str(error)))
     except Exception as error:  # A fault of ours in one verdict must not cost the others.
@@ -180,7 +210,7 @@ def _tidy(
         if retry:
             folder.keep_attempt(test.retries_used + 1)
         else:
-            if result.status == "passed":
+            if result.status == "passed" and not test.source:
                 pass_cache.store(test, result, accesses, folder.users_files())
             folder.end(folder.written_by(accesses))
     except OSError as error:

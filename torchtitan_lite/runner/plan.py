@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, get_args
 
 from torchtitan_lite.adapters import adapter_for
 from torchtitan_lite.adapters.base import NoReference, TrainerPlan
+from torchtitan_lite.core.controls import Controls, Repeat
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.folders import REFERENCES, JobFolders
 from torchtitan_lite.core.manifest import Expect, JobManifest, Manifest, ReferenceLink, Tolerance
@@ -24,6 +25,9 @@ from torchtitan_lite.runner.options import DEFAULT_STALL_TIMEOUT, DEFAULT_TIMEOU
 from torchtitan_lite.suite.loading import matches_chain
 from torchtitan_lite.suite.model import Selection, TestDefinition
 from torchtitan_lite.suite.shards import estimated_cost
+
+if TYPE_CHECKING:  # It imports numpy, which a run of only reused passes should not wait for.
+    from torchtitan_lite.analysis.evidence import Evidence
 
 Device = Literal["cpu", "cuda"]
 
@@ -48,14 +52,30 @@ class PlannedTest:
     """The tests that it is a reference of."""
     why_no_reference: str | None = None
     checksum_each_step: bool = False
+    is_script_resume: bool = False
+    """Whether several jobs of a script must train the same as a reference of one job."""
+    source: "PlannedTest | None" = None
+    """The test that it repeats."""
+    source_job: str | None = None
+    """The id of that test's first job."""
+    controls: Controls = field(default_factory=Controls)
     retries_used: int = 0
     """How often it has been started again."""
 
     @property
-    def is_script_resume(self) -> bool:
-        """Whether several jobs of a script must train the same as a reference of one job."""
-        steps_unknown = len(self.trainer.jobs) > 1 and self.trainer.jobs[0].steps is None
-        return steps_unknown and any(len(reference.trainer.jobs) == 1 for reference in self.references.values())
+    def owners(self) -> list[TestDefinition]:
+        """The tests whose timeouts and resources it has."""
+        if self.source:
+            return self.source.owners
+        return [dependent.definition for dependent in self.dependents] if self.is_derived else [self.definition]
+
+    @property
+    def repeats(self) -> dict[Repeat, str]:
+        """The folder of each. The built-in trainer is not isolated, so it must save inside the test's folder."""
+        if self.source or not all(self.folder in path.parents for path in self.trainer.checkpoint_folders):
+            return {}
+        attempt = f"-{self.retries_used + 1}" if self.retries_used else ""
+        return {kind: f"{REFERENCES}/{self.name}@{kind}{attempt}" for kind in get_args(Repeat)}
 
     @property
     def name(self) -> str:
@@ -114,6 +134,8 @@ def plan_tests(selection: Selection, out: Path, device: Device, most_gpus: int |
                 test.why_no_reference = derived.why
             else:
                 test.references["matches"] = add(derived, "one rank", test.device, is_derived=True)
+        steps_unknown = len(test.trainer.jobs) > 1 and test.trainer.jobs[0].steps is None
+        test.is_script_resume = steps_unknown and any(len(one.trainer.jobs) == 1 for one in test.references.values())
         for reference in test.references.values():
             if test.is_script_resume:
                 test.checksum_each_step = reference.checksum_each_step = True
@@ -121,10 +143,42 @@ def plan_tests(selection: Selection, out: Path, device: Device, most_gpus: int |
     return list(planned.values())
 
 
+def plan_repeat(test: PlannedTest, evidence: "Evidence", kind: Repeat) -> PlannedTest:
+    """The test's jobs again under a control, planned from what they recorded. It really changes no file."""
+    relative, definition = evidence.manifest.repeats[kind], test.definition
+    definition = replace(_plain(definition), name=relative.removeprefix(f"{REFERENCES}/"), writes=())
+    if kind == "float64":
+        controls = Controls(float64=True)
+    else:
+        definition = replace(definition, replay=test.definition.replay)
+        stops_early = len(evidence.jobs) == 1 and definition.replay_steps < len(evidence.training.steps)
+        controls = Controls(replay_steps=definition.replay_steps, stop=definition.replay_steps if stops_early else None)
+    return replace(
+        test,
+        definition=definition,
+        folder=evidence.out / relative,
+        relative_folder=relative,
+        trainer=adapter_for(definition).plan(definition, evidence.out / relative, test.device),
+        is_selected=False,
+        is_derived=True,
+        references={},
+        dependents=[],
+        source=test,
+        source_job=evidence.jobs[0].outcome.job_id,
+        controls=controls,
+        retries_used=0,
+    )
+
+
 def _unbroken(test: TestDefinition) -> TestDefinition:
     """The same test, never stopped."""
-    plain = replace(test, name=f"{test.name}-unbroken", resume_at=(), matches=None, xfail=None, reference=False)
-    return replace(plain, checks=(), fail_on=(), expect=Expect(), tolerance=Tolerance(), profile=False, replay=False)
+    return replace(_plain(test), name=f"{test.name}-unbroken", resume_at=())
+
+
+def _plain(test: TestDefinition) -> TestDefinition:
+    """The same jobs, with nothing asked of them."""
+    test = replace(test, matches=None, xfail=None, reference=False, profile=False, replay=False)
+    return replace(test, checks=(), fail_on=(), expect=Expect(), tolerance=Tolerance())
 
 
 def refuse_what_cannot_run(tests: Sequence[PlannedTest], options: RunOptions) -> None:
@@ -160,8 +214,7 @@ def start_priorities(tests: Sequence[PlannedTest]) -> dict[PlannedTest, float]:
 
 def build_jobs(test: PlannedTest, options: RunOptions, gpus: Sequence[str] = ()) -> list[Job]:
     definition = test.definition
-    # A derived reference uses the longest timeout among its tests.
-    owners = [dependent.definition for dependent in test.dependents] if test.is_derived else [definition]
+    owners, compared = test.owners, test.source if test.controls.float64 and test.source else test
     timeout = max(options.timeout or owner.timeout or DEFAULT_TIMEOUT for owner in owners)
     stall_timeout = max(options.stall_timeout or owner.stall_timeout or DEFAULT_STALL_TIMEOUT for owner in owners)
     warms_up = test.trainer.compiles != "no" and not definition.cold_compile_cache and not missing_compiler()
@@ -173,13 +226,11 @@ def build_jobs(test: PlannedTest, options: RunOptions, gpus: Sequence[str] = ())
         deterministic=definition.deterministic,
         cuda_on_cpu=test.cuda_on_cpu,
         checksum_each_step=test.checksum_each_step,
-        fake_world=test.trainer.fake_world,
-        record_layers=any("matches" in other.references for other in (test, *test.dependents)),
-        replay_steps=definition.replay_steps,
+        record_layers=any("matches" in other.references for other in (compared, *compared.dependents)),
         checksum_around_updates=test.is_script_resume,
-        record_branches=bool(test.references or test.dependents),
         hooks=definition.hooks,
     )
+    controls = replace(test.controls, fake_world=test.trainer.fake_world)
     return [
         Job(
             name=test.name,
@@ -196,7 +247,7 @@ def build_jobs(test: PlannedTest, options: RunOptions, gpus: Sequence[str] = ())
             python=definition.program.python,
             timeout=timeout,
             stall_timeout=stall_timeout,
-            probe=replace(probe, max_steps=job.max_steps),
+            probe=replace(probe, controls=replace(controls, stop=controls.stop or job.max_steps)),
             slurm=owners[0].slurm,
             writes=definition.writes,
             preload=preload,
@@ -232,6 +283,8 @@ def build_manifest(test: PlannedTest, jobs: Sequence[Job], options: RunOptions) 
             ReferenceLink(check=check, label=reference.label, folder=reference.relative_folder)
             for check, reference in test.references.items()
         ],
+        repeats=test.repeats,
+        repeat_of=test.source_job,
         why_no_reference=test.why_no_reference,
         if_comparable=definition.if_comparable,
         resume_at=list(definition.resume_at),

@@ -8,7 +8,7 @@ from torchtitan_lite.core import folders
 from torchtitan_lite.core.errors import DamagedEvidence
 from torchtitan_lite.core.manifest import Manifest, Tolerance, UserCheckOutcomes, load
 from torchtitan_lite.core.text import name_list
-from torchtitan_lite.results.model import RunResult, TestResult
+from torchtitan_lite.results.model import FOLDER_VERSION, RunResult, TestResult
 from torchtitan_lite.runner.judge import Verdict, judge
 from torchtitan_lite.runner.store import without_secrets
 
@@ -25,8 +25,8 @@ class Recheck:
         self._kept_checks: dict[str, None] = {}
 
     def run(self, stored: RunResult) -> RunResult:
-        if stored.folder_version < 2:
-            self.notes.append("this is a version 1 folder, which has no manifests; its stored verdicts are kept")
+        if stored.folder_version < FOLDER_VERSION:
+            self.notes.append(f"this is a version {stored.folder_version} folder; its stored verdicts are kept")
             return stored
         # A test with no jobs was skipped or never judged. Its folder, if any, is from an earlier run.
         tests = [self._judge_again(test) if test.jobs else test for test in stored.tests]

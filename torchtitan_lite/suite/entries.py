@@ -96,7 +96,17 @@ def _lint_ids(value: Any) -> Any:
 # The checks that can lack evidence. Suites load without the package `checks`, so a test keeps this list complete.
 _CHECK_NAMES = (
     *("learning", "trained", "device", "exchange", "buffers", "restored", "replay", "resume", "matches", "loss"),
-    *("replicas", "recording", "checked_gradients", "checkpoints", "export", "validation_loss"),
+    *(
+        "replicas",
+        "recording",
+        "metrics",
+        "expectations",
+        "budgets",
+        "checked_gradients",
+        "checkpoints",
+        "export",
+        "validation_loss",
+    ),
 )
 
 

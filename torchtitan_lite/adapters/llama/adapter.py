@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torchtitan_lite.adapters.base import Adapter, JobPlan, NoReference, TrainerPlan
 from torchtitan_lite.adapters.llama.jobs import LlamaJob, job_overrides, llama_jobs, trainer_args
@@ -14,9 +14,6 @@ from torchtitan_lite.trainer.config import JobConfig, UnsupportedOptions, idle_o
 from torchtitan_lite.trainer.flavors import model_shape
 from torchtitan_lite.trainer.validate import check_job, missing_requirement
 
-if TYPE_CHECKING:
-    from torchtitan_lite.checks.base import CheckFunction
-
 _MODULE = "torchtitan_lite.trainer"
 # Stands for the test's folder where the answer does not depend on it.
 _ANY_FOLDER = Path("OUT")
@@ -26,6 +23,7 @@ _FAKE_LAYER_COST = 0.25
 class LlamaAdapter(Adapter):
     name = "llama"
     plain_fork = True
+    checks = "torchtitan_lite.adapters.llama.checks"
     preload = (f"{_MODULE}.preload",)
 
     def validate(self, test: TestDefinition) -> str | None:
@@ -81,17 +79,12 @@ class LlamaAdapter(Adapter):
                     "remove that, or name its step in checkpoint.load_step"
                 )
 
-    # The next two import numpy, which listing tests should not wait for.
+    # It imports numpy, which listing tests should not wait for.
 
     def read_output_files(self, plan: TrainerPlan) -> list[dict[str, Any]]:
         from torchtitan_lite.adapters.llama.output_files import read_output_files
 
         return [read_output_files(LlamaJob.from_settings(job.settings)).model_dump() for job in plan.jobs]
-
-    def checks(self) -> Sequence["CheckFunction"]:
-        from torchtitan_lite.adapters.llama.checks import CHECKS
-
-        return CHECKS
 
 
 def _checked_config(test: TestDefinition, overrides: Sequence[str]) -> tuple[JobConfig | None, list[UsageError]]:

@@ -81,7 +81,7 @@ def count_mismatch(records: JobRecords, channels: Iterable[str]) -> Cause | None
     """
     for channel in sorted(channels):
         totals = {
-            rank: [record.so_far.get(channel, 0) for record in own.all(CollectivesRecord)]
+            rank: [record.so_far.get(channel, 0) for record in own.written(CollectivesRecord)]
             for rank, own in records.items()
         }
         totals = {rank: series for rank, series in totals.items() if any(series)}

@@ -16,8 +16,8 @@ def summarize_cache_waits(records: Sequence[JobRecords]) -> tuple[list[CacheWait
     warnings = []
     for job in records:
         for rank, kinds in job.items():
-            calls = list(kinds.all(CacheWaitRecord))
-            if len(begun := kinds.all(CacheCallRecord)) > len(calls):
+            calls = list(kinds.written(CacheWaitRecord))
+            if len(begun := kinds.written(CacheCallRecord)) > len(calls):
                 calls.append(CacheWaitRecord(begun[-1].cache, begun[-1].operation, 0.0, "error", "no answer"))
                 warnings.append(
                     f"rank {rank} ended while it waited for the remote cache; that wait's time is not counted"
@@ -47,9 +47,9 @@ def summarize_cache_waits(records: Sequence[JobRecords]) -> tuple[list[CacheWait
 def _disagreements(rank: int, kinds: RankRecords) -> list[str]:
     """The probe's timer encloses torch's, and a rank can be descheduled between them, so allow a wide margin."""
     warnings = []
-    for record in kinds.all(CacheCountersRecord):
+    for record in kinds.written(CacheCountersRecord):
         for operation, counter in record.counters.items():
-            waits = [call.seconds for call in kinds.all(CacheWaitRecord) if call.operation == operation]
+            waits = [call.seconds for call in kinds.written(CacheWaitRecord) if call.operation == operation]
             count, seconds = counter["total_calls"], counter["total_time_us"] / 1e6
             if count != len(waits) or abs(sum(waits) - seconds) > 0.5 + 0.2 * seconds:
                 warnings.append(

@@ -27,7 +27,10 @@ _TAKE_DTYPES: list[Target] = [
 # A loss scaler's kernels need the scale in float32, which holds a power of two exactly.
 _KEEP_DTYPES: list[Target] = [
     (module, f"{scaler}.{method}")
-    for module, scaler in [("torch.amp", "GradScaler"), ("torch.distributed.fsdp.sharded_grad_scaler", "ShardedGradScaler")]
+    for module, scaler in [
+        ("torch.amp", "GradScaler"),
+        ("torch.distributed.fsdp.sharded_grad_scaler", "ShardedGradScaler"),
+    ]
     for method in ("scale", "unscale_", "update", "_check_inf_per_device")
 ]
 _FLOAT8_CONVERSION: Target = ("torchao.float8", "convert_to_float8_training")
@@ -62,7 +65,8 @@ class Float64Mode(TorchFunctionMode):
             return function_modes.unwrapped(func)(*args, **kwargs)
         except RuntimeError:
             # Data from numpy or from a file stays narrow, and some operators refuse to mix it with float64.
-            if not tree_any_only(torch.Tensor, lambda tensor: tensor.dtype in _WIDER, (args, kwargs)):
+            writes = getattr(func, "__name__", "_").endswith("_") or "out" in kwargs
+            if writes or not tree_any_only(torch.Tensor, lambda tensor: tensor.dtype in _WIDER, (args, kwargs)):
                 raise
         args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(_wide(tensor.dtype)), (args, kwargs))
         return func(*args, **kwargs)

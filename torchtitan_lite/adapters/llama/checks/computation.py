@@ -3,7 +3,7 @@
 import math
 
 from torchtitan_lite.adapters.llama.checks.feature import NoEffect, ObservedJob, feature
-from torchtitan_lite.analysis.evidence import MissingEvidence
+from torchtitan_lite.core.errors import MissingEvidence
 from torchtitan_lite.core.records import OptimizerRecord, StepRecord
 from torchtitan_lite.trainer.flavors import model_shape
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from torchtitan_lite.adapters.llama.jobs import LlamaJob
 from torchtitan_lite.adapters.llama.output_files import OutputFiles
-from torchtitan_lite.analysis.evidence import Evidence, JobEvidence, MissingEvidence
-from torchtitan_lite.checks.base import CheckFunction, CheckResult, failed, not_checked, passed
+from torchtitan_lite.analysis.evidence import Evidence, JobEvidence
+from torchtitan_lite.checks.base import CheckFunction, CheckResult, check, failed, not_checked, passed
+from torchtitan_lite.core.errors import MissingEvidence
 from torchtitan_lite.core.records import (
     CollectivesRecord,
     EffectsRecord,
@@ -84,6 +85,10 @@ class ObservedJob:
         return {int(name[1]) for name in names if name[0] == "layers"}
 
 
+def is_built_in(evidence: Evidence) -> bool:
+    return evidence.manifest.adapter == "llama"
+
+
 def observed_jobs(evidence: Evidence) -> list[ObservedJob]:
     return [ObservedJob(LlamaJob.from_settings(job.manifest.settings), job, evidence) for job in evidence.jobs]
 
@@ -96,7 +101,8 @@ def feature(name: str, needs_steps: bool = True) -> Callable[[Callable[[Observed
     name = f"feature:{name}"
 
     def decorate(observe: Callable[[ObservedJob], str | None]) -> CheckFunction:
-        def check(evidence: Evidence) -> Iterator[CheckResult]:
+        @check(name, applies=is_built_in)
+        def check_jobs(evidence: Evidence) -> Iterator[CheckResult]:
             seen, missing = [], []
             for job in observed_jobs(evidence):
                 where = f" in job {job.evidence.number}" if len(evidence.jobs) > 1 else ""
@@ -113,7 +119,6 @@ def feature(name: str, needs_steps: bool = True) -> Callable[[Callable[[Observed
             elif seen:
                 yield passed(name, "; then ".join(dict.fromkeys(seen)))
 
-        check.__name__ = name
-        return check
+        return check_jobs
 
     return decorate

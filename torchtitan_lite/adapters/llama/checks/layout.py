@@ -3,7 +3,7 @@
 from collections import Counter
 
 from torchtitan_lite.adapters.llama.checks.feature import NoEffect, ObservedJob, feature
-from torchtitan_lite.analysis.evidence import MissingEvidence
+from torchtitan_lite.core.errors import MissingEvidence
 from torchtitan_lite.trainer.flavors import model_shape
 from torchtitan_lite.trainer.validate import CSV_SCHEDULE
 

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from torchtitan_lite.adapters.llama.checks.feature import NoEffect, ObservedJob, feature, observed_jobs
+from torchtitan_lite.adapters.llama.checks.feature import NoEffect, ObservedJob, feature, is_built_in, observed_jobs
 from torchtitan_lite.analysis.differences import weight_errors, worst
-from torchtitan_lite.analysis.evidence import Evidence, MissingEvidence
-from torchtitan_lite.checks.base import CheckResult, failed, not_checked, passed
+from torchtitan_lite.analysis.evidence import Evidence
+from torchtitan_lite.checks.base import CheckResult, check, failed, not_checked, passed
+from torchtitan_lite.core.errors import MissingEvidence
 from torchtitan_lite.core.fingerprints import unpack
 from torchtitan_lite.core.records import MetricsRecord, SaveRecord
 from torchtitan_lite.results.model import Divergence
@@ -17,6 +18,7 @@ from torchtitan_lite.trainer.flavors import model_shape
 _EXPORT_ERROR = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
 
 
+@check(applies=is_built_in)
 def checkpoints(evidence: Evidence) -> Iterator[CheckResult]:
     jobs = observed_jobs(evidence)
     if saves := [str(step) for job in jobs for step in job.plan.saves]:
@@ -50,6 +52,7 @@ def _wrong_folders(jobs: Sequence[ObservedJob]) -> Iterator[str]:
             yield f"{path.name}/ holds the steps {present}, and lacks step {job.plan.saves[-1]}"
 
 
+@check(applies=is_built_in)
 def export(evidence: Evidence) -> Iterator[CheckResult]:
     jobs = observed_jobs(evidence)
     for number, job in enumerate(jobs, 1):

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator
 
-from torchtitan_lite.adapters.llama.checks.feature import NoEffect, ObservedJob, feature, observed_jobs
+from torchtitan_lite.adapters.llama.checks.feature import NoEffect, ObservedJob, feature, is_built_in, observed_jobs
 from torchtitan_lite.analysis.differences import relative
-from torchtitan_lite.analysis.evidence import Evidence, MissingEvidence
-from torchtitan_lite.checks.base import CheckResult, failed, passed
-from torchtitan_lite.checks.tolerances import tolerances_for
+from torchtitan_lite.analysis.evidence import Evidence
+from torchtitan_lite.checks.base import CheckResult, check, failed, passed
+from torchtitan_lite.compare.tolerances import tolerances_for
+from torchtitan_lite.core.errors import MissingEvidence
 from torchtitan_lite.results.model import Divergence
 from torchtitan_lite.trainer.options import Validation
 
@@ -29,6 +30,7 @@ def validated(job: ObservedJob) -> str | None:
     return f"validated after step {', '.join(map(str, expected))}"
 
 
+@check(applies=is_built_in)
 def validation_loss(evidence: Evidence) -> Iterator[CheckResult]:
     if not (ours := _losses(evidence)):
         return
@@ -51,6 +53,6 @@ def validation_loss(evidence: Evidence) -> Iterator[CheckResult]:
 
 def _losses(evidence: Evidence) -> dict[int, tuple[Validation, float]]:
     """By step, counted over all jobs."""
-    jobs = observed_jobs(evidence) if evidence.manifest.adapter == "llama" else []
+    jobs = observed_jobs(evidence) if is_built_in(evidence) else []
     steps = ((job.config.validation, step) for job in jobs for step in job.evidence.steps)
     return {step.number: (settings, step.metrics[METRIC]) for settings, step in steps if METRIC in step.metrics}

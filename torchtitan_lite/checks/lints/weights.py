@@ -1,60 +1,61 @@
 """Lints about tied and saved weights."""
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from torchtitan_lite.analysis.differences import distance
 from torchtitan_lite.analysis.evidence import Evidence, JobEvidence
+from torchtitan_lite.checks.base import CheckResult, found, lint
 from torchtitan_lite.core.fingerprints import Floats, unpack
 from torchtitan_lite.core.records import LostTieRecord, SavedTensor, SavedWeightsRecord
-from torchtitan_lite.lints.base import step_in_test, trained_jobs
-from torchtitan_lite.results.model import Lint
+from torchtitan_lite.core.text import words
 
 _ROUNDING = {"float64": 1e-5, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
-# These are saved under the parameters' names, and are not meant to equal them.
-_OTHER_TENSORS = re.compile(
-    r"(?<![a-z])(ema|swa|avg|average|teacher|target|ref|init|grad|mask|fisher|moment|optim|delta)", re.IGNORECASE
+# Beside a file with the right weights, one with such a word in its name is not meant to hold them.
+_OTHER_TENSORS = frozenset(
+    {"ema", "swa", "avg", "average", "teacher", "target", "ref", "reference", "init", "initial", "delta", "fisher"}
+    | {"grad", "grads", "gradients", "mask", "masks", "moments", "momentum", "optim", "optimizer"}
 )
 # A distance between fingerprints is only an estimate.
 _MARGIN = 4
 
 
-def tie_lost(evidence: Evidence) -> Iterator[Lint]:
-    for job in trained_jobs(evidence):
+@lint()
+def tie_lost(evidence: Evidence) -> Iterator[CheckResult]:
+    for job in evidence.trained_jobs:
         for tie in (tie for records in job.ranks.values() for tie in records.all(LostTieRecord)):
             detail = f"{' and '.join(tie.parameters)} were tied, but are separate parameters when training starts"
             fix = "tie them again after to_empty(), loading or sharding, and before creating the optimizer"
-            yield Lint(id="tie_lost", detail=f"{detail}; {fix}", step=step_in_test(job, tie.step))
+            yield found(detail, fix, job.step_in_test(tie.step))
 
 
-def saved_weights(evidence: Evidence) -> Iterator[Lint]:
-    evidence.require_step_values()
-    for job in trained_jobs(evidence):
+@lint()
+def saved_weights(evidence: Evidence) -> Iterator[CheckResult]:
+    for job in evidence.trained_jobs:
         by_step = defaultdict(list)
         for rank, records in job.ranks.items():
             for save in records.all(SavedWeightsRecord):
                 by_step[min(save.steps_done, len(job.steps))].append((rank, save))
-        for steps_done, saves in by_step.items():
-            step = step_in_test(job, steps_done)
-            for rank, save, problem in _bad_saves(evidence, job, step, saves):
-                file = os.path.basename(save.file) if save.file else "a file"
-                detail = f"in {file}, which rank {rank} saved after step {step}, {problem}"
-                yield Lint(id="saved_weights", detail=detail, step=step)
+        steps = ((job.step_in_test(steps_done), saves) for steps_done, saves in by_step.items())
+        files = [(step, *file) for step, saves in steps for file in _judge_files(evidence, job, step, saves)]
+        has_right_file = any(problem is None for *_, problem in files)
+        for step, rank, save, problem in files:
+            file = os.path.basename(save.file) if save.file else "a file"
+            if problem and not (has_right_file and _OTHER_TENSORS & words(f"{save.key} {file}")):
+                yield found(f"in {file}, which rank {rank} saved after step {step}, {problem}", None, step)
 
 
-def _bad_saves(
+def _judge_files(
     evidence: Evidence, job: JobEvidence, step: int, saves: Sequence[tuple[int, SavedWeightsRecord]]
-) -> Iterator[tuple[int, SavedWeightsRecord, str]]:
+) -> Iterator[tuple[int, SavedWeightsRecord, str | None]]:
     shapes = evidence.training.shapes
     files = {save.file or rank for rank, save in saves}
     pieces = max(shard.pieces for records in job.ranks.values() for shard in records.parameters)
     is_sharded_on_purpose = min(len(files), len({rank for rank, _ in saves})) >= pieces > 1
     by_file = defaultdict(list)
     for rank, save in saves:
-        if not _OTHER_TENSORS.search(f"{save.key} {os.path.basename(save.file or '')}"):
-            by_file[rank, save.file].append(save)
+        by_file[rank, save.file].append(save)
     for (rank, _), dictionaries in by_file.items():
         problems: list[str | None] = []
         for save in dictionaries:
@@ -67,8 +68,8 @@ def _bad_saves(
             elif not is_sharded_on_purpose or copies:
                 problems.append(_wrong_values(evidence, step, copies))
         # Beside the right weights, a file may hold anything.
-        if problems and None not in problems:
-            yield rank, dictionaries[0], str(problems[0])
+        if problems:
+            yield rank, dictionaries[0], None if None in problems else problems[0]
 
 
 def _wrong_shape(saved: SavedTensor, shape: tuple[int, ...], is_sharded: bool) -> str:
@@ -86,7 +87,10 @@ def _wrong_values(evidence: Evidence, step: int, copies: Sequence[SavedTensor]) 
         fingerprint, verdicts = unpack(saved.fingerprint or ""), set()
         for name in saved.parameters:
             history = [rows[name] for past in steps for rows in (past.starting_weights, past.weights) if name in rows]
-            if history and evidence.training.shapes[name] == saved.shape:
+            gradients = [past.gradients[name] for past in steps if name in past.gradients]
+            if any(distance(fingerprint, gradient) <= _ROUNDING["float32"] * gradient[0] for gradient in gradients):
+                verdicts.add("gradient")
+            elif history and evidence.training.shapes[name] == saved.shape:
                 verdicts.add(_judge_values(fingerprint, history, _ROUNDING.get(saved.dtype, 0.3)))
         if verdicts == {"far"}:
             return f"{saved.parameters[0]} has values that the model never had; check how the state dict is gathered"

@@ -4,38 +4,40 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from torchtitan_lite.analysis.batches import JobBatches
-from torchtitan_lite.analysis.evidence import Evidence, JobEvidence, MissingEvidence
+from torchtitan_lite.analysis.evidence import NO_CALLS, Evidence, JobEvidence
+from torchtitan_lite.checks.base import CheckResult, found, lint
+from torchtitan_lite.core.errors import MissingEvidence
 from torchtitan_lite.core.records import EpochRecord, LoaderDrawRecord
 from torchtitan_lite.core.text import rank_list
-from torchtitan_lite.lints.base import NO_CALLS, require_calls, step_in_test, trained_jobs
-from torchtitan_lite.results.model import Lint
 
 # An input that is new in this many steps, and always equal on the ranks, is taken to be random.
 _MIN_RANDOM_STEPS = 3
 
 
-def same_data(evidence: Evidence) -> Iterator[Lint]:
-    for job in trained_jobs(evidence):
+@lint()
+def same_data(evidence: Evidence) -> Iterator[CheckResult]:
+    for job in evidence.trained_jobs:
         if not job.batches.reading_groups and len(job.ranks) > 1:
             raise MissingEvidence(NO_CALLS)
         if same := job.batches.same_samples:
-            step = step_in_test(job, same.step)
+            step = job.step_in_test(same.step)
             when = "in every step" if same.in_order else f"by step {step}, each in its own order"
             detail = f"data-parallel {rank_list(same.ranks)} read the same samples {when}"
             fix = "give each rank its own share, as DistributedSampler does"
-            yield Lint(id="same_data", detail=f"{detail}; {fix}", step=step)
+            yield found(detail, fix, step)
 
 
-def repeated_data(evidence: Evidence) -> Iterator[Lint]:
-    for job in trained_jobs(evidence):
-        require_calls(job)
+@lint()
+def repeated_data(evidence: Evidence) -> Iterator[CheckResult]:
+    for job in evidence.trained_jobs:
+        job.require_calls()
         for records in job.ranks.values():
             first_steps: dict[int, int] = {}
             for epoch in records.all(EpochRecord):
                 first = first_steps.setdefault(epoch.order, epoch.step)
                 if first < epoch.step <= len(job.steps):
-                    step = step_in_test(job, epoch.step)
-                    detail = f"step {step} repeats step {step_in_test(job, first)}"
+                    step = job.step_in_test(epoch.step)
+                    detail = f"step {step} repeats step {job.step_in_test(first)}"
                     detail += f": {epoch.sampler} gave two epochs the same order"
                     is_distributed = "Random" not in epoch.sampler
                     fix = (
@@ -43,18 +45,19 @@ def repeated_data(evidence: Evidence) -> Iterator[Lint]:
                         if is_distributed
                         else "seed its generator only once"
                     )
-                    yield Lint(id="repeated_data", detail=f"{detail}; {fix}", step=step)
+                    yield found(detail, fix, step)
 
 
-def same_seed(evidence: Evidence) -> Iterator[Lint]:
-    for job in trained_jobs(evidence):
+@lint()
+def same_seed(evidence: Evidence) -> Iterator[CheckResult]:
+    for job in evidence.trained_jobs:
         yield from _same_loader_draws(job)
-        require_calls(job)
+        job.require_calls()
         for group in job.batches.reading_groups:
             yield from _same_model_draws(job, group)
 
 
-def _same_model_draws(job: JobEvidence, group: list[int]) -> Iterator[Lint]:
+def _same_model_draws(job: JobEvidence, group: list[int]) -> Iterator[CheckResult]:
     batches = job.batches
     for step in batches.forwards[group[0]]:
         by_state = defaultdict(list)
@@ -73,7 +76,7 @@ def _same_model_draws(job: JobEvidence, group: list[int]) -> Iterator[Lint]:
                 continue
             detail = f"{rank_list(ranks)} draw the same random numbers {what} for different samples"
             fix = "once the model is built, add the data-parallel rank to the seed"
-            yield Lint(id="same_seed", detail=f"{detail}; {fix}", step=step_in_test(job, step))
+            yield found(detail, fix, job.step_in_test(step))
 
 
 def _share_a_random_input(batches: JobBatches, ranks: list[int]) -> bool:
@@ -90,7 +93,7 @@ def _share_a_random_input(batches: JobBatches, ranks: list[int]) -> bool:
     return False
 
 
-def _same_loader_draws(job: JobEvidence) -> Iterator[Lint]:
+def _same_loader_draws(job: JobEvidence) -> Iterator[CheckResult]:
     for group in job.batches.groups:
         seen: dict[tuple[str, int], tuple[int, LoaderDrawRecord]] = {}
         for rank in group:
@@ -104,7 +107,7 @@ def _same_loader_draws(job: JobEvidence) -> Iterator[Lint]:
                         if rank == other_rank
                         else "add the rank to the seed"
                     )
-                    yield Lint(id="same_seed", detail=f"{detail}; {fix}", step=step_in_test(job, draw.step))
+                    yield found(detail, fix, job.step_in_test(draw.step))
 
 
 def _reader(rank: int, draw: LoaderDrawRecord) -> str:

@@ -1,6 +1,5 @@
 """Lints about how the model is trained."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import pairwise
@@ -9,20 +8,19 @@ from statistics import median
 import numpy as np
 
 from torchtitan_lite.analysis.differences import weight_errors
-from torchtitan_lite.analysis.evidence import Evidence, MissingEvidence
+from torchtitan_lite.analysis.evidence import Evidence
 from torchtitan_lite.analysis.metrics import metric_pairs
 from torchtitan_lite.analysis.settings import settings_by_step
+from torchtitan_lite.checks.base import CheckResult, found, lint
+from torchtitan_lite.core.errors import MissingEvidence
 from torchtitan_lite.core.records import (
     ClipRecord,
     IdleOptimizerRecord,
     MemoryUseRecord,
     ModesRecord,
-    NotRecordedRecord,
     ProfileRecord,
 )
-from torchtitan_lite.core.text import name_list, size
-from torchtitan_lite.lints.base import require_calls, step_in_test, trained_jobs
-from torchtitan_lite.results.model import Lint
+from torchtitan_lite.core.text import name_list, size, words
 
 # Behind layers that start at zero, a parameter rightly has a zero gradient for a few steps.
 _MIN_STEPS_WITHOUT_LEARNING = 4
@@ -39,16 +37,33 @@ _MIN_LOSS_SCALE = 8
 
 _FLOAT32_METRICS = 2e-4
 _COARSER_METRICS = 0.05
-_MEASURES_THE_MACHINE = re.compile(
-    r"time|throughput|flops|memory|per_s|(?<![a-z])(m?s|secs?|seconds|mfu|[tw]ps|mem|[gm]i?b|eta)(?![a-z])"
+# A metric with one of these words in its name measures the machine, and differs between any two jobs.
+_MACHINE_WORDS = frozenset(
+    {
+        "time",
+        "runtime",
+        "walltime",
+        "elapsed",
+        "duration",
+        "latency",
+        "eta",
+        "s",
+        "ms",
+        "sec",
+        "secs",
+        "second",
+        "seconds",
+    }
+    | {"throughput", "flops", "gflops", "tflops", "mfu", "tps", "wps", "memory", "mem", "mb", "gb", "mib", "gib"}
 )
 
 
-def not_learning(evidence: Evidence) -> Iterator[Lint]:
+@lint(reports_all=True)
+def not_learning(evidence: Evidence) -> Iterator[CheckResult]:
     for names, singular, plural, fix in _not_learning(evidence):
         if names:
             detail = f"{name_list(names)} {plural if names[1:] else singular}"
-            yield Lint(id="not_learning", detail=f"{detail}; {fix}", step=None)
+            yield found(detail, fix, None)
 
 
 def _not_learning(evidence: Evidence) -> Iterator[tuple[list[str], str, str, str]]:
@@ -65,12 +80,11 @@ def _not_learning(evidence: Evidence) -> Iterator[tuple[list[str], str, str, str
         "get gradients, but their optimizer never steps",
         "call step() on every optimizer",
     )
-    evidence.require_step_values()
-    unread = {gap.subject for job in evidence.jobs for own in job.ranks.values() for gap in own.all(NotRecordedRecord)}
+    unread = evidence.training.unknown_gradients
     trainable: Counter[str] = Counter()
     pushed: Counter[str] = Counter()
     with_gradient, moved = set(), set()
-    for job in trained_jobs(evidence):
+    for job in evidence.trained_jobs:
         weights = {}
         for step, settings in zip(job.steps, settings_by_step(job.ranks), strict=False):
             weights.update(step.starting_weights)
@@ -99,22 +113,24 @@ def _not_learning(evidence: Evidence) -> Iterator[tuple[list[str], str, str, str
     )
 
 
-def eval_mode(evidence: Evidence) -> Iterator[Lint]:
-    for job in trained_jobs(evidence):
-        require_calls(job)
+@lint()
+def eval_mode(evidence: Evidence) -> Iterator[CheckResult]:
+    for job in evidence.trained_jobs:
+        job.require_calls()
         for records in job.ranks.values():
             for modes in records.all(ModesRecord):
                 if modes.left_in_eval:
-                    step = step_in_test(job, modes.step)
+                    step = job.step_in_test(modes.step)
                     layers = name_list(modes.left_in_eval)
                     detail = f"from step {step} the model trains with dropout or batch norm in eval mode ({layers})"
-                    yield Lint(id="eval_mode", detail=f"{detail}; call model.train() after validation", step=step)
+                    yield found(detail, "call model.train() after validation", step)
 
 
-def memory_growth(evidence: Evidence) -> Iterator[Lint]:
+@lint(in_every_test=False)
+def memory_growth(evidence: Evidence) -> Iterator[CheckResult]:
     series = [
         (job, rank, [record.used_bytes for record in records.all(MemoryUseRecord)][_WARM_UP_STEPS:])
-        for job in trained_jobs(evidence)
+        for job in evidence.trained_jobs
         for rank, records in job.ranks.items()
         if not records.all(ProfileRecord)
     ]
@@ -127,27 +143,27 @@ def memory_growth(evidence: Evidence) -> Iterator[Lint]:
         floors = [min(window) for window in np.reshape(used[-width * _MEMORY_WINDOWS :], (-1, width)).tolist()]
         rises = [later - earlier for earlier, later in pairwise(floors)]
         if median(rises) * len(rises) >= _MIN_GROWTH_BYTES and min(rises) >= median(rises) / 2:
-            first, last = step_in_test(job, _WARM_UP_STEPS + 1), job.steps[-1].number
+            first, last = job.step_in_test(_WARM_UP_STEPS + 1), job.steps[-1].number
             detail = f"rank {rank}'s memory grows by {size(median(rises) / width)} a step from step {first} to {last}"
             fix = "look for a tensor that is kept with its graph, and store .item() or .detach() instead"
-            yield Lint(id="memory_growth", detail=f"{detail}; {fix}", step=first)
+            yield found(detail, fix, first)
 
 
-def scaled_clipping(evidence: Evidence) -> Iterator[Lint]:
-    for job in trained_jobs(evidence):
+@lint()
+def scaled_clipping(evidence: Evidence) -> Iterator[CheckResult]:
+    for job in evidence.trained_jobs:
         for clip in (clip for records in job.ranks.values() for clip in records.all(ClipRecord)):
             divisor = clip.later_divisor or 1.0
             if divisor >= max(_MIN_LOSS_SCALE, 16 * clip.limit) and clip.limit <= _MAX_USUAL_LIMIT:
                 detail = f"gradients are clipped to {clip.limit:g} and then divided by the loss scale, {divisor:.0f}"
                 fix = "call scaler.unscale_(optimizer) before clipping"
-                yield Lint(
-                    id="scaled_clipping",
-                    detail=f"{detail}, so the real limit is {clip.limit / divisor:.1e}; {fix}",
-                    step=step_in_test(job, clip.step),
+                yield found(
+                    f"{detail}, so the real limit is {clip.limit / divisor:.1e}", fix, job.step_in_test(clip.step)
                 )
 
 
-def metric_differs(evidence: Evidence) -> Iterator[Lint]:
+@lint(reports_all=True, in_every_test=False)
+def metric_differs(evidence: Evidence) -> Iterator[CheckResult]:
     named = evidence.manifest.tolerance.metrics
     references = [(one.link.label, one.evidence.training) for one in evidence.references.values() if one.evidence]
     if not references:
@@ -158,9 +174,9 @@ def metric_differs(evidence: Evidence) -> Iterator[Lint]:
     for name, pairs in metric_pairs(evidence.training, reference).items():
         tolerance = named.get(name, usual)
         pair = next((pair for pair in pairs if pair.error > tolerance), None)
-        if pair is None or (name not in named and _MEASURES_THE_MACHINE.search(name.lower())):
+        if pair is None or (name not in named and not _MACHINE_WORDS.isdisjoint(words(name))):
             continue
         # Once the weights differ, so does every metric, and `matches` says why.
         ours, theirs = (side.steps[pair.step - 1].weights for side in (evidence.training, reference))
         if name in named or max(weight_errors(ours, theirs, reference.shapes).values(), default=0.0) <= usual:
-            yield Lint(id="metric_differs", detail=pair.describe(label, tolerance), step=pair.step)
+            yield found(pair.describe(label, tolerance), None, pair.step)
