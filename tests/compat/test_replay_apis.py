@@ -19,7 +19,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from torchtitan_lite.compat import group_copies, nested_calls, trainer, twins
 
 
-@pytest.mark.parametrize("target", [twins.STAGE_INPUT_BACKWARD, twins.STAGE_WEIGHT_BACKWARD, twins.FSDP_GROUP_CREATED])
+@pytest.mark.parametrize(
+    "target",
+    [twins.STAGE_INPUT_BACKWARD, twins.STAGE_WEIGHT_BACKWARD, twins.FSDP_GROUP_CREATED, nested_calls.DEVICE_MODE_EXIT],
+)
 def test_what_replay_intercepts_is_there(target):
     assert callable(functools.reduce(getattr, target[1].split("."), importlib.import_module(target[0])))
 
@@ -72,6 +75,14 @@ def test_a_dispatch_mode_misses_unobserved_operators():
     with FlopCounterMode(display=False) as counter, nested_calls.unobserved():
         torch.mm(matrix, matrix)
     assert counter.get_total_flops() == 0
+
+
+def test_function_modes_can_be_set():
+    modes = [torch.overrides.BaseTorchFunctionMode(), torch.overrides.BaseTorchFunctionMode()]
+    nested_calls.set_function_modes(modes)
+    found = nested_calls.function_modes()
+    nested_calls.set_function_modes([])
+    assert found == modes and not nested_calls.function_modes()
 
 
 def test_tracing_is_noticed():

@@ -5,7 +5,11 @@ from pathlib import Path
 
 import pytest
 
+import torchtitan_lite
 from tests.helpers import run_suite
+from torchtitan_lite.analysis.evidence import read_evidence
+from torchtitan_lite.checks.replay import REASONS, replay, replay_warnings
+from torchtitan_lite.core.manifest import Manifest, load
 
 SCRIPT = Path(__file__).parent / "programs" / "train.py"
 
@@ -23,8 +27,21 @@ SOUND = [
     "by_hand compile dropout",
     "inner_loss from_edge",
     "by_hand to_edges",
+    "quantized",
+    "by_hand flat checkpoint batch_norm put_back accumulate device_block",
+    "large clip",
 ]
+# By the code on the line that each edit is reported with.
+EDITS = {
+    "scale_one mask noise clamp clip": ["*= 1.02", "(net.last.weight > 0)", "torch.add(", ".clamp_("],
+    "fsdp mask clamp clip": ["(net.last.weight > 0)", ".clamp_("],
+    "by_hand flat own_clipping": [".mul_(min("],
+}
 FAULTS = {
+    "by_hand bf16 dropout scale_one own_clipping": (1, "gradient", "body.0", "only body.0.weight differs"),
+    "by_hand flat broadcast clamp": (1, "gradient", None, "differs"),
+    "accumulate last_pass_unsynced clamp": (1, "gradient", None, "not reduced"),
+    "never_cleared clamp": (2, "gradient", None, "call zero_grad()"),
     "by_hand bf16 dropout two_percent": (1, "gradient", "body.0", "only body.0.weight differs"),
     "fsdp mixed two_percent": (1, "gradient", "body.0", "only body.0.weight differs"),
     "inner_loss from_edge two_percent": (1, "gradient", "body.0", "only body.0.weight differs"),
@@ -37,6 +54,9 @@ FAULTS = {
     "checkpoint batch_norm": (1, "buffers", "body.1", "recomputation"),
 }
 NOT_CHECKED = {
+    "class_counter": "two twins differ from each other",
+    "class_switch": "the attribute calls of a class or a global changed",
+    "hidden_from_autograd": "parameters left out: 1",
     "changing_hook": "the script's hook <lambda> may change the model",
     "gradient_hook": "for the gradient of last.weight, the script's hook",
     "gradient_penalty": "the loss uses a tensor from inside Net",
@@ -52,7 +72,7 @@ def entry(habits, keys="", name=None):
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    entries = [entry(habits) for habits in (*SOUND, *FAULTS, *NOT_CHECKED)]
+    entries = [entry(habits) for habits in (*SOUND, *EDITS, *FAULTS, *NOT_CHECKED)]
     entries += [entry(habits, "replay = false", f"plain {habits}") for habits in (INTRUSIVE, SHARDED)]
     entries.append(entry("two_percent", "ngpu = 1\nreplay = 1\ntolerance = { gradient = 0.03 }", "tolerated"))
     entries.append(entry("dropout", "ngpu = 1\nreplay = 2\nruns = [[], []]", "two jobs").replace("overrides", "args"))
@@ -60,11 +80,53 @@ def run(tmp_path_factory):
     return run_suite(tmp_path_factory.mktemp("replay"), suite + "".join(entries))
 
 
+def evidence_of(run, name):
+    folder = run.out / run[name].folder
+    return read_evidence(folder, load(Manifest, folder / "records" / "manifest.json"))
+
+
 @pytest.mark.parametrize("habits", SOUND)
 def test_a_sound_script_passes(run, habits):
     check = run.check(habits, "replay")
     assert run[habits].status == "passed", run[habits].reason
     assert check.passed and "steps 1 to 3" in check.detail, check.detail
+    assert not list(replay_warnings(evidence_of(run, habits)))
+
+
+@pytest.mark.parametrize("habits", EDITS)
+def test_an_edit_after_the_reduction_passes_and_is_reported_with_its_line(run, habits):
+    check, warnings = run.check(habits, "replay"), list(replay_warnings(evidence_of(run, habits)))
+    assert check.passed and all(warning in check.detail for warning in warnings), check.detail
+    lines = SCRIPT.read_text().splitlines()
+    expected = {number for code in EDITS[habits] for number, line in enumerate(lines, 1) if code in line}
+    assert {int(re.search(r"train\.py:(\d+) edits the gradient of \w+\.", text)[1]) for text in warnings} == expected
+
+
+@pytest.mark.parametrize(
+    ("habits", "steps", "factor"),
+    [
+        ("by_hand summed reduce_in_bf16", (1, 2, 3), pytest.approx(2, rel=0.01)),
+        ("never_cleared", (1,), None),
+        ("class_switch", (1, 3), None),
+        ("hidden_from_autograd", (), None),
+    ],
+)
+def test_the_result_lists_the_steps_that_agreed(run, habits, steps, factor):
+    [result] = replay(evidence_of(run, habits))
+    assert (result.is_required, result.steps, result.gradient_factor) == (True, steps, factor)
+
+
+def test_memory_is_flat(run):
+    """The weights take 40 MB, and the garbage collector is off."""
+    log = (run.out / run["large clip"].jobs[0].logs[0]).read_text()
+    first, *later = map(int, re.findall(r"resident MB (\d+)", log))
+    assert len(later) == 3 and max(later) - first < 30, (first, later)
+
+
+def test_every_reason_has_a_text():
+    source = "".join(path.read_text() for path in Path(torchtitan_lite.__file__).parent.glob("[ap]*/**/*.py"))
+    codes = set(re.findall(r'\b(?:Reason|NotReplayable)\("(\w+)"', source))
+    assert codes and codes <= REASONS.keys()
 
 
 @pytest.mark.parametrize("habits", FAULTS)

@@ -1,9 +1,10 @@
 """Combines the ranks' twins as the layout implies, and compares them with the real gradients."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from statistics import median
 
 import numpy as np
@@ -12,8 +13,8 @@ from torchtitan_lite.analysis.differences import GRADIENT_FLOOR
 from torchtitan_lite.analysis.evidence import Evidence, JobEvidence
 from torchtitan_lite.analysis.layers import FirstWrongLayer, Layer, Measured, first_wrong_in_replay
 from torchtitan_lite.analysis.training import TrainedStep
-from torchtitan_lite.core.fingerprints import Floats, unpack
-from torchtitan_lite.core.records import Deviation, ReplayedParameter, ReplayRecord, StepRecord
+from torchtitan_lite.core.fingerprints import Floats, pack, unpack
+from torchtitan_lite.core.records import Deviation, Reading, Reason, ReplayedParameter, ReplayRecord, StepRecord
 from torchtitan_lite.core.text import rank_list
 
 # How many times the measured noise an error may be. docs/replay.md has the measurements behind it.
@@ -32,7 +33,7 @@ _FLOAT16_SMALLEST = 2.0**-24
 @dataclass
 class ReplayedStep:
     number: int
-    not_checked: str = ""
+    not_checked: Reason | None = None
     """Why the step proves nothing."""
     gradients: dict[str, Measured] = field(default_factory=dict)
     """By parameter, on its worst rank."""
@@ -43,7 +44,8 @@ class ReplayedStep:
     is_carried: bool = False
     is_unreduced: bool = False
     """Whether the copies of a wrong gradient differ between ranks."""
-    left_out: list[str] = field(default_factory=list)
+    edits: list[tuple[str, str]] = field(default_factory=list)
+    """The script's line and the parameter, for each change of a gradient after its reduction."""
     clipping: tuple[Measured, str] | None = None
     """The error of the clipping factor, and what happened."""
     buffers: dict[str, Measured] = field(default_factory=dict)
@@ -83,27 +85,76 @@ class _Group:
 
 def replayed_steps(evidence: Evidence) -> Iterator[ReplayedStep]:
     for job in evidence.jobs:
-        for index, step in enumerate(job.steps[: evidence.manifest.replay_steps], 1):
-            yield _compare_step(evidence, job, index, step)
+        steps = job.steps[: evidence.manifest.replay_steps]
+        records: list[dict[int, ReplayRecord]] = [{} for _ in steps]
+        for rank, own in job.ranks.items():
+            for record in own.all(ReplayRecord):
+                if record.step <= len(steps):
+                    records[record.step - 1][rank] = replace(record, parameters=list(map(replace, record.parameters)))
+        for step, by_rank, edits in zip(steps, records, _keep_reduced_readings(records), strict=True):
+            yield replace(_compare_step(evidence, job, step, by_rank), edits=edits)
 
 
-def _compare_step(evidence: Evidence, job: JobEvidence, index: int, step: TrainedStep) -> ReplayedStep:
-    lengths = {rank: len(steps) for rank, records in job.ranks.items() if (steps := records.all(StepRecord))}
-    records = {rank: r for rank in lengths for r in job.ranks[rank].all(ReplayRecord) if r.step == index}
+def _keep_reduced_readings(steps: Sequence[Mapping[int, ReplayRecord]]) -> list[list[tuple[str, str]]]:
+    """Leaves each parameter one reading: its gradient as the reduction left it. Returns each step's later edits.
+
+    A reduction has ended once the ranks hold the same values. In one by hand, scaling by a constant belongs to it.
+    """
+    found, factors, active_steps = [], defaultdict(list), Counter[tuple[int, str]]()
+    for index, records in enumerate(steps):
+        held = [(rank, p) for rank, record in records.items() for p in record.parameters if p.readings]
+        holders = Counter((p.name, sketch) for _, p in held for sketch in {reading.sketch for reading in p.readings})
+        for rank, parameter in held:
+            counts = [holders[parameter.name, reading.sketch] for reading in parameter.readings]
+            parameter.readings = parameter.readings[counts.index(max(counts)) :]
+            active_steps[rank, parameter.name] += bool(unpack(parameter.readings[0].sketch).any())
+            for old, new in pairwise(parameter.readings):
+                if new.line:
+                    factor = _scaling(old, new, parameter) if max(counts) > 1 and not parameter.is_wrapped else None
+                    found.append((index, rank, parameter, new.line, factor, max(counts)))
+                    factors[rank, parameter.name, new.line] += [factor] if factor else []
+            parameter.readings = parameter.readings[:1]
+    history = {key: np.array(seen) for key, seen in factors.items()}
+    edits: list[list[tuple[str, str]]] = [[] for _ in steps]
+    for index, rank, parameter, line, factor, ranks in found:
+        if factor:
+            rounding, active = _rounding(parameter) * abs(factor), active_steps[rank, parameter.name]
+            is_mean = abs(factor - 1 / ranks) <= rounding
+            if is_mean or np.sum(abs(history[rank, parameter.name, line] - factor) <= rounding) > active / 2:
+                parameter.readings = [Reading(pack(unpack(parameter.readings[0].sketch) * factor), None)]
+                parameter.doubt = Reason("scaled_once", (line,)) if active == 1 and not is_mean else parameter.doubt
+                continue
+        edits[index].append((line, parameter.name))
+    return edits
+
+
+def _rounding(parameter: ReplayedParameter) -> float:
+    return max(_EPSILONS[parameter.dtype], 1e-6)
+
+
+def _scaling(old: Reading, new: Reading, parameter: ReplayedParameter) -> float | None:
+    """The factor, if a write only scaled the gradient."""
+    before, after = unpack(old.sketch), unpack(new.sketch)
+    with np.errstate(all="ignore"):
+        factor = float(after @ before / (before @ before))
+        return factor if math.dist(after, factor * before) <= _rounding(parameter) * math.hypot(*after) else None
+
+
+def _compare_step(
+    evidence: Evidence, job: JobEvidence, step: TrainedStep, records: Mapping[int, ReplayRecord]
+) -> ReplayedStep:
+    lengths = {rank: len(steps) for rank, own in job.ranks.items() if (steps := own.all(StepRecord))}
     # A rank that only stopped because another did has the less telling reason.
-    if reasons := sorted(
-        (r.not_checked for r in records.values() if r.not_checked), key=lambda r: r.startswith("rank")
-    ):
-        return ReplayedStep(step.number, reasons[0])
+    if reasons := [record.not_checked for record in records.values() if record.not_checked]:
+        return ReplayedStep(step.number, min(reasons, key=lambda reason: reason.code == "peer_stopped"))
     if missing := sorted(lengths.keys() - records.keys()):
-        return ReplayedStep(step.number, f"{rank_list(missing)} recorded no replay")
+        return ReplayedStep(step.number, Reason("no_record", (rank_list(missing),)))
     is_copy = evidence.training.shapes.__contains__  # Where ranks hold different parameters, names include the rank.
     groups, left_out = _groups(records, step, is_copy)
     if not any(member.is_replayed for group in groups for member in group.members.values()):
-        reason = "no call of a module with the optimizer's parameters was seen, as when a whole step is compiled"
-        return ReplayedStep(step.number, reason)
+        return ReplayedStep(step.number, Reason("no_call"))
     _set_tolerances(groups, records, evidence.manifest.tolerance.gradient)
-    result = ReplayedStep(step.number, ranks=len(records), left_out=left_out)
+    result = ReplayedStep(step.number, ranks=len(records))
     result.is_exact = all(record.is_exact for record in records.values())
     result.is_carried = any(member.is_carried for group in groups for member in group.members.values())
     result.factor = 1.0 if result.is_carried else _best_factor(groups)
@@ -118,16 +169,18 @@ def _compare_step(evidence: Evidence, job: JobEvidence, index: int, step: Traine
 
     doubts = [doubt for record in records.values() for doubt in record.doubts]
     if job.outcome.finished and (len(set(lengths.values())) > 1 or len(lengths) < len(job.ranks)):
-        doubts.append("the ranks took different numbers of steps, so theirs cannot be paired")
+        doubts.append(Reason("uneven_steps"))
     clipped_wrongly = result.clipping is not None and result.clipping[0].is_wrong
     if wrong and not result.is_carried and not clipped_wrongly:
         doubts += _other_conventions(groups, wrong, records, has_only_copies)
     differs = wrong or clipped_wrongly or any(measured.is_wrong for measured in result.buffers.values())
     if differs and doubts and not result.is_carried:
-        return ReplayedStep(step.number, f"the step differs from the twin's, but {doubts[0]}")
+        return ReplayedStep(step.number, doubts[0])
     typical = median(group.tolerance for group in groups)
     if not differs and evidence.manifest.tolerance.gradient is None and typical > _LARGEST_TOLERANCE:
-        return ReplayedStep(step.number, f"rounding alone may change the gradients by {typical:.0%}")
+        return ReplayedStep(step.number, Reason("rounding", (typical,)))
+    if left_out and not differs:
+        return ReplayedStep(step.number, Reason("left_out", (left_out[0], len(left_out))))
     return result
 
 
@@ -143,8 +196,8 @@ def _groups(
     for name, members in by_name.items():
         by_gradient: dict[str, dict[int, ReplayedParameter]] = defaultdict(dict)
         for rank, member in members.items():
-            if member.gradient is not None and member.optimizer is not None:
-                by_gradient[member.gradient][rank] = member
+            if member.readings and member.optimizer is not None:
+                by_gradient[member.readings[0].sketch][rank] = member
         # Copies whose gradients differ and whose weights then agree were reduced by the optimizer.
         is_one_group = is_copy(name) and (len(by_gradient) == 1 or name in drifting)
         for held in [members] if is_one_group and by_gradient else by_gradient.values():
@@ -209,22 +262,22 @@ def _explains(groups: Sequence[_Group]) -> bool:
 
 def _other_conventions(
     groups: Sequence[_Group], wrong: Sequence[_Group], records: Mapping[int, ReplayRecord], has_only_copies: bool
-) -> Iterator[str]:
+) -> Iterator[Reason]:
     """Ways in which a sound script may combine its gradients, and which a fault could mimic."""
-    doubted = [next((m.doubt for m in group.members.values() if m.doubt), "") for group in wrong]
-    if all(doubted):
-        yield f"for the gradient of {wrong[0].name}, {doubted[0]}"
+    doubted = [next((m.doubt for m in group.members.values() if m.doubt), None) for group in wrong]
+    if doubted[0] and all(doubted):
+        yield Reason(doubted[0].code, (wrong[0].name, *doubted[0].arguments))
     by_optimizer = defaultdict(list)
     for group in groups:
         by_optimizer[max(member.optimizer or 0 for member in group.members.values())].append(group)
     if len(by_optimizer) > 1 and all(len(own) > 1 and _explains(own) for own in by_optimizer.values()):
-        yield "each optimizer's gradients are the twin's times a factor of their own"
+        yield Reason("factor_by_optimizer")
     counts = [count for count in range(1, len(records) + 1) if len(records) % count == 0]
     factors = [factor for count in counts for factor in (count, 1 / count)]
     if not has_only_copies and all(any(not group.measure(f).is_wrong for f in factors) for group in groups):
-        yield "some gradients are summed over ranks and others averaged, as a layout written by hand may need"
+        yield Reason("summed_and_averaged")
     if weights := _rank_weights(groups):
-        yield f"the ranks' gradients may be weighted on purpose: by {', '.join(f'{weight:.3g}' for weight in weights)}"
+        yield Reason("rank_weights", (", ".join(f"{weight:.3g}" for weight in weights),))
 
 
 def _rank_weights(groups: Sequence[_Group]) -> list[float]:
@@ -257,7 +310,8 @@ def _clipping(records: Mapping[int, ReplayRecord], has_only_copies: bool) -> Ite
     overall = [total(clipped), total(parameters)]
     copies_differ = has_only_copies and len({(p.name, p.norm) for p in clipped}) > len({p.name for p in clipped})
     unreduced = "; the ranks' gradients differed, so they were not yet reduced" if copies_differ else ""
-    tolerance = max(1e-4, 2 * max(_EPSILONS[record.sum_dtype] for record in records.values()))
+    norm_error = math.hypot(*(clip.norm_error for record in records.values() for clip in record.clips))
+    rounding = max(_SMALLEST_TOLERANCE, 2 * max(_EPSILONS[record.sum_dtype] for record in records.values()))
     for rank, record in records.items():
         for position, clip in enumerate(record.clips):
             if clip.max_norm is None or clip.factor is None or not math.isfinite(clip.factor):
@@ -274,7 +328,7 @@ def _clipping(records: Mapping[int, ReplayRecord], has_only_copies: bool) -> Ite
                 f"rank {rank} multiplied its gradients by {clip.factor:.4g}, but the global norm {norms[0]:.4g} "
                 f"and max_norm {clip.max_norm:g} give {factors[0]:.4g}"
             )
-            yield Measured(error, tolerance), detail + unreduced
+            yield Measured(error, rounding + 2 * norm_error / (norms[0] or 1)), detail + unreduced
 
 
 def _largest(found: Sequence[Mapping[str, Deviation]], records: Mapping[int, ReplayRecord]) -> dict[str, Measured]:

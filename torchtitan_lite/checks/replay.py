@@ -1,7 +1,8 @@
 """`replay`: each of a job's first steps equals the same step on a plain twin of the model."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from torchtitan_lite.analysis.evidence import Evidence
@@ -9,12 +10,67 @@ from torchtitan_lite.analysis.layers import Measured
 from torchtitan_lite.analysis.replay import NOISE_MARGIN, ReplayedStep, replayed_steps
 from torchtitan_lite.checks.base import CheckResult, failed, not_checked, passed
 from torchtitan_lite.checks.causes import which_parameters
+from torchtitan_lite.core.records import Reason
 from torchtitan_lite.results.model import Comparison, Divergence, ErrorSeries, ParameterError
 
 NAME = "replay"
 
 _TWIN = "a plain twin"
 _WORST_SHOWN = 10
+_BUT = "the step differs from the twin's, but "
+_BUT_GRADIENT = _BUT + "for the gradient of {}, "
+REASONS = {
+    "backward_in_forward": "the model runs a backward pass inside its forward pass",
+    "backward_raised": "the backward pass raised",
+    "data_parallel": "nn.DataParallel runs copies of the model in threads",
+    "deepspeed": "DeepSpeed keeps the gradients in buffers of its own",
+    "fake_group": "the collectives of a fake process group move no data",
+    "foreign_module": "the forward pass calls a {} that is not part of the model",
+    "fsdp1": "FSDP1 keeps the weights in flat buffers, from which no twin is built",
+    "global_parameter": "the forward pass reaches a parameter through a global, which the twin cannot copy",
+    "inner_tensor": "the loss uses a tensor from inside {} that is neither a module's output nor an attribute, "
+    "as a gradient penalty does",
+    "lazy_module": "a lazy module creates its weights in this step",
+    "left_out": "no replayed backward pass gave {} a finite gradient (parameters left out: {})",
+    "memory": "the twin needs about {:.2g} GB, and this rank has {:.2g} GB free",
+    "meta_weights": "some of the model's weights are on the meta device",
+    "missing_tensor": "the twin did not produce a tensor that the loss uses: {}",
+    "no_call": "no call of a module with the optimizer's parameters was seen, as when a whole step is compiled",
+    "no_record": "{} recorded no replay",
+    "other_collectives": "the ranks' twins called different collectives",
+    "other_shape": "the twin's output has shape {}, not {}",
+    "peer_stopped": "rank {} did not replay the step",
+    "peers_late": "the other ranks' twins did not join a collective within {} s",
+    "point_to_point": "the model sends or receives tensors inside its forward pass",
+    "reentrant_model": "reentrant checkpointing calls the model inside the backward pass",
+    "rounding": "rounding alone may change the gradients by {:.0%}",
+    "shards_changed": "sharded weights changed between two backward passes of the step",
+    "too_many_calls": "more than {} calls of the model wait for a backward pass",
+    "too_many_objects": "the model refers to too many Python objects to be copied",
+    "torchscript": "a TorchScript module cannot be copied",
+    "twin_raised": "the twin raised {} in {}: {}",
+    "twins_differ": "two twins differ from each other, so the model reads state that a twin cannot get back",
+    "weights_changed": "the weights changed between the forward pass and the backward pass",
+    "autograd_grad": _BUT + "the script also takes gradients with torch.autograd.grad",
+    "communication_hook": _BUT + "DDP's communication hook {} may compress the gradients",
+    "compiled_draws": _BUT + "compiled code draws other random numbers than the twin, as for dropout masks",
+    "depends_on_split": _BUT + "the model's own code depends on how its weights are split",
+    "factor_by_optimizer": _BUT + "each optimizer's gradients are the twin's times a factor of their own",
+    "forward_changes_weights": _BUT + "the forward pass changes the weights",
+    "local_heads": _BUT + "the attribute {} may count only this rank's heads, and the twin has all of them",
+    "module_hook": _BUT + "the script's hook {} may change the model, and the twin runs without hooks",
+    "moved_attribute": _BUT + "the attribute {} of a class or a global changed, and a twin cannot get it back",
+    "rank_weights": _BUT + "the ranks' gradients may be weighted on purpose: by {}",
+    "summed_and_averaged": _BUT
+    + "some gradients are summed over ranks and others averaged, as a split by hand may need",
+    "tensor_parallel_draws": _BUT + "tensor parallel draws other random numbers than the twin, as for dropout masks",
+    "uneven_steps": _BUT + "the ranks took different numbers of steps, so theirs cannot be paired",
+    "changed_between_passes": _BUT_GRADIENT + "it was clipped or edited between two backward passes",
+    "cleared_between_passes": _BUT_GRADIENT + "it was cleared between two backward passes",
+    "gradient_hook": _BUT_GRADIENT + "the script's hook {} may change it, and the twin runs without hooks",
+    "scaled_once": _BUT_GRADIENT + "one step cannot show whether {} clips it or scales it by a constant",
+    "unseen_backward": _BUT_GRADIENT + "it had a gradient from a backward pass that was not replayed",
+}
 
 
 def replay(evidence: Evidence) -> Iterator[CheckResult]:
@@ -22,18 +78,43 @@ def replay(evidence: Evidence) -> Iterator[CheckResult]:
         return
     steps = list(replayed_steps(evidence))
     compared = [step for step in steps if not step.not_checked]
+    failures = {step.number: failure for step in compared if (failure := _failure(step))}
+    agreed = [step for step in compared if step.number not in failures]
     source = _tolerance_source(evidence, compared)
-    for step in compared:
-        if failure := _failure(step):
-            yield replace(failure, comparison=_comparison(evidence, compared, step, source))
-            return
-    if not steps:
-        yield not_checked(NAME, "the test took no step")
-    elif skipped := [step for step in steps if step.not_checked]:
+    if first_bad := next((step for step in compared if step.number in failures), None):
+        result = replace(failures[first_bad.number], comparison=_comparison(evidence, compared, first_bad, source))
+    elif skipped := [(step.number, step.not_checked) for step in steps if step.not_checked]:
         agreeing = f"; {_steps(compared)} agreed with {_TWIN}" if compared else ""
-        yield not_checked(NAME, f"at step {skipped[0].number}, {skipped[0].not_checked}{agreeing}")
+        result = not_checked(NAME, f"at step {skipped[0][0]}, {_explain(skipped[0][1])}{agreeing}")
+    elif steps:
+        result = replace(passed(NAME, _summary(steps, source)), comparison=_comparison(evidence, steps, None, source))
     else:
-        yield replace(passed(NAME, _summary(steps, source)), comparison=_comparison(evidence, steps, None, source))
+        result = not_checked(NAME, "the test took no step")
+    yield replace(
+        result,
+        detail="; ".join([result.detail, *_edit_notes(steps)]),
+        is_required=True,
+        steps=tuple(step.number for step in agreed),
+        gradient_factor=next((step.factor for step in agreed if step.factor != 1), None),
+    )
+
+
+def replay_warnings(evidence: Evidence) -> Iterator[str]:
+    """One for each line that edits gradients after their reduction."""
+    return _edit_notes(replayed_steps(evidence))
+
+
+def _edit_notes(steps: Iterable[ReplayedStep]) -> Iterator[str]:
+    by_line: dict[str, dict[str, None]] = defaultdict(dict)
+    for line, name in (edit for step in steps for edit in step.edits):
+        by_line[line][name] = None
+    for line, names in by_line.items():
+        listed = ", ".join(list(names)[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+        yield f"{line} edits the gradient of {listed} after the reduction, which only `matches` can judge"
+
+
+def _explain(reason: Reason) -> str:
+    return REASONS[reason.code].format(*reason.arguments)
 
 
 def _worst(errors: Mapping[str, Measured]) -> tuple[str, Measured]:
@@ -79,9 +160,6 @@ def _summary(steps: Sequence[ReplayedStep], source: str) -> str:
     notes += [note for step in steps if (note := _factor_note(step))][:1]
     notes += ["clipping used the global norm"] * any(step.clipping for step in steps)
     notes += ["buffers were updated once"] * any(step.buffers for step in steps)
-    if left_out := list(dict.fromkeys(name for step in steps for name in step.left_out)):
-        more = f" and {len(left_out) - 1} more" if len(left_out) > 1 else ""
-        notes.append(f"not compared, since no replayed backward pass gave it a finite gradient: {left_out[0]}{more}")
     return "; ".join(notes)
 
 

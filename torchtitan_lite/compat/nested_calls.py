@@ -9,8 +9,11 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
+from torchtitan_lite.compat.interception import Target
 from torchtitan_lite.compat.module_calls import replace_module_call
 from torchtitan_lite.compat.tensors import hidden_from_dynamo
+
+DEVICE_MODE_EXIT: Target = ("torch.utils._device", "DeviceContext.__exit__")
 
 
 class CallWatcher(Protocol):
@@ -80,6 +83,13 @@ def finished_values(tensor: torch.Tensor) -> torch.Tensor:
 
 def function_modes() -> list[Any]:
     return list(torch.overrides._get_current_function_mode_stack())
+
+
+def set_function_modes(modes: list[Any]) -> None:
+    for _ in function_modes():
+        torch.overrides._pop_mode()
+    for mode in modes:
+        torch.overrides._push_mode(mode)
 
 
 def is_compiled_function(function: Callable[..., Any]) -> bool:

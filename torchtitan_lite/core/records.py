@@ -206,6 +206,23 @@ class ReplayedLayer:
     """Those of `input`, `output`, `input_gradient` and `output_gradient` that were seen in both passes."""
 
 
+@dataclass(frozen=True)
+class Reason:
+    """Why a step was not replayed, or why a difference may not be a fault. checks/replay.py has each code's text."""
+
+    code: str
+    arguments: tuple[str | int | float, ...] = ()
+
+
+@dataclass
+class Reading:
+    """One value that a real gradient had between the backward pass and the update."""
+
+    sketch: str
+    line: str | None
+    """As `file:line`, the script's write that led to it. None for the first, and after torch's clipping by norm."""
+
+
 @dataclass
 class ReplayedParameter:
     """Gradients are sketches of whole tensors, as float32 in base64. They are linear, so those of ranks add up."""
@@ -223,10 +240,12 @@ class ReplayedParameter:
     """False if the parameter belongs to no module whose call was seen."""
     is_carried: bool
     """Whether it still had the gradient of its last update when the first backward pass began."""
-    doubt: str
-    """Why a difference in this gradient may not be a fault."""
-    gradient: str | None
-    """The real one, with clipping undone. None if this rank did not use it."""
+    doubt: Reason | None
+    readings: list[Reading]
+    """Empty if this rank did not use the gradient."""
+    dtype: str
+    is_wrapped: bool
+    """Whether DDP, FSDP or DTensor reduces the gradient."""
     norm: float
     """Of the real gradient before clipping."""
     clip: int | None
@@ -240,6 +259,8 @@ class Clip:
     """None unless the call clipped by the Euclidean norm."""
     factor: float | None
     """What the call multiplied the gradients by."""
+    norm_error: float
+    """How far torch's norms of this rank's gradients, in their own dtype, are from those in float64."""
 
 
 @dataclass
@@ -247,10 +268,8 @@ class ReplayRecord(Record, kind="replay"):
     """One step beside its replay on a plain twin of the model."""
 
     step: int
-    not_checked: str = ""
-    """Why the step was not replayed."""
-    doubts: list[str] = field(default_factory=list)
-    """Why a difference may not be a fault."""
+    not_checked: Reason | None = None
+    doubts: list[Reason] = field(default_factory=list)
     is_exact: bool = False
     """Whether every module's output, and its gradient, equalled the twin's bit for bit."""
     compute_dtype: str = "float32"

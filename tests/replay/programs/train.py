@@ -1,15 +1,18 @@
 """A small training loop. Each argument switches on a habit of sound scripts, or plants a fault."""
 
 import contextlib
+import gc
 import hashlib
 import os
 import random
 import sys
 
+import psutil
 import torch
 import torch.distributed as dist
 import torch.distributed.nn.functional
 from torch import nn
+from torch.ao import quantization
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
@@ -25,20 +28,46 @@ forward_calls, hook_calls, side_losses = 0, [], []
 own_generator = torch.Generator().manual_seed(1)
 
 
+class TooLarge(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight):
+        return weight.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 1.02
+
+
+class FaultyLinear(nn.Linear):
+    """Only the script's own instance has the fault, as a faulty kernel would."""
+
+    def forward(self, x):
+        return nn.functional.linear(x, TooLarge.apply(self.weight) if self is net.body[0] else self.weight, self.bias)
+
+
 class Net(nn.Module):
+    calls = 0
+
     def __init__(self):
         super().__init__()
         self.first = nn.LazyLinear(32) if "lazy" in on else nn.Linear(16, 32)
         norm = nn.BatchNorm1d(32) if "batch_norm" in on else nn.LayerNorm(32)
-        self.body = nn.Sequential(nn.Linear(32, 32), norm, nn.ReLU(), nn.Dropout(0.2 if "dropout" in on else 0))
+        linear = FaultyLinear if "two_percent" in on else nn.Linear
+        self.body = nn.Sequential(linear(32, 32), norm, nn.ReLU(), nn.Dropout(0.2 if "dropout" in on else 0))
         self.last = nn.Linear(32, 4)
         self.unused = nn.Linear(2, 2) if "unused" in on else None
+        self.ballast = nn.Parameter(torch.ones(10_000_000)) if "large" in on else None
         if "spectral_norm" in on:
             nn.utils.spectral_norm(self.first)
 
     def forward(self, x, target=None):
         global forward_calls
         hidden = self.first(x)
+        if "large" in on:
+            hidden = hidden * self.ballast.mean()
+        if on & {"class_counter", "class_switch"}:
+            Net.calls += 1
+            hidden = hidden * (1 + Net.calls / 10 if "class_counter" in on else 1 + (Net.calls > 3))
         if "side_effects" in on:
             forward_calls += 1
             hidden = hidden * (forward_calls + random.random()) + torch.rand(32, generator=own_generator)
@@ -68,6 +97,28 @@ def average_gradients():
         parameter.grad.copy_(wire if on & {"summed", "weighted"} else wire / ranks)
 
 
+def average_in_one_buffer():
+    flat = torch.cat([parameter.grad.flatten() for parameter in net.parameters()])
+    dist.broadcast(flat, 0) if "broadcast" in on else dist.all_reduce(flat)
+    for parameter, part in zip(net.parameters(), flat.split([p.numel() for p in net.parameters()]), strict=True):
+        parameter.grad = part.view_as(parameter)
+    flat /= ranks
+
+
+def edit_gradients():
+    if "scale_one" in on:
+        net.body[0].weight.grad *= 1.02
+    if "mask" in on:
+        net.last.weight.grad = net.last.weight.grad * (net.last.weight > 0)
+    if "noise" in on:
+        torch.add(net.last.bias.grad, torch.randn(4, generator=own_generator), out=net.last.bias.grad)
+    for parameter in net.parameters():
+        if "clamp" in on:
+            parameter.grad.data.clamp_(-0.01, 0.01)
+        if "own_clipping" in on:
+            parameter.grad.mul_(min(1.0, 0.2 / parameter.grad.norm().item()))
+
+
 def loss_of(x):
     target = x[:, :4]
     with torch.autocast(
@@ -85,6 +136,8 @@ def loss_of(x):
         loss = loss + net.auxiliary
     if "global_loss" in on:
         loss = loss + side_losses.pop()
+    if "hidden_from_autograd" in on:
+        outside.grad = torch.ones(1)
     if "weight_penalty" in on:
         loss = loss + 0.01 * sum(parameter.square().sum() for parameter in net.parameters())
     if "gradient_penalty" in on:
@@ -98,6 +151,12 @@ def loss_of(x):
 
 
 model = net = Net()
+outside = nn.Parameter(torch.ones(1))
+if "quantized" in on:
+    net.qconfig = quantization.get_default_qat_qconfig()
+    quantization.prepare_qat(net, inplace=True)
+if "large" in on:
+    gc.disable()
 critic = nn.parallel.DistributedDataParallel(nn.Linear(4, 1)) if "critic" in on else None
 critic_optimizer = critic and torch.optim.SGD(critic.parameters(), lr=0.1)
 if "counting_hooks" in on:
@@ -120,7 +179,7 @@ elif "by_hand" not in on:
     model = nn.parallel.DistributedDataParallel(net, find_unused_parameters="unused" in on)
 if "compile" in on:
     model = torch.compile(model, backend="inductor" if "inductor" in on else "aot_eager")
-optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
+optimizer = torch.optim.Adam([*model.parameters(), *[outside] * ("hidden_from_autograd" in on)], lr=1e-2)
 scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20, enabled="scaler" in on)
 random.seed(rank)
 torch.manual_seed(1 if "tensor_parallel" in on else rank + 1)
@@ -132,19 +191,23 @@ for _ in range(int(os.environ.get("STEPS", 12 if "scaler" in on else 4))):
             loss = loss_of(torch.randn(8, 16))
             if "weights_change" in on:
                 net.first.bias.data.add_(0.1)
+            statistics = [buffer.clone() for buffer in net.buffers()]
             if "from_edge" in on:
                 torch.autograd.backward(get_gradient_edge(loss))
             elif "to_edges" in on:
                 loss.backward(inputs=[get_gradient_edge(parameter) for parameter in net.parameters()])
             else:
-                scaler.scale(loss / passes).backward()
+                with torch.device("cpu") if "device_block" in on else contextlib.nullcontext():
+                    scaler.scale(loss / passes).backward()
+            if "put_back" in on:
+                for buffer, saved in zip(net.buffers(), statistics, strict=True):
+                    buffer.copy_(saved)
     if "by_hand" in on:
         if "clip_first" in on:
             nn.utils.clip_grad_norm_(net.parameters(), 0.1)
-        average_gradients()
-    if "two_percent" in on:
-        net.body[0].weight.grad *= 1.02
+        average_in_one_buffer() if "flat" in on else average_gradients()
     scaler.unscale_(optimizer)
+    edit_gradients()
     if "clip" in on:
         nn.utils.clip_grad_norm_(net.parameters(), 0.1)
     if "clip_by_shard" in on:
@@ -154,6 +217,8 @@ for _ in range(int(os.environ.get("STEPS", 12 if "scaler" in on else 4))):
     scaler.update()
     if "never_cleared" not in on:
         optimizer.zero_grad()
+    if "large" in on:
+        print("resident MB", psutil.Process().memory_info().rss >> 20)
 
 values = [*net.parameters(), *net.buffers(), torch.get_rng_state(), own_generator.get_state()]
 local = [value.detach().to_local() if hasattr(value, "to_local") else value.detach() for value in values]

@@ -24,11 +24,7 @@ from torchtitan_lite.probe.replay.surroundings import Surroundings
 from torchtitan_lite.probe.replay.traces import Edge, Place, Port, Trace, edges_below, leaf_of, on_gradient, port_at
 from torchtitan_lite.probe.replay.values import NotReplayable, checksum
 
-_UNSUPPORTED = {
-    "FullyShardedDataParallel": "FSDP1 keeps the weights in flat buffers, from which no twin is built",
-    "DeepSpeedEngine": "DeepSpeed keeps the gradients in buffers of its own",
-    "DataParallel": "nn.DataParallel runs copies of the model in threads",
-}
+_UNSUPPORTED = {"FullyShardedDataParallel": "fsdp1", "DeepSpeedEngine": "deepspeed", "DataParallel": "data_parallel"}
 
 
 def refuse_unsupported(module: nn.Module) -> None:
@@ -67,16 +63,17 @@ class Call:
             if not any("DDP" in type(m).__name__ or "DataParallel" in type(m).__name__ for m in self.trace.names):
                 self.buffers = {name: self._hold(buffer) for name, buffer in buffers_of(self.trace).items()}
 
-    def weights_have_changed(self) -> bool:
-        return self._checksums != list(map(checksum, self.parameters.values()))
+    def require_same_weights(self, kept: dict[int, Tensor]) -> None:
+        if self._checksums != [checksum(kept.get(key, parameter)) for key, parameter in self.parameters.items()]:
+            raise NotReplayable("weights_changed")
 
     def _note_parameter(self, fsdp: dict[int, twins.ShardedParameter], tensor: Tensor) -> Tensor:
         if nn.parameter.is_lazy(tensor):
             if tensor.requires_grad:
-                raise NotReplayable("a lazy module creates its weights in this step")
+                raise NotReplayable("lazy_module")
             return tensor
         if holds_no_values(tensor):
-            raise NotReplayable("some of the model's weights are on the meta device")
+            raise NotReplayable("meta_weights")
         parameter = twins.describe_parameter(tensor, fsdp).parameter
         self.parameters[id(parameter)] = parameter
         return parameter
@@ -160,10 +157,7 @@ class BackwardPass:
         if target is None or target is source:
             return None
         if port not in target.trace.places:
-            raise NotReplayable(
-                f"the loss uses a tensor from inside {type(target.module).__name__} that is neither a module's output "
-                "nor an attribute, as a gradient penalty does"
-            )
+            raise NotReplayable("inner_tensor", type(target.module).__name__)
         return self.entering[target], target.trace.places[port]
 
     def _is_exit(self, node: Any) -> bool:

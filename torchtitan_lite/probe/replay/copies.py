@@ -47,7 +47,7 @@ class Copier:
             return value
         if id(value) not in self._copies:
             if len(self._copies) > _MOST_OBJECTS:
-                raise NotReplayable("the model refers to too many Python objects to be copied")
+                raise NotReplayable("too_many_objects")
             self._remember(value, self._new_copy(value, depth))
         return self._copies[id(value)][1]
 
@@ -94,7 +94,7 @@ class Copier:
             self.script_hooks += script_hooks(hook for name in twins.CALL_HOOKS for hook in vars(module)[name].values())
             return self.copy(inner)
         if isinstance(module, torch.jit.ScriptModule):
-            raise NotReplayable("a TorchScript module cannot be copied")
+            raise NotReplayable("torchscript")
         twin = self._remember(module, object.__new__(twins.plain_class(module)))
         self.module_ids.add(id(twin))
         nn.Module.__init__(twin)
@@ -155,8 +155,10 @@ def script_hooks(hooks: Any) -> Iterator[str]:
 
 
 def _is_part_of_the_model(hook: Any) -> bool:
-    """Weight norm, spectral norm and pruning compute a weight in a hook."""
-    return isinstance(hook, _Cast) or type(hook).__module__.startswith("torch.nn.utils.")
+    """Weight norm, spectral norm and pruning compute a weight in a hook, and fake quantization rounds an output."""
+    return isinstance(hook, _Cast) or (getattr(hook, "__module__", "") or "").startswith(
+        ("torch.nn.utils.", "torch.ao.")
+    )
 
 
 class _Cast:

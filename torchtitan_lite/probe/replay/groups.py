@@ -69,7 +69,7 @@ class TwinGroups:
         if threading.current_thread() is not self._thread and not in_backward():
             return group  # Such as a checkpoint that is saved in the background.
         if operation in _POINT_TO_POINT:
-            raise NotReplayable("the model sends or receives tensors inside its forward pass")
+            raise NotReplayable("point_to_point")
         copied = (members for members, copy in self._copies.items() if copy.group_name == group.group_name)
         members = next(copied, None) or tuple(dist.get_process_group_ranks(group))
         sizes = [] if operation.startswith(_UNEVEN) else [(t.numel(), t.dtype) for t in tensors_in(args, 0)]
@@ -91,14 +91,14 @@ class TwinGroups:
         while not store.check(keys):
             for member, key in zip(members, keys, strict=True):
                 if pause > 2e-3 and store.check([f"{self._step}/stopped/{member}"]) and not store.check([key]):
-                    raise NotReplayable(f"rank {member} did not replay the step")
+                    raise NotReplayable("peer_stopped", member)
             if time.monotonic() > deadline:
                 self.timed_out = True
-                raise NotReplayable(f"the other ranks' twins did not join a collective within {_PATIENCE.seconds} s")
+                raise NotReplayable("peers_late", _PATIENCE.seconds)
             time.sleep(pause)
             pause = min(pause * 1.5, 0.02)
         if len({store.get(key) for key in keys}) > 1:
-            raise NotReplayable("the ranks' twins called different collectives")
+            raise NotReplayable("other_collectives")
 
 
 def whole(tensor: Tensor) -> Tensor:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,15 +11,22 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torchtitan_lite.compat import c10d
-from torchtitan_lite.compat.nested_calls import (
-    finished_values,
-)
+from torchtitan_lite.compat.nested_calls import finished_values
+from torchtitan_lite.compat.tensors import is_dtensor
 from torchtitan_lite.core.fingerprints import Floats, pack
-from torchtitan_lite.core.records import Clip, Deviation, ReplayedLayer, ReplayedParameter, ReplayRecord
+from torchtitan_lite.core.records import (
+    Clip,
+    Deviation,
+    Reading,
+    Reason,
+    ReplayedLayer,
+    ReplayedParameter,
+    ReplayRecord,
+)
 from torchtitan_lite.probe.replay.calls import Call
 from torchtitan_lite.probe.replay.names import renaming
-from torchtitan_lite.probe.replay.twin import PERTURBATIONS
-from torchtitan_lite.probe.replay.values import SKETCH_WIDTH, coarsest, dtype_name
+from torchtitan_lite.probe.replay.twin import PERTURBATIONS, ReplayedBuffer
+from torchtitan_lite.probe.replay.values import SKETCH_WIDTH, coarsest, dtype_name, sketch
 
 NameOf = Callable[[Tensor], str | None]
 
@@ -35,27 +44,40 @@ class GradientSum:
     norms: list[float] = field(default_factory=list)
     is_replayed: bool = False
     is_carried: bool = False
-    doubt: str = ""
+    is_wrapped: bool = False
+    doubt: Reason | None = None
     state: int = NO_GRADIENT
     """Of the real gradient, after the last backward pass."""
-    gradient: Floats | None = None
+    readings: list[tuple[Any, str | None]] = field(default_factory=list)
+    """Sketches, with their lines. A sharded gradient is a copy until all ranks can gather it."""
+    line: str | None = None
+    """Of the last write, whose result has not been read yet."""
     norm: float = 0.0
     clip: int | None = None
-    clip_factor: float | None = None
-    """What clipping multiplied the gradient by. None if it did something else."""
     optimizer: int | None = None
 
     def scale(self, factor: float) -> None:
         self.twin, self.noise = self.twin * factor, self.noise * factor
         self.norms = [value * factor for value in self.norms]
-        self.gradient = None if self.gradient is None else self.gradient * factor
+        self.readings = [(value * factor, line) for value, line in self.readings]
+
+    def read(self, value: Any) -> None:
+        self.readings.append((value, self.line))
+        self.line = None
+
+    def before_write(self, line: str) -> None:
+        gradient: Any = self.parameter.grad
+        # A gradient with partial sums is not reduced yet.
+        if gradient is not None and not (is_dtensor(gradient) and any(p.is_partial() for p in gradient.placements)):
+            self.read(gradient.clone() if is_dtensor(gradient) else sketch(gradient))
+            self.line = line
 
 
 @dataclass
 class OpenStep:
-    reason: str = ""
+    reason: Reason | None = None
     """Why the step is not checked."""
-    doubts: list[str] = field(default_factory=list)
+    doubts: list[Reason] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     """Those that a backward pass may still reach."""
     updated: dict[int, GradientSum] = field(default_factory=dict)
@@ -66,10 +88,19 @@ class OpenStep:
     is_exact: bool = True
     compute_dtypes: set[torch.dtype] = field(default_factory=set)
     sum_dtypes: set[torch.dtype] = field(default_factory=set)
-    replays: list[tuple[Call, list[ReplayedLayer], dict[str, Deviation]]] = field(default_factory=list)
+    replays: list[tuple[Call, list[ReplayedLayer], dict[str, ReplayedBuffer]]] = field(default_factory=list)
+    unsettled: list[ReplayedBuffer] = field(default_factory=list)
     has_ended: bool = False
 
+    def settle_buffers(self) -> None:
+        """A script may undo what recomputation did to a buffer, before the next call of the model or the update."""
+        for buffer in self.unsettled:
+            if buffer.deviation != buffer.if_put_back and buffer.is_put_back():
+                buffer.deviation = buffer.if_put_back
+        self.unsettled = []
+
     def record(self, number: int, sums: list[GradientSum], name_of: NameOf) -> ReplayRecord:
+        self.settle_buffers()
         layers, buffers = self._named_layers_and_buffers(name_of)
         return ReplayRecord(
             step=number,
@@ -93,7 +124,7 @@ class OpenStep:
                 name, caller = rename(layer.name), None if layer.caller is None else rename(layer.caller)
                 kept = layers.setdefault(name, ReplayedLayer(name, caller, layer.began + offset, {}))
                 _keep_largest(kept.deviations, layer.deviations.items())
-            _keep_largest(buffers, ((rename(name), found) for name, found in call_buffers.items()))
+            _keep_largest(buffers, ((rename(name), found.deviation) for name, found in call_buffers.items()))
         return list(layers.values()), buffers
 
 
@@ -112,6 +143,7 @@ def _reduced_dtypes() -> set[torch.dtype]:
 
 
 def _describe(name: str, total: GradientSum) -> ReplayedParameter:
+    found = [Reading(pack(value), line) for value, line in total.readings if not isinstance(value, Tensor)]
     return ReplayedParameter(
         name=name,
         size=total.parameter.numel(),
@@ -122,7 +154,9 @@ def _describe(name: str, total: GradientSum) -> ReplayedParameter:
         is_replayed=total.is_replayed,
         is_carried=total.is_carried,
         doubt=total.doubt,
-        gradient=None if total.gradient is None else pack(total.gradient),
+        readings=[next(equal) for _, equal in groupby(found, lambda reading: reading.sketch)],
+        dtype=dtype_name(coarsest({total.parameter.dtype})),
+        is_wrapped=total.is_wrapped or is_dtensor(total.parameter),
         norm=total.norm,
         clip=total.clip,
         optimizer=total.optimizer,

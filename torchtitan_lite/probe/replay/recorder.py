@@ -1,6 +1,7 @@
 """Follows the training loop, adds up the twin's gradients over a step, and records them beside the real ones."""
 
 import functools
+import math
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -17,13 +18,10 @@ from torch.optim import Optimizer
 
 from torchtitan_lite.compat import twins
 from torchtitan_lite.compat.interception import intercept
-from torchtitan_lite.compat.nested_calls import (
-    is_being_traced,
-    is_compiled_function,
-    watch_module_calls,
-)
+from torchtitan_lite.compat.nested_calls import is_being_traced, is_compiled_function, watch_module_calls
 from torchtitan_lite.compat.tensors import autograd_list, hidden_from_dynamo, holds_no_values, in_backward
-from torchtitan_lite.core.records import Clip, ReplayRecord
+from torchtitan_lite.compat.training_loop import data_parallel_wrappers
+from torchtitan_lite.core.records import Clip, Reason, ReplayRecord
 from torchtitan_lite.probe.context import Clipping, ProbeContext
 from torchtitan_lite.probe.parameters import parameters_of
 from torchtitan_lite.probe.replay.calls import BackwardPass, Call, refuse_unsupported
@@ -32,7 +30,8 @@ from torchtitan_lite.probe.replay.groups import TwinGroups, whole, wholes
 from torchtitan_lite.probe.replay.open_step import NO_GRADIENT, SOME_GRADIENT, GradientSum, OpenStep, gradient_state
 from torchtitan_lite.probe.replay.traces import leaf_of
 from torchtitan_lite.probe.replay.twin import CallReplay, ReplayedCall, Twin, check_memory
-from torchtitan_lite.probe.replay.values import SKETCH_WIDTH, NotReplayable, norm, sketch
+from torchtitan_lite.probe.replay.values import SKETCH_WIDTH, NotReplayable, norm, norm_error, sketch
+from torchtitan_lite.probe.replay.writes import GradientWrites, script_line
 
 Original = Callable[..., Any]
 
@@ -62,12 +61,16 @@ class ReplayRecorder:
         self._call: Call | None = None
         self._backward: OpenBackward | None = None
         self._in_stage_backward = False
-        self._lasting_doubts: list[str] = []
+        self._lasting_doubts: list[Reason] = []
+        self._wrapped: set[int] = set()
+        self._writes = GradientWrites(self._or_not_checked)
+        self._norm_error = 0.0
         self._begin_backward = hidden_from_dynamo(self._before_backward)
         self._end_backward = hidden_from_dynamo(self._after_backward)
 
     def install(self) -> None:
         watch_module_calls(self)
+        watch_module_calls(self._writes)
         intercept(("torch.autograd", "backward"), self._autograd_backward)
         intercept(("torch.autograd", "grad"), self._autograd_grad)
         intercept(twins.STAGE_INPUT_BACKWARD, self._stage_input_backward)
@@ -77,6 +80,7 @@ class ReplayRecorder:
         self._context.before_clip_listeners.append(self._before_clip)
         self._context.after_clip_listeners.append(self._after_clip)
         self._context.before_update_listeners.append(self._before_update)
+        self._context.after_update_listeners.append(self._watch_writes)
         self._context.skipped_step_listeners.append(self._skip_step)
         self._context.step_listeners.append(self._end_step)
 
@@ -89,18 +93,23 @@ class ReplayRecorder:
         try:
             yield
         except NotReplayable as error:
-            self._give_up(str(error))
+            self._give_up(error.reason)
         except Exception as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             message = str(error).partition("\n")[0][:200]
-            self._give_up(f"the twin raised {type(error).__name__} in {frame.name}: {message}")
+            self._give_up(Reason("twin_raised", (type(error).__name__, frame.name, message)))
 
     @contextmanager
     def _working(self) -> Iterator[None]:
         with self._or_not_checked(), self._context.muted(), torch.no_grad(), self._groups.in_use():
             yield
 
-    def _give_up(self, reason: str) -> None:
+    def _watch_writes(self, *_: object) -> None:
+        self._writes.pause()
+        with self._or_not_checked():
+            self._writes.watch(self._sums.values() if self._is_recording() and not in_backward() else ())
+
+    def _give_up(self, reason: Reason) -> None:
         self._step.reason = self._step.reason or reason
         self._step.calls, self._call = [], None
         self._twin.gathered.clear()
@@ -113,11 +122,14 @@ class ReplayRecorder:
             return None
         if (trace := self._twin.trace) is not None:
             if id(module) not in self._twin.module_ids and module.state_dict(keep_vars=True):
-                raise NotReplayable(f"the forward pass calls a {type(module).__name__} that is not part of the model")
+                raise NotReplayable("foreign_module", type(module).__name__)
             return (trace, layer, (args, kwargs)) if (layer := trace.enter(module, (args, kwargs))) else None
         if not self._is_recording() or is_being_traced():
             return None
         with self._or_not_checked():
+            self._step.settle_buffers()
+            if data_parallel_wrappers([type(module)]):
+                self._wrapped.update(map(id, module.parameters()))
             if self._call is None and torch.is_grad_enabled() and _is_replayed_as_a_whole(module):
                 self._start_call(module, (args, kwargs))
             if self._call is not None and (layer := self._call.trace.enter(module, (args, kwargs))):
@@ -139,9 +151,9 @@ class ReplayRecorder:
 
     def _start_call(self, module: nn.Module, inputs: Any) -> None:
         if dist.is_available() and dist.is_initialized() and dist.get_backend() == "fake":
-            raise NotReplayable("the collectives of a fake process group move no data")
+            raise NotReplayable("fake_group")
         if len(self._step.calls) >= _MOST_CALLS:
-            raise NotReplayable(f"more than {_MOST_CALLS} calls of the model wait for a backward pass")
+            raise NotReplayable("too_many_calls", _MOST_CALLS)
         call = Call(module, inputs, self._fsdp.by_id())
         held = sum(earlier.held_bytes for earlier in self._step.calls) + 2 * call.held_bytes
         check_memory(held, next(iter(call.parameters.values())).device)
@@ -171,7 +183,7 @@ class ReplayRecorder:
         try:
             result = run()
         except BaseException:
-            self._give_up("the backward pass raised")
+            self._give_up(Reason("backward_raised"))
             raise
         finally:
             self._end_backward()
@@ -181,7 +193,7 @@ class ReplayRecorder:
         if not torch.compiler.is_compiling() and self._is_recording() and not self._in_stage_backward:
             inputs = _input_tensors(kwargs.get("inputs", args[1] if len(args) > 1 else None))
             if any(isinstance(tensor, nn.Parameter) and not holds_no_values(tensor) for tensor in inputs):
-                self._step.doubts.append("the script also takes gradients with torch.autograd.grad")
+                self._step.doubts.append(Reason("autograd_grad"))
         return original(*args, **kwargs)
 
     def _before_backward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -190,10 +202,12 @@ class ReplayRecorder:
         with self._working():
             if in_backward():
                 if self._backward is not None and self._backward.watcher.call_of(twins.running_node()) is None:
-                    raise NotReplayable("reentrant checkpointing calls the model inside the backward pass")
+                    raise NotReplayable("reentrant_model")
                 return False
             if self._call is not None:
-                raise NotReplayable("the model runs a backward pass inside its forward pass")
+                raise NotReplayable("backward_in_forward")
+            self._writes.pause()
+            self._step.settle_buffers()
             self._backward = self._open_backward(*args, **kwargs)
             return True
         return False
@@ -236,13 +250,14 @@ class ReplayRecorder:
             total = self._sums[key] = GradientSum(parameter)
             total.is_carried = state == SOME_GRADIENT and key in self._should_be_cleared and not self._step.doubts
             if state == SOME_GRADIENT and not total.is_carried:
-                total.doubt = "it had a gradient from a backward pass that was not replayed"
+                total.doubt = Reason("unseen_backward")
         elif state < total.state:
-            total = self._sums[key] = GradientSum(parameter, doubt="it was cleared between two backward passes")
-        elif total.gradient is not None:
-            total.gradient, total.clip, total.doubt = None, None, "it was clipped between two backward passes"
+            total = self._sums[key] = GradientSum(parameter, doubt=Reason("cleared_between_passes"))
+        elif total.readings:
+            total.readings, total.line, total.clip, total.doubt = [], None, None, Reason("changed_between_passes")
+        total.is_wrapped = key in self._wrapped
         if hook := next(script_hooks(twins.gradient_hooks(parameter).values()), None):
-            total.doubt = f"the script's hook {hook} may change it, and the twin runs without hooks"
+            total.doubt = Reason("gradient_hook", (hook,))
         return total
 
     def _after_backward(self) -> None:
@@ -255,6 +270,7 @@ class ReplayRecorder:
         if self._step.has_ended:
             with self._context.guard("replay"):
                 self._write_step()
+        self._watch_writes()
 
     def _replay(self, backward: OpenBackward) -> None:
         watcher, step = backward.watcher, self._step
@@ -295,6 +311,7 @@ class ReplayRecorder:
         step.sum_dtypes |= replay.reduce_dtypes
         step.doubts += [result.doubt] if result.doubt else []
         step.replays.append((replay.call, result.layers, result.buffers))
+        step.unsettled += result.buffers.values()
 
     # What follows the gradients
 
@@ -309,18 +326,24 @@ class ReplayRecorder:
         original(model, state, hook)
         if not getattr(hook, "__module__", "").endswith(".default_hooks"):
             name = getattr(hook, "__name__", type(hook).__name__)
-            self._lasting_doubts.append(f"DDP's communication hook {name} may compress the gradients")
+            self._lasting_doubts.append(Reason("communication_hook", (name,)))
 
     def _before_clip(self, clipping: Clipping) -> None:
         if not self._is_recording():
             return
+        self._writes.pause()
         with self._working():
             given = [parameter for parameter in clipping.parameters if parameter.grad is not None]
             sums = [self._sums.setdefault(id(parameter), GradientSum(parameter)) for parameter in given]
+            self._norm_error = math.hypot(
+                *(norm_error(parameter.grad) for parameter in given if parameter.grad is not None)
+            )
+            _read_gradients(sums)
             for total in sums:
-                total.clip_factor = None  # Of a gradient that is clipped twice, only the first reading is compared.
-            for total, values in _real_gradients([total for total in sums if total.gradient is None]):
-                total.gradient, total.norm, total.clip = sketch(values), norm(values), len(self._step.clips)
+                if "max_norm" in clipping.arguments and total.clip is None:
+                    total.clip = len(self._step.clips)
+                else:  # Replay does not check clipping by value, or a second clipping, so these count as edits.
+                    total.line = script_line()
 
     def _after_clip(self, clipping: Clipping, returned: Tensor | None) -> None:
         if not self._is_recording():
@@ -330,14 +353,14 @@ class ReplayRecorder:
             clipped = [total for total in self._sums.values() if total.clip == len(clips)]
             largest = max(clipped, key=lambda total: total.norm, default=None)
             factor = None
-            if "max_norm" in arguments and largest and largest.norm and largest.parameter.grad is not None:
+            if largest and largest.norm and largest.parameter.grad is not None:
                 factor = norm(whole(largest.parameter.grad)) / largest.norm
-            for total in clipped:
-                total.clip_factor = factor
             is_euclidean = factor is not None and float(arguments.get("norm_type", 2)) == 2
-            clips.append(Clip(float(arguments["max_norm"]) if is_euclidean else None, factor))
+            clips.append(Clip(float(arguments["max_norm"]) if is_euclidean else None, factor, self._norm_error))
+        self._watch_writes()
 
     def _before_update(self, optimizer: Optimizer) -> None:
+        self._writes.pause()
         if not self.is_watching:
             return
         step, parameters = self._step, parameters_of(optimizer)
@@ -348,23 +371,22 @@ class ReplayRecorder:
         if step.reason:
             return
         with self._working():
+            for replay in self._backward.replays if self._backward else ():
+                replay.keep_weights(set(map(id, parameters)))
             sums = [self._sums.pop(id(parameter), GradientSum(parameter)) for parameter in parameters]
             sums = [total for total in sums if step.updated.setdefault(id(total.parameter), total) is total]
             for total in sums:
                 total.optimizer = step.optimizers
                 if total.parameter.grad is None:
                     # A script may drop a gradient to freeze a parameter. One that never arrived counts as zero.
-                    total.gradient = np.zeros(SKETCH_WIDTH) if total.state == NO_GRADIENT else None
+                    total.readings = [(np.zeros(SKETCH_WIDTH), None)] if total.state == NO_GRADIENT else []
                     total.clip = None
-            for total, values in _real_gradients([total for total in sums if total.parameter.grad is not None]):
-                if total.gradient is None:
-                    total.gradient, total.norm = sketch(values), norm(values)
-                elif total.clip_factor:
-                    total.gradient = sketch(values) / total.clip_factor
+            _read_gradients([total for total in sums if total.parameter.grad is not None])
             step.optimizers += 1
 
     def _skip_step(self) -> None:
         self._sums.clear()
+        self._watch_writes()
         self._step = OpenStep(self._step.reason, updated=self._step.updated, updated_ids=self._step.updated_ids)
 
     def _end_step(self, number: int) -> None:
@@ -382,6 +404,7 @@ class ReplayRecorder:
         sums = [*step.updated.values(), *(total for key, total in self._sums.items() if key not in step.updated)]
         if step.reason or not self.is_watching:
             self._sums, self._should_be_cleared = {}, step.updated_ids
+            self._watch_writes()
         if step.reason:
             self._context.write(ReplayRecord(number, step.reason))
         else:
@@ -398,9 +421,16 @@ def _is_replayed_as_a_whole(module: nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in module.parameters())
 
 
-def _real_gradients(sums: list[GradientSum]) -> Iterator[tuple[GradientSum, Tensor]]:
+def _read_gradients(sums: list[GradientSum]) -> None:
+    copies = [(t.readings, i) for t in sums for i, (value, _) in enumerate(t.readings) if isinstance(value, Tensor)]
+    for position, values in wholes([readings[index][0] for readings, index in copies]):
+        readings, index = copies[position]
+        readings[index] = sketch(values), readings[index][1]
     gradients: list[Any] = [total.parameter.grad for total in sums]
-    return ((sums[position], values) for position, values in wholes(gradients))
+    for position, values in wholes(gradients):
+        sums[position].read(sketch(values))
+        if sums[position].clip is None:
+            sums[position].norm = norm(values)
 
 
 def _starts_backward(root: Tensor | GradientEdge | None) -> bool:

@@ -3,11 +3,10 @@
 import copy
 import functools
 import random
-import sys
+import sysconfig
 import types
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,8 @@ from torchtitan_lite.compat.nested_calls import function_modes
 
 Restore = Callable[[], object]
 _LARGEST_GLOBAL = 1 << 20
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + "/"
+_NUMBERS = (bool, int, float)
 
 
 class Surroundings:
@@ -34,11 +35,22 @@ class Surroundings:
             functools.partial(random.setstate, random.getstate()),
             functools.partial(np.random.set_state, np.random.get_state()),
         ]
+        self._holders: list[Any] = [base for kind in self._classes for base in kind.__mro__]
         for kind in self._classes:
             for namespace, name in _globals_named_by(kind):
                 if name in namespace:
                     self._restores.append(functools.partial(namespace.__setitem__, name, namespace[name]))
                     self._restores += _contents(namespace[name])
+                    self._holders.append(namespace[name])
+        self._numbers = self._numeric_attributes()
+
+    def moved_attribute(self) -> str | None:
+        """A number on a class or a global object, which is not restored, and which has changed since."""
+        return next((name for _, name, _ in self._numeric_attributes() - self._numbers), None)
+
+    def _numeric_attributes(self) -> set[tuple[int, str, str]]:
+        tables = {id(holder): getattr(holder, "__dict__", {}) for holder in self._holders}
+        return {(key, n, repr(v)) for key, table in tables.items() for n, v in table.items() if type(v) in _NUMBERS}
 
     def torch_drew_since(self) -> bool:
         return not all(map(torch.equal, self._torch_random, self._torch_random_states()))
@@ -116,7 +128,7 @@ def _globals_named_by(kind: type) -> list[tuple[dict[str, Any], str]]:
             if _is_the_scripts(value) and value not in seen:
                 seen.add(value)
                 pending.append(value)
-            elif name in function.__globals__ and not callable(value) and not isinstance(value, types.ModuleType):
+            elif name in function.__globals__ and not isinstance(value, types.ModuleType):
                 found[id(function.__globals__), name] = function.__globals__, name
     return list(found.values())
 
@@ -129,7 +141,8 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
 
 
 def _is_the_scripts(function: Any) -> bool:
-    if not isinstance(function, types.FunctionType):
-        return False
-    is_standard = function.__globals__.get("__name__", "").partition(".")[0] in sys.stdlib_module_names
-    return not is_standard and {"site-packages", "dist-packages"}.isdisjoint(Path(function.__code__.co_filename).parts)
+    return isinstance(function, types.FunctionType) and not is_library(function.__code__.co_filename)
+
+
+def is_library(file: str) -> bool:
+    return "/site-packages/" in file or "/dist-packages/" in file or file.startswith(("<", _STANDARD_LIBRARY))

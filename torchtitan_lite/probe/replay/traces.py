@@ -182,8 +182,10 @@ class Trace:
 
 
 def on_gradient(edge: Edge, receive: Callable[[Tensor], None]) -> RemovableHandle:
+    slot = edge.slot  # A hook that held the edge would hold its own node, and the graph would never be freed.
+
     def hook(gradients: tuple[Tensor | None, ...], _: Any) -> None:
-        if (gradient := gradients[edge.slot]) is not None:
+        if (gradient := gradients[slot]) is not None:
             receive(gradient)
 
     return edge.source.register_hook(hook)

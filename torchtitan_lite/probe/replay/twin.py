@@ -5,8 +5,9 @@ import io
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 from torchtitan_lite.compat import twins
 from torchtitan_lite.compat.tensors import is_dtensor
 from torchtitan_lite.core.fingerprints import Floats
-from torchtitan_lite.core.records import Deviation, ReplayedLayer
+from torchtitan_lite.core.records import Deviation, Reason, ReplayedLayer
 from torchtitan_lite.probe.replay.calls import Call, buffers_of
 from torchtitan_lite.probe.replay.copies import Copier, script_hooks
 from torchtitan_lite.probe.replay.groups import TwinGroups, whole, wholes
@@ -36,9 +37,24 @@ class TwinPass:
     gradients: dict[int, Floats] = field(default_factory=dict)
     """Sketches, by the id of the real parameter."""
     norms: dict[int, float] = field(default_factory=dict)
-    buffers: dict[str, Tensor] = field(default_factory=dict)
-    """Those that the forward pass changed and the backward pass did not."""
+    buffers: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    """Before and after: those that the forward pass changed and the backward pass did not."""
     changed_weights: bool = False
+
+    def summarize(self, key: int, gradient: Tensor | None) -> Tensor | None:
+        """A leaf's hook. It returns zeros without storage, so that the twin's gradients are freed one by one."""
+        if gradient is None:
+            return None
+        self.gradients[key], self.norms[key] = sketch(gradient), norm(gradient)
+        return None if gradient.is_sparse else gradient.new_zeros(()).expand_as(gradient)
+
+
+@dataclass
+class ReplayedBuffer:
+    deviation: Deviation
+    if_put_back: Deviation
+    """Without what the backward pass changed."""
+    is_put_back: Callable[[], bool]
 
 
 @dataclass
@@ -48,8 +64,8 @@ class ReplayedCall:
     """Empty if the twin's activations and their gradients equal the real ones bit for bit."""
     precision: torch.dtype
     layers: list[ReplayedLayer]
-    buffers: dict[str, Deviation]
-    doubt: str
+    buffers: dict[str, ReplayedBuffer]
+    doubt: Reason | None
     """Why a difference may not be a fault."""
 
 
@@ -65,19 +81,16 @@ class Twin:
         """By module id, the dimension along which tensor parallel splits its inputs."""
 
     def weights(self, held: dict[int, twins.ShardedParameter]) -> dict[int, Tensor]:
-        """Whole copies, in the dtype that the real model computes with."""
+        """Whole, and in the dtype that the real model computes with. Only sharded ones are copies."""
         sharded = [key for key, entry in held.items() if is_dtensor(entry.parameter)]
         if any(self.gathered[key][1] != checksum(held[key].parameter) for key in self.gathered.keys() & sharded):
-            raise NotReplayable("sharded weights changed between two backward passes of the step")
+            raise NotReplayable("shards_changed")
         missing = [held[key] for key in sharded if key not in self.gathered]
         for position, values in wholes([entry.parameter for entry in missing]):
             parameter: Any = missing[position].parameter
             values = values.to(parameter.device_mesh.device_type, missing[position].compute_dtype, copy=True)
             self.gathered[id(parameter)] = parameter, checksum(parameter), values
-        plain = {
-            key: entry.parameter.detach().clone() for key, entry in held.items() if not is_dtensor(entry.parameter)
-        }
-        return plain | {key: self.gathered[key][2] for key in sharded}
+        return {key: self.gathered[key][2] if key in self.gathered else e.parameter.detach() for key, e in held.items()}
 
 
 def check_memory(needed: int, device: torch.device) -> None:
@@ -87,19 +100,18 @@ def check_memory(needed: int, device: torch.device) -> None:
         torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available / ranks_here
     )
     if needed > free / 2:
-        raise NotReplayable(f"the twin needs about {needed / 1e9:.2g} GB, and this rank has {free / 1e9:.2g} GB free")
+        raise NotReplayable("memory", needed / 1e9, free / 1e9)
 
 
 class CallReplay:
     """Create it before the real backward pass, since an optimizer may update the weights inside that."""
 
     def __init__(self, twin: Twin, call: Call, fsdp: dict[int, twins.ShardedParameter]) -> None:
-        if call.weights_have_changed():
-            raise NotReplayable("the weights changed between the forward pass and the backward pass")
+        call.require_same_weights({})
         self.call, self._twin = call, twin
         held = {key: twins.describe_parameter(parameter, fsdp) for key, parameter in call.parameters.items()}
         weight_bytes = sum(p.numel() * p.element_size() for p in call.parameters.values())
-        check_memory(4 * weight_bytes + 4 * call.trace.activation_bytes, next(iter(call.parameters.values())).device)
+        check_memory(3 * weight_bytes + 4 * call.trace.activation_bytes, next(iter(call.parameters.values())).device)
         self._weights = twin.weights(held)
         self._meshes = list({entry.split_over for entry in held.values() if entry.split_over is not None})
         self._mesh: Any = self._meshes[0] if len(self._meshes) == 1 and self._meshes[0].ndim == 1 else None
@@ -113,8 +125,17 @@ class CallReplay:
         self._precision = coarsest({*call.trace.dtypes, *call.surroundings.autocast.values()})
         self._input_dim: int | None = None
         self._twin_groups: set[tuple[int, ...]] = set()
+        self._kept: dict[int, Tensor] = {}
+
+    def keep_weights(self, keys: set[int]) -> None:
+        """An optimizer is about to update these inside the backward pass."""
+        for key in keys & self._weights.keys() - self._kept.keys():
+            self._kept[key] = self.call.parameters[key].detach().clone()
+            if not is_dtensor(self._kept[key]):
+                self._weights[key] = self._kept[key]
 
     def run(self, entering: dict[Place, Tensor], is_compiled: bool) -> ReplayedCall:
+        self.call.require_same_weights(self._kept)
         if self._mesh is not None:
             if id(self.call.module) not in self._twin.input_dims:
                 self._twin.input_dims[id(self.call.module)] = self._find_input_dim()
@@ -126,32 +147,37 @@ class CallReplay:
         # Where the model communicates, every rank must make the same passes.
         signs = () if is_exact and not self._twin_groups else PERTURBATIONS
         perturbed = [self._pass(entering, sign) for sign in signs]
+        if signs and _differ(
+            plain, self._pass(entering), torch.finfo(torch.float32 if on_cpu else self._precision).eps
+        ):
+            raise NotReplayable("twins_differ")
         perturbed = [] if is_exact else perturbed
         layers = _compare_layers(self.call.trace, plain.trace, [other.trace for other in perturbed])
-        doubt = "" if is_exact else self._doubt(plain, is_compiled, layers)
+        doubt = None if is_exact else self._doubt(plain, is_compiled, layers)
         return ReplayedCall(plain, perturbed, self._precision, layers, self._compare_buffers(plain, perturbed), doubt)
 
-    def _doubt(self, plain: TwinPass, is_compiled: bool, layers: list[ReplayedLayer]) -> str:
+    def _doubt(self, plain: TwinPass, is_compiled: bool, layers: list[ReplayedLayer]) -> Reason | None:
         call = self.call
         hooks = [*call.script_hooks, *script_hooks(h for table in call.trace.hook_tables for h in table.values())]
         if hooks:
-            return f"the script's hook {hooks[0]} may change the model, and the twin runs without hooks"
+            return Reason("module_hook", (hooks[0],))
+        if name := call.surroundings.moved_attribute():
+            return Reason("moved_attribute", (name,))
         if plain.changed_weights:
-            return "the forward pass changes the weights"
+            return Reason("forward_changes_weights")
         output = layers[-1].deviations.get("output")
         if output is not None and output.error <= 4 * output.noise:
-            return ""
+            return None
         if call.is_random and (is_compiled or self._meshes):
-            cause = "compiled code" if is_compiled else "tensor parallel"
-            return f"{cause} draws other random numbers than the twin, as for dropout masks"
+            return Reason("compiled_draws" if is_compiled else "tensor_parallel_draws")
         if self._meshes and (self._mesh is None or tuple(self._mesh.mesh.tolist()) in self._twin_groups):
-            return "the model's own code depends on how its weights are split"
+            return Reason("depends_on_split")
         counts = (
             n for m in call.trace.names for n, v in vars(m).items() if type(v) is int and _COUNT_OF_HEADS.search(n)
         )
         if self._meshes and (name := next(counts, None)):
-            return f"the attribute {name} may count only this rank's heads, and the twin has all of them"
-        return ""
+            return Reason("local_heads", (name,))
+        return None
 
     def _pass(self, entering: dict[Place, Tensor], sign: int = 0) -> TwinPass:
         generator = torch.Generator().manual_seed(0)
@@ -161,28 +187,28 @@ class CallReplay:
             result = TwinPass(trace, changed_weights=before != list(map(checksum, leaves.values())))
             buffers = {name: buffer.clone() for name, buffer in buffers_of(trace).items()}
             if missing := entering.keys() - trace.tensors.keys():
-                raise NotReplayable(f"the twin did not produce a tensor that the loss uses: {min(missing, key=str)}")
+                raise NotReplayable("missing_tensor", str(min(missing, key=str)))
             starts = [trace.tensors[place][0] for place in entering]
             given = [self._widen(gradient, trace.tensors[place][1]) for place, gradient in entering.items()]
             given = [self._perturbed(gradient, sign, generator) for gradient in given]
             edges = list(edges_below(start.node for start in starts))
             reached = {id(leaf): leaf for edge in edges if (leaf := leaf_of(edge.target)) is not None}
             if not reached.keys().isdisjoint(self._weights):
-                raise NotReplayable("the forward pass reaches a parameter through a global, which the twin cannot copy")
+                raise NotReplayable("global_parameter")
             trace.watch_input_gradients(edges)
             # Gradients are asked for the twin's own leaves only, so that no tensor of the script's gets one.
             ours = [leaf for leaf in reached.values() if id(leaf) in trace.own_leaves]
-            found = torch.autograd.grad(starts, ours, given, allow_unused=True) if ours else ()
+            for key, leaf in leaves.items():
+                if id(leaf) in reached:
+                    leaf.register_hook(partial(result.summarize, key))
+            if ours:
+                torch.autograd.grad(starts, ours, given, allow_unused=True)
         trace.tensors.clear()
         if trace.error is not None:
             raise trace.error
-        by_leaf = {id(leaf): gradient for leaf, gradient in zip(ours, found, strict=True) if gradient is not None}
-        for key, leaf in leaves.items():
-            if id(leaf) in by_leaf:
-                result.gradients[key], result.norms[key] = sketch(by_leaf[id(leaf)]), norm(by_leaf[id(leaf)])
         for name, buffer in buffers_of(trace).items():
             if name in buffers_before and _same(buffer, buffers[name]) and not _same(buffer, buffers_before[name]):
-                result.buffers[name] = buffer
+                result.buffers[name] = buffers_before[name], buffer
         trace.names.clear()  # Lets go of the twin's weights.
         return result
 
@@ -278,7 +304,7 @@ class CallReplay:
                 parts = DTensor.from_local(gradient, self._mesh, [Shard(dim)], shape=like.shape, stride=stride)
                 gradient = whole(parts)
         if gradient.shape != like.shape:
-            raise NotReplayable(f"the twin's output has shape {list(like.shape)}, not {list(gradient.shape)}")
+            raise NotReplayable("other_shape", str(list(like.shape)), str(list(gradient.shape)))
         return gradient
 
     def _cut(self, values: Tensor, shape: tuple[int, ...]) -> Tensor | None:
@@ -287,17 +313,31 @@ class CallReplay:
             values = parts[min(self._mesh.get_local_rank(), len(parts) - 1)]
         return values if values.shape == shape else None
 
-    def _compare_buffers(self, plain: TwinPass, perturbed: list[TwinPass]) -> dict[str, Deviation]:
+    def _compare_buffers(self, plain: TwinPass, perturbed: list[TwinPass]) -> dict[str, ReplayedBuffer]:
         """The script may change a buffer between the two passes, so only the passes' own changes count."""
-        deviations, now = {}, buffers_of(self.call.trace)
-        for name, expected in plain.buffers.items():
+        compared, now = {}, buffers_of(self.call.trace)
+        for name, (start, expected) in plain.buffers.items():
             found = [self.call.buffers.get(name), now.get(name), self._buffers_before.get(name)]
             real = [tensor.double() for tensor in found if tensor is not None and tensor.shape == expected.shape]
             if len(real) == len(found) and expected.isfinite().all() and (scale := norm(expected.double())):
-                others = [other.buffers[name].double() for other in perturbed if name in other.buffers]
-                noise = max((norm(other - expected) for other in others), default=0.0)
-                deviations[name] = Deviation(norm(real[0] + (real[1] - real[2]) - expected) / scale, noise / scale)
-        return deviations
+                others = [other.buffers[name][1].double() for other in perturbed if name in other.buffers]
+                noise = max((norm(other - expected) for other in others), default=0.0) / scale
+                compared[name] = ReplayedBuffer(
+                    Deviation(norm(real[0] + (real[1] - real[2]) - expected) / scale, noise),
+                    Deviation(norm(real[0] - expected) / scale, noise),
+                    partial(_is_one_of, self.call.trace, name, [start, self._buffers_before[name]]),
+                )
+        return compared
+
+
+def _is_one_of(trace: Trace, name: str, values: list[Tensor]) -> bool:
+    return (buffer := buffers_of(trace).get(name)) is not None and any(_same(buffer, value) for value in values)
+
+
+def _differ(first: TwinPass, second: TwinPass, rounding: float) -> bool:
+    """Two twins that start alike differ only if the model reads state that they do not get back."""
+    gaps = [math.hypot(*(gradient - second.gradients.get(key, 0.0))) for key, gradient in first.gradients.items()]
+    return math.hypot(*gaps) > 8 * rounding * math.hypot(*first.norms.values())
 
 
 def _may_use_tf32() -> bool:

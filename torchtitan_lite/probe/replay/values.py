@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from torchtitan_lite.compat.nested_calls import finished_values
 from torchtitan_lite.core.fingerprints import Floats
+from torchtitan_lite.core.records import Reason
 
 # A prime, so that a matrix's column is spread over all buckets.
 SKETCH_WIDTH = 61
@@ -17,7 +18,8 @@ _ROWS = 4096
 
 
 class NotReplayable(Exception):
-    """The message is the reason why a step is not checked."""
+    def __init__(self, code: str, *arguments: str | float) -> None:
+        self.reason = Reason(code, arguments)
 
 
 def sketch(tensor: Tensor) -> Floats:
@@ -46,6 +48,12 @@ def _signs(device: torch.device) -> Tensor:
 def norm(tensor: Tensor) -> float:
     values = tensor.to_dense() if tensor.is_sparse else tensor
     return float(torch.linalg.vector_norm(values.abs() if values.is_complex() else values, dtype=torch.float64))
+
+
+def norm_error(tensor: Tensor) -> float:
+    """Of torch's own norm of this rank's values. In float32 it grows with the number of elements."""
+    values = finished_values(tensor)
+    return 0.0 if values.is_sparse else abs(float(torch.linalg.vector_norm(values)) - norm(values))
 
 
 def checksum(tensor: Tensor) -> str:
