@@ -70,7 +70,7 @@ class Check:
             replace(
                 result,
                 name=result.name or self.name,
-                kind=self.kind,
+                kind=self.kind if result.kind == "check" else result.kind,
                 is_required=is_required and not result.is_allowed and {result.name, "all"}.isdisjoint(allowed),
             )
             for result in results

@@ -12,7 +12,7 @@ NAME = "checked_gradients"
 
 def checked_gradients(evidence: Evidence, results: Sequence[CheckResult]) -> Iterator[CheckResult]:
     """It reads the other checks' results, so it runs after them."""
-    sources = [result for result in results if result.name in ("replay", "matches")]
+    sources = [result for result in results if result.name in ("replay", "matches") and result.kind == "check"]
     if any(source.passed is False for source in sources):
         return
     # A factor on every gradient may be a fault, such as a sum over the ranks in place of a mean.
