@@ -3,13 +3,17 @@
 import gzip
 import json
 import shlex
+import subprocess
+from pathlib import Path
 
 import pytest
 
 from tests.helpers import DEBUG_MODEL, run_suite, titan_test
+from tests.runner.tiny_suite import entry, statuses
+from torchtitan_lite.analysis.traces.files import find_tlparse
 from torchtitan_lite.core.arguments import split_args
 from torchtitan_lite.core.manifest import JobManifest, Manifest
-from torchtitan_lite.core.secrets import redact, redact_args
+from torchtitan_lite.core.secrets import fill_variables, hide_in_json, name_secrets, redact, redact_args
 from torchtitan_lite.results.storage import load_results
 from torchtitan_lite.runner.store import without_secrets
 
@@ -33,8 +37,28 @@ from torchtitan_lite.runner.store import without_secrets
     ],
 )
 @pytest.mark.parametrize("secret", ["abc", "hf_made_up_value"])
-def test_a_secret_argument_is_masked(form, secret):
-    assert redact_args(shlex.split(form.format(secret)), {}) == shlex.split(form.format("***"))
+def test_a_secret_argument_is_masked_or_named(form, secret):
+    args = shlex.split(form.format(secret))
+    assert redact_args(args, {}) == shlex.split(form.format("***"))
+    named, variables = name_secrets(args, {})
+    [(name, value)] = variables.items()
+    assert value == secret and named == shlex.split(form.format(f"{{env:{name}}}"))
+    assert [fill_variables(arg, variables) for arg in named] == args
+    assert redact_args(named, variables) == named and name_secrets(named, variables) == (named, {})
+
+
+def test_a_secret_is_named_after_its_option_or_the_variable_that_holds_it():
+    env = {"API_KEY": "another", "MY_TOKEN": "held-value"}
+    args = "--hf-token one --api-key two --db-password held-value --login me:held-value --hf-token one"
+    named, variables = name_secrets(args.split(), env)
+    assert " ".join(named[1::2]) == "{env:HF_TOKEN} {env:API_KEY_2} {env:MY_TOKEN} me:{env:MY_TOKEN} {env:HF_TOKEN}"
+    assert variables == {"HF_TOKEN": "one", "API_KEY_2": "two", "MY_TOKEN": "held-value"}
+
+
+def test_masking_keeps_json_valid():
+    data = {"123456": [1234567, "is 123456", "\nabcdef"]}
+    masked = hide_in_json(json.dumps(data), ["123456", "nabcdef"])
+    assert json.loads(masked) == {"123456": [1234567, "is ***", "\nabcdef"]}
 
 
 @pytest.mark.parametrize(
@@ -49,6 +73,7 @@ def test_a_secret_argument_is_masked(form, secret):
 )
 def test_an_ordinary_argument_stays(text):
     assert redact_args(text.split(), {}) == text.split()
+    assert name_secrets(text.split(), {}) == (text.split(), {})
 
 
 @pytest.mark.parametrize("spell", [repr, json.dumps, shlex.quote, lambda text: json.dumps(repr([text + '"']))])
@@ -71,6 +96,14 @@ def test_masking_keeps_what_checks_read_back(monkeypatch):
 def test_a_backslash_before_a_line_break_joins_the_lines(end):
     text = f"--a 1 \\{end}  --b\\{end}c \"d\\{end}e\" 'f\\{end}' g\\\\{end}h"
     assert split_args([text]) == ("--a", "1", "--bc", "de", f"f\\{end}", "g\\", "h")
+
+
+def read(path):
+    return gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+
+
+def files_with_secrets(out):
+    return [path for path in out.rglob("*") if path.is_file() and b"PLANTED" in read(path)]
 
 
 SCRIPT = """
@@ -103,8 +136,60 @@ def test_no_secret_is_stored_and_the_folder_can_be_judged_again(tmp_path):
     assert "--tokenizer visible" in run["script"].jobs[0].command
     listed = titan_test("list", "--json", "--suite", "suite.toml", *flags, cwd=tmp_path).stdout
     assert "visible" in listed and "PLANTED" not in listed + run.process.stdout
-    files = {path: path.read_bytes() for path in run.out.rglob("*") if path.is_file()}
-    files = {path: gzip.decompress(data) if path.suffix == ".gz" else data for path, data in files.items()}
-    assert [path for path, data in files.items() if b"PLANTED" in data] == []
+    assert files_with_secrets(run.out) == []
     assert titan_test("check", run.out).returncode == 1
     assert load_results(run.out).tests == run.result.tests
+
+
+VARIABLES = {"HUB_TOKEN": "PLANTED-runner", "WHO": "PLANTED-named it's", "PIN": "42", "WHERE": "PLANTED-host"}
+NAMED = "named --login {env:WHO} --pin={env:PIN}"
+LEAKS = f'[suite]\nscript = "{Path(__file__).parent / "programs" / "leaks.py"}"\nngpu = 1\n' + "".join(
+    [
+        *(entry(action, action) for action in ("fail", "spawn", "kill")),
+        entry("compile", "compile", "profile = true", "expect = { steps = 4 }"),  # A failed test gets tlparse's pages.
+        entry("torchrun", "fail", 'env = { PYTHONHASHSEED = "{env:PIN}" }'),
+        entry("named", NAMED, 'env = { ADDRESS = "{env:WHERE}/x" }'),
+    ]
+)
+
+
+@pytest.fixture(scope="module")
+def leaks(tmp_path_factory):
+    return run_suite(tmp_path_factory.mktemp("leaks"), LEAKS, "--verbose", env=VARIABLES)
+
+
+def log(run, name):
+    return (run.out / run[name].jobs[0].logs[0]).read_text()
+
+
+def test_a_secret_that_the_script_sets_or_the_suite_names_is_in_no_file(leaks):
+    assert {name for name, status in statuses(leaks.result).items() if status == "passed"} == {"named"}
+    assert files_with_secrets(leaks.out) == [] and "PLANTED" not in leaks.process.stdout + leaks.process.stderr
+    assert "set ***\n" in log(leaks, "kill") and leaks["torchrun"].jobs[0].launcher == "torchrun"
+    for name in ("fail", "spawn", "torchrun"):
+        assert "set ***\nchild ***\n" in log(leaks, name) and "refused *** ***" in leaks[name].reason
+
+
+def test_masked_traces_stay_readable(leaks):
+    test, folder = leaks["compile"], leaks.out / "compile"
+    assert test.compile.graph_breaks and not test.compile.warnings and len(test.steps) == 3
+    assert b"***" in read(next(folder.glob("compile_trace/*.log")))
+    assert "call *** ***" in [operator.name for operator in test.profile.ops]
+    assert any(folder.glob("compile_trace/tlparse/**/*.html")) == bool(find_tlparse())
+
+
+def test_the_command_names_the_variables(leaks):
+    [job] = leaks["named"].jobs
+    assert job.overrides == NAMED.split() and "***/x" in log(leaks, "named")
+    assert job.command.endswith('''named --login "$WHO" --pin="$PIN"''') and 'ADDRESS="$WHERE"/x' in job.command
+    script = f'torchrun() {{ printenv ADDRESS; printf "%s\\n" "$@" | tail -n 2; }}; {job.command}'
+    shell = subprocess.run(["bash", "-c", script], env=VARIABLES, capture_output=True, text=True)
+    assert shell.stdout.splitlines() == ["PLANTED-host/x", VARIABLES["WHO"], "--pin=42"]
+
+
+@pytest.mark.parametrize("name", ["WHO", "WHERE"])
+def test_a_missing_variable_stops_only_a_real_run(leaks, tmp_path, name):
+    flags, env = ["--suite", leaks.out.parent / "suite.toml", "--test", "named"], VARIABLES | {name: ""}
+    process = titan_test("run", tmp_path, *flags, env=env)
+    assert process.returncode == 2 and f"test 'named': {{env:{name}}} needs the variable {name}" in process.stderr
+    assert f'"${name}"' in titan_test("run", tmp_path, *flags, "--dry-run", env=env).stdout

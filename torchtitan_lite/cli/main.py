@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 
 from torchtitan_lite.core.errors import UsageError, did_you_mean
@@ -24,6 +25,7 @@ COMMANDS = {
     "shrink": ("shrink", "cut a failing test down to the fewest overrides and ranks"),
 }
 _TAKE_SCRIPT_ARGS = ("try", "init")
+_RUN_INTO_A_FOLDER = ("run", "try")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -53,13 +55,29 @@ def _dispatch(arguments: list[str]) -> int:
     command.add_arguments(parser)
     # What follows -- belongs to the user's script, and must reach it as it was typed.
     end = arguments.index("--") if name in _TAKE_SCRIPT_ARGS and "--" in arguments[2:] else len(arguments)
-    args, unknown = parser.parse_known_args(_respell(arguments[1:end], parser))
+    args = argparse.Namespace()
+    try:
+        _, unknown = parser.parse_known_args(_respell(arguments[1:end], parser), args)
+    except SystemExit as refusal:
+        if not refusal.code:  # --help
+            raise
+        with _guard_reports(name, args):  # argparse may have read the folder before the faulty argument.
+            raise
     if name in _TAKE_SCRIPT_ARGS:
         args.arguments = [*args.arguments, *arguments[end + 1 :]]
-    if unknown:
-        hint = did_you_mean(unknown[0].partition("=")[0], parser._option_string_actions)
-        raise UsageError(f"unknown argument {unknown[0]!r}{hint}")
-    return int(command.execute(args))
+    with _guard_reports(name, args):
+        if unknown:
+            hint = did_you_mean(unknown[0].partition("=")[0], parser._option_string_actions)
+            raise UsageError(f"unknown argument {unknown[0]!r}{hint}")
+        return int(command.execute(args))
+
+
+def _guard_reports(name: str, args: argparse.Namespace) -> AbstractContextManager[None]:
+    if name not in _RUN_INTO_A_FOLDER or args.out is None or getattr(args, "dry_run", False):
+        return nullcontext()
+    from torchtitan_lite.runner.not_started import reporting_a_failed_start
+
+    return reporting_a_failed_start(args.out)
 
 
 def _respell(arguments: list[str], parser: argparse.ArgumentParser) -> list[str]:

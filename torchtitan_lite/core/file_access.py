@@ -1,7 +1,7 @@
 """Which files a process reads and writes, as Python's audit events show them.
 
-Writes tell the runner which files it may delete. Reads tell `--changed` what a test depends on. Ranks import this
-module, so it uses the standard library only.
+Writes tell the runner which files it may delete. Reads tell `--changed` what a test depends on beyond its project.
+Ranks import this module, so it uses the standard library only.
 """
 
 import json
@@ -15,16 +15,16 @@ from contextlib import contextmanager, suppress
 from importlib.util import source_from_cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
+from urllib.parse import unquote, urlsplit
 
 from torchtitan_lite.core.folders import RECORDS
 
-Kind = Literal["start", "read", "write", "append", "rename", "listing", "package", "import", "search", "unseen"]
+Kind = Literal["start", "read", "write", "append", "rename", "listing", "package", "unseen"]
 
 PACKAGE_FOLDER = str(Path(__file__).parent.parent)
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = re.compile(r"(.*/(?:site|dist)-packages)(?:/([^/]+)|$)")
 _CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
-_IMPORT_MACHINERY = ("importlib", "_frozen_importlib", "pkgutil", "pkg_resources", "torchtitan_lite.launch")
 _NEW_INTERPRETERS = ("multiprocessing.popen_spawn_posix", "multiprocessing.popen_forkserver")
 _JOURNALS = f"{RECORDS}/run*/accesses.*"
 
@@ -33,7 +33,7 @@ class Access(NamedTuple):
     time: float
     kind: Kind
     subject: str
-    """An absolute path. For `start` the interpreter, for `import` a module's name, and for `unseen` the reason."""
+    """An absolute path. For `start` the interpreter, and for `unseen` the reason."""
     target: str = ""
     """Where `rename` moved it."""
 
@@ -47,6 +47,7 @@ class Watcher:
         self._modules: set[str] = set()
         self._journal: str | None = None
         self._ignored = _ignored_folders()
+        self.holds_secret: Callable[[str], bool] = lambda path: False
         self.handlers: dict[str, Callable[..., None]] = {
             "open": self._open,
             "import": self._import,
@@ -55,7 +56,7 @@ class Watcher:
             "os.rename": lambda source, target, *_: self.note_path("rename", source, target),
             "os.link": lambda _source, target, *_: self.note_path("write", target),
             "os.symlink": lambda _source, target, *_: self.note_path("write", target),
-            "sqlite3.connect": lambda path: self.note_path("read", path),
+            "sqlite3.connect": self._open_database,
             "ctypes.dlopen": lambda path: self.note_path("read", path if os.sep in str(path) else None),
             **dict.fromkeys(("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn"), self._start_program),
         }
@@ -79,12 +80,10 @@ class Watcher:
         """Those that were imported before anyone watched, such as a warm server's."""
         for name in sys.modules.keys() - self._modules:
             self._modules.add(name)
-            if "." not in name:
-                self.note("import", name)
             with suppress(AttributeError):  # A lazy module would act on a plain lookup.
                 self.note_path("read", object.__getattribute__(sys.modules.get(name), "__dict__").get("__file__"))
         for folder in sys.path:
-            self.note_path("search", folder)
+            self.note_path("listing", folder)
 
     def note_path(self, kind: Kind, path: object, target: object = "") -> None:
         if not isinstance(path, str | bytes | os.PathLike) or not isinstance(target, str | bytes | os.PathLike):
@@ -93,7 +92,12 @@ class Watcher:
         if name.endswith(".pyc") and "__pycache__" in name:
             with suppress(ValueError):
                 name = source_from_cache(name)
-        name = os.path.abspath(name) if ".." not in name else os.path.realpath(name)
+        if ".." in name.split(os.sep):
+            # Where `..` leads depends on the links before it, and they may move.
+            as_given, name = os.path.join(os.getcwd(), name), os.path.realpath(name)
+            if kind in ("read", "listing") and not self._in_ignored_folder(name) and not _INSTALLED.match(as_given):
+                self.note(kind, as_given)
+        name = os.path.abspath(name)
         if installed := _INSTALLED.match(name):
             self.note("listing", installed[1])
             if installed[2] and not installed[2].endswith(("-info", "__pycache__")):
@@ -106,6 +110,8 @@ class Watcher:
     def note(self, kind: Kind, subject: str, target: str = "") -> None:
         if (kind, subject, target) not in self._seen:
             self._seen.add((kind, subject, target))
+            if kind in ("read", "listing") and self.holds_secret(subject):
+                kind, subject = "unseen", "it reads a path that holds a secret"
             access = Access(time.time(), kind, subject, target)
             if self._journal:
                 self._append([access])
@@ -132,14 +138,19 @@ class Watcher:
             self.note_path("append", path)
 
     def _import(self, name: str, extension_file: str | None, *_: object) -> None:
-        self.note("import", name.partition(".")[0])
         self.note_path("read", extension_file)
         if name in _NEW_INTERPRETERS:
             self.note("unseen", "it starts new interpreters through multiprocessing")
 
     def _list(self, path: object) -> None:
-        caller = sys._getframe(2).f_globals.get("__name__", "")
-        self.note_path("search" if caller.startswith(_IMPORT_MACHINERY) else "listing", "." if path is None else path)
+        self.note_path("listing", "." if path is None else path)
+
+    def _open_database(self, database: str | bytes | os.PathLike[str]) -> None:
+        """SQLite keeps its latest changes in a second file."""
+        name = os.fsdecode(database)
+        name = unquote(urlsplit(name).path) if name.startswith("file:") else name
+        for suffix in ("", "-wal") if name not in ("", ":memory:") else ():
+            self.note_path("read", name + suffix)
 
     def _start_program(self, *_: object) -> None:
         """Libraries start compilers and ask about the machine. A program of the user's may read anything."""

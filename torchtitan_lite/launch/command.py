@@ -4,14 +4,14 @@ import os
 import re
 import shlex
 
-from torchtitan_lite.core.secrets import is_secret, redact, redact_args
+from torchtitan_lite.core.secrets import VARIABLE, is_secret, redact, redact_args
 from torchtitan_lite.launch.job import Job
 
 
 def torchrun_command(job: Job) -> str:
     """A line for a POSIX shell that runs the job on one machine, with no probe.
 
-    A secret is read from the shell's variable of the same name.
+    The shell reads each `{env:NAME}`, and each secret of `env`, from the variable of that name.
     """
     known = {**os.environ, **job.runner_env, **job.env}
     env = dict(job.env)
@@ -25,7 +25,7 @@ def torchrun_command(job: Job) -> str:
     torchrun = [job.python, "-m", "torch.distributed.run"] if job.python else ["torchrun"]
     program = ["-m", job.module] if job.module else [str(job.script)]
     args = [*torchrun, "--standalone", "--nproc_per_node", str(job.ngpu), *program, *job.args]
-    command = shlex.join(redact_args(args, known))
+    command = " ".join(map(_quoted, redact_args(args, known)))
     return " ".join(["cd", shlex.quote(str(job.cwd)), "&&", *settings, command])
 
 
@@ -34,7 +34,14 @@ def _is_shell_name(name: str) -> bool:
 
 
 def _assignment(name: str, value: str, known: dict[str, str]) -> str:
-    secret = is_secret(name) or redact(value, known) != value
+    secret = (is_secret(name) and not VARIABLE.search(value)) or redact(value, known) != value
     if not _is_shell_name(name):
-        return shlex.quote(f"{name}={'' if secret else value}")
-    return f'{name}="${name}"' if secret else f"{name}={shlex.quote(value)}"
+        return _quoted(f"{name}={'' if secret else value}")
+    return f'{name}="${name}"' if secret else f"{name}={_quoted(value)}"
+
+
+def _quoted(text: str) -> str:
+    parts = VARIABLE.split(text)  # Plain text and names alternate.
+    return (
+        "".join(f'"${part}"' if index % 2 else part and shlex.quote(part) for index, part in enumerate(parts)) or "''"
+    )

@@ -22,7 +22,8 @@ from importlib.machinery import BuiltinImporter, PathFinder, SourceFileLoader
 from torchtitan_lite.compat.gloo_threads import let_workers_finish
 from torchtitan_lite.core.live import LAUNCH, STOP_REQUEST, TEARDOWN, Frame, RankError
 from torchtitan_lite.core.records import Record
-from torchtitan_lite.core.secrets import hide, redact, secret_values
+from torchtitan_lite.core.secrets import fill_variables
+from torchtitan_lite.launch import masking
 from torchtitan_lite.launch.job import LIBRARIES_VARIABLE, JobSpec
 from torchtitan_lite.launch.preload import rebind_torch_functions
 from torchtitan_lite.probe import liveness
@@ -49,7 +50,7 @@ class _RankContext(ProbeContext):
 
     def write(self, record: Record) -> None:
         if os.getpid() == self._recording_pid:
-            super().write(record)
+            super().write(masking.masked_record(record))
 
     def finish_step(self) -> None:
         if os.getpid() == self._recording_pid:
@@ -63,7 +64,7 @@ class RankProcess:
         self.spec = spec
         self.context = _RankContext(spec)
         self.exit_code: int | None = None
-        self._secrets = secret_values(os.environ, spec.args)  # The program may remove them from the environment.
+        masking.install(spec)
         self._exit_frames: list[Frame] = []
 
     def run_program(self, full_exit: bool) -> int:
@@ -113,7 +114,7 @@ class RankProcess:
             from torchtitan_lite.launch.spawn import track_workers
             from torchtitan_lite.probe.install import install_probe
 
-            _prepare_main(spec.script, spec.module, spec.args)
+            _prepare_main(spec.script, spec.module, [fill_variables(arg, os.environ) for arg in spec.args])
             install_probe(self.context)
             if spec.ngpu == 1 and not spec.plain_fork:
                 track_workers(self, libraries)
@@ -152,17 +153,15 @@ class RankProcess:
         if STOP_REQUEST in self.spec.live.names():
             return  # The error comes from its peers being killed.
 
-        def masked(text: str) -> str:
-            return redact(hide(text, self._secrets), os.environ)
-
         now = time.time()
+        masking.learn_from_other_processes()
         report = traceback.TracebackException(type(error), error, _program_traceback(error))
-        text = masked("".join(report.format()))
+        text = masking.masked("".join(report.format()))
         if len(text) > _LONGEST_ERROR:
             text = f"{text[: _LONGEST_ERROR // 2]}\n[...]\n{text[-_LONGEST_ERROR // 2 :]}"
         name = type(error).__name__
         message = f"{name}: {error}" if isinstance(error, SyntaxError) else "".join(report.format_exception_only())
-        state = RankError(now, name, masked(message).strip()[:2000], text, _frames(error), phase)
+        state = RankError(now, name, masking.masked(message).strip()[:2000], text, _frames(error), phase)
         self.spec.live.write(f"{self._name}.error", state)
 
     def _prepare_for_exit(self) -> None:
@@ -174,7 +173,8 @@ class RankProcess:
 
 def run_rank(spec: JobSpec, rank_env: Mapping[str, str], full_exit: bool = False) -> int:
     """Run the program with the probe in it, and return its exit code. With `full_exit`, Python exits instead."""
-    os.environ.update({**spec.env, **rank_env})
+    # torch's `@record` would write an error there with its secrets. The rank's own record of the error is masked.
+    os.environ.update({**spec.env, **rank_env, "TORCHELASTIC_ERROR_FILE": os.devnull})
     _share_cores()
     _reset_inherited_state()
     return RankProcess(spec).run_program(full_exit)
@@ -182,7 +182,7 @@ def run_rank(spec: JobSpec, rank_env: Mapping[str, str], full_exit: bool = False
 
 def _share_cores() -> None:
     """With more ranks than cores, a rank that wakes up should not preempt one that computes."""
-    with contextlib.suppress(AttributeError, OSError):
+    with contextlib.suppress(OSError):
         if int(os.environ["LOCAL_WORLD_SIZE"]) > len(os.sched_getaffinity(0)):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 

@@ -6,7 +6,6 @@ import os
 import selectors
 import signal
 import socket
-import sys
 import time
 import traceback
 from collections import deque
@@ -16,8 +15,8 @@ from pathlib import Path
 import psutil
 
 from torchtitan_lite.core.live import SNAPSHOT_REQUEST, STACK_SIGNAL, STOP_REQUEST, Leftovers, Process
-from torchtitan_lite.core.secrets import hide, secret_values
 from torchtitan_lite.launch.job import JobSpec
+from torchtitan_lite.launch.masking import SecretListener
 
 LOG_HEAD_BYTES = 4 * 2**20
 LOG_TAIL_BYTES = 4 * 2**20
@@ -44,7 +43,7 @@ class Supervisor:
         self._live = spec.live
         self._connection = connection
         self._runner_is_gone = runner_is_gone
-        self._secrets = secret_values({**os.environ, **spec.env}, spec.args)
+        self._secrets = SecretListener({**os.environ, **spec.env}, spec.args)
         self._running: dict[int, str] = {}
         self._logs: dict[str, _BoundedLog] = {}
         self._pipes: dict[int, str] = {}
@@ -70,6 +69,7 @@ class Supervisor:
                 os.close(descriptor)
             if self._connection:
                 self._connection.close()
+            self._secrets.hand_to_child()
             return function()
 
         self._running[fork(child)] = name
@@ -100,6 +100,7 @@ class Supervisor:
             self._selector.register(reader, selectors.EVENT_READ, self._copy_output)
         if self._connection:
             self._selector.register(self._connection, selectors.EVENT_READ, self._on_disconnect)
+        self._selector.register(self._secrets, selectors.EVENT_READ, lambda _: self._secrets.receive())
         woken, wake = os.pipe()
         os.set_blocking(wake, False)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -186,7 +187,7 @@ class Supervisor:
 class _BoundedLog:
     """Writes the start of a stream as it arrives, and its end on `close`. Secrets are masked."""
 
-    def __init__(self, path: Path, secrets: list[str]) -> None:
+    def __init__(self, path: Path, secrets: SecretListener) -> None:
         self._file = path.open("wb", buffering=0)
         self._secrets = secrets
         self._room = LOG_HEAD_BYTES
@@ -225,7 +226,7 @@ class _BoundedLog:
         self._file.close()
 
     def _masked(self, data: bytes) -> bytes:
-        return hide(data.decode("utf-8", "surrogateescape"), self._secrets).encode("utf-8", "surrogateescape")
+        return self._secrets.hide(data.decode("utf-8", "surrogateescape")).encode("utf-8", "surrogateescape")
 
     def _write(self, data: bytes) -> None:
         with contextlib.suppress(OSError):  # On a full disk the pipe must still be drained.
@@ -233,14 +234,12 @@ class _BoundedLog:
 
 
 def adopt_orphans() -> None:
-    """Become the parent of every descendant whose own parent exits, even in another session. Linux only."""
-    if sys.platform == "linux":
-        _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    """Become the parent of every descendant whose own parent exits, even in another session."""
+    _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def die_with(parent: int) -> None:
-    if sys.platform == "linux":
-        _libc.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+    _libc.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
     if os.getppid() != parent:
         os._exit(1)
 

@@ -1,6 +1,7 @@
 """Keeps a journal of the files that the rank reads and writes."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,7 @@ _NATIVE: dict[Target, tuple[file_access.Kind, int, str]] = {
     ("torch.profiler", "profile.export_chrome_trace"): ("write", 1, "path"),
     ("safetensors.torch", "serialize_file"): ("write", 1, "filename"),
     ("safetensors.torch", "load_file"): ("read", 0, "filename"),
+    ("torch.jit", "load"): ("read", 0, "f"),
 }
 
 
@@ -36,3 +38,15 @@ def install(context: ProbeContext) -> None:
 
     for target, place in _NATIVE.items():
         intercept(target, partial(note, place))
+
+    def note_safe_open(_handle: object, filename: object = None, *_args: Any, **_kwargs: Any) -> None:
+        with context.guard("files"):
+            watcher.note_path("read", filename)
+
+    def watch_safe_open(safetensors: Any) -> None:
+        """It has to stay a class. Its `__new__` opens the file, which leaves `__init__` free."""
+        with suppress(AttributeError, TypeError):
+            if safetensors.safe_open.__init__ is object.__init__:
+                safetensors.safe_open.__init__ = note_safe_open
+
+    wrapt.register_post_import_hook(watch_safe_open, "safetensors")

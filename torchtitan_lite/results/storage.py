@@ -12,7 +12,8 @@ from torchtitan_lite.core.folders import PENDING_RESULTS, RESULTS
 from torchtitan_lite.results.model import SCHEMA, RunResult, TestResult
 
 MAX_RESULTS_BYTES = 1024**3
-
+PREVIOUS_RESULTS = "results.previous.json"
+"""The last verdicts, while results.json says that a later run did not start."""
 
 # What a verdict adds to the budget for rewriting results.json. That takes a few milliseconds.
 _BYTES_PER_VERDICT = 256 * 1024
@@ -23,6 +24,7 @@ def save_results(result: RunResult, out: Path) -> int:
     text = result.model_dump_json(by_alias=True) + "\n"
     write_atomically(out / RESULTS, text)
     (out / PENDING_RESULTS).unlink(missing_ok=True)
+    (out / PREVIOUS_RESULTS).unlink(missing_ok=True)
     return len(text)
 
 

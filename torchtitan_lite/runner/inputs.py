@@ -1,11 +1,10 @@
-"""The files and variables that a test depends on, and digests that show when one has changed."""
+"""The files and variables that a test reads or names, and digests that show when one has changed."""
 
 import hashlib
 import os
-import re
 import stat
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -14,13 +13,13 @@ from typing import Literal, NamedTuple
 from torchtitan_lite.core.file_access import PACKAGE_FOLDER, Access
 from torchtitan_lite.core.secrets import is_secret
 
-Kind = Literal["file", "listing", "package", "tree", "native", "search"]
+Kind = Literal["file", "listing", "package", "tree", "native"]
 """A file's content; a folder's names; every file of an installed package, or of a folder that an argument names; a
-folder's files in formats that libraries read outside Python; the modules that an import could find in a folder."""
+folder's files in formats that libraries read outside Python."""
 
 MOST_FILES = 10_000
 """Every passed test pays for its digests, so a larger data set means that the test is never reused."""
-_LARGEST_HASHED = 2 * 2**20
+LARGEST_HASHED = 2 * 2**20
 _CLOCK_TICK_NS = 20_000_000
 _NATIVE_SUFFIXES = (
     ".safetensors",
@@ -33,11 +32,13 @@ _NATIVE_SUFFIXES = (
     ".model",
     "tokenizer.json",
 )
-_NEVER_INPUTS = ("__pycache__", ".git")
-# They name the terminal, the login or the CI job, and differ from one run to the next.
-_VOLATILE_VARIABLES = re.compile(
-    r"_|PWD|OLDPWD|SHLVL|COLUMNS|LINES|COLORTERM|NO_COLOR|LS_COLORS|WINDOWID|DISPLAY|STY|GPG_TTY|PS1"
-    r"|(TERM|TMUX|SSH_|XDG_SESSION_|DBUS_|VSCODE_|ITERM_|PYTEST_|GITHUB_|RUNNER_|ACTIONS_|CI_|GITLAB_).*"
+NEVER_INPUTS = frozenset({"__pycache__", ".git", ".pytest_cache", ".mypy_cache", ".ruff_cache"})
+# They differ from one terminal or command to the next. Whole names only: `TERMINAL_REWARD` is the user's.
+_VOLATILE_VARIABLES = frozenset(
+    {"_", "OLDPWD", "SHLVL", "PS1", "COLUMNS", "LINES", "LS_COLORS", "COLORTERM", "NO_COLOR", "DISPLAY", "WINDOWID"}
+    | {"TERM", "TERM_PROGRAM", "TERM_PROGRAM_VERSION", "TERM_SESSION_ID", "TMUX", "TMUX_PANE", "STY", "GPG_TTY"}
+    | {"SSH_AUTH_SOCK", "SSH_CLIENT", "SSH_CONNECTION", "SSH_TTY", "XDG_SESSION_ID", "DBUS_SESSION_BUS_ADDRESS"}
+    | {"VSCODE_IPC_HOOK_CLI", "VSCODE_GIT_IPC_HANDLE", "PYTEST_CURRENT_TEST"}
 )
 
 
@@ -61,7 +62,7 @@ def digest(*parts: object) -> str:
 
 def relevant_variables() -> dict[str, str]:
     """Any other variable may be read, also outside Python, so all of them count."""
-    return {name: value for name, value in sorted(os.environ.items()) if not _VOLATILE_VARIABLES.fullmatch(name)}
+    return {name: value for name, value in sorted(os.environ.items()) if name not in _VOLATILE_VARIABLES}
 
 
 def variable_hints(variables: Mapping[str, str]) -> dict[str, str]:
@@ -82,13 +83,13 @@ def inputs_of(accesses: Sequence[Access], texts: Iterable[str], cwd: Path) -> di
         elif kind in ("read", "start"):
             found.setdefault(Input("file", path), path in written)
             found.setdefault(Input("native", os.path.dirname(path)), False)
-        elif kind in ("listing", "package", "search"):
+        elif kind in ("listing", "package"):
             found.setdefault(Input(kind, path), False)
     # A library may read these outside Python. What the jobs change there is their output.
     outputs = changed | {str(parent) for path in changed for parent in Path(path).parents}
     for name in {part for text in texts for part in (text, text.partition("=")[2]) if part and "\0" not in part}:
-        path = os.path.abspath(cwd / os.path.expanduser(name))
-        if path not in outputs and (os.path.isfile(path) or os.path.isdir(path)):
+        path = str(cwd / os.path.expanduser(name))
+        if os.path.abspath(path) not in outputs and (os.path.isfile(path) or os.path.isdir(path)):
             found.setdefault(Input("file" if os.path.isfile(path) else "tree", path), False)
     return found
 
@@ -100,24 +101,22 @@ class Disk:
         self._out = os.path.realpath(out)
         self._started_ns = time.time_ns() - _CLOCK_TICK_NS
         self._trees: dict[Input, State | None] = {}
-        self._contents: dict[tuple[str, int, int], str] = {}
+        self._contents: dict[tuple[int, ...], str] = {}
 
     def changed_during_run(self, state: State) -> bool:
         return state.changed_ns >= self._started_ns
 
-    def state(self, one: Input, imports: Collection[str]) -> State:
+    def state(self, one: Input) -> State:
         kind, path = one
         try:
             if kind == "file":
                 return self._file(path)
             if kind in ("package", "tree"):
                 return self._tree(one)
-            names = sorted(set(os.listdir(path)).difference(_NEVER_INPUTS))
+            names = sorted(set(os.listdir(path)).difference(NEVER_INPUTS))
             if kind == "listing":
                 return State(digest(names), self._listing_changed_ns(path, names))
-            if kind == "native":
-                return self._stamps(os.path.join(path, name) for name in names if name.endswith(_NATIVE_SUFFIXES))
-            return State(digest([name for name in names if _module_name(name) in imports]))
+            return self._stamps(os.path.join(path, name) for name in names if name.endswith(_NATIVE_SUFFIXES))
         except OSError as error:
             return State(type(error).__name__)
 
@@ -142,12 +141,19 @@ class Disk:
         if not stat.S_ISREG(status.st_mode):
             # A pipe gives other bytes each time.
             return State("no file", time.time_ns() if stat.S_ISFIFO(status.st_mode) else 0)
-        if status.st_size > _LARGEST_HASHED:
+        if status.st_size > LARGEST_HASHED:
             return self._stamps([path])
-        key = path, status.st_size, status.st_ctime_ns
+        return State(digest(os.path.realpath(path), self.content(path, status)), status.st_ctime_ns)
+
+    def content(self, path: str, status: os.stat_result) -> str:
+        """The digest of a regular file."""
+        key = status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
         if key not in self._contents:
-            self._contents[key] = hashlib.sha256(Path(path).read_bytes()).hexdigest()[:24]
-        return State(self._contents[key], status.st_ctime_ns)
+            try:
+                self._contents[key] = hashlib.sha256(Path(path).read_bytes()).hexdigest()[:24]
+            except OSError as error:
+                return type(error).__name__
+        return self._contents[key]
 
     def _stamps(self, paths: Iterable[str]) -> State:
         """Unlike the time of modification, the time of change cannot be set back."""
@@ -155,8 +161,8 @@ class Disk:
         for path in paths:
             with suppress(FileNotFoundError):  # A link may lead nowhere.
                 status = os.stat(path)
-                stamps.append((path, status.st_size, status.st_ctime_ns))
-        return State(digest(sorted(stamps)), max((stamp[2] for stamp in stamps), default=0))
+                stamps.append((path, status.st_ino, status.st_size, status.st_ctime_ns))
+        return State(digest(sorted(stamps)), max((stamp[-1] for stamp in stamps), default=0))
 
     def _walk(self, root: str) -> Iterator[str]:
         if not os.path.isdir(root):
@@ -168,10 +174,5 @@ class Disk:
                 subfolders.clear()
                 continue
             seen.add(real)
-            subfolders[:] = sorted(name for name in subfolders if name not in _NEVER_INPUTS)
+            subfolders[:] = sorted(name for name in subfolders if name not in NEVER_INPUTS)
             yield from (os.path.join(parent, name) for name in names)
-
-
-def _module_name(entry: str) -> str | None:
-    name, dot, suffix = entry.partition(".")
-    return name if not dot or suffix == "py" or suffix.endswith("so") else None

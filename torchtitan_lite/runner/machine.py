@@ -66,7 +66,7 @@ def find_gpus() -> list[str]:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return len(os.sched_getaffinity(0))
 
 
 def default_jobs(options: RunOptions, devices: Devices) -> int:
@@ -97,8 +97,7 @@ def _version(distribution: str) -> str:
 
 
 def _cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text(errors="replace").splitlines() if info.exists() else []
+    lines = Path("/proc/cpuinfo").read_text(errors="replace").splitlines()
     name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "CPU")
     return f"{name}, {usable_cores()} cores"
 

@@ -31,6 +31,8 @@ from torchtitan_lite.runner.inputs import (
 )
 from torchtitan_lite.runner.options import RunOptions
 from torchtitan_lite.runner.plan import PlannedTest, build_jobs, plan_tests
+from torchtitan_lite.runner.project import Tree, project_roots, read_tree
+from torchtitan_lite.runner.variables import filled_texts
 from torchtitan_lite.suite.loading import matches_chain
 from torchtitan_lite.suite.model import Selection, TestDefinition
 
@@ -78,15 +80,17 @@ def standing_passes(
 class StoredPass(BaseModel):
     """`reuse.json`: a passed test's result, and all that it depended on."""
 
-    version: Literal[1] = 1
+    version: Literal[2] = 2
+    """A pass of version 1 did not cover the project, and is not reused."""
     settings: dict[str, str]
     """Digests, by what a message calls each."""
     recorded: list[str]
     """The optional records that the probe wrote, which depend on what else was selected."""
     variables: dict[str, str]
+    projects: dict[str, str]
+    """By root, the digest of each tree."""
     inputs: list[tuple[Kind, str, str]]
-    """The kind, the path and the digest of each."""
-    imports: list[str]
+    """What the jobs read or name, also outside those trees: the kind, the path and the digest of each."""
     references: dict[str, str]
     """By folder, the `stamp` of the pass that this one was compared with."""
     doubt: str | None
@@ -95,13 +99,14 @@ class StoredPass(BaseModel):
 
     @property
     def stamp(self) -> str:
-        return digest(self.settings, self.inputs, self.references)
+        return digest(self.settings, self.projects, self.inputs, self.references)
 
 
 class PassCache:
     """Stores each pass of a run in its test's folder, and finds those of earlier runs that still stand."""
 
-    def __init__(self, options: RunOptions, environment: Environment, disk: Disk) -> None:
+    def __init__(self, options: RunOptions, environment: Environment, disk: Disk, left_out: Sequence[Path]) -> None:
+        """`left_out` are paths that do not count as part of a project."""
         self.reasons: dict[PlannedTest, str] = {}
         """Why a test that passed before has to run again."""
         self._options = options
@@ -110,32 +115,63 @@ class PassCache:
         self._variables = relevant_variables()
         self._stamps: dict[PlannedTest, str] = {}
         self._found: dict[PlannedTest, TestResult | None] = {}
+        self._left_out: list[Path | int] = [*left_out, options.out, 1, 2]  # The runner's output may go into a file.
+        self._trees: dict[str, Tree | None] = {}
+        self._stored: list[PlannedTest] = []
+
+    def read_projects(self, tests: Iterable[PlannedTest]) -> None:
+        """Call it before their jobs start."""
+        for test in tests:
+            self._projects(test)
+
+    def _projects(self, test: PlannedTest) -> dict[str, Tree | None]:
+        roots = project_roots(test.definition)
+        self._trees |= {root: read_tree(root, self._left_out, self._disk) for root in roots if root not in self._trees}
+        return {root: self._trees[root] for root in roots}
+
+    def doubt_if_edited(self) -> None:
+        """Call it when the jobs are gone. A job may have seen an edit that is undone before the next run."""
+        for root, before in self._trees.items() if self._stored else ():
+            now = before and read_tree(root, self._left_out, self._disk)
+            if before and (now is None or (now.digest, now.stamps) != (before.digest, before.stamps)):
+                for test in (test for test in self._stored if root in project_roots(test.definition)):
+                    with suppress(DamagedEvidence, OSError):
+                        stored = load(StoredPass, test.folder / folders.REUSE)
+                        forget_pass(test.folder)
+                        stored.doubt = _storable(
+                            f"{now.newest if now else root} changed during its last run", _secrets(test)
+                        )
+                        save(stored, test.folder / folders.REUSE)
 
     def store(self, test: PlannedTest, result: TestResult, accesses: Sequence[Access], users: Iterable[str]) -> None:
         """`users` are the user's own files in the test's folder. All else in there is the test's output."""
         definition = test.definition
-        imports = {access.subject for access in accesses if access.kind == "import"}
         doubts = [access.subject for access in accesses if access.kind == "unseen"]
         if sum(access.kind == "start" for access in accesses) < definition.ngpu * len(test.trainer.jobs):
             doubts.append("a rank left no list of its files")
         if definition.remote_cache:
             doubts.append("it uses a remote cache")
         args = [arg for job in test.trainer.jobs for arg in job.args]
-        found = inputs_of(accesses, [*args, *definition.env.values()], definition.cwd)
+        found = inputs_of(accesses, filled_texts(definition, args), definition.cwd)
         if test.trainer.script:
             found.setdefault(Input("file", str(test.trainer.script)), False)
         if len(found) > MOST_FILES:
             found = {}
             doubts.append("it reads too many files to compare")
-        secrets = secret_values({**os.environ, **definition.env}, args)
+        projects, secrets = self._projects(test), _secrets(test)
+        doubts += [f"{root} holds too many files to compare" for root, tree in projects.items() if tree is None]
         own_folder, kept = os.path.join(os.path.realpath(test.folder), ""), set(users)
         inputs = []
         for one, is_generated in sorted(found.items()):
             real = os.path.join(os.path.realpath(one.path), "")
             if real.startswith(own_folder) and real[len(own_folder) : -1] not in kept:
                 continue
+            if one.kind in ("native", "listing") and any(
+                tree and one.path in tree.folders for tree in projects.values()
+            ):
+                continue  # The tree covers the folder, and leaves out what the runner writes there.
             try:
-                state = self._disk.state(one, imports)
+                state = self._disk.state(one)
             except TooManyFiles:
                 doubts.append(f"{one.path} holds too many files to compare")
                 continue
@@ -147,12 +183,13 @@ class PassCache:
             recorded=self._recorded(test),
             variables=variable_hints(self._variables),
             inputs=inputs,
-            imports=sorted(imports),
+            projects={_storable(root, secrets): tree.digest for root, tree in projects.items() if tree},
             references={one.relative_folder: self._stamps.get(one, "") for one in test.references.values()},
             doubt=_storable(doubts[0], secrets) if doubts else None,
             result=result,
         )
         self._stamps[test] = stored.stamp
+        self._stored.append(test)
         save(stored, test.folder / folders.REUSE)
 
     def find(self, tests: Sequence[PlannedTest]) -> dict[PlannedTest, TestResult]:
@@ -199,12 +236,14 @@ class PassCache:
             return "another test needs more records of it"
         if stored.references != {one.relative_folder: self._stamps.get(one) for one in test.references.values()}:
             return "its reference changed"
-        imports = set(stored.imports)
         for kind, path, earlier in stored.inputs:
             with suppress(TooManyFiles):
-                if self._disk.state(Input(kind, path), imports).digest == earlier:
+                if self._disk.state(Input(kind, path)).digest == earlier:
                     continue
             return f"{path} changed"
+        for root, tree in self._projects(test).items():
+            if tree is None or stored.projects.get(_storable(root, _secrets(test))) != tree.digest:
+                return _storable(f"{tree.newest if tree else root} changed", _secrets(test))
         if not OwnedFolder(self._options.out, test.relative_folder).is_intact():
             return "files of its folder changed"
         return None
@@ -224,6 +263,10 @@ class PassCache:
     def _recorded(self, test: PlannedTest) -> list[str]:
         probe = asdict(build_jobs(test, self._options)[0].probe)
         return [name for name, value in probe.items() if value is True]
+
+
+def _secrets(test: PlannedTest) -> list[str]:
+    return secret_values({**os.environ, **test.definition.env}, test.definition.all_args)
 
 
 def _storable(text: str, secrets: list[str]) -> str:

@@ -22,6 +22,7 @@ from torchtitan_lite.runner.options import RunOptions
 from torchtitan_lite.runner.plan import PlannedTest, plan_tests, refuse_what_cannot_run
 from torchtitan_lite.runner.reuse import PassCache
 from torchtitan_lite.runner.store import NOT_RUN, ResultStore
+from torchtitan_lite.runner.variables import FillingLauncher, filled_texts
 from torchtitan_lite.suite.model import Selection
 
 _PROBE_PRELOAD = "torchtitan_lite.probe.steps"
@@ -56,11 +57,15 @@ class Runner:
         options, devices, out = self._options, self._devices, self._options.out
         tests = plan_tests(selection, out, devices.kind, devices.most_gpus)
         refuse_what_cannot_run(tests, options)
+        for test in tests:
+            filled_texts(test.definition, test.definition.all_args)  # Refuses a variable that is not set.
         self._cancel = threading.Event()
         if self.interrupted:
             self._cancel.set()
         environment = describe_environment(devices, selection.tests[0].cwd if selection.tests else Path.cwd())
-        pass_cache = PassCache(options, environment, self._disk)
+        # A test's definition is compared by itself, so an edit to one entry does not run the others.
+        suites = {test.suite_file for test in (*selection.tests, *selection.references.values()) if test.suite_file}
+        pass_cache = PassCache(options, environment, self._disk, [*suites, self._cache.folder])
         cached = pass_cache.find(tests) if options.changed else {}
         to_run = [test for test in tests if test not in cached]
         launcher = self._open_launcher(to_run) if to_run else None
@@ -78,6 +83,7 @@ class Runner:
                 from torchtitan_lite.runner.execute import RunContext
                 from torchtitan_lite.runner.loop import run_tests
 
+                pass_cache.read_projects(to_run)
                 context = RunContext(options, devices, launcher, self._cache, listener, self._cancel, store.started)
                 run_tests(to_run, cached, context, store, pass_cache)
         finally:
@@ -85,6 +91,7 @@ class Runner:
             store.save()
             for warning in write_reports(store.result, out):
                 store.warn(warning)
+            pass_cache.doubt_if_edited()
         listener(RunFinished(out, store.result))
         return store.result
 
@@ -94,7 +101,9 @@ class Runner:
             options, preload = self._options, [_PROBE_PRELOAD, *modules]
             try:
                 self._resources.enter_context(self._cache)
-                self._launcher = open_launcher(options.launcher, preload, self._cache.env, options.slurm)
+                self._launcher = FillingLauncher(
+                    open_launcher(options.launcher, preload, self._cache.env, options.slurm)
+                )
             except OSError as error:  # Such as no room for a temporary file.
                 raise UsageError(f"cannot start the launcher: {error}") from None
             self._resources.enter_context(closing(self._launcher))

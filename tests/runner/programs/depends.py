@@ -1,8 +1,13 @@
-"""Trains for two steps, after reading the one input that its first argument names."""
+"""Trains for two steps, after reading the one input that its first argument names.
 
+Its second argument is a folder outside its project, with its name cut short, so that no argument names the input.
+"""
+
+import ctypes
 import glob
 import importlib
 import os
+import sqlite3
 import subprocess
 import sys
 from contextlib import suppress
@@ -10,38 +15,49 @@ from pathlib import Path
 
 import torch
 
-source, *arguments = sys.argv[1:]
-with open("started.txt", "a") as started:
-    print(source, file=started)
-if source == "module":
-    importlib.import_module("helper")
+source, prefix, *arguments = sys.argv[1:]
+outside = Path(f"{prefix}ide", source)
+if source in ("module", "optional"):
+    sys.path.append(str(outside))
+    with suppress(ImportError):
+        importlib.import_module("helper")
 if source == "preloaded":
     importlib.import_module("early")
 if source == "installed":
-    sys.path.append("site-packages")
+    sys.path.append(str(outside / "site-packages"))
     importlib.import_module("library")
-if source == "optional":
-    with suppress(ImportError):
-        import plugin  # noqa: F401
-if source == "config":
-    Path("config.toml").read_text()
-if source == "absent":
+if source in ("config", "absent"):
     with suppress(FileNotFoundError):
-        Path("local.toml").read_text()
+        (outside / "config.toml").read_text()
 if source == "data":
-    torch.load("data.pt")
+    torch.load(outside / "data.pt")
 if source == "folder":
-    glob.glob("shards/*")
+    glob.glob(f"{outside}/*")
+if source == "link-and-parent":
+    (outside / "current" / ".." / "config.toml").read_text()
+if source == "safe-open":
+    from safetensors import safe_open
+
+    with safe_open(outside / "weights", framework="pt") as weights:
+        assert isinstance(weights, safe_open) and weights.keys() == ["w"]
+if source == "jit-load":
+    torch.jit.load(outside / "model.pt")
+if source == "sqlite":
+    sqlite3.connect(f"file:{outside}/data.db?mode=ro", uri=True).execute("select * from samples").fetchall()
+if source in ("tested-for", "in-repository", "in-large-folder"):
+    os.path.exists({"in-repository": "../flag", "in-large-folder": "data/flag"}.get(source, "flag"))
+if source in ("native", "deleted", "behind-a-link"):
+    ctypes.CDLL(None).open(b"assets/table.bin", os.O_RDONLY)
 if source == "generated":
-    Path("generated.txt").write_text("the same each time")
-    Path("generated.txt").read_text()
+    (outside / "generated.txt").write_text("the same each time")
+    (outside / "generated.txt").read_text()
 if source == "edited-meanwhile":
-    Path("counter.txt").write_text(Path("counter.txt").read_text() + "x")
+    (outside / "counter.txt").write_text((outside / "counter.txt").read_text() + "x")
 if source == "program":
     subprocess.run(["true"], check=True)
 
 weight = torch.nn.Parameter(torch.ones(3))
-optimizer = torch.optim.SGD([weight], lr=float(os.environ.get("MY_LR", "0.1")))
+optimizer = torch.optim.SGD([weight], lr=float(os.environ.get("RUNNER_LR", "0.1")))
 for _ in range(2):
     weight.square().sum().backward()
     optimizer.step()
