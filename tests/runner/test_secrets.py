@@ -53,6 +53,7 @@ def test_a_secret_is_named_after_its_option_or_the_variable_that_holds_it():
     named, variables = name_secrets(args.split(), env)
     assert " ".join(named[1::2]) == "{env:HF_TOKEN} {env:API_KEY_2} {env:MY_TOKEN} me:{env:MY_TOKEN} {env:HF_TOKEN}"
     assert variables == {"HF_TOKEN": "one", "API_KEY_2": "two", "MY_TOKEN": "held-value"}
+    assert name_secrets(["SERVICE_KEY=made-up"], {}) == (["SERVICE_KEY={env:SERVICE_KEY}"], {"SERVICE_KEY": "made-up"})
 
 
 def test_masking_keeps_json_valid():
@@ -148,7 +149,7 @@ LEAKS = f'[suite]\nscript = "{Path(__file__).parent / "programs" / "leaks.py"}"\
         *(entry(action, action) for action in ("fail", "spawn", "kill")),
         entry("compile", "compile", "profile = true", "expect = { steps = 4 }"),  # A failed test gets tlparse's pages.
         entry("torchrun", "fail", 'env = { PYTHONHASHSEED = "{env:PIN}" }'),
-        entry("named", NAMED, 'env = { ADDRESS = "{env:WHERE}/x" }'),
+        entry("named", NAMED, 'env = { ADDRESS = "{env:WHERE}/x" }', 'remote_cache = "unix:///{env:WHERE}"'),
     ]
 )
 

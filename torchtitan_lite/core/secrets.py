@@ -138,6 +138,10 @@ def name_secrets(args: Sequence[str], env: Mapping[str, str]) -> tuple[list[str]
         before, found, after = named[position].rpartition(value)
         if found and not re.search(r"\{env:\w*$", before):
             named[position] = before + placeholder(label, value) + after
+    for position, (label, _, value) in enumerate(arg.partition("=") for arg in named):
+        is_variable = label.isupper() and is_secret(label)
+        if is_variable and len(value) >= _MIN_SECRET_LENGTH and not VARIABLE.search(value):
+            named[position] = f"{label}={placeholder(label, value)}"
     for form in _IN_ANY_TEXT:
         named = [form.sub(lambda match: match[1] + placeholder("URL_SECRET", match[2]), arg) for arg in named]
     for value in sorted((value for value in held if len(value) >= _MIN_SECRET_LENGTH), key=len, reverse=True):

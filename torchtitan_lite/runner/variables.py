@@ -1,6 +1,6 @@
 """`{env:NAME}` in a suite. Plans, manifests and commands keep the name, and only a running job gets the value.
 
-The launcher needs the values of `env`. Each rank fills in its own arguments.
+The launcher needs the values of `env` and `remote_cache`. Each rank fills in its own arguments.
 """
 
 import os
@@ -20,6 +20,7 @@ def filled_texts(test: TestDefinition, args: Iterable[str]) -> list[str]:
     """The arguments and the values of `env`, as a rank gets them. Raises `UsageError` if a variable is not set."""
     try:
         env = _filled(test.env)
+        fill_variables(test.remote_cache or "", os.environ)
         known = {**os.environ, **env}
         return [*(fill_variables(arg, known) for arg in args), *env.values()]
     except UsageError as error:
@@ -32,9 +33,10 @@ class FillingLauncher:
 
     def run(self, job: Job, control: JobControl) -> JobOutcome:
         env = _filled(job.env)
-        if names := named_variables(job.env.values()):  # This tells the job's processes which values to mask.
+        if names := named_variables([*job.env.values(), *job.runner_env.values()]):
+            # This tells the job's processes which values to mask.
             env[_NAMED_VARIABLE] = " ".join(f"{{env:{name}}}" for name in names)
-        return self.launcher.run(replace(job, env=env), control)
+        return self.launcher.run(replace(job, env=env, runner_env=_filled(job.runner_env)), control)
 
     def close(self) -> None:
         self.launcher.close()

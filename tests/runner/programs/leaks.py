@@ -59,4 +59,5 @@ if __name__ == "__main__":
         value = "-".join(["PLANTED", "named it's"])
         print("given", sys.argv[2:], os.environ["ADDRESS"])
         assert sys.argv[2:] == ["--login", value, "--pin=42"] and os.environ["ADDRESS"] == "PLANTED-host/x"
+        assert os.environ["TORCHINDUCTOR_REDIS_URL"] == "unix:///PLANTED-host"
         train()
