@@ -31,7 +31,7 @@ def run(tmp_path_factory, bystander):
     folder = tmp_path_factory.mktemp("nothing_left")
     (folder / "tmp").mkdir()
     entries = [
-        entry(f"{habit}_{launcher}", "habits.py", habit, folder / f"{launcher}.pids", ngpu=ngpu, env=env)
+        entry(f"{habit}_{launcher}", "habits.py", habit, folder / f"{launcher}.pids", ngpu=ngpu, env=env, writes=["."])
         for habit, ngpu in [("sockets", 2), ("escape", 1)]
         for launcher, env in LAUNCHERS.items()
     ]
@@ -111,7 +111,8 @@ def test_the_loss_of_our_own_process_blames_no_rank(run):
 def test_a_killed_runner_takes_everything_with_it(tmp_path):
     pids = tmp_path / "pids"
     suite = "".join(
-        entry(name, "habits.py", "escape_and_wait", pids, ngpu=1, env=env) for name, env in LAUNCHERS.items()
+        entry(name, "habits.py", "escape_and_wait", pids, ngpu=1, env=env, writes=["."])
+        for name, env in LAUNCHERS.items()
     )
     with Running(tmp_path, suite, "--jobs", 2) as running:
         for name in LAUNCHERS:
@@ -123,13 +124,14 @@ def test_a_killed_runner_takes_everything_with_it(tmp_path):
 
 
 def test_a_dead_warm_server_is_replaced(tmp_path):
-    suite = entry("first", "habits.py", "wait", tmp_path / "gate", ngpu=2) + entry(
+    suite = entry("first", "habits.py", "wait", tmp_path / "gate", ngpu=2, writes=["."]) + entry(
         "second", "habits.py", "none", ngpu=1
     )
     with Running(tmp_path, suite, "--launcher", "warm", "--jobs", 1) as running:
         running.wait_for_log("first", "waiting")
         assert not (running.out / "second" / "logs").exists()
-        [server] = psutil.Process(running.process.pid).children()
+        children = psutil.Process(running.process.pid).children()
+        [server] = [child for child in children if "launch.server:main" in " ".join(child.cmdline())]
         server.kill()
         (tmp_path / "gate.go").touch()
         run = running.finish()

@@ -13,6 +13,7 @@ import pytest
 from scripts import slurm_cluster
 from tests.helpers import DEBUG_MODEL, titan_test
 from tests.launch.faults import FAULTS, entry, fault_entry
+from tests.launch.project import Project, level_of, rotating
 from tests.launch.running import Running, is_alive, wait_until
 
 HELD_TIMEOUT = 45
@@ -109,6 +110,16 @@ def test_four_ranks_on_two_nodes_match_one_rank(run):
     assert run.check("fsdp", "matches").passed and len(test.steps) == 4
     log = (run.out / "fsdp/logs/run1/slurm.log").read_text()
     assert "node1 runs ranks 0 to 1" in log and "node2 runs ranks 2 to 3" in log
+
+
+def test_the_users_files_are_isolated_on_one_node_and_across_two(cluster, tmp_path):
+    project = Project(tmp_path)
+    suite = rotating("one_node") + rotating("two_nodes", "nnodes = 2")
+    with cluster.start(project.cwd, suite, env=project.env) as running:
+        run = running.finish()
+    assert [(test.status, test.warnings) for test in run.result.tests] == [("passed", [])] * 2, run.process.stdout
+    assert [level_of(run, name) for name in ("one_node", "two_nodes")] == ["overlay", "landlock"]
+    assert project.changed() == set()
 
 
 def test_a_hang_on_the_second_node_names_its_rank(run):

@@ -26,7 +26,16 @@ def test_each_known_job_gets_its_verdict_and_a_problem_gets_a_fix(no_compiler):
     assert process.returncode == 1
     assert re.findall(r"^problem +(\w+)", process.stdout, re.MULTILINE) == ["compiler"], process.stdout
     assert "fix: install g++" in process.stdout and "1 problem found" in process.stdout
-    for subject in ("torch", "warm fork", "backend", "profiler", "flight recorder", "a wrong job", "a hung job"):
+    for subject in (
+        "torch",
+        "isolation",
+        "warm fork",
+        "backend",
+        "profiler",
+        "flight recorder",
+        "a wrong job",
+        "a hung job",
+    ):
         assert re.search(rf"^ok +{subject} ", process.stdout, re.MULTILINE)
     assert re.search(
         r"^ok +a correct job +passed; rounding errors: .*gradient \d\.\de-0[5-9]", process.stdout, re.MULTILINE

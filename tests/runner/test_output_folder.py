@@ -40,7 +40,7 @@ def test_a_file_that_the_runner_did_not_write_is_never_overwritten(tmp_path, for
 
 PROGRAM = Path(__file__).parent / "programs" / "writes_files.py"
 HABITS = ["clear", "clear-files", "clear-on-retry", "note", "save", "take-names"]
-SUITE = f"[suite]\nscript = '{PROGRAM}'\nngpu = 1\nargs = ['{{output_dir}}']\n" + "".join(
+SUITE = f"[suite]\nscript = '{PROGRAM}'\nngpu = 1\nargs = ['{{output_dir}}']\nwrites = ['attempted']\n" + "".join(
     entry(habit, habit) for habit in HABITS
 )
 

@@ -53,6 +53,7 @@ def _rows(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
     yield machine.torch_row(torch)
     yield machine.gpu_row(torch, args.device, has_gpu_driver(), are_hidden=not allowed_gpus(1))
     yield from machine.space_rows(Path.cwd())
+    yield machine.isolation_row(Path.cwd())
 
     on_gpus = bool(torch.gpus) and args.device != "cpu"
     ranks = min(2, len(torch.gpus)) if on_gpus else 2

@@ -42,8 +42,15 @@ class JobOutcome(BaseModel):
     """The CPU time, over all ranks, of each import that a warm server could do once."""
     unkillable: bool = False
     """A process outlived its kill, as one that is stuck in a driver does."""
+    isolation: str | None = None
+    """The level that kept the job from the user's files. The runner fills in this field and the next two."""
+    has_private_files: bool = False
+    """The test has changed its own view of the files, which lasts only until its verdict."""
+    refused_writes: tuple[str, ...] = ()
+    """Protected files that the job changed in that view."""
 
     @property
     def finished(self) -> bool:
-        """Whether every rank exited with code 0."""
-        return self.ending != "interrupted" and self.failure is None and set(self.exit_codes) == {0}
+        """Whether every rank exited with code 0, and no write was refused."""
+        has_fault = self.failure is not None or bool(self.refused_writes)
+        return self.ending != "interrupted" and not has_fault and set(self.exit_codes) == {0}

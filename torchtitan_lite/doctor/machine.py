@@ -1,11 +1,13 @@
 """What the doctor can see without a job: torch, the GPUs, shared memory and disk."""
 
 import json
+import os
 import platform
 import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
@@ -13,11 +15,18 @@ from pathlib import Path
 
 from torchtitan_lite.core.text import one_line, size
 from torchtitan_lite.doctor import Row, ok, problem
+from torchtitan_lite.launch.isolation.policy import Policy
+from torchtitan_lite.launch.isolation.view import open_view
 
 OLDEST_TORCH = (2, 11)
 # Docker's default is 64 MB, which NCCL and data loader workers run out of.
 _MIN_SHARED_MEMORY = 256e6
 _MIN_DISK = 1e9
+_ISOLATION_LEVELS = {
+    "overlay": "each test has its own view of the files, and the kernel protects the originals",
+    "landlock": "each test runs in a mirror of its working directory, and the kernel refuses other writes",
+    "python": "only Python's own writes are refused, so a subprocess or a native library can change your files",
+}
 
 _ASK_TORCH = """
 import json, torch, warnings
@@ -101,6 +110,16 @@ def _driver_version() -> str:
     file = Path("/proc/driver/nvidia/version")
     found = re.search(r"\d+\.\d+(\.\d+)?", file.read_text(errors="replace")) if file.exists() else None
     return f" (driver {found[0]})" if found else ""
+
+
+def isolation_row(folder: Path) -> Row:
+    """Tries it in the user's folder, since the level depends on the file system too."""
+    cwd = os.path.realpath(folder)
+    with tempfile.TemporaryDirectory(prefix=".titan-test-", dir=cwd if os.access(cwd, os.W_OK) else None) as out:
+        own, staging, store = (tempfile.mkdtemp(dir=out) for _ in range(3))
+        with open_view(Policy(cwd, out, own, staging, store, [], [], [], []), os.environ) as view:
+            reason = view.problem and f". There is no overlay here: {view.problem}"
+    return ok("isolation", f"{view.level}: {_ISOLATION_LEVELS[view.level]}{reason}")
 
 
 def space_rows(out: Path, shared_memory: Path = Path("/dev/shm")) -> Iterator[Row]:

@@ -132,7 +132,7 @@ def missing_redis() -> str | None:
 
 def missing_compiler() -> str | None:
     """Why inductor could not build kernels here, or None when it can."""
-    cxx = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+    cxx = os.environ.get("CXX", "g++")
     if shutil.which(cxx):
         return None
     if "CXX" in os.environ:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from torchtitan_lite.launch.job import Job
 
 _READ_AT_START = re.compile(
-    r"(TORCH|PYTORCH_|PYTHON|AOT_|ATEN_|INDUCTOR_|TRITON_|G?OMP_|KMP_|MKL_|OPENBLAS_|DNNL_|ONEDNN_|NPY_|LD_|DYLD_"
+    r"(TORCH|PYTORCH_|PYTHON|AOT_|ATEN_|INDUCTOR_|TRITON_|G?OMP_|KMP_|MKL_|OPENBLAS_|DNNL_|ONEDNN_|NPY_|LD_"
     r"|MALLOC_|GLIBC_|GLOG_|LC_).*|LANG|CXX"
 )
 _READ_LATER = re.compile(r"TORCH_NCCL_.*|TORCH_HOME|PYTHONUNBUFFERED")
@@ -26,8 +26,7 @@ def base_environment(extra: Mapping[str, str]) -> dict[str, str]:
 
 def job_environment(job: Job) -> dict[str, str]:
     """What a job on this machine adds to the base."""
-    loopback = "lo0" if os.uname().sysname == "Darwin" else "lo"
-    env = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, **job.env, **job.runner_env}
+    env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", **job.env, **job.runner_env}
     if job.device == "cpu" or job.gpus:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(job.gpus)
         # On ROCm either of these overrides it. HIP's numbers count within ROCR's list, which stays as it is.

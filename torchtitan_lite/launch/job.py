@@ -3,13 +3,14 @@
 import json
 import threading
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.core.live import LiveFolder
+from torchtitan_lite.launch.isolation.policy import Policy
 from torchtitan_lite.probe.context import ProbeSettings
 
 if TYPE_CHECKING:  # Ranks import this module, and may not have pydantic.
@@ -46,6 +47,8 @@ class Job:
     slurm: Mapping[str, str | int] = field(default_factory=dict)
     writes: tuple[Path, ...] = ()
     """Paths that the job may really change."""
+    isolation: Policy | None = None
+    """None for a program that writes only to its own folder."""
     warm_up: tuple[str, ...] = ()
     """`module:function` names. A separate warm server calls them once, then forks every job that names them."""
     preload: tuple[str, ...] = ()
@@ -88,6 +91,10 @@ class JobSpec:
     device: str
     probe: dict[str, Any]
     plain_fork: bool
+    isolation: Sequence[Any] | None = None
+    """The fields of a `Policy`."""
+    view: Sequence[Any] | None = None
+    """The fields of the `View` that was opened for the policy, on the ranks' machine."""
 
     @staticmethod
     def of(job: Job, env: dict[str, str]) -> "JobSpec":
@@ -104,6 +111,7 @@ class JobSpec:
             device=job.device,
             probe=asdict(job.probe),
             plain_fork=job.plain_fork,
+            isolation=job.isolation,
         )
 
     @staticmethod

@@ -12,16 +12,17 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
 from torchtitan_lite.core.outcome import JobOutcome, LauncherFailure
 from torchtitan_lite.launch.environment import base_environment, job_environment, read_at_start
+from torchtitan_lite.launch.isolation.view import with_view
 from torchtitan_lite.launch.job import BOOT, LIBRARIES_VARIABLE, Job, JobControl, JobSpec
 from torchtitan_lite.launch.launchers import LauncherSettings
-from torchtitan_lite.launch.node import DONE, Ready, read_line, write_line
+from torchtitan_lite.launch.node import DONE, Ready, receive, send
 from torchtitan_lite.launch.watchdog import launcher_failure, not_started, prepare_folders, watch
 
 _CUDA_ON_CPU = "torchtitan_lite.probe.cuda_on_cpu:turn_on"
@@ -85,7 +86,6 @@ class WarmLauncher:
 
     def _fork(self, job: Job, control: JobControl) -> tuple[JobOutcome, "_LocalJob"]:
         prepare_folders(job)
-        spec = JobSpec.of(job, job_environment(job))
         seed_is_fixed = self._env.get("PYTHONHASHSEED", "").isdecimal()
         # Two seeds give a set of four strings the same order once in 24 runs, and four seeds once in 14,000.
         servers = self._servers[: 1 if job.plain_fork or seed_is_fixed else max(job.ngpu, 2)]
@@ -93,12 +93,13 @@ class WarmLauncher:
         for rank in range(job.ngpu):
             ranks_by_server.setdefault(servers[(rank + job.folders.run - 1) % len(servers)], []).append(rank)
         with contextlib.ExitStack() as stack:
+            spec = stack.enter_context(with_view(JobSpec.of(job, job_environment(job)), self._env))
             connections = []
             for server, ranks in ranks_by_server.items():
                 connections.append(stack.enter_context(server.connect(_preparation(job))))
-                request = json.dumps({"spec": asdict(spec), "ranks": ranks, "test_variables": list(job.env)})
+                request = {"spec": spec, "ranks": ranks, "test_variables": list(job.env)}
                 # A long request fills the socket's buffer while the server imports, and Ctrl-C must still work.
-                threading.Thread(target=write_line, args=(connections[-1], request), daemon=True).start()
+                threading.Thread(target=send, args=(connections[-1], request), daemon=True).start()
             running = _LocalJob(connections, lambda: "".join(server.last_output() for server in ranks_by_server))
             return watch(job, control, running, "warm"), running
 
@@ -119,8 +120,9 @@ class TorchrunLauncher:
             return supervisor.last_output() + (log.read_text(errors="replace")[-4000:] if log.exists() else "")
 
         try:
-            write_line(supervisor.socket, JobSpec.of(job, job_environment(job)).to_json())
-            return watch(job, control, _LocalJob([supervisor.socket], last_output), "torchrun")
+            with with_view(JobSpec.of(job, job_environment(job)), self._env) as spec:
+                send(supervisor.socket, spec)
+                return watch(job, control, _LocalJob([supervisor.socket], last_output), "torchrun")
         finally:
             supervisor.close(timeout=10)
 
@@ -164,7 +166,7 @@ class _WarmServer:
                 self._derived.pop(preparation).close()
             if preparation not in self._derived:
                 self._derived[preparation] = _request_fork(server)
-                write_line(self._derived[preparation], preparation)
+                send(self._derived[preparation], json.loads(preparation))
             return _request_fork(self._derived[preparation])
 
     def last_output(self) -> str:
@@ -222,7 +224,7 @@ class _Child:
 
 
 class _LocalJob:
-    """A job with one connection to each of its supervisors. `launch.server` describes the lines that they exchange."""
+    """A job with one connection to each of its supervisors. `launch.server` describes their messages."""
 
     queued = False
 
@@ -238,12 +240,12 @@ class _LocalJob:
 
     def wait(self, seconds: float) -> bool:
         for connection in _readable(self._running, seconds) if self._running else []:
-            line = read_line(connection).strip()
-            if line and line != DONE:
-                self._note_ready(Ready(**json.loads(line)))
+            message = receive(connection)
+            if isinstance(message, Ready):
+                self._note_ready(message)
             elif connection in self._running:
                 self._running.remove(connection)
-                if not line:
+                if message != DONE:
                     self._lost_a_supervisor = self.started
                     self.kill()
         return not self._running
@@ -257,7 +259,7 @@ class _LocalJob:
         elif len(self._ready) == len(self._running) == len(self._connections):
             self.started = True
             for connection in self._connections:
-                write_line(connection, str(max(ready.store_port for ready in self._ready)))
+                send(connection, max(ready.store_port for ready in self._ready))
 
     def kill(self) -> None:
         for connection in self._connections:

@@ -1,14 +1,17 @@
 """The processes that start a job's ranks on one machine: what all launchers share, and what runs around torchrun."""
 
 import contextlib
-import json
 import os
 import socket
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any
 
 from torchtitan_lite.core.live import StoreAddress
+from torchtitan_lite.launch.isolation import guard
+from torchtitan_lite.launch.isolation.view import View, enter
 from torchtitan_lite.launch.job import BOOT, JobSpec
 from torchtitan_lite.launch.rank import run_rank
 from torchtitan_lite.launch.supervisor import Supervisor, die_with
@@ -16,12 +19,12 @@ from torchtitan_lite.launch.supervisor import Supervisor, die_with
 LOOPBACK = "127.0.0.1"
 SPEC_VARIABLE = "TITAN_TEST_JOB"
 DONE = "done"
-"""A local supervisor's last line to the runner: its ranks are gone."""
+"""A local supervisor's last message to the runner: its ranks are gone."""
 
 
 @dataclass(frozen=True)
 class Ready:
-    """A local supervisor's first line to the runner."""
+    """A local supervisor's first message to the runner."""
 
     store_port: int = 0
     """Set by the supervisor of rank 0."""
@@ -32,9 +35,9 @@ class Ready:
 
 def handshake(connection: socket.socket, ready: Ready) -> StoreAddress | None:
     """Wait until all of the job's supervisors are ready. None when the runner has withdrawn the job."""
-    write_line(connection, json.dumps(asdict(ready)))
-    port = read_line(connection)
-    return StoreAddress(LOOPBACK, int(port)) if port else None
+    send(connection, ready)
+    port = receive(connection)
+    return StoreAddress(LOOPBACK, port) if port is not None else None
 
 
 def listen(address: str = LOOPBACK) -> socket.socket:
@@ -65,7 +68,8 @@ def start_ranks(
     def rank_main(env: dict[str, str]) -> int:
         if listener:
             listener.close()
-        return run_rank(spec, env)
+        os.environ["TORCHELASTIC_ERROR_FILE"] = str(spec.live.path / f"rank{env['RANK']}.elastic.json")
+        return run_rank(_isolate(spec), env)
 
     per_node = spec.ngpu // nnodes
     for rank in ranks:
@@ -87,17 +91,28 @@ def start_ranks(
             "TORCHELASTIC_RUN_ID": spec.job_id,
             "TORCHELASTIC_USE_AGENT_STORE": True,
             "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
-            "TORCHELASTIC_ERROR_FILE": spec.live.path / f"rank{rank}.elastic.json",
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": {**os.environ, **spec.env}.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
         }
         supervisor.start(f"rank{rank}", partial(rank_main, {name: str(value) for name, value in env.items()}))
 
 
+def _isolate(spec: JobSpec) -> JobSpec:
+    """Put this rank into the job's view of the files. Returns the spec with the paths that hold there."""
+    if spec.view is None:
+        return spec
+    view = View.of(spec.view)
+    enter(view)
+    guard.install(view)
+    if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        os.environ["TORCHELASTIC_ERROR_FILE"] = error_file.replace(spec.test_dir, view.staging, 1)
+    return replace(spec, test_dir=view.staging, cwd=spec.cwd if view.cwd == view.policy.cwd else view.cwd)
+
+
 def supervise_torchrun(descriptor: str, python: str) -> None:
     """The process tree is: this supervisor, torchrun, one supervisor for each rank, the ranks."""
     connection = socket.socket(fileno=int(descriptor))
-    spec = JobSpec.from_json(read_line(connection))
-    if handshake(connection, Ready()) is None:
+    spec = receive(connection)
+    if spec is None or handshake(connection, Ready()) is None:
         return
     # Only the ranks should write a compile trace.
     for_ranks = {name: value for name, value in spec.env.items() if name == "TORCH_TRACE"}
@@ -112,7 +127,7 @@ def supervise_torchrun(descriptor: str, python: str) -> None:
     supervisor = Supervisor(spec, connection)
     supervisor.start("torchrun", start)
     supervisor.wait()
-    write_line(connection, DONE)
+    send(connection, DONE)
 
 
 def run_torchrun() -> None:
@@ -138,25 +153,21 @@ def supervise_rank() -> int:
     spec = JobSpec.from_json(os.environ.pop(SPEC_VARIABLE))
     name = f"rank{os.environ['RANK']}"
     supervisor = Supervisor(spec)
-    supervisor.start(name, lambda: run_rank(spec, {}, full_exit=True))
+    supervisor.start(name, lambda: run_rank(_isolate(spec), {}, full_exit=True))
     # When one rank fails, torchrun ends the others at once. The watchdog needs their snapshots first.
     supervisor.wait(on_sigterm=lambda: None)
     code = supervisor.exit_codes[name]
     return code if code >= 0 else 128 - code
 
 
-def write_line(connection: socket.socket, line: str) -> None:
-    """If the other side is gone, the next read shows it."""
-    with contextlib.suppress(OSError):
-        connection.sendall(line.encode() + b"\n")
+def send(connection: socket.socket, message: Any) -> None:
+    """If the other side is gone, the next `receive` shows it."""
+    with contextlib.suppress(OSError), Connection(os.dup(connection.fileno())) as channel:
+        channel.send(message)
 
 
-def read_line(connection: socket.socket) -> str:
-    """The next line, or "" once the other side is gone. It reads no byte past the end of the line."""
-    line = b""
-    with contextlib.suppress(OSError):
-        while waiting := connection.recv(2**16, socket.MSG_PEEK):
-            line += connection.recv(waiting.find(b"\n") + 1 or len(waiting))
-            if line.endswith(b"\n"):
-                return line.decode()
-    return ""
+def receive(connection: socket.socket) -> Any:
+    """The next message, or None once the other side is gone. Both sides run the runner's interpreter."""
+    with contextlib.suppress(OSError, EOFError), Connection(os.dup(connection.fileno())) as channel:
+        return channel.recv()
+    return None

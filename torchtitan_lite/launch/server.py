@@ -1,14 +1,13 @@
 """The warm server: it imports torch once, and forks for each request.
 
-A request is a socket, passed over the server's own socket. The fork reads one line of JSON from it.
+A request is a socket, passed over the server's own socket. The fork reads one message from it.
 
-- For a job, the line has a `JobSpec` and the ranks to start. The fork answers with `Ready`, and the runner with the
-  store's port. The fork then supervises the ranks, and writes `DONE` when they are gone.
-- Otherwise the line names modules to preload and functions that warm up. The fork then becomes a server on that socket.
+- For a job, the message has a `JobSpec` and the ranks to start. The fork answers with `Ready`, and the runner with the
+  store's port. The fork then supervises the ranks, and sends `DONE` when they are gone.
+- Otherwise the message names modules to preload and functions that warm up. The fork then serves that socket.
 """
 
 import atexit
-import json
 import os
 import signal
 import socket
@@ -46,9 +45,9 @@ def _handle_request(request: socket.socket, requests: socket.socket, preloaded: 
     requests.close()
     os.setsid()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    message = json.loads(node.read_line(request) or "{}")
+    message = node.receive(request) or {}
     if "spec" in message:
-        spec = JobSpec(**message["spec"])
+        spec = message["spec"]
         refusal = preloaded.conflict({name: spec.env[name] for name in message["test_variables"]})
         _run_job(request, spec, message["ranks"], preloaded.warnings, refusal)
     elif message:
@@ -64,6 +63,6 @@ def _run_job(connection: socket.socket, spec: JobSpec, ranks: list[int], warning
     node.start_ranks(supervisor, spec, ranks, store, listener)
     _store = listener and node.serve_store(listener)  # It starts a thread, so it comes after the forks.
     supervisor.wait()
-    node.write_line(connection, node.DONE)
-    node.read_line(connection)  # The store must outlive the other supervisors' ranks.
+    node.send(connection, node.DONE)
+    node.receive(connection)  # The store must outlive the other supervisors' ranks.
     os._exit(0)

@@ -10,6 +10,7 @@ import time
 
 from torchtitan_lite.core.live import HEARTBEAT, STOP_REQUEST, STORE, Heartbeat, NodeState, StoreAddress
 from torchtitan_lite.launch import node
+from torchtitan_lite.launch.isolation.view import with_view
 from torchtitan_lite.launch.job import JobSpec
 from torchtitan_lite.launch.preload import import_for_forks
 from torchtitan_lite.launch.supervisor import Supervisor
@@ -41,13 +42,14 @@ def run_node() -> None:
         if runner_is_gone() or STOP_REQUEST in spec.live.names():
             return
         time.sleep(0.05)
-    supervisor = Supervisor(spec, runner_is_gone=runner_is_gone)
-    spec.live.write(f"node{number}", NodeState(name))
-    per_node = spec.ngpu // nnodes
-    print(f"{name} runs ranks {number * per_node} to {(number + 1) * per_node - 1}", flush=True)
-    node.start_ranks(supervisor, spec, range(number * per_node, (number + 1) * per_node), store, listener, nnodes)
-    _store = listener and node.serve_store(listener)
-    supervisor.wait()
+    with with_view(spec, os.environ, nnodes) as spec:
+        supervisor = Supervisor(spec, runner_is_gone=runner_is_gone)
+        spec.live.write(f"node{number}", NodeState(name))
+        per_node = spec.ngpu // nnodes
+        print(f"{name} runs ranks {number * per_node} to {(number + 1) * per_node - 1}", flush=True)
+        node.start_ranks(supervisor, spec, range(number * per_node, (number + 1) * per_node), store, listener, nnodes)
+        _store = listener and node.serve_store(listener)
+        supervisor.wait()
     spec.live.write(f"node{number}", NodeState(name, done=True, terminated=supervisor.terminated))
     # The store must outlive the ranks of the other nodes.
     while _store and not (supervisor.terminated or runner_is_gone() or STOP_REQUEST in spec.live.names()):

@@ -16,6 +16,8 @@ import wrapt
 
 from torchtitan_lite.core.live import LIMIT_REACHED, WORKERS, Process, Progress, Workers
 from torchtitan_lite.core.records import NotRecordedRecord
+from torchtitan_lite.launch.isolation import guard
+from torchtitan_lite.launch.isolation.view import View
 from torchtitan_lite.launch.job import BOOT, JobSpec
 from torchtitan_lite.launch.rank import RankProcess
 from torchtitan_lite.probe.install import install_probe
@@ -171,7 +173,9 @@ class _Call:
 
 def _install_in_worker(spec_json: str) -> None:
     global _process
-    _process = RankProcess(JobSpec.from_json(spec_json))
+    _process = RankProcess(spec := JobSpec.from_json(spec_json))
+    if spec.view:
+        guard.install(View.of(spec.view))
     install_probe(_process.context)
 
 

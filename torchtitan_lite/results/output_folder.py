@@ -69,6 +69,7 @@ def _refuse_foreign_reports(out: Path) -> None:
 
 def _collect_after_a_kill(out: Path) -> None:
     staging = out / folders.RUNNING
+    remove_tree(out / folders.STORES)
     for pattern in ("*", f"{folders.REFERENCES}/*"):
         for path in list(staging.glob(f"{pattern}/{folders.OWNERSHIP}")):
             with suppress(OSError):  # The test's next run tries again, and reports the error.
@@ -108,6 +109,7 @@ class OwnedFolder:
     def __init__(self, out: Path, relative: str) -> None:
         self.path = out / relative
         self.staging = out / folders.RUNNING / relative
+        self.store = out / folders.STORES / relative
         self.notes: list[str] = []
         """What was moved aside, for the user."""
         self._moved = out / folders.MOVED / relative
@@ -186,6 +188,10 @@ class OwnedFolder:
         """Whether every file that the runner or a job left is still there."""
         ownership = _read(self.path)
         return ownership is not None and all(_size(self.path / name) == size for name, size in ownership.own.items())
+
+    def add_own(self, paths: Iterable[Path]) -> None:
+        """Files that the runner has just put into the folder."""
+        self._settle(self._ownership() or Ownership(), (str(path.relative_to(self.path)) for path in paths))
 
     def remove_own(self, names: Iterable[str]) -> None:
         self._delete(set(names).intersection((self._ownership() or Ownership()).own))
@@ -269,6 +275,16 @@ def files_in(folder: Path) -> list[str]:
         links = [name for name in subfolders if os.path.islink(os.path.join(parent, name))]
         found += [os.path.join(parent, name)[start:] for name in (*names, *links)]
     return [name for name in found if name not in (MARKER, folders.OWNERSHIP)]
+
+
+def remove_tree(folder: Path) -> None:
+    """Also where a job or an overlay has left folders that their owner may not enter. Links are not followed."""
+    for parent, subfolders, _ in os.walk(folder):
+        for path in (os.path.join(parent, name) for name in subfolders):
+            with suppress(OSError):
+                if not os.path.islink(path):
+                    os.chmod(path, 0o700)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _read(folder: Path) -> Ownership | None:

@@ -7,9 +7,10 @@ import shutil
 import threading
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from pathlib import Path
 from queue import SimpleQueue
 
 from torchtitan_lite.adapters import adapter_for
@@ -22,10 +23,12 @@ from torchtitan_lite.core.live import LiveFolder
 from torchtitan_lite.core.manifest import FileEvidence, Manifest, save
 from torchtitan_lite.core.outcome import JobOutcome, LauncherFailure
 from torchtitan_lite.launch.compile_cache import CompileCache, remote_cache_env
+from torchtitan_lite.launch.isolation import changes
+from torchtitan_lite.launch.isolation.policy import Policy
 from torchtitan_lite.launch.job import Job, JobControl, Launcher
 from torchtitan_lite.launch.scheduler import Scheduler
 from torchtitan_lite.results.events import JobProgressed, JobsEnded, JobsStarted, Listener, RankOutput
-from torchtitan_lite.results.output_folder import OwnedFolder
+from torchtitan_lite.results.output_folder import LOCK, MARKER, OwnedFolder, remove_tree
 from torchtitan_lite.runner.machine import Devices, default_jobs
 from torchtitan_lite.runner.options import RunOptions
 from torchtitan_lite.runner.plan import PlannedTest, build_jobs, build_manifest, start_priorities
@@ -62,6 +65,8 @@ class Executed:
     accesses: Sequence[Access] = ()
     """What the ranks read and wrote."""
     notes: Sequence[str] = ()
+    isolation: Policy | None = None
+    """Its store holds the test's changes until `tidy.discard_changes`."""
 
 
 class Executor:
@@ -72,6 +77,7 @@ class Executor:
 
     def __init__(self, context: RunContext, tests: Sequence[PlannedTest]) -> None:
         self._context = context
+        self._folder_names = {test.relative_folder for test in tests}
         self._priorities = start_priorities(tests)
         at_once = context.options.jobs or default_jobs(context.options, context.devices)
         self._scheduler: Scheduler[PlannedTest] = Scheduler(context.devices.pool, at_once)
@@ -118,8 +124,9 @@ class Executor:
             context.listener(JobsStarted(test.name, test.definition.ngpu, not test.is_selected))
             if not test.retries_used:
                 folder.begin()
-            executed = execute(test, folder, context, gpus)
+            executed = execute(test, folder, context, gpus, self._folder_names)
         except Exception as error:  # One test's trouble, such as a full disk, must not stop the rest.
+            remove_tree(folder.store)
             executed = Executed(test, finished=False, error=describe_own_error("run", error))
         try:
             context.listener(JobsEnded(test.name))
@@ -132,27 +139,62 @@ class Executor:
             self._ended.put(replace(executed, notes=folder.notes))
 
 
-def execute(test: PlannedTest, folder: OwnedFolder, context: RunContext, gpus: Sequence[str]) -> Executed:
-    """Stops at the first job that does not finish. The test's deadline covers all of its jobs."""
+def execute(
+    test: PlannedTest, folder: OwnedFolder, context: RunContext, gpus: Sequence[str], folder_names: Collection[str]
+) -> Executed:
+    """Stops at the first job that does not finish. The test's deadline covers all of its jobs.
+
+    `folder_names` are the folders of the run's tests, relative to the output folder.
+    """
     jobs = build_jobs(test, context.options, gpus)
     manifest = without_secrets(build_manifest(test, jobs, context.options), test.definition)
     seconds = 0.0
     folder.stage()
+    isolation = None if jobs[0].plain_fork else _isolate(test, jobs, folder, context.options.out, folder_names)
     try:
         save(manifest, folder.staging / folders.MANIFEST)
         for job in jobs:
             folder.show_logs(job.folders.run, job.ngpu)
-            outcome = _run_job(test, replace(job, timeout=max(job.timeout - seconds, 0.001)), context)
+            outcome = _run_job(
+                test, replace(job, timeout=max(job.timeout - seconds, 0.001), isolation=isolation), context
+            )
             save(outcome, job.folders.outcome)
             seconds += outcome.seconds
             if not outcome.finished:
                 break
         for path in list((folder.staging / folders.RECORDS).glob("run*/rank*.jsonl")):
             compress(path, level=3)
+        if isolation:
+            changes.publish(isolation)
     finally:
         accesses = folder.collect()
     _record_files(test, folder, manifest)
-    return Executed(test, outcome.finished, holds_gpus=outcome.unkillable and bool(gpus), accesses=accesses)
+    accesses = changes.with_real_paths(isolation, accesses) if isolation else accesses
+    holds_gpus = outcome.unkillable and bool(gpus)
+    return Executed(test, outcome.finished, holds_gpus, accesses=accesses, isolation=isolation)
+
+
+def _isolate(test: PlannedTest, jobs: Sequence[Job], folder: OwnedFolder, out: Path, others: Collection[str]) -> Policy:
+    """The test's policy, with an empty store."""
+    remove_tree(folder.store)
+    folder.store.mkdir(parents=True)
+    cwd, real = jobs[0].cwd, os.path.realpath
+    texts = {text for job in jobs for text in (*job.args, *job.env.values(), str(job.script or ""))}
+    named = {part for text in texts for part in (text, text.partition("=")[2]) if "/" in part and "\0" not in part}
+    own = test.relative_folder
+    hidden = {*others, *folders.RESERVED_NAMES, MARKER, LOCK} - {own, own.partition("/")[0]}
+    policy = Policy(
+        cwd=real(cwd),
+        out=real(out),
+        own=real(folder.path),
+        staging=real(folder.staging),
+        store=real(folder.store),
+        hidden=sorted(name for name in hidden if os.path.dirname(name) not in hidden),
+        writes=[real(path) for path in jobs[0].writes],
+        named=sorted({real(cwd / os.path.expanduser(name)) for name in named}),
+        shared=[],
+    )
+    return policy.on_this_machine({**os.environ, **jobs[0].env})
 
 
 def _run_job(test: PlannedTest, job: Job, context: RunContext) -> JobOutcome:
@@ -172,7 +214,12 @@ def _run_job(test: PlannedTest, job: Job, context: RunContext) -> JobOutcome:
     if not outcome.finished and outcome.ending != "interrupted" and _ran_out_of_space(job):
         summary = f"the disk of {context.options.out} is full ({os.strerror(errno.ENOSPC)}); free some space"
         failure = LauncherFailure(summary=summary)
-    return outcome.model_copy(update={"started": started, "job_id": job.probe.job_id, "failure": failure})
+    update = {"started": started, "job_id": job.probe.job_id, "failure": failure}
+    if job.isolation:
+        update["isolation"] = changes.level(job.isolation)
+        update["has_private_files"] = bool(changes.private(job.isolation))
+        update["refused_writes"] = tuple(changes.refused(job.isolation))
+    return outcome.model_copy(update=update)
 
 
 def _ran_out_of_space(job: Job) -> bool:

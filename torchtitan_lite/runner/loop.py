@@ -7,10 +7,10 @@ from dataclasses import replace
 from functools import partial
 
 from torchtitan_lite.analysis.evidence import Evidence, read_evidence
-from torchtitan_lite.checks.user_checks import call_user_check
+from torchtitan_lite.checks.user_checks import run_user_checks
 from torchtitan_lite.core import folders
 from torchtitan_lite.core.errors import DamagedEvidence, describe_own_error
-from torchtitan_lite.core.file_access import Access, watching_this_thread
+from torchtitan_lite.core.file_access import Access
 from torchtitan_lite.core.manifest import Manifest, UserCheckOutcomes, load, save
 from torchtitan_lite.results.model import FAILURES, TestResult
 from torchtitan_lite.results.output_folder import OwnedFolder
@@ -19,7 +19,7 @@ from torchtitan_lite.runner.judge import Verdict, judge
 from torchtitan_lite.runner.plan import PlannedTest
 from torchtitan_lite.runner.reuse import PassCache, forget_pass
 from torchtitan_lite.runner.store import ResultStore, without_secrets
-from torchtitan_lite.runner.tidy import tidy
+from torchtitan_lite.runner.tidy import discard_changes, tidy
 
 # An import is worth preloading when its CPU time in a run exceeds both.
 _SLOW_IMPORT_SECONDS = 2.0
@@ -51,7 +51,7 @@ def run_tests(
                 verdict = _judge(executed, queue.verdicts, context, store, accesses)
                 import_times.add(test, verdict)
                 retry = _should_retry(test, verdict, queue.verdicts, context)
-                result, retry = _tidy(test, verdict, retry, context, pass_cache, accesses)
+                result, retry = _tidy(executed, verdict, retry, context, pass_cache, accesses)
                 if retry:
                     executor.retry(test)
                     continue
@@ -138,7 +138,7 @@ def _judge(
     if executed.error:
         return Verdict(store.failure(test, executed.error))
     try:
-        return judge(context.options.out, test.relative_folder, verdicts, partial(_run_user_checks, test, accesses))
+        return judge(context.options.out, test.relative_folder, verdicts, partial(_run_user_checks, executed, accesses))
     except DamagedEvidence as error:
         return Verdict(store.failure(test, str(error)))
     except Exception as error:  # A fault of ours in one verdict must not cost the others.
@@ -146,13 +146,12 @@ def _judge(
 
 
 def _run_user_checks(
-    test: PlannedTest, accesses: list[Access], evidence: Evidence, result: TestResult
+    executed: Executed, accesses: list[Access], evidence: Evidence, result: TestResult
 ) -> UserCheckOutcomes:
-    definition = test.definition
-    with watching_this_thread() as watcher:
-        called = {function: call_user_check(function, str(definition.cwd), result) for function in definition.checks}
-        watcher.note_modules()  # Another test's check may have imported them first.
-    accesses += watcher.accesses
+    definition = executed.test.definition
+    isolation = executed.isolation if evidence.jobs[-1].outcome.has_private_files else None
+    called, seen = run_user_checks(definition.checks, str(definition.cwd), result, isolation)
+    accesses += seen
     outcomes = without_secrets(UserCheckOutcomes(by_function=called), definition)
     save(outcomes, evidence.folder / folders.USER_CHECKS)
     return outcomes
@@ -166,14 +165,23 @@ def _should_retry(test: PlannedTest, verdict: Verdict, verdicts: dict[str, Verdi
 
 
 def _tidy(
-    test: PlannedTest, verdict: Verdict, retry: bool, context: RunContext, pass_cache: PassCache, accesses: list[Access]
+    executed: Executed,
+    verdict: Verdict,
+    retry: bool,
+    context: RunContext,
+    pass_cache: PassCache,
+    accesses: list[Access],
 ) -> tuple[TestResult, bool]:
     """The result as it is stored, with the sizes of what stays, and whether the folder is ready for a retry."""
+    test = executed.test
     result = without_secrets(verdict.result, test.definition)
     folder = OwnedFolder(context.options.out, test.relative_folder)
     if not (folder.path / folders.OWNERSHIP).exists():  # The runner failed before it could move its files in.
         return result, False
     try:
+        if executed.isolation:
+            keeps_files = result.status not in ("passed", "flaky") or context.options.keep == "all"
+            discard_changes(folder, executed.isolation, keeps_files)
         if verdict.evidence:
             sizes = tidy(folder, verdict.evidence.manifest, result.status)
             result = result.model_copy(update={"artifact_bytes": sizes})

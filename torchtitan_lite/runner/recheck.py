@@ -66,12 +66,13 @@ class Recheck:
         return judge(self._out, folder, self._references, self._user_checks, self._tolerance)
 
     def _user_checks(self, evidence: Evidence, result: TestResult) -> UserCheckOutcomes:
-        """A check runs again where its code is found, unless it could miss checkpoints that the pass deleted."""
+        """A check runs again where its code is found, unless it could miss deleted checkpoints or private files."""
         outcomes, manifest = stored_outcomes(evidence, result), evidence.manifest
         kept = [evidence.folder / path for path in (folders.CHECKPOINT, *manifest.checkpoint_folders)]
         lost_checkpoints = folders.CHECKPOINT in evidence.files.sizes and not any(path.exists() for path in kept)
+        lost_files = lost_checkpoints or evidence.jobs[-1].outcome.has_private_files
         for function in manifest.user_checks:
-            if self._code_is_present(function, manifest.cwd) and not lost_checkpoints:
+            if self._code_is_present(function, manifest.cwd) and not lost_files:
                 outcomes.by_function[function] = call_user_check(function, manifest.cwd, result)
             else:
                 self._kept_checks[f"check:{function.rpartition(':')[2]}"] = None

@@ -5,8 +5,10 @@ from collections import Counter
 from torchtitan_lite.analysis.traces.files import write_tlparse_pages
 from torchtitan_lite.core import folders
 from torchtitan_lite.core.manifest import Manifest
+from torchtitan_lite.launch.isolation import changes
+from torchtitan_lite.launch.isolation.policy import Policy
 from torchtitan_lite.results.model import Status
-from torchtitan_lite.results.output_folder import OwnedFolder
+from torchtitan_lite.results.output_folder import OwnedFolder, remove_tree
 
 _KINDS = {
     folders.LOGS,
@@ -16,6 +18,7 @@ _KINDS = {
     folders.TENSORBOARD,
     folders.CHECKPOINT,
     folders.ATTEMPTS,
+    folders.CHANGED_FILES,
 }
 
 
@@ -27,6 +30,15 @@ def tidy(folder: OwnedFolder, manifest: Manifest, status: Status) -> dict[str, i
         kinds = _artifact_kinds(folder, manifest)
         folder.remove_own(name for name, kind in kinds.items() if kind == folders.CHECKPOINT)
     return artifact_sizes(folder, manifest)
+
+
+def discard_changes(folder: OwnedFolder, isolation: Policy, keeps_files: bool) -> None:
+    """End the test's own view of the files. What it wrote below its working directory may stay in its folder."""
+    try:
+        if keeps_files and (kept := changes.keep(isolation, folder.path / folders.CHANGED_FILES)):
+            folder.add_own(kept)
+    finally:
+        remove_tree(folder.store)
 
 
 def artifact_sizes(folder: OwnedFolder, manifest: Manifest) -> dict[str, int]:

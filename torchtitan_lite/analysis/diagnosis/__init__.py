@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from torchtitan_lite.analysis.diagnosis.crashes import explain_crash
+from torchtitan_lite.analysis.diagnosis.crashes import explain_crash, explain_refusal
 from torchtitan_lite.analysis.diagnosis.hangs import explain_stall, explain_waits
 from torchtitan_lite.analysis.diagnosis.mismatches import collective_mismatch, message_mismatch
 from torchtitan_lite.analysis.diagnosis.ranks import NO_CULPRIT, Cause, Rank, read_ranks
@@ -13,7 +13,7 @@ from torchtitan_lite.analysis.skips import first_skip
 from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.core.live import COMPILE, LAUNCH, TEARDOWN, LiveFolder
 from torchtitan_lite.core.outcome import JobOutcome
-from torchtitan_lite.core.text import rank_list
+from torchtitan_lite.core.text import name_list, rank_list
 from torchtitan_lite.results.model import Diagnosis, LastCollective, StackGroup
 
 _BACKEND_MISMATCH = re.compile(r"gloo::EnforceNotMet|op\.preamble\.length|mismatch between coll")
@@ -27,12 +27,19 @@ def diagnose(folders: JobFolders, outcome: JobOutcome) -> Diagnosis | None:
         return None
     if failure := outcome.failure:
         return Diagnosis(kind=failure.kind, summary=failure.summary, first_error=failure.output)
+    refusal = f"it changed {name_list(outcome.refused_writes)}, which the test's key `writes` does not list"
+    if set(outcome.exit_codes) == {0}:
+        return Diagnosis(kind="crash", summary=f"{refusal}; the originals are intact")
     if not LiveFolder(folders).path.exists():
         summary = "the job deleted the runner's records; it must change nothing in the output folder but {output_dir}"
         return Diagnosis(kind="crash", summary=summary)
     ranks = read_ranks(folders, len(outcome.exit_codes))
     crashed = any(rank.failed for rank in ranks)
     cause = _explain_failure(folders, ranks) if crashed else _explain_timeout(folders, ranks, outcome)
+    if outcome.refused_writes:
+        cause = replace(cause, summary=f"{cause.summary}; {refusal}")
+    elif outcome.isolation and crashed and "`writes`" not in cause.summary:
+        cause = replace(cause, summary=cause.summary + explain_refusal(cause, folders, outcome.isolation))
     phase = _main_rank(cause, ranks).phase
     return Diagnosis(
         kind=cause.kind,

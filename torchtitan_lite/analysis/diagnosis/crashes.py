@@ -6,7 +6,7 @@ import signal
 from torchtitan_lite.analysis.diagnosis.ranks import Cause, Rank
 from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.core.live import end_of_log
-from torchtitan_lite.core.text import rank_list
+from torchtitan_lite.core.text import one_line, rank_list
 
 _TAIL_BYTES = 6000
 _OUT_OF_MEMORY = re.compile(
@@ -36,6 +36,17 @@ def explain_crash(failed: list[Rank], folders: JobFolders) -> Cause:
     if _OUT_OF_MEMORY.search(message):
         return Cause("out_of_memory", f"{rank_list(culprits)} ran out of memory: {what}", culprits, detail)
     return Cause("crash", rank_list(culprits, what, re.sub("^was ", "were ", what)), culprits, detail or None)
+
+
+def explain_refusal(cause: Cause, folders: JobFolders, level: str) -> str:
+    """A clause for the summary, if the kernel seems to have refused a native writer or a subprocess."""
+    errors = "Read-only file system|Value too large for defined data type"
+    errors += "|Permission denied" if level == "landlock" else ""
+    text = "\n".join([*(_log_tail(folders, rank) for rank in cause.culprits[:1]), cause.first_error or ""])
+    if not (lines := re.findall(f"^.*(?:{errors}|`writes`).*$", text, re.MULTILINE)):
+        return ""
+    quoted = "" if lines[-1].partition(": ")[2] in cause.summary else f" ({one_line(lines[-1], 400)})"
+    return f"; a write was refused{quoted}: list the path under the test's key `writes` to let the job change it"
 
 
 def _signature(rank: Rank) -> object:
