@@ -43,7 +43,7 @@ def run(tmp_path_factory):
         entry("aborts", "forks.py", "c_exit_handler", ngpu=1, env={"PYTHONHASHSEED": "1"}),
         as_module,
     ]
-    return run_suite(folder, "[suite]\nexpect = { steps = 0 }\n" + "".join(entries))
+    return run_suite(folder, "[suite]\nexpect = { steps = 0 }\nwrites = ['.']\n" + "".join(entries))
 
 
 def seen(run, name, rank=0):

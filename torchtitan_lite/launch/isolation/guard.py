@@ -36,7 +36,7 @@ _NATIVE_WRITERS = {
 def install(view: View) -> None:
     guard = _Guard(view)
     handlers: dict[str, Callable[..., object]] = {
-        "open": lambda path, _mode, flags: flags & _WRITING and guard.check(path, "write"),
+        "open": lambda path, _mode, flags: guard.check(path, "write") if flags & _WRITING else None,
         "os.truncate": lambda path, _size: guard.check(path, "write"),
         "os.utime": lambda path, *rest: guard.check(path, "write", rest[-1]),
         "os.chmod": lambda path, _mode, folder: guard.check(path, "write", folder),
@@ -45,7 +45,7 @@ def install(view: View) -> None:
         "os.link": lambda _source, path, _, folder: guard.check(path, "create", folder),
         "os.remove": lambda path, folder: guard.check(path, "remove", folder),
         "os.rmdir": lambda path, folder: guard.check(path, "remove", folder),
-        "os.rename": lambda old, new, at, to: (guard.check(old, "remove", at), guard.check(new, "replace", to)),
+        "os.rename": guard.check_rename,
         "shutil.rmtree": lambda path, *_: guard.check(path, "clear"),
     }
 
@@ -92,6 +92,10 @@ class _Guard:
             raise PermissionError(
                 errno.EACCES, "the test may not change this path, unless its key `writes` lists it", refused
             )
+
+    def check_rename(self, source: object, target: object, source_folder: int, target_folder: int) -> None:
+        self.check(source, "remove", source_folder)
+        self.check(target, "replace", target_folder)
 
     def _refused(self, path: str, action: str) -> str | None:
         view, policy = self._view, self._policy
