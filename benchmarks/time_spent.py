@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 
-from torchtitan_lite.analysis.records import read_job_records
 from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.core.records import StepRecord
+from torchtitan_lite.evidence.records import read_job_records
 from torchtitan_lite.results.storage import load_results
 from torchtitan_lite.runner.machine import usable_cores
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from torchtitan_lite.analysis.records import read_job_records
 from torchtitan_lite.compat import c10d
 from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.core.records import CollectivesRecord, NotRecordedRecord
+from torchtitan_lite.evidence.records import read_job_records
 from torchtitan_lite.probe.collectives import _Tracker
 from torchtitan_lite.probe.context import ProbeContext, ProbeSettings
 

@@ -9,9 +9,9 @@ from torchtitan_lite.checks.causes import why_incomparable
 from torchtitan_lite.lints import LINTS
 
 from tests.helpers import ROOT, run_suite, titan_test
-from torchtitan_lite.analysis.evidence import read_evidence
 from torchtitan_lite.core.folders import MANIFEST
 from torchtitan_lite.core.manifest import LintId, Manifest, load
+from torchtitan_lite.evidence.load import read_evidence
 
 PROGRAMS = Path(__file__).parent / "programs"
 

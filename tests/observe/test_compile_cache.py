@@ -9,8 +9,8 @@ import pytest
 
 from tests.helpers import run_suite
 from tests.observe.suites import cache_counts, dumps, entry, suite
-from torchtitan_lite.analysis.traces.files import find_tlparse
 from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.evidence.traces.files import find_tlparse
 from torchtitan_lite.launch.compile_cache import CompileCache, missing_compiler
 
 VARIABLE = "TORCHINDUCTOR_CACHE_DIR"

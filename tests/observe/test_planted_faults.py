@@ -7,7 +7,7 @@ import pytest
 
 from tests.helpers import run_suite, titan_test
 from tests.observe.suites import PROGRAMS, dumps, entry, suite
-from torchtitan_lite.analysis.traces.files import find_tlparse
+from torchtitan_lite.evidence.traces.files import find_tlparse
 
 GENEROUS_BUDGETS = (
     "expect = { max_recompiles = 0, max_graph_breaks = 0, max_compile_seconds = 600, max_peak_memory_mb = 300, "

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from torchtitan_lite.analysis.traces.profile import summarize_profile_files
 from torchtitan_lite.core.records import PROBE_SPAN
+from torchtitan_lite.evidence.traces.profile import summarize_profile_files
 
 
 def event(category, name, start_ms, end_ms, **args):

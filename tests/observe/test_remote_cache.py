@@ -8,10 +8,10 @@ import pytest
 from tests.helpers import run_suite
 from tests.observe.redis_servers import PASSWORD, frozen_server, redis_server, slow_server, stopped_server, url
 from tests.observe.suites import entry, suite
-from torchtitan_lite.analysis.records import RankRecords, read_job_records
-from torchtitan_lite.analysis.traces.cache_waits import summarize_cache_waits
 from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.core.records import CacheCallRecord, CacheCountersRecord
+from torchtitan_lite.evidence.records import RankRecords, read_job_records
+from torchtitan_lite.evidence.traces.cache_waits import summarize_cache_waits
 
 DELAY = 0.4
 

@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 
 from tests.helpers import titan_test
 from tests.observe.suites import PROGRAMS
-from torchtitan_lite.analysis.traces.compile import read_records, summarize_compile_files
-from torchtitan_lite.analysis.traces.files import shrink_traces
-from torchtitan_lite.analysis.traces.profile import summarize_profile_files
-from torchtitan_lite.analysis.traces.reading import TraceInput
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.records import PROBE_SPAN
+from torchtitan_lite.evidence.traces.compile import read_records, summarize_compile_files
+from torchtitan_lite.evidence.traces.files import shrink_traces
+from torchtitan_lite.evidence.traces.profile import summarize_profile_files
+from torchtitan_lite.evidence.traces.reading import TraceInput
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 values = st.sampled_from(["X", "B", "E", "cpu_op", "kernel", "gloo:all_reduce", "PP:0F", "\ud800", -1, 1e30, [], {}])

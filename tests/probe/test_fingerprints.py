@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchtitan_lite.analysis.differences import distance
+from torchtitan_lite.compare.differences import distance
 from torchtitan_lite.core.fingerprints import TILE, projection_vectors
 from torchtitan_lite.probe.fingerprints import Fingerprinter, Shard
 

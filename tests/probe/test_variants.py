@@ -88,7 +88,7 @@ def test_a_moving_average_that_only_the_reference_has_is_not_checked(run):
 
 
 def test_tables_in_a_temporary_file_give_the_same_result(run, monkeypatch):
-    monkeypatch.setattr("torchtitan_lite.analysis.records._TABLE_BYTES_IN_MEMORY", 1000)
+    monkeypatch.setattr("torchtitan_lite.evidence.records._TABLE_BYTES_IN_MEMORY", 1000)
     stored = run["fsdp1 clip"]
     again = TestFolder(run.out, stored.folder).judge(run["clip"].folder)
     assert (again.checks, again.steps) == (stored.checks, stored.steps)

@@ -7,9 +7,9 @@ import pytest
 
 import torchtitan_lite
 from tests.helpers import run_suite
-from torchtitan_lite.analysis.evidence import read_evidence
 from torchtitan_lite.checks.replay import REASONS, replay, replay_warnings
 from torchtitan_lite.core.manifest import Manifest, load
+from torchtitan_lite.evidence.load import read_evidence
 
 SCRIPT = Path(__file__).parent / "programs" / "train.py"
 

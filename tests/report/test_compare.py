@@ -1,8 +1,8 @@
 import pytest
 
 from tests.report.sample import compiled, every_kind, steps, trained, write_output
-from torchtitan_lite.analysis.compare import compare_runs
 from torchtitan_lite.cli.main import main
+from torchtitan_lite.compare.runs import compare_runs
 from torchtitan_lite.results.model import RunResult, StoredCheck
 
 

@@ -10,9 +10,9 @@ import pytest
 
 from tests.helpers import run_suite, titan_test
 from tests.runner.tiny_suite import entry, statuses
-from torchtitan_lite.analysis.records import read_job_records
 from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.core.records import StepRecord
+from torchtitan_lite.evidence.records import read_job_records
 from torchtitan_lite.results.storage import load_results
 
 VERSION_1 = Path(__file__).parent / "version1_folder"

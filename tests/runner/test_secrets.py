@@ -10,10 +10,10 @@ import pytest
 
 from tests.helpers import DEBUG_MODEL, run_suite, titan_test
 from tests.runner.tiny_suite import entry, statuses
-from torchtitan_lite.analysis.traces.files import find_tlparse
 from torchtitan_lite.core.arguments import split_args
 from torchtitan_lite.core.manifest import JobManifest, Manifest
 from torchtitan_lite.core.secrets import fill_variables, hide_in_json, name_secrets, redact, redact_args
+from torchtitan_lite.evidence.traces.files import find_tlparse
 from torchtitan_lite.results.storage import load_results
 from torchtitan_lite.runner.store import without_secrets
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from importlib import import_module
 
-from torchtitan_lite.analysis.evidence import Evidence
 from torchtitan_lite.checks.base import REGISTRY, CheckResult
 from torchtitan_lite.checks.checked_gradients import checked_gradients
 from torchtitan_lite.checks.dry_run import dry_run
+from torchtitan_lite.evidence.load import Evidence
 
 # Reports show the results in this order.
 _MODULES = ["learning", "trained", "device", "restored", "replay", "recording", "matches", "metrics", "replicas"]

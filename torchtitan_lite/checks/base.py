@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Literal
 
-from torchtitan_lite.analysis.evidence import Evidence, NotRepeated
 from torchtitan_lite.core.errors import MissingEvidence
+from torchtitan_lite.evidence.load import Evidence, NotRepeated
 from torchtitan_lite.results.model import Comparison, Divergence
 
 Kind = Literal["check", "lint", "warning"]

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from torchtitan_lite.analysis.evidence import Evidence
 from torchtitan_lite.checks.base import CheckResult, check, failed, passed
 from torchtitan_lite.core.errors import MissingEvidence
 from torchtitan_lite.core.folders import CHECKPOINT
+from torchtitan_lite.evidence.load import Evidence
 
 _NO_COMPILE = "the test left no compile trace, so nothing was compiled"
 

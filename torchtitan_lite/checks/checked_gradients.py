@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from torchtitan_lite.analysis.evidence import Evidence
 from torchtitan_lite.checks.base import CheckResult, not_checked, passed
+from torchtitan_lite.evidence.load import Evidence
 from torchtitan_lite.results.steps import step_list
 
 NAME = "checked_gradients"

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from torchtitan_lite.analysis.evidence import Evidence
 from torchtitan_lite.checks.base import CheckResult, check, failed, not_checked, passed
 from torchtitan_lite.core.records import DeviceRecord
 from torchtitan_lite.core.text import rank_list
+from torchtitan_lite.evidence.load import Evidence
 
 
 @check()

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from torchtitan_lite.analysis.evidence import Evidence
 from torchtitan_lite.checks.base import CheckResult, failed, not_checked, passed
+from torchtitan_lite.evidence.load import Evidence
 
 
 def dry_run(evidence: Evidence) -> Iterator[CheckResult]:

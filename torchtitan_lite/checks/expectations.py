@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from torchtitan_lite.analysis.evidence import Evidence
-from torchtitan_lite.analysis.observed import observe
 from torchtitan_lite.checks.base import CheckResult, check
 from torchtitan_lite.core.text import plural
+from torchtitan_lite.evidence.load import Evidence
+from torchtitan_lite.evidence.observed import observe
 from torchtitan_lite.results.model import Observed
 
 _KEYS = ("data_parallel", "shards", "compiled", "recomputed", "precision", "accumulation")

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from itertools import takewhile
 
-from torchtitan_lite.analysis.evidence import Evidence, JobEvidence
-from torchtitan_lite.analysis.step_tables import non_finite_buffers
-from torchtitan_lite.analysis.training import AVERAGE_PREFIX, TrainedStep
 from torchtitan_lite.checks.base import CheckResult, check, failed, not_checked, passed
 from torchtitan_lite.core.records import CollectivesRecord, SkippedStepsRecord, StaleParametersRecord
 from torchtitan_lite.core.text import name_list, plural, rank_list
+from torchtitan_lite.evidence.load import Evidence, JobEvidence
+from torchtitan_lite.evidence.step_tables import non_finite_buffers
+from torchtitan_lite.evidence.training import AVERAGE_PREFIX, TrainedStep
 from torchtitan_lite.results.model import Divergence
 
 # A job may happen to end on one or two bad batches.

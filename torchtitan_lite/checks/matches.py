@@ -7,15 +7,15 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from torchtitan_lite.analysis.differences import distance
-from torchtitan_lite.analysis.evidence import Evidence, NotRepeated, Reference
 from torchtitan_lite.checks.base import CheckResult, check, failed, not_checked, passed
 from torchtitan_lite.checks.recording import unread_values
 from torchtitan_lite.compare.comparer import Compared, compare, follows_exact_resume, observed_losses
+from torchtitan_lite.compare.differences import distance
 from torchtitan_lite.compare.tolerances import EXACT, extra_precision, tolerances_for
 from torchtitan_lite.core.errors import MissingEvidence
 from torchtitan_lite.core.manifest import ReferenceLink
 from torchtitan_lite.core.text import name_list
+from torchtitan_lite.evidence.load import Evidence, NotRepeated, Reference
 
 # From equal weights, no rounding changes all gradients together by this share. float64 must not excuse it, since the
 # fault may be in code that only low precision runs.

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator
 
-from torchtitan_lite.analysis.evidence import Evidence
-from torchtitan_lite.analysis.metrics import metric_pairs
 from torchtitan_lite.checks.base import CheckResult, check, failed, not_checked, passed
+from torchtitan_lite.compare.metrics import metric_pairs
 from torchtitan_lite.core.text import plural
+from torchtitan_lite.evidence.load import Evidence
 from torchtitan_lite.results.model import Divergence
 
 

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from torchtitan_lite.analysis.evidence import Evidence
-from torchtitan_lite.analysis.step_tables import unreduced_gradients
 from torchtitan_lite.checks.base import CheckResult, check, not_checked, warning
 from torchtitan_lite.core.records import NotRecordedRecord
 from torchtitan_lite.core.text import name_list, rank_list
+from torchtitan_lite.evidence.load import Evidence
+from torchtitan_lite.evidence.step_tables import unreduced_gradients
 
 
 @check(required=True, reads_training=False)

@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from torchtitan_lite.analysis.evidence import Evidence
-from torchtitan_lite.analysis.layers import Measured
-from torchtitan_lite.analysis.replay import NOISE_MARGIN, ReplayedStep, replayed_steps
 from torchtitan_lite.checks.base import CheckResult, check, failed, not_checked, passed
+from torchtitan_lite.compare.layers import Measured
+from torchtitan_lite.compare.replay import NOISE_MARGIN, ReplayedStep, replayed_steps
 from torchtitan_lite.compare.steps import which_parameters
 from torchtitan_lite.core.errors import MissingEvidence
 from torchtitan_lite.core.records import Reason
+from torchtitan_lite.evidence.load import Evidence
 from torchtitan_lite.results.model import Comparison, Divergence, ErrorSeries, ParameterError
 
 NAME = "replay"

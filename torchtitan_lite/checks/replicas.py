@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from torchtitan_lite.analysis.differences import distance
-from torchtitan_lite.analysis.evidence import Evidence
-from torchtitan_lite.analysis.training import Replica
 from torchtitan_lite.checks.base import CheckResult, check, failed, passed
+from torchtitan_lite.compare.differences import distance
 from torchtitan_lite.compare.steps import which_parameters
+from torchtitan_lite.evidence.load import Evidence
+from torchtitan_lite.evidence.training import Replica
 from torchtitan_lite.results.model import Divergence
 
 NAME = "replicas"

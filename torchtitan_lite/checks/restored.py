@@ -4,17 +4,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import dropwhile, pairwise
 
-from torchtitan_lite.analysis.differences import weight_errors, worst
-from torchtitan_lite.analysis.evidence import Evidence, JobEvidence
-from torchtitan_lite.analysis.resumes import (
+from torchtitan_lite.checks.base import CheckResult, check, failed, not_checked, passed
+from torchtitan_lite.compare.differences import weight_errors, worst
+from torchtitan_lite.core.records import ResumeRecord, StateRecord, StopRecord
+from torchtitan_lite.core.text import name_list, plural
+from torchtitan_lite.evidence.load import Evidence, JobEvidence
+from torchtitan_lite.evidence.resumes import (
     changes_weights_between_steps,
     lost_optimizer_state,
     lost_weights,
     restored_step,
 )
-from torchtitan_lite.checks.base import CheckResult, check, failed, not_checked, passed
-from torchtitan_lite.core.records import ResumeRecord, StateRecord, StopRecord
-from torchtitan_lite.core.text import name_list, plural
 from torchtitan_lite.results.model import Divergence
 
 NAME = "restored"

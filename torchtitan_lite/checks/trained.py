@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from torchtitan_lite.analysis.evidence import Evidence
-from torchtitan_lite.analysis.skips import first_skip
-from torchtitan_lite.analysis.training import Training
 from torchtitan_lite.checks.base import CheckResult, check, failed, not_checked, passed, warning
 from torchtitan_lite.core.text import rank_list
+from torchtitan_lite.evidence.load import Evidence
+from torchtitan_lite.evidence.skips import first_skip
+from torchtitan_lite.evidence.training import Training
 from torchtitan_lite.results.model import Divergence
 
 NAME = "trained"

@@ -7,13 +7,13 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 
-from torchtitan_lite.analysis.evidence import Evidence
 from torchtitan_lite.checks.base import CheckResult
 from torchtitan_lite.core import folders
 from torchtitan_lite.core.callables import load_callable, short_name
 from torchtitan_lite.core.errors import DamagedEvidence
 from torchtitan_lite.core.file_access import Access, watching_this_thread
 from torchtitan_lite.core.manifest import Manifest, UserCheckOutcome, UserCheckOutcomes, load
+from torchtitan_lite.evidence.load import Evidence
 from torchtitan_lite.launch.isolation import changes, guard
 from torchtitan_lite.launch.isolation.policy import Policy
 from torchtitan_lite.launch.isolation.view import View, open_view

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from torchtitan_lite.analysis.compare import compare_runs
+    from torchtitan_lite.compare.runs import compare_runs
     from torchtitan_lite.report.comparison import print_comparison, render_comparison
     from torchtitan_lite.report.console import Screen
     from torchtitan_lite.report.files import write_each

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from torchtitan_lite.analysis.traces.compile import compile_trace_files, summarize_compile_files
+    from torchtitan_lite.evidence.traces.compile import compile_trace_files, summarize_compile_files
 
     files = trace_files(args.path, COMPILE_TRACE, compile_trace_files, "TORCH_TRACE dump (.log or .log.gz)")
     with reading_progress(files) as progress:

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from torchtitan_lite.analysis.traces.profile import profile_files, summarize_profile_files
+    from torchtitan_lite.evidence.traces.profile import profile_files, summarize_profile_files
 
     if args.top < 0:
         raise UsageError(f"--top must be 0 or more, not {args.top}")

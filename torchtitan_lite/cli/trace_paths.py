@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from torchtitan_lite.analysis.traces.reading import Progress
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.folders import RECORDS, RESULTS
+from torchtitan_lite.evidence.traces.reading import Progress
 
 _QUIET_BELOW_BYTES = 8 << 20
 

@@ -4,12 +4,12 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
-from torchtitan_lite.analysis.differences import Difference, StepComparison, compare_steps, driven_by_rounding, relative
-from torchtitan_lite.analysis.evidence import Evidence
-from torchtitan_lite.analysis.training import Training, comparable
+from torchtitan_lite.compare.differences import Difference, StepComparison, compare_steps, driven_by_rounding, relative
 from torchtitan_lite.compare.stages import causes, optimizer_settings
 from torchtitan_lite.compare.steps import Side, WrongStep
 from torchtitan_lite.compare.tolerances import Tolerances, extra_precision
+from torchtitan_lite.evidence.load import Evidence
+from torchtitan_lite.evidence.training import Training, comparable
 from torchtitan_lite.results.model import Comparison, Divergence, ErrorSeries, LayerError, ParameterError
 
 _WORST_SHOWN = 10

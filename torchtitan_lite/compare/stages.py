@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from torchtitan_lite.analysis.batches import compare_batches, differs_beyond_rounding
-from torchtitan_lite.analysis.step_tables import unequal_copies
-from torchtitan_lite.analysis.training import TrainedStep
 from torchtitan_lite.compare.steps import Side, WrongStep
 from torchtitan_lite.core.records import StartingBuffersRecord
 from torchtitan_lite.core.text import name_list, plural, rank_list
+from torchtitan_lite.evidence.batches import compare_batches, differs_beyond_rounding
+from torchtitan_lite.evidence.step_tables import unequal_copies
+from torchtitan_lite.evidence.training import TrainedStep
 from torchtitan_lite.results.model import Stage
 
 

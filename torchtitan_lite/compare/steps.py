@@ -9,14 +9,14 @@ from itertools import islice
 
 import numpy as np
 
-from torchtitan_lite.analysis.batches import Batch
-from torchtitan_lite.analysis.differences import Difference, StepComparison, gradient_errors, relative
-from torchtitan_lite.analysis.evidence import Evidence, JobEvidence
-from torchtitan_lite.analysis.layers import FirstWrongLayer, Measured, first_wrong_between
-from torchtitan_lite.analysis.settings import Settings, settings_by_step
-from torchtitan_lite.analysis.training import TrainedStep
+from torchtitan_lite.compare.differences import Difference, StepComparison, gradient_errors, relative
+from torchtitan_lite.compare.layers import FirstWrongLayer, Measured, first_wrong_between
 from torchtitan_lite.compare.tolerances import Tolerances
 from torchtitan_lite.core.records import ClipRecord, ForwardRecord, ModesRecord
+from torchtitan_lite.evidence.batches import Batch
+from torchtitan_lite.evidence.load import Evidence, JobEvidence
+from torchtitan_lite.evidence.settings import Settings, settings_by_step
+from torchtitan_lite.evidence.training import TrainedStep
 
 _NAMES_SHOWN = 3
 

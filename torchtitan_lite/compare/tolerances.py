@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from torchtitan_lite.analysis.evidence import Evidence
 from torchtitan_lite.core.records import GraphRecord
+from torchtitan_lite.evidence.load import Evidence
 
 _16_BITS = {"lr": 1e-6, "loss": 2e-3, "grad_norm": 2e-2, "gradient": 0.1, "weights": 5e-2, "update": 0.5}
 # From the finest precision to the coarsest.

@@ -1,4 +1,4 @@
-"""How a job ended, as its launcher saw it. What that means, and which rank is at fault, is decided in `analysis`."""
+"""How a job ended, as its launcher saw it. What that means, and which rank is at fault, is decided in `evidence`."""
 
 from typing import Literal
 

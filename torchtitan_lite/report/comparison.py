@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote
 
-from torchtitan_lite.analysis.compare import Effect, RunComparison
+from torchtitan_lite.compare.runs import Effect, RunComparison
 from torchtitan_lite.core import text
 from torchtitan_lite.core.folders import REPORT, RESULTS
 from torchtitan_lite.core.text import one_line, plural

@@ -15,7 +15,6 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from torchtitan_lite.adapters import adapter_for
-from torchtitan_lite.analysis.traces.files import shrink_traces
 from torchtitan_lite.core import folders
 from torchtitan_lite.core.errors import describe_own_error
 from torchtitan_lite.core.file_access import PACKAGE_FOLDER, Access
@@ -23,6 +22,7 @@ from torchtitan_lite.core.files import compress
 from torchtitan_lite.core.live import LiveFolder
 from torchtitan_lite.core.manifest import FileEvidence, Manifest, save
 from torchtitan_lite.core.outcome import JobOutcome, LauncherFailure
+from torchtitan_lite.evidence.traces.files import shrink_traces
 from torchtitan_lite.launch.compile_cache import CompileCache, remote_cache_env
 from torchtitan_lite.launch.isolation import changes
 from torchtitan_lite.launch.isolation.policy import Policy

@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan_lite.adapters import adapter_named
-from torchtitan_lite.analysis.evidence import Evidence, Reference, read_evidence
-from torchtitan_lite.analysis.observed import observe
 from torchtitan_lite.checks import run_checks
 from torchtitan_lite.checks.base import CheckResult
 from torchtitan_lite.checks.user_checks import as_results, stored_outcomes
@@ -20,6 +18,8 @@ from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.core.manifest import Manifest, ReferenceLink, Tolerance, UserCheckOutcomes
 from torchtitan_lite.core.records import MetricsRecord, UnfollowedRecord
 from torchtitan_lite.core.text import name_list
+from torchtitan_lite.evidence.load import Evidence, Reference, read_evidence
+from torchtitan_lite.evidence.observed import observe
 from torchtitan_lite.results.model import FAILURES, Attempt, JobResult, Lint, Status, StoredCheck, TestResult
 from torchtitan_lite.results.steps import step_ranges
 

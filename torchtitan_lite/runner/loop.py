@@ -7,12 +7,12 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from torchtitan_lite.analysis.evidence import Evidence, read_evidence
 from torchtitan_lite.checks.user_checks import run_user_checks
 from torchtitan_lite.core import folders
 from torchtitan_lite.core.errors import DamagedEvidence, describe_own_error
 from torchtitan_lite.core.file_access import Access
 from torchtitan_lite.core.manifest import UserCheckOutcomes, save
+from torchtitan_lite.evidence.load import Evidence, read_evidence
 from torchtitan_lite.results.model import FAILURES, TestResult
 from torchtitan_lite.results.output_folder import OwnedFolder
 from torchtitan_lite.runner.execute import Executed, Executor, RunContext

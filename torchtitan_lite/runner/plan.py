@@ -27,7 +27,7 @@ from torchtitan_lite.suite.model import Selection, TestDefinition
 from torchtitan_lite.suite.shards import estimated_cost
 
 if TYPE_CHECKING:  # It imports numpy, which a run of only reused passes should not wait for.
-    from torchtitan_lite.analysis.evidence import Evidence
+    from torchtitan_lite.evidence.load import Evidence
 
 Device = Literal["cpu", "cuda"]
 

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from torchtitan_lite.analysis.evidence import Evidence
 from torchtitan_lite.checks.user_checks import call_user_check, stored_outcomes
 from torchtitan_lite.core import folders
 from torchtitan_lite.core.errors import DamagedEvidence
 from torchtitan_lite.core.manifest import Manifest, Tolerance, UserCheckOutcomes, load
 from torchtitan_lite.core.text import name_list
+from torchtitan_lite.evidence.load import Evidence
 from torchtitan_lite.results.model import FOLDER_VERSION, RunResult, TestResult
 from torchtitan_lite.runner.judge import Verdict, judge
 from torchtitan_lite.runner.store import without_secrets

@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from torchtitan_lite.analysis.traces.files import write_tlparse_pages
 from torchtitan_lite.core import folders
 from torchtitan_lite.core.manifest import Manifest
+from torchtitan_lite.evidence.traces.files import write_tlparse_pages
 from torchtitan_lite.launch.isolation import changes
 from torchtitan_lite.launch.isolation.policy import Policy
 from torchtitan_lite.results.model import Status

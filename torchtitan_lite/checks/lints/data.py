@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from torchtitan_lite.analysis.batches import JobBatches
-from torchtitan_lite.analysis.evidence import NO_CALLS, Evidence, JobEvidence
 from torchtitan_lite.checks.base import CheckResult, found, lint
 from torchtitan_lite.core.errors import MissingEvidence
 from torchtitan_lite.core.records import EpochRecord, LoaderDrawRecord
 from torchtitan_lite.core.text import rank_list
+from torchtitan_lite.evidence.batches import JobBatches
+from torchtitan_lite.evidence.load import NO_CALLS, Evidence, JobEvidence
 
 # An input that is new in this many steps, and always equal on the ranks, is taken to be random.
 _MIN_RANDOM_STEPS = 3

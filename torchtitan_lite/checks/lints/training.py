@@ -7,11 +7,9 @@ from statistics import median
 
 import numpy as np
 
-from torchtitan_lite.analysis.differences import weight_errors
-from torchtitan_lite.analysis.evidence import Evidence
-from torchtitan_lite.analysis.metrics import metric_pairs
-from torchtitan_lite.analysis.settings import settings_by_step
 from torchtitan_lite.checks.base import CheckResult, found, lint
+from torchtitan_lite.compare.differences import weight_errors
+from torchtitan_lite.compare.metrics import metric_pairs
 from torchtitan_lite.core.errors import MissingEvidence
 from torchtitan_lite.core.records import (
     ClipRecord,
@@ -21,6 +19,8 @@ from torchtitan_lite.core.records import (
     ProfileRecord,
 )
 from torchtitan_lite.core.text import name_list, size, words
+from torchtitan_lite.evidence.load import Evidence
+from torchtitan_lite.evidence.settings import settings_by_step
 
 # Behind layers that start at zero, a parameter rightly has a zero gradient for a few steps.
 _MIN_STEPS_WITHOUT_LEARNING = 4

@@ -4,12 +4,12 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from torchtitan_lite.analysis.differences import distance
-from torchtitan_lite.analysis.evidence import Evidence, JobEvidence
 from torchtitan_lite.checks.base import CheckResult, found, lint
+from torchtitan_lite.compare.differences import distance
 from torchtitan_lite.core.fingerprints import Floats, unpack
 from torchtitan_lite.core.records import LostTieRecord, SavedTensor, SavedWeightsRecord
 from torchtitan_lite.core.text import words
+from torchtitan_lite.evidence.load import Evidence, JobEvidence
 
 _ROUNDING = {"float64": 1e-5, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
 # Beside a file with the right weights, one with such a word in its name is not meant to hold them.

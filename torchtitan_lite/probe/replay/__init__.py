@@ -1,7 +1,7 @@
 """The instrument that takes each of a job's first steps again, on a plain twin of the model.
 
 `calls` records the real forward calls and the gradients that enter them, `twin` repeats them, `writes` follows the
-real gradients to the update, and `recorder` records both. analysis/replay.py compares the two.
+real gradients to the update, and `recorder` records both. compare/replay.py compares the two.
 `moments` records the modules' outputs for `matches`, which compares two tests and needs no twin.
 """
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from torchtitan_lite.adapters.llama.jobs import LlamaJob
 from torchtitan_lite.adapters.llama.output_files import OutputFiles
-from torchtitan_lite.analysis.evidence import Evidence, JobEvidence
 from torchtitan_lite.checks.base import CheckFunction, CheckResult, check, failed, not_checked, passed
 from torchtitan_lite.core.errors import MissingEvidence
 from torchtitan_lite.core.records import (
@@ -17,6 +16,7 @@ from torchtitan_lite.core.records import (
     ParameterShard,
     ParametersRecord,
 )
+from torchtitan_lite.evidence.load import Evidence, JobEvidence
 from torchtitan_lite.results.model import RankCompile
 from torchtitan_lite.trainer.config import JobConfig
 from torchtitan_lite.trainer.validate import Degrees

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 
 from torchtitan_lite.adapters.llama.checks.feature import NoEffect, ObservedJob, feature, is_built_in, observed_jobs
-from torchtitan_lite.analysis.differences import weight_errors, worst
-from torchtitan_lite.analysis.evidence import Evidence
 from torchtitan_lite.checks.base import CheckResult, check, failed, not_checked, passed
+from torchtitan_lite.compare.differences import weight_errors, worst
 from torchtitan_lite.core.errors import MissingEvidence
 from torchtitan_lite.core.fingerprints import unpack
 from torchtitan_lite.core.records import MetricsRecord, SaveRecord
+from torchtitan_lite.evidence.load import Evidence
 from torchtitan_lite.results.model import Divergence
 from torchtitan_lite.trainer.checkpoint_folder import CheckpointFolder
 from torchtitan_lite.trainer.flavors import model_shape

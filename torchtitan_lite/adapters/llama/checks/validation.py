@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 
 from torchtitan_lite.adapters.llama.checks.feature import NoEffect, ObservedJob, feature, is_built_in, observed_jobs
-from torchtitan_lite.analysis.differences import relative
-from torchtitan_lite.analysis.evidence import Evidence
 from torchtitan_lite.checks.base import CheckResult, check, failed, passed
+from torchtitan_lite.compare.differences import relative
 from torchtitan_lite.compare.tolerances import tolerances_for
 from torchtitan_lite.core.errors import MissingEvidence
+from torchtitan_lite.evidence.load import Evidence
 from torchtitan_lite.results.model import Divergence
 from torchtitan_lite.trainer.options import Validation
 

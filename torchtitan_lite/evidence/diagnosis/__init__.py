@@ -4,16 +4,16 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from torchtitan_lite.analysis.diagnosis.crashes import explain_crash, explain_refusal
-from torchtitan_lite.analysis.diagnosis.hangs import explain_stall, explain_waits
-from torchtitan_lite.analysis.diagnosis.mismatches import collective_mismatch, message_mismatch
-from torchtitan_lite.analysis.diagnosis.ranks import NO_CULPRIT, Cause, Rank, read_ranks
-from torchtitan_lite.analysis.records import read_job_records
-from torchtitan_lite.analysis.skips import first_skip
 from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.core.live import COMPILE, LAUNCH, TEARDOWN, LiveFolder
 from torchtitan_lite.core.outcome import JobOutcome
 from torchtitan_lite.core.text import name_list, rank_list
+from torchtitan_lite.evidence.diagnosis.crashes import explain_crash, explain_refusal
+from torchtitan_lite.evidence.diagnosis.hangs import explain_stall, explain_waits
+from torchtitan_lite.evidence.diagnosis.mismatches import collective_mismatch, message_mismatch
+from torchtitan_lite.evidence.diagnosis.ranks import NO_CULPRIT, Cause, Rank, read_ranks
+from torchtitan_lite.evidence.records import read_job_records
+from torchtitan_lite.evidence.skips import first_skip
 from torchtitan_lite.results.model import Diagnosis, LastCollective, StackGroup
 
 _BACKEND_MISMATCH = re.compile(r"gloo::EnforceNotMet|op\.preamble\.length|mismatch between coll")

@@ -12,9 +12,6 @@ from statistics import fmean
 
 import numpy as np
 
-from torchtitan_lite.analysis import step_tables
-from torchtitan_lite.analysis.records import JobRecords, RankRecords
-from torchtitan_lite.analysis.step_tables import Fingerprints, Layout, Replica, ShardId, StepTables
 from torchtitan_lite.core.fingerprints import Floats
 from torchtitan_lite.core.records import (
     BuffersRecord,
@@ -26,6 +23,9 @@ from torchtitan_lite.core.records import (
     ParameterShard,
     StepRecord,
 )
+from torchtitan_lite.evidence import step_tables
+from torchtitan_lite.evidence.records import JobRecords, RankRecords
+from torchtitan_lite.evidence.step_tables import Fingerprints, Layout, Replica, ShardId, StepTables
 from torchtitan_lite.results.model import Step
 
 __all__ = [

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from torchtitan_lite.analysis.traces.reading import MAX_RECORD_BYTES, Progress, TraceInput, rank_in_name
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.records import PROBE_SPAN
+from torchtitan_lite.evidence.traces.reading import MAX_RECORD_BYTES, Progress, TraceInput, rank_in_name
 from torchtitan_lite.results.model import OperatorTime
 
 

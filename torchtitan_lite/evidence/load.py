@@ -5,15 +5,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from torchtitan_lite.analysis.batches import JobBatches
-from torchtitan_lite.analysis.diagnosis import diagnose
-from torchtitan_lite.analysis.records import JobRecords, R, read_job_records
-from torchtitan_lite.analysis.resumes import follow_rollbacks
-from torchtitan_lite.analysis.traces.cache_waits import summarize_cache_waits
-from torchtitan_lite.analysis.traces.compile import summarize_compile
-from torchtitan_lite.analysis.traces.profile import summarize_profiles
-from torchtitan_lite.analysis.training import TrainedStep, Training, read_training
-from torchtitan_lite.analysis.unfollowed import why_unfollowed
 from torchtitan_lite.core import folders
 from torchtitan_lite.core.controls import Repeat
 from torchtitan_lite.core.errors import DamagedEvidence, MissingEvidence
@@ -22,6 +13,15 @@ from torchtitan_lite.core.manifest import FileEvidence, JobManifest, Manifest, R
 from torchtitan_lite.core.outcome import JobOutcome
 from torchtitan_lite.core.records import CollectivesRecord, DeviceRecord, MemoryRecord, ProfileRecord, StartRecord
 from torchtitan_lite.core.text import plural, rank_list
+from torchtitan_lite.evidence.batches import JobBatches
+from torchtitan_lite.evidence.diagnosis import diagnose
+from torchtitan_lite.evidence.records import JobRecords, R, read_job_records
+from torchtitan_lite.evidence.resumes import follow_rollbacks
+from torchtitan_lite.evidence.traces.cache_waits import summarize_cache_waits
+from torchtitan_lite.evidence.traces.compile import summarize_compile
+from torchtitan_lite.evidence.traces.profile import summarize_profiles
+from torchtitan_lite.evidence.training import TrainedStep, Training, read_training
+from torchtitan_lite.evidence.unfollowed import why_unfollowed
 from torchtitan_lite.results.model import CacheWait, CompileSummary, Diagnosis, ProfileSummary
 
 NO_CALLS = "no call of the model with tensor inputs was seen; calls inside a compiled function are hidden"

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from statistics import mode
 
-from torchtitan_lite.analysis.records import JobRecords
 from torchtitan_lite.core.records import ForwardRecord
 from torchtitan_lite.core.text import rank_list
+from torchtitan_lite.evidence.records import JobRecords
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from torchtitan_lite.analysis.evidence import Evidence
 from torchtitan_lite.core.records import LayerMoments, LayersRecord, Moments
+from torchtitan_lite.evidence.load import Evidence
 from torchtitan_lite.results.model import LayerError
 
 # The most that rounding moves the moments of an output between correct layouts, by precision.

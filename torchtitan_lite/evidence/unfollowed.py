@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from torchtitan_lite.analysis.records import JobRecords
-from torchtitan_lite.analysis.step_tables import unequal_copies
-from torchtitan_lite.analysis.training import Training
 from torchtitan_lite.core.records import CollectivesRecord, StepRecord, StopRecord, UnfollowedRecord
+from torchtitan_lite.evidence.records import JobRecords
+from torchtitan_lite.evidence.step_tables import unequal_copies
+from torchtitan_lite.evidence.training import Training
 
 _REASONS = {
     "hand_update": "it has backward passes and no step of a torch.optim.Optimizer, as when weights are updated by hand",

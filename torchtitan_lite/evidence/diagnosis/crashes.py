@@ -3,10 +3,10 @@
 import re
 import signal
 
-from torchtitan_lite.analysis.diagnosis.ranks import Cause, Rank
 from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.core.live import end_of_log
 from torchtitan_lite.core.text import one_line, rank_list
+from torchtitan_lite.evidence.diagnosis.ranks import Cause, Rank
 
 _TAIL_BYTES = 6000
 _OUT_OF_MEMORY = re.compile(

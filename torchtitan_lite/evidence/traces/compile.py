@@ -8,8 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torchtitan_lite.analysis.traces.compile_time import CompileClock, Metric, largest_first
-from torchtitan_lite.analysis.traces.reading import (
+from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.folders import ATTEMPTS, COMPILE_TRACE
+from torchtitan_lite.core.text import rank_list
+from torchtitan_lite.evidence.traces.compile_time import CompileClock, Metric, largest_first
+from torchtitan_lite.evidence.traces.reading import (
     MAX_RECORD_BYTES,
     Progress,
     TraceInput,
@@ -17,9 +20,6 @@ from torchtitan_lite.analysis.traces.reading import (
     job_number,
     rank_in_name,
 )
-from torchtitan_lite.core.errors import UsageError
-from torchtitan_lite.core.folders import ATTEMPTS, COMPILE_TRACE
-from torchtitan_lite.core.text import rank_list
 from torchtitan_lite.results.model import CompiledFrame, CompileSummary, GraphBreak, RankCompile, Recompile
 
 TLPARSE_FOLDER = "tlparse"

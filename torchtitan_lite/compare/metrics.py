@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from torchtitan_lite.analysis.differences import relative
-from torchtitan_lite.analysis.training import Training
+from torchtitan_lite.compare.differences import relative
+from torchtitan_lite.evidence.training import Training
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from itertools import pairwise
 
-from torchtitan_lite.analysis.diagnosis.ranks import Cause, Rank, describe_group
-from torchtitan_lite.analysis.records import JobRecords
 from torchtitan_lite.core.live import Collective, Messages
 from torchtitan_lite.core.records import CollectivesRecord
 from torchtitan_lite.core.text import rank_list
+from torchtitan_lite.evidence.diagnosis.ranks import Cause, Rank, describe_group
+from torchtitan_lite.evidence.records import JobRecords
 
 # In other collectives, ranks may pass different sizes.
 _SAME_SIZE = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce")

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
-from torchtitan_lite.analysis.records import JobRecords
 from torchtitan_lite.core.records import GroupSettings, SettingsRecord
+from torchtitan_lite.evidence.records import JobRecords
 
 Settings = dict[str, dict[str, Any]]
 """By the name of a parameter that requires gradients: `optimizer`, `lr`, `weight_decay` and so on."""

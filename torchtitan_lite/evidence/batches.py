@@ -9,7 +9,6 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Literal
 
-from torchtitan_lite.analysis.records import JobRecords, RankRecords
 from torchtitan_lite.core.records import (
     ForwardRecord,
     GraphRecord,
@@ -18,6 +17,7 @@ from torchtitan_lite.core.records import (
     StepRecord,
     TensorParallelRecord,
 )
+from torchtitan_lite.evidence.records import JobRecords, RankRecords
 
 # Autograd nodes of a model that takes whole samples on every rank and splits their positions itself.
 _SPLITS_POSITIONS = re.compile(r"All_?(To|2)_?All|All_?Gather|Reduce_?Scatter|Ring(Flash)?Att|Ulysses", re.IGNORECASE)

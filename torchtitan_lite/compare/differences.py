@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from torchtitan_lite.analysis.training import AVERAGE_PREFIX, Fingerprints, TrainedStep, Training, global_norm
 from torchtitan_lite.core.fingerprints import PROJECTIONS, Floats
+from torchtitan_lite.evidence.training import AVERAGE_PREFIX, Fingerprints, TrainedStep, Training, global_norm
 
 # A gradient far below the others is mostly rounding from the sums that made it, so its error is taken
 # relative to this share of the global norm.

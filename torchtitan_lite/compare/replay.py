@@ -9,13 +9,13 @@ from statistics import median
 
 import numpy as np
 
-from torchtitan_lite.analysis.differences import GRADIENT_FLOOR
-from torchtitan_lite.analysis.evidence import Evidence, JobEvidence
-from torchtitan_lite.analysis.layers import FirstWrongLayer, Layer, Measured, first_wrong_in_replay
-from torchtitan_lite.analysis.training import TrainedStep
+from torchtitan_lite.compare.differences import GRADIENT_FLOOR
+from torchtitan_lite.compare.layers import FirstWrongLayer, Layer, Measured, first_wrong_in_replay
 from torchtitan_lite.core.fingerprints import Floats, pack, unpack
 from torchtitan_lite.core.records import Deviation, Reading, Reason, ReplayedParameter, ReplayRecord, StepRecord
 from torchtitan_lite.core.text import rank_list
+from torchtitan_lite.evidence.load import Evidence, JobEvidence
+from torchtitan_lite.evidence.training import TrainedStep
 
 # How many times the measured noise an error may be. docs/replay.md has the measurements behind it.
 NOISE_MARGIN = 3.0

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from torchtitan_lite.analysis.records import JobRecords, RankRecords
 from torchtitan_lite.core.records import CacheCallRecord, CacheCountersRecord, CacheWaitRecord
 from torchtitan_lite.core.text import rank_list
+from torchtitan_lite.evidence.records import JobRecords, RankRecords
 from torchtitan_lite.results.model import CacheWait
 
 

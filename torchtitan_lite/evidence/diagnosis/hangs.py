@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torchtitan_lite.analysis.diagnosis.mismatches import count_mismatch
-from torchtitan_lite.analysis.diagnosis.ranks import NO_CULPRIT, Cause, Rank, describe_group, describe_states
-from torchtitan_lite.analysis.records import JobRecords
 from torchtitan_lite.core.live import ANY_PEER, TEARDOWN
 from torchtitan_lite.core.text import rank_list
+from torchtitan_lite.evidence.diagnosis.mismatches import count_mismatch
+from torchtitan_lite.evidence.diagnosis.ranks import NO_CULPRIT, Cause, Rank, describe_group, describe_states
+from torchtitan_lite.evidence.records import JobRecords
 
 _GROUP_CONSTRUCTORS = ("init_process_group", "new_group")
 _BLOCKING_FILE = re.compile(r"torch/(distributed/|autograd/|cuda/|futures/|nn/parallel/|_ops\.py|_tensor\.py)|inductor")

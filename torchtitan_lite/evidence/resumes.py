@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from torchtitan_lite.analysis.records import JobRecords, RankRecords
-from torchtitan_lite.analysis.training import TrainedStep, Training
 from torchtitan_lite.core.records import ResumeRecord, StateRecord
+from torchtitan_lite.evidence.records import JobRecords, RankRecords
+from torchtitan_lite.evidence.training import TrainedStep, Training
 
 
 def restored_step(job: JobRecords) -> int | None:

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from torchtitan_lite.analysis.traces.reading import Progress, find_files, job_number
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.folders import ATTEMPTS, PROFILE_TRACE
+from torchtitan_lite.evidence.traces.reading import Progress, find_files, job_number
 from torchtitan_lite.results.model import ProfileSummary
 
 _OPERATORS_IN_RESULTS = 50
@@ -32,8 +32,8 @@ def summarize_profile_files(files: Sequence[Path], progress: Progress | None = N
     A file that cannot be read gives a warning.
     """
     # numpy is slow to import, and most tests have no profile.
-    from torchtitan_lite.analysis.traces.profile_events import OperatorTable, load_events
-    from torchtitan_lite.analysis.traces.profile_ranks import Activity, compare_ranks, rank_activity
+    from torchtitan_lite.evidence.traces.profile_events import OperatorTable, load_events
+    from torchtitan_lite.evidence.traces.profile_ranks import Activity, compare_ranks, rank_activity
 
     table = OperatorTable()
     by_rank: dict[tuple[int, int], list[Activity]] = defaultdict(list)

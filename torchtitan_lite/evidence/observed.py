@@ -3,9 +3,9 @@
 import math
 from statistics import multimode
 
-from torchtitan_lite.analysis.evidence import Evidence
-from torchtitan_lite.analysis.records import RankRecords
 from torchtitan_lite.core.records import EffectsRecord, GraphRecord, ModelRecord
+from torchtitan_lite.evidence.load import Evidence
+from torchtitan_lite.evidence.records import RankRecords
 from torchtitan_lite.results.model import Observed
 
 # Where several apply, the first is reported: a ZeRO engine is also "deepspeed".

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchtitan_lite.analysis.traces.profile_events import Events, Kind
+from torchtitan_lite.evidence.traces.profile_events import Events, Kind
 from torchtitan_lite.results.model import RankTime, Span
 
 _NCCL = re.compile(r"[nr]ccl", re.IGNORECASE)

@@ -8,11 +8,11 @@ import sysconfig
 from contextlib import suppress
 from pathlib import Path
 
-from torchtitan_lite.analysis.traces.compile import TLPARSE_FOLDER, LogRecord, compile_trace_files, read_records
-from torchtitan_lite.analysis.traces.reading import TraceInput, find_files
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.files import compress, replacing
 from torchtitan_lite.core.folders import COMPILE_TRACE, PROFILE_TRACE
+from torchtitan_lite.evidence.traces.compile import TLPARSE_FOLDER, LogRecord, compile_trace_files, read_records
+from torchtitan_lite.evidence.traces.reading import TraceInput, find_files
 
 _TLPARSE_TIMEOUT_SECONDS = 120
 # The settings in a cache key, 70 kB each time. Spans repeat them from the cache's own record.
