@@ -48,6 +48,11 @@ def run_in(project, level, suite, *flags, prefix=(), env=None):
     return SuiteRun(process, project.cwd / "outputs/run", load_results(project.cwd / "outputs/run"))
 
 
+def _child(level):
+    """Under `python` nothing stops a subprocess, but the script's own workers are guarded."""
+    return "spawned" if level == "python" else "subprocess"
+
+
 def assert_passed(run, *names):
     assert [(run[name].status, run[name].reason) for name in names] == [("passed", None)] * len(names)
 
@@ -69,8 +74,8 @@ def ran(request):
     level, uid = request.param
     with lasting_folder() as home:
         project = Project(Path(home), uid)
-        # Under `python` nothing stops a subprocess. In one run, the ranks of a job come from two servers.
-        suite = SUITE + ("" if level == "python" else entry("subprocess"))
+        # In one run, the ranks of a job come from two servers.
+        suite = SUITE + entry(_child(level))
         env = {"PYTHONHASHSEED": "random"} if request.param == ("overlay", NOT_ROOT) else {}
         yield level, project, run_in(project, level, suite, "--retries", "1", "--jobs", "2", env=env)
 
@@ -96,7 +101,7 @@ def test_a_script_may_empty_the_folder_that_holds_the_output_folder(ran):
 
 def test_a_refused_write_names_the_path_and_the_key(ran):
     level, project, run = ran
-    for name, file in (REFUSED | ({} if level == "python" else {"subprocess": "data.txt"})).items():
+    for name, file in (REFUSED | {_child(level): "data.txt"}).items():
         assert run[name].status == "failed"
         assert f"{project.elsewhere}/{file}" in run[name].reason and "`writes`" in run[name].reason
 

@@ -69,7 +69,6 @@ def _refuse_foreign_reports(out: Path) -> None:
 
 def _collect_after_a_kill(out: Path) -> None:
     staging = out / folders.RUNNING
-    remove_tree(out / folders.STORES)
     for pattern in ("*", f"{folders.REFERENCES}/*"):
         for path in list(staging.glob(f"{pattern}/{folders.OWNERSHIP}")):
             with suppress(OSError):  # The test's next run tries again, and reports the error.
@@ -85,7 +84,8 @@ def remove_reports(out: Path) -> None:
 
 
 def remove_empty_staging(out: Path) -> None:
-    """Only while no job runs."""
+    """Only while no job runs. What unjudged tests changed in their own views goes too."""
+    remove_tree(out / folders.STORES)
     _remove_empty_folders(out / folders.RUNNING)
 
 

@@ -88,32 +88,38 @@ def write_allowed():
     Path("exports/model.txt").write_text("new")
 
 
+def overwrite(_worker=0):
+    (elsewhere / "data.txt").write_text("changed")
+
+
 def use_volume():
     assert Path("volume/a.txt").read_text() == "the user's"
     Path("volume/a.txt").write_text("changed")
     shell("echo new > volume/b.txt; echo changed > notes.txt")
 
 
-{
-    "rotate": rotate,
-    "clear_outputs": clear_outputs,
-    "fail": fail,
-    "use_caches": use_caches,
-    "create_elsewhere": create_elsewhere,
-    "write_allowed": write_allowed,
-    "use_volume": use_volume,
-    "overwrite": lambda: (elsewhere / "data.txt").write_text("changed"),
-    "save_over": lambda: torch.save(torch.ones(2), elsewhere / "data.txt"),
-    "delete": lambda: shutil.rmtree(elsewhere / "folder"),
-    "through_link": lambda: Path("link/data.txt").write_text("changed"),
-    "subprocess": lambda: shell(f"echo changed > {elsewhere}/data.txt"),
-}[habit]()
+if __name__ == "__main__":
+    {
+        "rotate": rotate,
+        "clear_outputs": clear_outputs,
+        "fail": fail,
+        "use_caches": use_caches,
+        "create_elsewhere": create_elsewhere,
+        "write_allowed": write_allowed,
+        "use_volume": use_volume,
+        "spawned": lambda: torch.multiprocessing.spawn(overwrite),
+        "overwrite": overwrite,
+        "save_over": lambda: torch.save(torch.ones(2), elsewhere / "data.txt"),
+        "delete": lambda: shutil.rmtree(elsewhere / "folder"),
+        "through_link": lambda: Path("link/data.txt").write_text("changed"),
+        "subprocess": lambda: shell(f"echo changed > {elsewhere}/data.txt"),
+    }[habit]()
 
-weight = torch.nn.Parameter(torch.ones(3))
-optimizer = torch.optim.SGD([weight], lr=0.1)
-for _ in range(2):
-    weight.square().sum().backward()
-    if dist.is_initialized():
-        dist.all_reduce(weight.grad)
-    optimizer.step()
-    optimizer.zero_grad()
+    weight = torch.nn.Parameter(torch.ones(3))
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+    for _ in range(2):
+        weight.square().sum().backward()
+        if dist.is_initialized():
+            dist.all_reduce(weight.grad)
+        optimizer.step()
+        optimizer.zero_grad()

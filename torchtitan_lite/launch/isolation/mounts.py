@@ -100,9 +100,8 @@ class _Builder:
     def _roots(self, wanted: list[str]) -> list[str]:
         """The folders to cover: the private ones, and protected ones in which the test may want to create files."""
         policy = self._policy
-        tops = [path for name in os.listdir("/") if (path := f"/{name}") not in self._mount_points]
         roots = {path for path in (policy.cwd, policy.out) if policy.rule(path) == "private"}
-        for path in (*wanted, *tops):
+        for path in (*wanted, *self._writable_folders("/", depth=2)):
             widest = None
             while path != "/" and path not in _SYSTEM_FOLDERS and not self._mounts_below(path):
                 if policy.rule(path) == "protected" and not os.path.islink(path) and os.path.isdir(path):
@@ -121,6 +120,17 @@ class _Builder:
         ]
         below = [path for root in outermost for path in self._mounts_below(root) if policy.rule(path) != "shared"]
         return sorted({*outermost, *filter(os.path.isdir, below)})
+
+    def _writable_folders(self, parent: str, depth: int) -> Iterator[str]:
+        """It leaves other file systems alone, since one may hang."""
+        with suppress(OSError), os.scandir(parent) as entries:
+            for entry in islice(entries, _MOST_ENTRIES_PER_FOLDER):
+                if entry.path in (*self._mount_points, *_SYSTEM_FOLDERS) or not entry.is_dir(follow_symlinks=False):
+                    continue
+                if os.access(entry.path, os.W_OK):
+                    yield entry.path
+                elif depth > 1:
+                    yield from self._writable_folders(entry.path, depth - 1)
 
     def _mounts_below(self, folder: str) -> list[str]:
         return [point for point in self._mount_points if point.startswith(f"{folder}/")]
