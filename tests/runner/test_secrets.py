@@ -194,3 +194,16 @@ def test_a_missing_variable_stops_only_a_real_run(leaks, tmp_path, name):
     process = titan_test("run", tmp_path, *flags, env=env)
     assert process.returncode == 2 and f"test 'named': {{env:{name}}} needs the variable {name}" in process.stderr
     assert f'"${name}"' in titan_test("run", tmp_path, *flags, "--dry-run", env=env).stdout
+
+
+def test_try_and_init_write_names_and_the_script_gets_the_values(tmp_path):
+    check = 'import os, sys\nassert sys.argv[-1][-4:] == "-arg" and os.environ["SERVICE_KEY"][-4:] == "-env"\n'
+    (tmp_path / "train.py").write_text(check + (Path(__file__).parent / "programs" / "tiny.py").read_text())
+    words = ["--ngpu", 1, "--set", "env.SERVICE_KEY=PLANTED-env", "--", "train", "--hf-token", "PLANTED-arg"]
+    for command in (["try", "--device", "cpu"], ["try", "--device", "cpu", "--write", "saved.toml"], ["init"]):
+        process = titan_test(*command, "train.py", *words, cwd=tmp_path)
+        assert "export HF_TOKEN, SERVICE_KEY" in process.stderr and "PLANTED" not in process.stdout + process.stderr
+        assert len(load_results(tmp_path / "outputs/try").tests[0].steps) == 2
+    assert files_with_secrets(tmp_path) == []
+    for suite in ("outputs/try/.titan-try.toml", "saved.toml", "train_suite.toml"):
+        assert "--hf-token {env:HF_TOKEN}" in (tmp_path / suite).read_text()

@@ -136,6 +136,15 @@ def test_a_rerun_keeps_the_failures_of_other_suites_and_of_the_fixture(project, 
     assert {failure.test.name for failure in load_earlier_failures(out, result)} == {"summed", "summed-2"}
 
 
+@pytest.mark.parametrize("keys", ['script = "deleted.py"', 'script = "train.py"\nargs = ["{env:NOT_SET}"]'])
+def test_a_session_that_cannot_start_leaves_no_old_verdict(project, cases, tmp_path, keys):
+    out = shutil.copytree(project / "out", tmp_path / "out")
+    (project / "unstartable.toml").write_text(f'[[test]]\nname = "t"\n{keys}')
+    assert run_pytest(project, f"--titan-out={out}", "unstartable.toml").returncode
+    assert [test.status for test in load_results(out).tests] == ["interrupted"]
+    assert 'tests="1" failures="0" errors="1"' in (out / "junit.xml").read_text()
+
+
 def test_an_inconclusive_test_fails_and_what_was_not_checked_is_listed(project):
     suite = '[[test]]\nname = "t"\nscript = "train.py"\nngpu = 1\nexpect = { checked_gradients = true }'
     (project / "blind.toml").write_text(suite)

@@ -2,13 +2,17 @@
 
 import argparse
 import os
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from torchtitan_lite.cli.selection import count_up_to
 from torchtitan_lite.cli.settings import parse_settings, with_paths_below
+from torchtitan_lite.core.arguments import split_args
 from torchtitan_lite.core.errors import UsageError, did_you_mean
+from torchtitan_lite.core.secrets import name_secrets
 from torchtitan_lite.probe.cuda_on_cpu import DEVICE_COUNT_VARIABLE
 from torchtitan_lite.suite.entries import Entry, SuiteTable
 from torchtitan_lite.suite.model import MAX_RANKS
@@ -68,7 +72,8 @@ class StarterSuite:
             raise UsageError(f"there is no script {script}{did_you_mean(str(script), nearby)}")
         ngpu, steps = settings.pop("ngpu", args.ngpu), settings.pop("max_steps", args.steps)
         tests: Literal["compared", "spawning"] = "spawning" if calls_spawn(script) else "compared"
-        return StarterSuite(script, args.arguments, ngpu, steps, tests, settings)
+        arguments, settings = _with_variables(args.arguments, settings)
+        return StarterSuite(script, arguments, ngpu, steps, tests, settings)
 
     def text(self, folder: Path) -> str:
         """For a file in `folder`. The ranks start in today's working directory."""
@@ -131,6 +136,31 @@ class StarterSuite:
                 message = f"{file} exists already, and was left as it is; move it away to get a new one"
                 raise UsageError(message) from None
             raise UsageError(f"{file}: cannot write it: {error.strerror}") from None
+
+
+def _with_variables(arguments: list[str], settings: dict[str, Any]) -> tuple[list[str], dict[str, Any]]:
+    """Both with `{env:NAME}` in place of each secret. This process sets the variables, so that `try` can run."""
+    names: dict[str, str] = {}
+
+    def named(args: Sequence[str]) -> list[str]:
+        args, variables = name_secrets(args, os.environ)
+        os.environ.update(variables)
+        names.update(variables)
+        return args
+
+    def setting(key: str, value: Any) -> Any:
+        if key in ("args", "overrides", "resume_args"):
+            return override_strings(named(split_args(value)))
+        if key == "runs":
+            return [setting("overrides", run) for run in value]
+        if key == "env":
+            return {name: named([f"{name}={text}"])[0].partition("=")[2] for name, text in value.items()}
+        return named([value])[0] if key == "remote_cache" else value
+
+    both = named(arguments), {key: setting(key, value) for key, value in settings.items()}
+    if names:
+        print(f"note: a suite holds no secrets, so export {', '.join(names)} before you run it", file=sys.stderr)
+    return both
 
 
 def _table(header: str, keys: dict[str, Any], comments: dict[str, str]) -> str:

@@ -1,6 +1,5 @@
 """The compile instruments: sets up the job's caches, writes the TORCH_TRACE dump, and times the remote cache."""
 
-import hashlib
 import logging
 import os
 import time
@@ -68,10 +67,6 @@ class _TraceFile(logging.Handler):
         metadata = record.metadata
         if "dynamo_start" in metadata:
             metadata["dynamo_start"]["step"] = self._context.steps_done + 1
-        # A cache entry from another program contains that program's environment variables.
-        if record.payload and "os.environ[" in record.payload:
-            record.payload = hide(record.payload, [])
-            metadata["has_payload"] = hashlib.md5(record.payload.encode(), usedforsecurity=False).hexdigest()
         if self._file is None and ("frame_id" in metadata or "compiled_autograd_id" in metadata):
             self._file = self._open()
         if self._file is not None:

@@ -48,6 +48,13 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     item.config.stash[CURRENT_ITEM] = item
 
 
+def pytest_sessionfinish(session: pytest.Session, exitstatus: int) -> None:
+    if exitstatus and session.config.getoption("titan_out") and not session.config.getoption("collectonly"):
+        from torchtitan_lite.pytest_plugin.session import session_runner
+
+        session_runner(session.config).exit_status = int(exitstatus)
+
+
 def pytest_terminal_summary(terminalreporter: Any) -> None:
     reports = (one for group in terminalreporter.stats.values() for one in group if getattr(one, "when", "") == "call")
     texts = (text for report in reports for _, text in report.get_sections(f"Captured {NOT_CHECKED} call"))

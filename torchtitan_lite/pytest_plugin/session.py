@@ -23,10 +23,11 @@ from torchtitan_lite.report.files import write_reports
 from torchtitan_lite.results.earlier_failures import failures_in_folder
 from torchtitan_lite.results.model import FOLDER_VERSION, PROBLEMS, RunResult, TestResult
 from torchtitan_lite.results.storage import save_results
+from torchtitan_lite.runner.not_started import report_failed_start
 from torchtitan_lite.runner.options import RunOptions
 from torchtitan_lite.runner.run import Runner
 from torchtitan_lite.runner.selection import Candidates, Criteria, load_definition, load_tests, select
-from torchtitan_lite.runner.store import NOT_RUN
+from torchtitan_lite.runner.store import NOT_RUN, without_secrets
 from torchtitan_lite.suite.config_dir import is_suite
 from torchtitan_lite.suite.definitions import OverrideDefinitions
 from torchtitan_lite.suite.loading import check_together
@@ -50,6 +51,8 @@ class SessionRunner:
     """One runner, and so one warm server, for a whole pytest session."""
 
     def __init__(self, config: pytest.Config) -> None:
+        self.exit_status = 0
+        """pytest's, once it has ended. It is set only with `--titan-out`."""
         self._config = config
         self._resources = ExitStack()
         self._runner: Runner | None = None
@@ -84,9 +87,10 @@ class SessionRunner:
         left_out = (selection.left_out | self._failed_elsewhere(test)) - {test.name}
         try:
             self._runs.append(runner.run(replace(selection, tests=(test,), left_out=left_out)))
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, UsageError) as error:
             # Without this test, the session's reports would show only passes.
-            stopped = TestResult(name=test.name, status="interrupted", reason=NOT_RUN, ngpu=test.ngpu)
+            stopped = TestResult(name=test.name, status="interrupted", reason=str(error) or NOT_RUN, ngpu=test.ngpu)
+            stopped = without_secrets(stopped, test)
             self._runs.append(RunResult(folder_version=FOLDER_VERSION, tests=[stopped]))
             raise
         [result] = self._runs[-1].tests
@@ -113,9 +117,13 @@ class SessionRunner:
 
     def close(self) -> None:
         """Write reports that cover all tests. Each call of the runner reported only its own test."""
+        if not self._runs:
+            self._resources.close()
+            if self.exit_status:
+                cause = f"pytest ended with exit code {self.exit_status} before any test ran; see its output"
+                report_failed_start(self._chosen_folder(), UsageError(cause))
+            return
         with self._resources:
-            if not self._runs:
-                return
             tests = [test for run in self._runs for test in run.tests]
             references = {reference.folder: reference for run in self._runs for reference in run.references}
             seconds = sum(run.seconds for run in self._runs)
@@ -138,8 +146,7 @@ class SessionRunner:
         if self._runner is None:
             option = self._config.getoption
             if option("titan_out"):
-                worker = os.environ.get("PYTEST_XDIST_WORKER", "")
-                self._out = self._config.invocation_params.dir / option("titan_out") / worker
+                self._out = self._chosen_folder()
             elif not self._out.is_absolute():
                 self._out = Path(tempfile.mkdtemp(prefix="titan-test-"))
             options = RunOptions(
@@ -147,6 +154,10 @@ class SessionRunner:
             )
             self._runner = self._resources.enter_context(Runner(options))
         return self._runner
+
+    def _chosen_folder(self) -> Path:
+        worker = os.environ.get("PYTEST_XDIST_WORKER", "")
+        return self._config.invocation_params.dir / self._config.getoption("titan_out") / worker
 
     def _unused_name(self, name: str, references: Sequence[str]) -> str:
         """Two suites, or two calls of the fixture, may use one name, but each test needs its own folder."""
