@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.folders import RESULTS
 
 PAGE = "compare.html"
 
@@ -28,7 +29,11 @@ def execute(args: argparse.Namespace) -> int:
     if old.is_dry_run != new.is_dry_run:
         dry, real = (args.old, args.new) if old.is_dry_run else (args.new, args.old)
         raise UsageError(f"{dry} is a dry run that trained nothing, and {real} is not; compare two runs of one kind")
-    comparison = compare_runs(old, new)
+    # A results file under another name is a copy, and the folders beside it may be a later run's.
+    outs = [
+        path if path.is_dir() else path.parent for path in (args.old, args.new) if path.is_dir() or path.name == RESULTS
+    ]
+    comparison = compare_runs(old, new, (outs[0], outs[1]) if len(outs) == 2 else None)
     if not comparison.pairs:
         raise UsageError(f"{args.old} and {args.new} have no test in common")
     screen = Screen()

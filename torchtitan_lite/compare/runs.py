@@ -2,15 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
+from torchtitan_lite.compare.comparer import compare
+from torchtitan_lite.compare.tolerances import DEFAULTS, tolerances_for
+from torchtitan_lite.core.errors import DamagedEvidence, MissingEvidence
 from torchtitan_lite.core.text import name_list
-from torchtitan_lite.results.model import FAILURES, PROBLEMS, RunResult, TestResult
+from torchtitan_lite.evidence.load import read_evidence
+from torchtitan_lite.results.model import FAILURES, FOLDER_VERSION, PROBLEMS, RunResult, TestResult
 
 Effect = Literal["regression", "improvement", "note"]
 
 QUANTITIES = ("loss", "grad_norm", "lr")
-DEFAULT_TOLERANCE = 1e-5
 PASSING = ("passed", "flaky")
 
 Metric = Callable[[TestResult], float | None]
@@ -36,7 +40,7 @@ class Change:
     effect: Effect
     detail: str = ""
     step: int | None = None
-    """The first step at which the loss, gradient norm or learning rate differs."""
+    """The first step that differs."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,8 @@ class RunComparison:
         return [change for change in self.changes if change.effect == effect]
 
 
-def compare_runs(old: RunResult, new: RunResult) -> RunComparison:
+def compare_runs(old: RunResult, new: RunResult, folders: tuple[Path, Path] | None = None) -> RunComparison:
+    """With the two output folders, the tests' records are compared, and otherwise the figures in their results."""
     earlier, later = ({test.name: test for test in run.tests} for run in (old, new))
     pairs = [(earlier[name], test) for name, test in later.items() if name in earlier]
     changes: list[Change] = []
@@ -59,7 +64,9 @@ def compare_runs(old: RunResult, new: RunResult) -> RunComparison:
         # A baseline ran on the same kind of device, and passed or lacks evidence just as the new test does.
         is_baseline = before.status in PASSING or before.status == after.status == "inconclusive"
         comparable = is_baseline and (before.device or old.device) == (after.device or new.device)
-        metrics = [*_numerics(before, after), *_counts(before, after)]
+        is_current = folders and old.folder_version == new.folder_version == FOLDER_VERSION
+        training = _training(before, after, *folders) if folders and is_current else None
+        metrics = [*(_numerics(before, after) if training is None else training), *_counts(before, after)]
         changes += metrics if comparable else [replace(change, effect="note") for change in metrics]
         changes += _noisy(before, after)
     for name, test in later.items():
@@ -103,6 +110,34 @@ def _status(old: TestResult, new: TestResult) -> Iterator[Change]:
             yield Change(new.name, f"check {check.name}", "passed", "not checked", "note", check.detail)
 
 
+def _training(old: TestResult, new: TestResult, old_out: Path, new_out: Path) -> list[Change] | None:
+    """None where the records do not show all that the two trained."""
+    if not (old.folder and new.folder and old.steps and new.steps):
+        return None
+    try:
+        earlier, later = read_evidence(old_out, old.folder), read_evidence(new_out, new.folder)
+        if earlier.why_unknown or later.why_unknown:
+            return None
+        compared = compare(later, earlier, tolerances_for(later, earlier), "the earlier run")
+    except (DamagedEvidence, MissingEvidence):
+        return None
+    if (found := compared.divergence) is None or (found.quantity == "steps" and new.status not in PASSING):
+        return []
+    if found.quantity == "steps":
+        return [Change(new.name, "steps", str(len(old.steps)), str(len(new.steps)), "regression")]
+    return [
+        Change(
+            new.name,
+            "training",
+            "baseline",
+            f"differs at the stage {found.stage}",
+            "regression",
+            compared.description,
+            found.step,
+        )
+    ]
+
+
 def _numerics(old: TestResult, new: TestResult) -> Iterator[Change]:
     if len(old.steps) != len(new.steps) and old.status in PASSING and new.status in PASSING:
         yield Change(new.name, "steps", str(len(old.steps)), str(len(new.steps)), "regression")
@@ -125,9 +160,9 @@ def _numerics(old: TestResult, new: TestResult) -> Iterator[Change]:
 
 
 def _tolerance(test: TestResult, quantity: str) -> float:
-    """The largest tolerance that the test's own checks used, which depends on its precision."""
+    """That of the test's precision, or the largest that its own checks used."""
     own = (one.tolerance for comparison in test.comparisons for one in comparison.series if one.quantity == quantity)
-    return max(own, default=0.0) or DEFAULT_TOLERANCE
+    return max([DEFAULTS[test.observed.precision if test.observed else "float32"][quantity], *own])
 
 
 def _number(value: float | None) -> str:

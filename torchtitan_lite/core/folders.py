@@ -16,8 +16,10 @@ STORES = f"{RUNNING}/.changes"
 MOVED = "_moved"
 """Files that were in a test's way, and that may be the user's."""
 PENDING_RESULTS = "results.pending.jsonl"
+PREVIOUS_RESULTS = "results.previous.json"
 RESERVED_NAMES = frozenset(
-    {RESULTS, PENDING_RESULTS, JUNIT, SUMMARY, REPORT, EARLIER_FAILURES, REFERENCES, RUNNING, MOVED, "compare.html"}
+    {RESULTS, PENDING_RESULTS, PREVIOUS_RESULTS, EARLIER_FAILURES, JUNIT, SUMMARY, REPORT, "compare.html"}
+    | {REFERENCES, RUNNING, MOVED}
 )
 
 LOGS = "logs"

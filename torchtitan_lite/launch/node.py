@@ -68,7 +68,6 @@ def start_ranks(
     def rank_main(env: dict[str, str]) -> int:
         if listener:
             listener.close()
-        os.environ["TORCHELASTIC_ERROR_FILE"] = str(spec.live.path / f"rank{env['RANK']}.elastic.json")
         return run_rank(_isolate(spec), env)
 
     per_node = spec.ngpu // nnodes
@@ -103,8 +102,6 @@ def _isolate(spec: JobSpec) -> JobSpec:
     view = View.of(spec.view)
     enter(view)
     guard.install(view)
-    if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
-        os.environ["TORCHELASTIC_ERROR_FILE"] = error_file.replace(spec.test_dir, view.staging, 1)
     return replace(spec, test_dir=view.staging, cwd=spec.cwd if view.cwd == view.policy.cwd else view.cwd)
 
 

@@ -8,6 +8,8 @@ from typing import Any
 
 from torchtitan_lite.compat.interception import intercept
 from torchtitan_lite.core.records import UnfollowedRecord
+from torchtitan_lite.launch.isolation import guard
+from torchtitan_lite.launch.isolation.view import View
 from torchtitan_lite.launch.job import BOOT, LIBRARIES_VARIABLE, JobSpec
 from torchtitan_lite.launch.rank import RankProcess, run_rank
 
@@ -46,4 +48,7 @@ def _same_job(spec: JobSpec, words: list[str]) -> JobSpec | None:
 
 
 def main() -> int:
-    return run_rank(JobSpec.from_json(os.environ.pop(_SPEC_VARIABLE)), {}, full_exit=True)
+    spec = JobSpec.from_json(os.environ.pop(_SPEC_VARIABLE))
+    if spec.view:  # The kernel's part of the isolation outlives an exec, and Python's does not.
+        guard.install(View.of(spec.view))
+    return run_rank(spec, {}, full_exit=True)

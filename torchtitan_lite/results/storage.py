@@ -8,11 +8,10 @@ from pydantic import ValidationError
 
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.files import read_text, write_atomically
-from torchtitan_lite.core.folders import PENDING_RESULTS, RESULTS
+from torchtitan_lite.core.folders import PENDING_RESULTS, PREVIOUS_RESULTS, RESULTS
 from torchtitan_lite.results.model import SCHEMA, RunResult, TestResult
 
 MAX_RESULTS_BYTES = 1024**3
-PREVIOUS_RESULTS = "results.previous.json"
 """The last verdicts, while results.json says that a later run did not start."""
 
 # What a verdict adds to the budget for rewriting results.json. That takes a few milliseconds.
