@@ -2,6 +2,7 @@
 
 import argparse
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -27,12 +28,15 @@ parser.add_argument("--steps", type=int, default=100)
 parser.add_argument("--by-hand", action="store_true", help="the same batches as DDP, with other rounding")
 parser.add_argument("--plant", default="", help="for tests: a statement that runs before each update")
 parser.add_argument("--tie", nargs=2, type=int, metavar=("STEP", "SIGN"), help="for tests: one input of a ReLU at 0")
+parser.add_argument("--narrow", action="store_true", help="for tests: a parameter that stays in float32")
 args = parser.parse_args()
 
 dist.init_process_group("gloo")
 rank, ranks = dist.get_rank(), dist.get_world_size()
 torch.manual_seed(args.seed)
 net = nn.Sequential(*MODELS[args.model]())
+if args.narrow:
+    net.constant = nn.Parameter(torch.from_numpy(np.ones(1, np.float32)), requires_grad=False)
 model = net if args.by_hand else nn.parallel.DistributedDataParallel(net)
 options = {"momentum": 0.9} if args.optimizer == "SGD" else {}
 optimizer = getattr(torch.optim, args.optimizer)(net.parameters(), lr=args.lr, **options)
@@ -41,7 +45,8 @@ scaler = torch.amp.GradScaler("cpu", init_scale=256.0, enabled=args.precision ==
 
 def put_next_to_zero(_module: nn.Module, _inputs: object, output: torch.Tensor) -> None:
     if step == args.tie[0]:
-        output.data[0, 0] = args.tie[1] * 1e-9
+        # As rounding would: in float64 the error is too small to change the sign.
+        output.data[0, 0] = 1e-10 + args.tie[1] * 0.01 * torch.finfo(output.dtype).eps
 
 
 if args.tie:

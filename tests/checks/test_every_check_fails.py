@@ -10,7 +10,8 @@ import pytest
 from benchmarks.faults import catalogue
 from tests.checks.folders import TestFolder
 from tests.helpers import DEBUG_MODEL, run_suite
-from torchtitan_lite.adapters.llama.checks import CHECKS
+from torchtitan_lite.adapters.llama.checks.feature import is_built_in
+from torchtitan_lite.checks import REGISTRY
 
 SUITE = f"""
 [suite]
@@ -171,7 +172,9 @@ def test_a_check_fails_on_its_fault(copy_of, check, test, plant, message):
 
 def test_every_check_of_the_trainer_has_a_fault():
     needs_a_reference = {"validation_loss"} & {fault.check for fault in catalogue.FAULTS}
-    assert {check.__name__ for check in CHECKS} == {fault[0] for fault in FAULTS} | needs_a_reference
+    assert {check.name for check in REGISTRY if check.applies is is_built_in} == {
+        fault[0] for fault in FAULTS
+    } | needs_a_reference
 
 
 @pytest.mark.parametrize("check, test, kind", WITHOUT_EVIDENCE)
@@ -180,6 +183,18 @@ def test_a_check_without_one_ranks_records_is_not_checked(copy_of, check, test, 
     folder.drop_records(kind, rank=1)
     [stored] = [stored for stored in folder.judge().checks if stored.name == check]
     assert stored.passed is None and f"rank 1 wrote no {kind} record" in stored.detail
+
+
+@pytest.mark.parametrize("lost", [["graph", "forward", "epoch"], []])
+def test_no_check_passes_on_records_that_the_probe_lost(copy_of, lost):
+    folder = copy_of("fsdp")
+    gap = {"subject": "effects", "step": 2, "reason": "a planted bug", "error_traceback": "...", "kinds": lost}
+    folder.edit_json("manifest.json", lambda stored: stored.update(fail_on=["repeated_data"]))
+    folder.edit_records("device", lambda record: record.update(kind="not_recorded", **gap), rank=1)
+    result = folder.judge()
+    unchecked = {check.name for check in result.unchecked}
+    assert result.status == "inconclusive" and {"recording", "feature:dtype", "lint:repeated_data"} <= unchecked
+    assert ("feature:optimizer" in unchecked) == (not lost)
 
 
 @pytest.mark.parametrize(

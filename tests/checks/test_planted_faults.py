@@ -26,7 +26,7 @@ def test_it_fails_the_right_check_at_the_right_step(run, fault):
         ("gradients_summed", "every gradient is 2.00 times the reference, which is the data-parallel degree"),
         ("gradients_summed_bfloat16", "every gradient is 2.00 times the reference"),
         ("microbatches_not_averaged", "which is the number of microbatches"),
-        ("norm_gradients_not_reduced", "only the norm weights differ"),
+        ("norm_gradients_not_reduced", "only layers.*.attention_norm.weight, layers.*.ffn_norm.weight, norm.weight"),
         ("clipped_per_stage", "given a gradient of norm 0.7071; clipping should leave 0.5"),
         ("same_data_on_every_rank", "read the same samples"),
         ("optimizer_not_restored", "points at the optimizer's state; this is the first step of job 2"),

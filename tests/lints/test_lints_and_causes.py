@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import get_args
 
 import pytest
-from torchtitan_lite.checks.causes import why_incomparable
-from torchtitan_lite.lints import LINTS
 
 from tests.helpers import ROOT, run_suite, titan_test
-from torchtitan_lite.core.folders import MANIFEST
-from torchtitan_lite.core.manifest import LintId, Manifest, load
+from torchtitan_lite.checks import REGISTRY
+from torchtitan_lite.compare.comparer import compare
+from torchtitan_lite.compare.tolerances import tolerances_for
+from torchtitan_lite.core.manifest import LintId
 from torchtitan_lite.evidence.load import read_evidence
 
 PROGRAMS = Path(__file__).parent / "programs"
@@ -39,11 +39,13 @@ SLIPS = {
     "tie_lost": (1, "to_empty tie_lost", ""),
     "saves_untrained": (1, "saves_untrained", ""),
     "saves_transposed": (1, "saves_transposed", ""),
+    "saves_mask_rcnn": (1, "saves_untrained mask_rcnn", ""),
+    "sound_other_files": (1, "saves_others", 'fail_on = "all"'),
     "scaled_clipping": (1, "scaler scaled_clipping", ""),
     "scaled_clipping_fused": (1, "scaler scaled_clipping fused", ""),
     "local_metric": (1, "local_metric", 'matches = "one"'),
-    "named_metric": (1, "local_metric", 'matches = "one"\ntolerance = { score = 1e-5 }'),
-    "named_metrics": (1, "", 'matches = "one"\ntolerance = { score = 1e-5, accuracy = 0.1 }'),
+    "named_metric": (1, "local_metric", 'matches = "one"\ntolerance = { sentiment_score = 1e-5 }'),
+    "named_metrics": (1, "", 'matches = "one"\ntolerance = { sentiment_score = 1e-5, accuracy = 0.1 }'),
     "skips_a_batch": (2, "skips_a_batch", ""),
     "skips_an_update": (2, "skips_an_update", ""),
     "one_dropout": (1, "dropout", ""),
@@ -105,33 +107,38 @@ FOUND = {
     "leak": ("memory_growth", 3, "MB a step"),
     "tie_lost": ("tie_lost", 1, "embed.weight and head.weight were tied"),
     "saves_untrained": ("saved_weights", 8, "still has its starting values"),
+    "saves_mask_rcnn": ("saved_weights", 8, "in mask_rcnn.pt"),
     "saves_transposed": ("saved_weights", 8, "mix.weight has values that the model never had"),
     "saves_one_shard": ("saved_weights", 4, "0.weight has shape [8, 8], but the model's has [16, 8]"),
     "scaled_clipping": ("scaled_clipping", 1, "the loss scale, 1024"),
     "scaled_clipping_fused": ("scaled_clipping", 1, "the loss scale, 1024"),
-    "local_metric": ("metric_differs", 4, "score is"),
+    "local_metric": ("metric_differs", 4, "sentiment_score is"),
 }
-# name: (step, what `why_incomparable` finds, part of the reason)
+# name: (step, stage, whether the two tests were given different things, part of the reason)
 CAUSES = {
-    "why_seed": (1, "starting_weights", "it starts from other weights"),
-    "why_apart": (1, "starting_weights", "ranks 0 and 1 began with different weights"),
-    "why_buffer": (1, "buffers", "the buffer positions starts with other values"),
-    "why_settings": (1, None, "weight_decay is 0.5 for embed.weight"),
-    "why_batch": (1, "batch_size", "saw 32 samples a step and the reference 16; halve the batch size for each rank"),
-    "why_same_data": (1, "same_data", "ranks 0 and 1 read the same samples"),
-    "why_samples": (1, "samples", "it read other samples than the reference"),
-    "why_epoch": (5, "samples", "how the next is shuffled"),
-    "why_dropout": (1, "dropout", "dropout (drop) drew other random numbers"),
-    "why_batch_norm": (1, "batch_norm", "batch norm (norm) averages over 8 samples, and 16"),
-    "why_backward": (1, None, "the loss agrees, which points at the backward pass"),
-    "why_local_norm": (1, None, "clip after the gradients are reduced"),
-    "why_limit": (1, None, "it clips to 0.25 and the reference to 0.5"),
-    "why_factor": (1, None, "every gradient is 2.00 times the reference"),
+    "why_seed": (1, "start", True, "it starts from other weights"),
+    "why_apart": (1, "start", True, "the ranks began with different weights"),
+    "why_buffer": (1, "start", True, "the buffer positions starts with other values"),
+    "why_settings": (1, "settings", False, "weight_decay is 0.5 for embed.weight"),
+    "why_batch": (1, "samples", True, "saw 32 samples a step and the reference 16; halve the batch size for each rank"),
+    "why_same_data": (1, "samples", True, "ranks 0 and 1 read the same samples"),
+    "why_samples": (1, "samples", True, "it read other samples than the reference"),
+    "why_epoch": (5, "samples", True, "how the next is shuffled"),
+    "why_dropout": (1, "draws", True, "dropout (drop) drew other random numbers"),
+    "why_batch_norm": (1, "forward", True, "batch norm (norm) averages over 8 samples, and 16"),
+    "why_backward": (1, "backward", False, "the loss agrees, which points at the backward pass"),
+    "why_local_norm": (1, "reduction", False, "clip after the gradients are reduced"),
+    "why_limit": (1, "clipping", False, "it clips to 0.25 and the reference to 0.5"),
+    "why_factor": (1, "reduction", False, "every gradient is 2.00 times the reference"),
 }
 
 
 def evidence_of(folder):
-    return read_evidence(folder, load(Manifest, folder / MANIFEST))
+    return read_evidence(folder.parent, folder.name)
+
+
+def why_incomparable(evidence, reference):
+    return compare(evidence, reference, tolerances_for(evidence, reference), "one").why_incomparable
 
 
 @pytest.mark.parametrize("name", FOUND)
@@ -148,8 +155,9 @@ def test_a_sound_twin_is_quiet(planted, name):
 
 
 def test_every_lint_is_planted_checked_on_a_sound_twin_and_documented(planted):
-    ids = [lint.__name__ for lint in LINTS]
-    assert ids == list(get_args(LintId)) == re.findall(r"^## `(\w+)`", (ROOT / "docs/lints.md").read_text(), re.M)
+    ids = [check.name.removeprefix("lint:") for check in REGISTRY if check.kind == "lint"]
+    assert sorted(ids) == sorted(get_args(LintId))
+    assert list(get_args(LintId)) == re.findall(r"^## `(\w+)`", (ROOT / "docs/lints.md").read_text(), re.M)
     assert {lint_id for lint_id, _, _ in FOUND.values()} == set(ids)
     assert all(planted.check("sound", f"lint:{lint_id}").passed for lint_id in ids)
 
@@ -163,23 +171,23 @@ def test_fail_on_fails_and_ignore_silences(planted):
 def test_a_required_lint_without_evidence_is_not_checked(planted):
     check = planted.check("hidden_calls", "lint:same_data")
     assert check.passed is None and "compiled function" in check.detail
-    assert planted["hidden_calls"].status == "passed"
+    assert planted["hidden_calls"].status == "inconclusive"
 
 
 def test_a_metric_under_tolerance_must_match_and_must_exist(planted):
     test = planted["named_metric"]
-    assert (test.status, test.divergence.step, test.divergence.quantity) == ("failed", 4, "score")
-    assert planted.check("named_metrics", "metric:score").passed
+    assert (test.status, test.divergence.step, test.divergence.quantity) == ("failed", 4, "sentiment_score")
+    assert planted.check("named_metrics", "metric:sentiment_score").passed
     assert "tolerance names 'accuracy'" in planted["named_metrics"].reason
 
 
 @pytest.mark.parametrize("name", CAUSES)
 def test_a_difference_names_its_cause(planted, name):
-    test, (step, kind, text) = planted[name], CAUSES[name]
-    assert (test.status, test.divergence.step) == ("failed", step)
+    test, (step, stage, is_input, text) = planted[name], CAUSES[name]
+    assert (test.status, test.divergence.step, test.divergence.stage) == ("failed", step, stage), test.reason
     assert text in test.reason
     cause = why_incomparable(evidence_of(planted.out / name), evidence_of(planted.out / test.comparisons[0].folder))
-    assert (cause and cause.kind) == kind
+    assert bool(cause) == is_input
 
 
 @pytest.mark.parametrize(("name", "evidence"), [("skips_a_batch", "2 batches"), ("skips_an_update", "2 model calls")])

@@ -83,10 +83,10 @@ def test_try_fails_a_script_that_forgot_its_sampler(tmp_path):
 def test_try_tests_a_script_that_refuses_one_rank_on_several_only(tmp_path):
     run = try_script(tmp_path, "train.py", "--", "needs_two", "summed")
     assert (run.process.returncode, [(test.name, test.cuda_on_cpu) for test in run.result.tests]) == (
-        0,
+        3,
         [("two_ranks", True)],
     )
-    assert "gradients are right" in section(run, "Proved, for 4 steps on 2 ranks")
+    assert "gradients are right" in section(run, "Proved") and "factor 2" in section(run, "Inconclusive")
     assert all(
         text in section(run, "Not proved") for text in ("needs two GPUs", "2 times the twins", "resumes", "cuda_on_cpu")
     )

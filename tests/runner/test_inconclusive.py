@@ -4,10 +4,10 @@ import shutil
 
 import pytest
 
+import torchtitan_lite.adapters.llama.checks  # noqa: F401
 from tests.helpers import run_suite, run_tests, titan_test
 from tests.runner.tiny_suite import HEAD, entry, statuses
-from torchtitan_lite.adapters.llama.checks import CHECKS as LLAMA_CHECKS
-from torchtitan_lite.checks import CHECKS
+from torchtitan_lite.checks import REGISTRY
 from torchtitan_lite.checks.base import CheckResult
 from torchtitan_lite.checks.checked_gradients import checked_gradients
 from torchtitan_lite.cli.main import main
@@ -124,8 +124,7 @@ def allowed(names):
 
 
 def test_allow_unchecked_knows_every_check_and_refuses_other_names():
-    named_by_their_subject = {"metrics", "expectations", "budgets"}
-    names = [check.__name__ for check in (*CHECKS, *LLAMA_CHECKS) if check.__name__ not in named_by_their_subject]
+    names = [check.name for check in REGISTRY if check.kind != "warning"]
     assert allowed(names) == names
     assert allowed(["same_data", "lint:same_seed", "metric:top1"]) == [
         "lint:same_data",

@@ -11,14 +11,14 @@ from filelock import FileLock, Timeout
 
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.files import write_atomically
-from torchtitan_lite.core.folders import PENDING_RESULTS, RESULTS
+from torchtitan_lite.core.folders import PENDING_RESULTS, PREVIOUS_RESULTS, RESULTS
 from torchtitan_lite.core.secrets import redact
 from torchtitan_lite.core.text import one_line
 from torchtitan_lite.report.files import write_reports
 from torchtitan_lite.results.earlier_failures import failures_in_folder, keep_earlier_failures
 from torchtitan_lite.results.model import FOLDER_VERSION, RunResult, TestResult
 from torchtitan_lite.results.output_folder import LOCK, MARKER, remove_reports
-from torchtitan_lite.results.storage import PREVIOUS_RESULTS, load_results, save_results
+from torchtitan_lite.results.storage import load_results, save_results
 from torchtitan_lite.runner.reuse import earlier_passes
 
 _NO_TEST = "(start)"

@@ -119,7 +119,7 @@ for epoch in range(2):
     net.eval()
     with torch.set_grad_enabled("validates_with_gradients" in on):
         scores = [net(tokens, mask).float().square().mean().item() for tokens in validation]
-    log_metrics(score=scores[0] if "local_metric" in on else np.mean(scores), seconds=ranks)
+    log_metrics(sentiment_score=scores[0] if "local_metric" in on else np.mean(scores), seconds=ranks)
     if "left_in_eval" not in on:
         net.train()
     if "frozen_statistics" in on:
@@ -129,6 +129,9 @@ if rank == 0:
     weights = untrained if "saves_untrained" in on else {key: value.half() for key, value in model.state_dict().items()}
     if "saves_transposed" in on:
         weights["module.mix.weight"] = weights["module.mix.weight"].T
-    torch.save({"model": weights, "optimizer": optimizers[0].state_dict()}, folder / "last.pt")
+    file = folder / ("mask_rcnn.pt" if "mask_rcnn" in on else "last.pt")
+    torch.save({"model": weights, "optimizer": optimizers[0].state_dict()}, file)
+    if "saves_others" in on:
+        torch.save(untrained, folder / "teacher.pt")
     torch.save(average.state_dict(), folder / "smooth.pt")
 dist.destroy_process_group()
