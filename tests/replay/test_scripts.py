@@ -8,6 +8,7 @@ import pytest
 import torchtitan_lite
 from tests.helpers import run_suite
 from torchtitan_lite.analysis.evidence import read_evidence
+from torchtitan_lite.analysis.replay import replayed_steps
 from torchtitan_lite.checks.replay import REASONS, replay, replay_warnings
 from torchtitan_lite.core.manifest import Manifest, load
 
@@ -35,12 +36,15 @@ SOUND = [
 EDITS = {
     "scale_one mask noise clamp clip": ["*= 1.02", "(net.last.weight > 0)", "torch.add(", ".clamp_("],
     "fsdp mask clamp clip": ["(net.last.weight > 0)", ".clamp_("],
+    "tensor_parallel clamp": [".clamp_("],
+    "by_hand scaler accumulate compiled_loss clip_value": ["clip_grad_value_("],
     "by_hand flat own_clipping": [".mul_(min("],
 }
 FAULTS = {
     "by_hand bf16 dropout scale_one own_clipping": (1, "gradient", "body.0", "only body.0.weight differs"),
     "by_hand flat broadcast clamp": (1, "gradient", None, "differs"),
     "accumulate last_pass_unsynced clamp": (1, "gradient", None, "not reduced"),
+    "fsdp two_percent clamp": (1, "gradient", "body.0", "only body.0.weight differs"),
     "never_cleared clamp": (2, "gradient", None, "call zero_grad()"),
     "by_hand bf16 dropout two_percent": (1, "gradient", "body.0", "only body.0.weight differs"),
     "fsdp mixed two_percent": (1, "gradient", "body.0", "only body.0.weight differs"),
@@ -76,6 +80,7 @@ def run(tmp_path_factory):
     entries += [entry(habits, "replay = false", f"plain {habits}") for habits in (INTRUSIVE, SHARDED)]
     entries.append(entry("two_percent", "ngpu = 1\nreplay = 1\ntolerance = { gradient = 0.03 }", "tolerated"))
     entries.append(entry("dropout", "ngpu = 1\nreplay = 2\nruns = [[], []]", "two jobs").replace("overrides", "args"))
+    entries.append(entry("by_hand own_clipping", "replay = 1", "one step"))
     suite = f"[suite]\nscript = '{SCRIPT}'\nngpu = 2\nreplay = true\n"
     return run_suite(tmp_path_factory.mktemp("replay"), suite + "".join(entries))
 
@@ -114,6 +119,17 @@ def test_an_edit_after_the_reduction_passes_and_is_reported_with_its_line(run, h
 def test_the_result_lists_the_steps_that_agreed(run, habits, steps, factor):
     [result] = replay(evidence_of(run, habits))
     assert (result.is_required, result.steps, result.gradient_factor) == (True, steps, factor)
+
+
+def test_one_step_cannot_tell_clipping_by_hand_from_a_constant(run):
+    check = run.check("one step", "replay")
+    assert check.passed is None and "one step cannot show" in check.detail, check.detail
+
+
+def test_clipping_may_be_off_by_the_rounding_of_torchs_own_norm(run):
+    """Ten million equal elements put the float32 norm off by far more than a small gradient's."""
+    large, small = (next(replayed_steps(evidence_of(run, name))).clipping[0] for name in ("large clip", "scaler clip"))
+    assert 1e-4 < large.error <= large.tolerance and small.tolerance < 2e-5
 
 
 def test_memory_is_flat(run):

@@ -100,7 +100,8 @@ def _keep_reduced_readings(steps: Sequence[Mapping[int, ReplayRecord]]) -> list[
 
     A reduction has ended once the ranks hold the same values. In one by hand, scaling by a constant belongs to it.
     """
-    found, factors, active_steps = [], defaultdict(list), Counter[tuple[int, str]]()
+    found, active_steps = [], Counter[tuple[int, str]]()
+    factors: dict[tuple[int, str, str], list[float]] = defaultdict(list)
     for index, records in enumerate(steps):
         held = [(rank, p) for rank, record in records.items() for p in record.parameters if p.readings]
         holders = Counter((p.name, sketch) for _, p in held for sketch in {reading.sketch for reading in p.readings})
@@ -120,6 +121,7 @@ def _keep_reduced_readings(steps: Sequence[Mapping[int, ReplayRecord]]) -> list[
         if factor:
             rounding, active = _rounding(parameter) * abs(factor), active_steps[rank, parameter.name]
             is_mean = abs(factor - 1 / ranks) <= rounding
+            # A constant is the factor of most steps. Clipping gives another one each time.
             if is_mean or np.sum(abs(history[rank, parameter.name, line] - factor) <= rounding) > active / 2:
                 parameter.readings = [Reading(pack(unpack(parameter.readings[0].sketch) * factor), None)]
                 parameter.doubt = Reason("scaled_once", (line,)) if active == 1 and not is_mean else parameter.doubt

@@ -64,7 +64,7 @@ class Net(nn.Module):
         global forward_calls
         hidden = self.first(x)
         if "large" in on:
-            hidden = hidden * self.ballast.mean()
+            hidden = hidden + (self.ballast.sum() - self.ballast.detach().sum())
         if on & {"class_counter", "class_switch"}:
             Net.calls += 1
             hidden = hidden * (1 + Net.calls / 10 if "class_counter" in on else 1 + (Net.calls > 3))
@@ -119,6 +119,11 @@ def edit_gradients():
             parameter.grad.mul_(min(1.0, 0.2 / parameter.grad.norm().item()))
 
 
+@torch.compile(backend="aot_eager", disable="compiled_loss" not in on)
+def squared_error(output, target):
+    return (output - target).square().mean()
+
+
 def loss_of(x):
     target = x[:, :4]
     with torch.autocast(
@@ -131,7 +136,7 @@ def loss_of(x):
         return output["loss"] if "from_edge" in on else output["loss"] + output["output"].abs().mean()
     if "in_place" in on:
         output /= 3
-    loss = (output.float() - target).square().mean()
+    loss = squared_error(output.float(), target)
     if "attribute" in on:
         loss = loss + net.auxiliary
     if "global_loss" in on:
@@ -210,6 +215,8 @@ for _ in range(int(os.environ.get("STEPS", 12 if "scaler" in on else 4))):
     edit_gradients()
     if "clip" in on:
         nn.utils.clip_grad_norm_(net.parameters(), 0.1)
+    if "clip_value" in on:
+        nn.utils.clip_grad_value_(net.parameters(), 0.01)
     if "clip_by_shard" in on:
         shards = nn.utils.get_total_norm([parameter.grad.to_local() for parameter in net.parameters()])
         nn.utils.clip_grads_with_norm_(net.parameters(), 0.1, shards)

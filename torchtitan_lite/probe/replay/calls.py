@@ -52,7 +52,7 @@ class Call:
         self.is_random = False
         self.buffers: dict[str, Tensor] = {}
         """After the call."""
-        self._checksums: list[str] = []
+        self._checksums: list[int] = []
 
     def finish(self) -> None:
         self.nodes = range(self.nodes.start, next_node_number())

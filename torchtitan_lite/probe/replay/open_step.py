@@ -107,7 +107,7 @@ class OpenStep:
             doubts=list(dict.fromkeys(self.doubts)),
             is_exact=self.is_exact,
             compute_dtype=dtype_name(coarsest(self.compute_dtypes)),
-            sum_dtype=dtype_name(coarsest(self.sum_dtypes | _reduced_dtypes())),
+            sum_dtype=dtype_name(coarsest(self.sum_dtypes)),
             clips=self.clips,
             parameters=[_describe(name, total) for total in sums if (name := name_of(total.parameter))],
             layers=layers,
@@ -135,7 +135,7 @@ def gradient_state(parameter: Tensor) -> int:
     return SOME_GRADIENT if (values.to_dense() if values.is_sparse else values).any() else ZERO_GRADIENT
 
 
-def _reduced_dtypes() -> set[torch.dtype]:
+def reduced_dtypes() -> set[torch.dtype]:
     """A script may round its gradients to 16 bits before it reduces them."""
     collectives = c10d.recorded_collectives() if dist.is_available() and dist.is_initialized() else []
     names = {entry.dtype for entry in collectives if "reduce" in entry.operation and entry.elements > 1}
@@ -156,7 +156,7 @@ def _describe(name: str, total: GradientSum) -> ReplayedParameter:
         doubt=total.doubt,
         readings=[next(equal) for _, equal in groupby(found, lambda reading: reading.sketch)],
         dtype=dtype_name(coarsest({total.parameter.dtype})),
-        is_wrapped=total.is_wrapped or is_dtensor(total.parameter),
+        is_wrapped=total.is_wrapped,
         norm=total.norm,
         clip=total.clip,
         optimizer=total.optimizer,

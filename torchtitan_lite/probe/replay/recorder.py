@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 from torchtitan_lite.compat import twins
 from torchtitan_lite.compat.interception import intercept
 from torchtitan_lite.compat.nested_calls import is_being_traced, is_compiled_function, watch_module_calls
-from torchtitan_lite.compat.tensors import autograd_list, hidden_from_dynamo, holds_no_values, in_backward
+from torchtitan_lite.compat.tensors import autograd_list, hidden_from_dynamo, holds_no_values, in_backward, is_dtensor
 from torchtitan_lite.compat.training_loop import data_parallel_wrappers
 from torchtitan_lite.core.records import Clip, Reason, ReplayRecord
 from torchtitan_lite.probe.context import Clipping, ProbeContext
@@ -27,7 +27,14 @@ from torchtitan_lite.probe.parameters import parameters_of
 from torchtitan_lite.probe.replay.calls import BackwardPass, Call, refuse_unsupported
 from torchtitan_lite.probe.replay.copies import script_hooks
 from torchtitan_lite.probe.replay.groups import TwinGroups, whole, wholes
-from torchtitan_lite.probe.replay.open_step import NO_GRADIENT, SOME_GRADIENT, GradientSum, OpenStep, gradient_state
+from torchtitan_lite.probe.replay.open_step import (
+    NO_GRADIENT,
+    SOME_GRADIENT,
+    GradientSum,
+    OpenStep,
+    gradient_state,
+    reduced_dtypes,
+)
 from torchtitan_lite.probe.replay.traces import leaf_of
 from torchtitan_lite.probe.replay.twin import CallReplay, ReplayedCall, Twin, check_memory
 from torchtitan_lite.probe.replay.values import SKETCH_WIDTH, NotReplayable, norm, norm_error, sketch
@@ -65,6 +72,7 @@ class ReplayRecorder:
         self._wrapped: set[int] = set()
         self._writes = GradientWrites(self._or_not_checked)
         self._norm_error = 0.0
+        self._wire_dtypes: set[torch.dtype] = set()
         self._begin_backward = hidden_from_dynamo(self._before_backward)
         self._end_backward = hidden_from_dynamo(self._after_backward)
 
@@ -255,7 +263,7 @@ class ReplayRecorder:
             total = self._sums[key] = GradientSum(parameter, doubt=Reason("cleared_between_passes"))
         elif total.readings:
             total.readings, total.line, total.clip, total.doubt = [], None, None, Reason("changed_between_passes")
-        total.is_wrapped = key in self._wrapped
+        total.is_wrapped = key in self._wrapped or is_dtensor(parameter)
         if hook := next(script_hooks(twins.gradient_hooks(parameter).values()), None):
             total.doubt = Reason("gradient_hook", (hook,))
         return total
@@ -408,6 +416,10 @@ class ReplayRecorder:
         if step.reason:
             self._context.write(ReplayRecord(number, step.reason))
         else:
+            # Reading the flight recorder takes longer than a small step, and torch's wrappers keep to their dtype.
+            if number <= 3 or self._lasting_doubts or not all(total.is_wrapped for total in sums):
+                self._wire_dtypes = reduced_dtypes()
+            step.sum_dtypes |= self._wire_dtypes
             step.doubts += self._lasting_doubts
             self._context.write(step.record(number, sums, self._context.parameters.name_of))
 

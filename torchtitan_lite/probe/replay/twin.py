@@ -75,7 +75,7 @@ class Twin:
         """While the twin's forward pass runs."""
         self.module_ids: set[int] = set()
         self.groups = groups
-        self.gathered: dict[int, tuple[Tensor, str, Tensor]] = {}
+        self.gathered: dict[int, tuple[Tensor, int, Tensor]] = {}
         """Until the next update: each sharded parameter, its checksum and its whole value."""
         self.input_dims: dict[int, int | None] = {}
         """By module id, the dimension along which tensor parallel splits its inputs."""

@@ -1,7 +1,8 @@
 """Small summaries of tensors, and the tensors inside other values."""
 
 import functools
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,12 +29,10 @@ def sketch(tensor: Tensor) -> Floats:
     It is linear, and its norm is the tensor's to within about 10%. The step records' fingerprints are too narrow for
     that: the ratio of an error to the noise, both from four numbers, would now and then be off by ten times.
     """
-    values = finished_values(tensor)
-    values = values.to_dense() if values.is_sparse else values
-    flat = (torch.view_as_real(values.resolve_conj()) if values.is_complex() else values).reshape(-1)
-    signs = _signs(flat.device)
+    blocks = _blocks(tensor)
+    signs = _signs(blocks[0].device)
     total = signs.new_zeros(SKETCH_WIDTH)
-    for number, block in enumerate(flat.split(_ROWS * SKETCH_WIDTH)):
+    for number, block in enumerate(blocks):
         rows = nn.functional.pad(block.double(), (0, -len(block) % SKETCH_WIDTH)).view(-1, SKETCH_WIDTH)
         total += (rows * signs[: len(rows)]).sum(0) * signs[number % _ROWS]
     return total.cpu().numpy()
@@ -46,8 +45,15 @@ def _signs(device: torch.device) -> Tensor:
 
 
 def norm(tensor: Tensor) -> float:
-    values = tensor.to_dense() if tensor.is_sparse else tensor
-    return float(torch.linalg.vector_norm(values.abs() if values.is_complex() else values, dtype=torch.float64))
+    return math.hypot(*(float(torch.linalg.vector_norm(block, dtype=torch.float64)) for block in _blocks(tensor)))
+
+
+def _blocks(tensor: Tensor) -> Sequence[Tensor]:
+    """Small enough that their float64 copies stay out of the peak memory."""
+    values = finished_values(tensor)
+    values = values.to_dense() if values.is_sparse else values
+    flat = (torch.view_as_real(values.resolve_conj()) if values.is_complex() else values).reshape(-1)
+    return flat.split(_ROWS * SKETCH_WIDTH)
 
 
 def norm_error(tensor: Tensor) -> float:
@@ -56,12 +62,13 @@ def norm_error(tensor: Tensor) -> float:
     return 0.0 if values.is_sparse else abs(float(torch.linalg.vector_norm(values)) - norm(values))
 
 
-def checksum(tensor: Tensor) -> str:
-    """Tells whether a weight has changed. It is text, so that NaN equals NaN."""
-    if nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:
-        return ""
+def checksum(tensor: Tensor) -> int:
+    """Tells whether a weight has changed. It adds the bits as integers, which needs no copy."""
+    if nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided or not tensor.is_floating_point():
+        return 0
     values = finished_values(tensor)
-    return repr(values.sum(dtype=torch.float64).item()) if values.is_floating_point() else ""
+    bits = getattr(torch, f"int{8 * values.element_size()}")
+    return int(values.view(bits).sum(dtype=bits))
 
 
 def tensors_in(value: Any, object_depth: int = 2, depth: int = 6) -> Iterator[Tensor]:

@@ -93,7 +93,7 @@ class GradientWrites(TorchFunctionMode):
 
 def script_line(unless_inside: tuple[str, ...] = ()) -> str | None:
     """As `file:line`, the innermost line of the script's own code, or else of the library that it trains with."""
-    found = []
+    found: list[str] = []
     for frame, line in traceback.walk_stack(sys._getframe()):
         module, file = frame.f_globals.get("__name__", ""), frame.f_code.co_filename
         if not found and module.startswith(unless_inside):
