@@ -1,4 +1,4 @@
-# tests/suite/test_ci_recipes.py runs the steps of plan, shard and merge.
+# tests/examples/test_ci_recipes.py runs the steps of plan, shard and merge.
 name: CI
 
 on:

@@ -8,13 +8,6 @@ from tests.report.sample import every_view, write_page
 THREE_FRAMES = "async () => { for (let frame = 0; frame < 3; frame++) await new Promise(requestAnimationFrame) }"
 
 
-@pytest.fixture(autouse=True)
-def outside_github(monkeypatch):
-    """These red runs must not reach the summary of the workflow that runs the tests."""
-    for name in ("GITHUB_STEP_SUMMARY", "GITHUB_ACTIONS"):
-        monkeypatch.delenv(name, raising=False)
-
-
 @pytest.fixture(scope="session")
 def report(tmp_path_factory):
     return write_page(every_view(), tmp_path_factory.mktemp("sample"))

@@ -9,8 +9,8 @@ from playwright.sync_api import expect
 from tests.report.sample import steps, trained, write_output, write_page
 from tests.report.test_ci_formats import outcomes
 from tests.report.test_compare import changes
-from tests.report.test_earlier_failures import run
 from tests.report.test_terminal import replay
+from tests.results.test_earlier_failures import run
 from torchtitan_lite.cli.main import main
 from torchtitan_lite.report.github import publish, render_summary
 from torchtitan_lite.report.junit import render_junit

@@ -1,6 +1,7 @@
 from pathlib import Path
 
-HEAD = f'[suite]\nscript = "{Path(__file__).parent / "programs" / "tiny.py"}"\nngpu = 1\n'
+TINY = Path(__file__).parent / "programs" / "tiny.py"
+HEAD = f'[suite]\nscript = "{TINY}"\nngpu = 1\n'
 
 
 def entry(name, arguments="train", *lines):

@@ -5,9 +5,9 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.evidence.traces.redis_servers import PASSWORD, frozen_server, redis_server, slow_server, stopped_server, url
+from tests.evidence.traces.suites import entry, suite
 from tests.helpers import run_suite
-from tests.observe.redis_servers import PASSWORD, frozen_server, redis_server, slow_server, stopped_server, url
-from tests.observe.suites import entry, suite
 from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.core.records import CacheCallRecord, CacheCountersRecord
 from torchtitan_lite.evidence.records import RankRecords, read_job_records

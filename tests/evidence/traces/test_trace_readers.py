@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.evidence.traces.suites import PROGRAMS
 from tests.helpers import titan_test
-from tests.observe.suites import PROGRAMS
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.records import PROBE_SPAN
 from torchtitan_lite.evidence.traces.compile import read_records, summarize_compile_files

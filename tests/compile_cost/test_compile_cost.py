@@ -5,8 +5,8 @@ import re
 
 import pytest
 
+from tests.evidence.traces.suites import PROGRAMS
 from tests.helpers import titan_test
-from tests.observe.suites import PROGRAMS
 
 OWN = """
 import torch

@@ -43,7 +43,7 @@ xfail = "known"
 @pytest.fixture
 def shrunk(write, tmp_path):
     write(SUITE)
-    shutil.copy(Path(__file__).parent / "programs" / "train.py", tmp_path)
+    shutil.copy(Path(__file__).parents[1] / "suite" / "programs" / "train.py", tmp_path)
     return lambda name: titan_test("shrink", name, "--suite", "suite.toml", "--device", "cpu")
 
 

@@ -35,7 +35,7 @@ def repository(tmp_path_factory):
     for folder in (root, root / "train_configs"):
         folder.mkdir(exist_ok=True)
         (folder / "suite.toml").write_text(SUITE)
-        shutil.copy(Path(__file__).parent / "programs" / "train.py", folder)
+        shutil.copy(Path(__file__).parents[1] / "suite" / "programs" / "train.py", folder)
     return root
 
 

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
+from tests.evidence.traces.suites import PROGRAMS, dumps, entry, suite
 from tests.helpers import run_suite, titan_test
-from tests.observe.suites import PROGRAMS, dumps, entry, suite
 from torchtitan_lite.evidence.traces.files import find_tlparse
 
 GENEROUS_BUDGETS = (

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.evidence.traces.suites import cache_counts, dumps, entry, suite
 from tests.helpers import run_suite
-from tests.observe.suites import cache_counts, dumps, entry, suite
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.evidence.traces.files import find_tlparse
 from torchtitan_lite.launch.compile_cache import CompileCache, missing_compiler

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import run_suite, titan_test
-from tests.runner.tiny_suite import entry, statuses
+from tests.runner.tiny_suite import TINY, entry, statuses
 from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.core.records import StepRecord
 from torchtitan_lite.evidence.records import read_job_records
@@ -22,7 +22,7 @@ CHECKS = "def accepts(result):\n    return True\n\n\ndef refuses(result):\n    r
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("project")
-    shutil.copy(Path(__file__).parent / "programs" / "tiny.py", folder)
+    shutil.copy(TINY, folder)
     (folder / "extras.py").write_text(CHECKS)
     entries = [
         entry("reference"),
@@ -143,7 +143,5 @@ def test_version_1_records_are_read_whole():
 
 def test_a_run_into_a_version_1_folder_replaces_its_files(tmp_path):
     shutil.copytree(VERSION_1, tmp_path / "out")
-    run = run_suite(
-        tmp_path, f"[suite]\nscript = '{Path(__file__).parent}/programs/tiny.py'\nngpu = 1\n" + entry("doubled")
-    )
+    run = run_suite(tmp_path, f"[suite]\nscript = '{TINY}'\nngpu = 1\n" + entry("doubled"))
     assert run["doubled"].status == "passed" and not (run.out / "doubled/logs/run1/rank1.log").exists()

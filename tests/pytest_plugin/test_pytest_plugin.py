@@ -73,7 +73,7 @@ def collected(folder, *words):
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
     folder = tmp_path_factory.mktemp("project")
-    shutil.copy(Path(__file__).parent / "programs" / "train.py", folder)
+    shutil.copy(Path(__file__).parents[1] / "suite" / "programs" / "train.py", folder)
     (folder / "pytest.ini").write_text("[pytest]\ntitan_suites = *_suite.toml\n")
     (folder / "my_suite.toml").write_text(SUITE)
     (folder / "test_own.py").write_text(OWN_TESTS)
