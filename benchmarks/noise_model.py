@@ -61,7 +61,7 @@ for step in range(1, args.steps + 1):
     if args.by_hand:
         # Scaling by a number that is no power of two makes every operator of the backward pass round differently.
         scaler.scale(loss * 0.7).backward()
-        for parameter in net.parameters():
+        for parameter in filter(lambda parameter: parameter.requires_grad, net.parameters()):
             dist.all_reduce(parameter.grad.div_(0.7 * ranks))
     else:
         scaler.scale(loss).backward()

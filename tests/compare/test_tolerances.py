@@ -36,7 +36,7 @@ CORRECT = {
 }
 FAULTY = {
     "two_percent": ("low", "--by-hand --plant 'net[0].bias.grad *= 1.02'", 1, "gradient"),
-    "ascent": ("slow", "--plant 'optimizer.param_groups[0].update(maximize=True)'", 1, "update"),
+    "ascent": ("slow", "--plant 'optimizer.param_groups[0].update(maximize=True)'", 1, "weights"),
     "beside_a_cast": ("plain", "--precision bfloat16 --plant 'net[0].bias.grad *= 1.05'", 1, "gradient"),
     "only_a_cast": ("plain", "--precision bfloat16", 1, "gradient"),
     "like_a_flip": ("plain", "--by-hand --plant 'net[0].weight.grad[7] *= 1 + 0.1 * (step == 5)'", 5, "gradient"),

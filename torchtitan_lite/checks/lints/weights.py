@@ -3,22 +3,23 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from torchtitan_lite.checks.base import CheckResult, found, lint
 from torchtitan_lite.compare.differences import distance
 from torchtitan_lite.core.fingerprints import Floats, unpack
 from torchtitan_lite.core.records import LostTieRecord, SavedTensor, SavedWeightsRecord
-from torchtitan_lite.core.text import words
 from torchtitan_lite.evidence.load import Evidence, JobEvidence
 
 _ROUNDING = {"float64": 1e-5, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
-# Beside a file with the right weights, one with such a word in its name is not meant to hold them.
-_OTHER_TENSORS = frozenset(
-    {"ema", "swa", "avg", "average", "teacher", "target", "ref", "reference", "init", "initial", "delta", "fisher"}
-    | {"grad", "grads", "gradients", "mask", "masks", "moments", "momentum", "optim", "optimizer"}
-)
 # A distance between fingerprints is only an estimate.
 _MARGIN = 4
+
+
+class _Problem(NamedTuple):
+    what: str
+    fix: str
+    is_stale: bool = False
 
 
 @lint()
@@ -39,16 +40,26 @@ def saved_weights(evidence: Evidence) -> Iterator[CheckResult]:
                 by_step[min(save.steps_done, len(job.steps))].append((rank, save))
         steps = ((job.step_in_test(steps_done), saves) for steps_done, saves in by_step.items())
         files = [(step, *file) for step, saves in steps for file in _judge_files(evidence, job, step, saves)]
-        has_right_file = any(problem is None for *_, problem in files)
+        # Beside the trained weights, a copy of the starting ones may be a teacher or a reference model.
+        has_trained = any(_holds_weights(evidence, step, save) for step, _, save, problem in files if not problem)
         for step, rank, save, problem in files:
-            file = os.path.basename(save.file) if save.file else "a file"
-            if problem and not (has_right_file and _OTHER_TENSORS & words(f"{save.key} {file}")):
-                yield found(f"in {file}, which rank {rank} saved after step {step}, {problem}", None, step)
+            if problem and not (has_trained and problem.is_stale):
+                file = os.path.basename(save.file) if save.file else "a file"
+                yield found(f"in {file}, which rank {rank} saved after step {step}, {problem.what}", problem.fix, step)
+
+
+def _holds_weights(evidence: Evidence, step: int, save: SavedWeightsRecord) -> bool:
+    weights = evidence.training.steps[step - 1].weights
+    return all(
+        distance(unpack(saved.fingerprint), weights[name]) <= _ROUNDING.get(saved.dtype, 0.3) * weights[name][0]
+        for saved in save.tensors
+        if saved.fingerprint and (name := saved.parameters[0]) in weights
+    )
 
 
 def _judge_files(
     evidence: Evidence, job: JobEvidence, step: int, saves: Sequence[tuple[int, SavedWeightsRecord]]
-) -> Iterator[tuple[int, SavedWeightsRecord, str | None]]:
+) -> Iterator[tuple[int, SavedWeightsRecord, _Problem | None]]:
     shapes = evidence.training.shapes
     files = {save.file or rank for rank, save in saves}
     pieces = max(shard.pieces for records in job.ranks.values() for shard in records.parameters)
@@ -57,7 +68,7 @@ def _judge_files(
     for rank, save in saves:
         by_file[rank, save.file].append(save)
     for (rank, _), dictionaries in by_file.items():
-        problems: list[str | None] = []
+        problems: list[_Problem | None] = []
         for save in dictionaries:
             copies = [saved for saved in save.tensors if saved.fingerprint and saved.parameters[0] in shapes]
             misshapen = [saved for saved in copies if all(shapes.get(name) != saved.shape for name in saved.parameters)]
@@ -72,14 +83,16 @@ def _judge_files(
             yield rank, dictionaries[0], None if None in problems else problems[0]
 
 
-def _wrong_shape(saved: SavedTensor, shape: tuple[int, ...], is_sharded: bool) -> str:
+def _wrong_shape(saved: SavedTensor, shape: tuple[int, ...], is_sharded: bool) -> _Problem:
     problem = f"{saved.parameters[0]} has shape {list(saved.shape)}, but the model's has {list(shape)}"
     if is_sharded:
-        return f"{problem}; that is one rank's shard; gather the full state dict, or use torch.distributed.checkpoint"
-    return f"{problem}; save the state dict of the model that is trained"
+        return _Problem(
+            f"{problem}; that is one rank's shard", "gather the full state dict, or use torch.distributed.checkpoint"
+        )
+    return _Problem(problem, "save the state dict of the model that is trained")
 
 
-def _wrong_values(evidence: Evidence, step: int, copies: Sequence[SavedTensor]) -> str | None:
+def _wrong_values(evidence: Evidence, step: int, copies: Sequence[SavedTensor]) -> _Problem | None:
     """Weights of an earlier step, or an average of them, are a sound thing to save."""
     steps = evidence.training.steps[:step]
     stale, trained = [], 0
@@ -93,12 +106,18 @@ def _wrong_values(evidence: Evidence, step: int, copies: Sequence[SavedTensor]) 
             elif history and evidence.training.shapes[name] == saved.shape:
                 verdicts.add(_judge_values(fingerprint, history, _ROUNDING.get(saved.dtype, 0.3)))
         if verdicts == {"far"}:
-            return f"{saved.parameters[0]} has values that the model never had; check how the state dict is gathered"
+            return _Problem(
+                f"{saved.parameters[0]} has values that the model never had", "check how the state dict is gathered"
+            )
         trained += bool(verdicts & {"stale", "near"})
         if "stale" in verdicts and "near" not in verdicts:
             stale.append(saved.parameters[0])
     if stale and len(stale) == trained:
-        return f"{stale[0]} still has its starting values; save the model that is trained, and not a copy of it"
+        return _Problem(
+            f"{stale[0]} still has its starting values",
+            "save the model that is trained, and not a copy of it",
+            is_stale=True,
+        )
     return None
 
 
