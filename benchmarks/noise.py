@@ -5,7 +5,6 @@ out. `scripts` is a grid of small models, precisions, optimizers, rates and seed
 """
 
 import argparse
-import math
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -17,7 +16,6 @@ from torchtitan_lite.results.storage import load_results
 
 HERE = Path(__file__).absolute().parent
 QUANTITIES = ("loss", "grad_norm", "gradient", "weights", "update")
-PRECISIONS = ("float8", "bfloat16", "float16")
 TRAINER_SEEDS = (0, 1, 2)
 MODELS = ("relu", "smooth", "convolution", "dropout", "batch_norm")
 OPTIMIZERS = ("AdamW --lr 1e-4", "AdamW --lr 1e-3", "AdamW --lr 1e-2", "AdamW --lr 0.05", "SGD --lr 0.05")
@@ -54,32 +52,23 @@ def run_parts(out: Path, parts: Sequence[str], seeds: int, first_seed: int) -> l
 
 
 def report(tests: Sequence[TestResult]) -> int:
-    """The first step shows what rounding does from equal weights. All steps show how near a false alarm came."""
-    first: dict[tuple[str, str], float] = {}
+    """The largest share of a tolerance shows how near a false alarm came, in the comparison that decided."""
     nearest: dict[tuple[str, str], tuple[float, str]] = {}
     for test in tests:
-        precision = next((name for name in PRECISIONS if name in test.features), "float32")
         for series in (s for c in test.comparisons if c.check == "matches" for s in c.series):
-            key = precision, series.quantity
-            limits = series.tolerances or [series.tolerance] * len(series.errors)
-            # A gradient is no longer judged once its tolerance reaches 1.
-            widest = 1 if series.quantity == "gradient" else math.inf
-            pairs = zip(series.errors, limits, strict=True)
-            shares = [(error or 0.0) / limit for error, limit in pairs if 0 < limit < widest]
-            first[key] = max(first.get(key, 0.0), series.errors[0] or 0.0)
-            nearest[key] = max(nearest.get(key, (0.0, "")), (max(shares, default=0.0), test.name))
-    print(
-        "| Precision | Quantity | Largest error at step 1 | Largest share of a tolerance | In |\n|---|---|---|---|---|"
-    )
-    for (precision, quantity), (share, name) in sorted(nearest.items()):
+            key, share = (series.tolerance_source, series.quantity), max(filter(None, series.errors), default=0.0)
+            nearest[key] = max(nearest.get(key, (0.0, "")), (share / series.tolerance, test.name))
+    print("| Tolerance | Quantity | Largest share of it | In |\n|---|---|---|---|")
+    for (source, quantity), (share, name) in sorted(nearest.items()):
         if quantity in QUANTITIES:
-            print(f"| {precision} | {quantity} | {first[precision, quantity]:.1e} | {share:.0%} | {name} |")
-    compared = [test for test in tests if test.comparisons]
-    drifted = sum(any(check.name == "late_steps" for check in test.checks) for test in compared)
+            print(f"| {source} | {quantity} | {share:.1e} | {name} |")
+    checks = [(test, check) for test in tests for check in test.checks if check.name == "matches" and test.comparisons]
+    short = [test.name for test, check in checks if len(check.step_numbers) < len(test.steps)]
     alarms = [test.name for test in tests if test.status not in ("passed", "xfailed")]
-    print(f"\n{len(tests)} tests ran, {len(compared)} of them with a reference; {drifted} drifted out of comparison")
+    print(f"\n{len(tests)} tests ran, {len(checks)} of them with a reference")
+    print(f"{len(short)} were not compared to their last step: {', '.join(short) or 'none'}")
     print(f"{len(alarms)} did not pass: {', '.join(alarms) or 'none'}")
-    return int(bool(alarms))
+    return int(bool(alarms or short))
 
 
 def main() -> int:
@@ -87,7 +76,7 @@ def main() -> int:
     parser.add_argument("folders", nargs="*", type=Path, metavar="OUT", help="report on these, and run nothing")
     parser.add_argument("--only", choices=["trainer", "scripts"])
     parser.add_argument("--seeds", type=int, default=5, help="for each combination of the scripts' grid")
-    parser.add_argument("--first-seed", type=int, default=0, help="a later one gives runs that no factor was fitted to")
+    parser.add_argument("--first-seed", type=int, default=0, help="of the scripts' grid")
     args = parser.parse_args()
     parts = [args.only] if args.only else ["trainer", "scripts"]
     folders = args.folders or run_parts(Path("outputs/noise"), parts, args.seeds, args.first_seed)
