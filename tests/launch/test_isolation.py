@@ -15,6 +15,8 @@ from tests.launch.project import PROGRAM, USERS, Project, entry, level_of, rotat
 from tests.launch.running import Running, is_alive, wait_until
 from tests.runner.tiny_suite import HEAD
 from tests.runner.tiny_suite import entry as tiny_entry
+from torchtitan_lite.launch.isolation.policy import Policy
+from torchtitan_lite.launch.isolation.view import open_view
 from torchtitan_lite.results.storage import load_results
 
 NOT_ROOT = os.getuid() or 54321
@@ -192,3 +194,19 @@ def test_the_next_run_clears_what_a_killed_run_changed(tmp_path):
     assert len(list(tmp_path.rglob("new.txt"))) == 1 and not (tmp_path / "new.txt").exists()
     assert run_suite(tmp_path, HEAD + tiny_entry("other"))["other"].status == "passed"
     assert not (running.out / "_running").exists() and not list(tmp_path.rglob("new.txt"))
+
+
+def test_the_mount_point_of_a_killed_job_is_removed_and_that_of_a_running_job_stays(tmp_path):
+    policies = []
+    for name in ("running", "next"):
+        paths = [tmp_path / name / part for part in ("own", "staging", "store")]
+        for path in paths:
+            path.mkdir(parents=True)
+        policies.append(Policy(str(tmp_path), str(tmp_path / name), *map(str, paths), [], [], [], []))
+    with open_view(policies[0], os.environ) as view:
+        in_use, abandoned = os.path.dirname(view.staging), tempfile.mkdtemp(prefix=".titan-test-", dir="/dev/shm")
+        for folder in (in_use, abandoned):
+            os.utime(folder, (0, 0))
+        with open_view(policies[1], os.environ):
+            assert os.path.exists(in_use) and not os.path.exists(abandoned)
+    assert not os.path.exists(in_use)

@@ -4,12 +4,14 @@ Everything is read-only, but for the shared paths and for overlays, whose upper 
 starts this module in a new interpreter, so it imports little.
 """
 
+import fcntl
 import json
 import os
 import re
 import signal
 import stat
 import sys
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -22,6 +24,7 @@ LAYERS = "layers"
 """In the store. Each of its folders has the overlay's `upper`, and a link `root` to the folder that it covers."""
 
 _SYSTEM_FOLDERS = ("/bin", "/boot", "/etc", "/lib", "/lib32", "/lib64", "/lost+found", "/run", "/sbin", "/snap", "/usr")
+_HUB_PREFIX = ".titan-test-"
 _MOST_ENTRIES = 10_000
 _MOST_ENTRIES_PER_FOLDER = 500
 
@@ -33,9 +36,11 @@ def hold(detached: str = "") -> None:
         return
     policy = Policy(*json.loads(sys.stdin.readline()))
     # The probe's files are reached through this folder, which a program that clears its own folders does not touch.
-    hub = f"/dev/shm/.titan-test-{os.urandom(6).hex()}"
+    hub = f"/dev/shm/{_HUB_PREFIX}{os.urandom(6).hex()}"
     try:
+        _remove_abandoned_hubs()
         os.mkdir(hub, 0o700)
+        fcntl.flock(os.open(hub, os.O_RDONLY), fcntl.LOCK_SH)
         if (child := os.fork()) != 0:  # Inside the namespace the folder is a mount point, and cannot be removed.
             os.waitpid(child, 0)
             os.rmdir(hub)
@@ -45,6 +50,15 @@ def hold(detached: str = "") -> None:
         sys.stdin.readline()
     except OSError as error:
         print(json.dumps({"problem": f"{error.strerror}: {error.filename}".removesuffix(": None")}), flush=True)
+
+
+def _remove_abandoned_hubs() -> None:
+    """A holder that was killed leaves its empty folder. A living one locks its folder right after it has made it."""
+    for path in (f"/dev/shm/{name}" for name in os.listdir("/dev/shm") if name.startswith(_HUB_PREFIX)):
+        with suppress(OSError):
+            if time.time() - os.lstat(path).st_mtime > 60:
+                fcntl.flock(os.open(path, os.O_RDONLY | os.O_DIRECTORY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+                os.rmdir(path)
 
 
 class _Builder:
