@@ -1,3 +1,4 @@
+import gc
 import os
 from textwrap import dedent
 
@@ -7,15 +8,25 @@ from torchtitan_lite.cli.main import main
 from torchtitan_lite.runner.machine import find_gpus
 from torchtitan_lite.runner.selection import load_tests
 
-# With a fixed seed, a run needs one warm server instead of up to four. tests/launch/test_forks.py covers the default.
-os.environ.setdefault("PYTHONHASHSEED", "0")
+# Otherwise every command and every rank compiles the modules that it imports again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 # The tests' red runs must not reach the summary of the workflow that runs them.
 for name in ("GITHUB_STEP_SUMMARY", "GITHUB_ACTIONS"):
     os.environ.pop(name, None)
 
+_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+_HAS_OWN_CACHE = _CACHE_VARIABLE in os.environ
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The tests' imports leave many objects, which every full collection would walk.
+
 
 def pytest_runtest_setup(item):
+    # Importing torch's compiler sets it, and a command would take that for the user's choice of a cache.
+    if not _HAS_OWN_CACHE:
+        os.environ.pop(_CACHE_VARIABLE, None)
     if (marker := item.get_closest_marker("gpu")) and len(find_gpus()) < (needed := marker.kwargs.get("count", 1)):
         pytest.skip(f"needs {needed} CUDA device(s)")
 

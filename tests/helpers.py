@@ -1,4 +1,4 @@
-"""Runs the real command, as a user would."""
+"""Runs the command, and suites on real ranks."""
 
 import os
 import subprocess
@@ -6,6 +6,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.servers import titan_test_in_process
 from torchtitan_lite.results.model import RunResult
 from torchtitan_lite.results.storage import load_results
 
@@ -15,6 +16,7 @@ COMMAND = [sys.executable, "-m", "torchtitan_lite"]
 
 
 def titan_test(*words, cwd=None, env=None, timeout=2400):
+    """The real command, as a user would start it."""
     return subprocess.run(
         [*COMMAND, *map(str, words)],
         cwd=cwd,
@@ -43,13 +45,15 @@ class SuiteRun:
         return check
 
 
-def run_suite(folder, text, *flags, env=None):
+def run_suite(folder, text, *flags, **options):
     """Writes `folder/suite.toml` and runs it on the CPU into `folder/out`."""
     (folder / "suite.toml").write_text(text, encoding="utf-8")
-    return run_tests(folder / "out", "--suite", folder / "suite.toml", *flags, cwd=folder, env=env)
+    return run_tests(folder / "out", "--suite", folder / "suite.toml", *flags, cwd=folder, **options)
 
 
-def run_tests(out, *flags, cwd=None, env=None):
-    process = titan_test("run", out, "--device", "cpu", *flags, cwd=cwd, env=env)
+def run_tests(out, *flags, cwd=None, env=None, own_process=False):
+    """With `env` or `own_process` the real command runs and starts its own servers, which takes seconds."""
+    words = "run", out, "--device", "cpu", *flags
+    process = titan_test(*words, cwd=cwd, env=env) if env or own_process else titan_test_in_process(*words, cwd=cwd)
     assert process.returncode in (0, 1, 3) and "Traceback" not in process.stderr, process.stdout + process.stderr
     return SuiteRun(process, out, load_results(out))

@@ -28,13 +28,17 @@ def first_runs(cache, tmp_path_factory):
     """Two runners at once, on an empty cache."""
     folders = [tmp_path_factory.mktemp("runner") for _ in range(2)]
     with ThreadPoolExecutor() as pool:
-        return list(pool.map(lambda folder: run_suite(folder, suite(KERNEL), "--compile-cache", cache), folders))
+        return list(
+            pool.map(
+                lambda folder: run_suite(folder, suite(KERNEL), "--compile-cache", cache, own_process=True), folders
+            )
+        )
 
 
 @pytest.fixture(scope="module")
 def second_run(first_runs, cache, tmp_path_factory):
     cold = entry("cold", "backend=inductor kernel", "cold_compile_cache = true")
-    return run_suite(tmp_path_factory.mktemp("again"), suite(KERNEL, cold), "--compile-cache", cache)
+    return run_suite(tmp_path_factory.mktemp("again"), suite(KERNEL, cold), "--compile-cache", cache, own_process=True)
 
 
 def losses(run):
@@ -68,7 +72,7 @@ def test_damaged_entries_are_built_again(second_run, cache, tmp_path):
     assert {".so", ".cpp", ".py"} <= {path.suffix for path in files}
     for path in files:
         os.truncate(path, path.stat().st_size // 2)
-    assert losses(run_suite(tmp_path, suite(KERNEL), "--compile-cache", cache)) == losses(second_run)
+    assert losses(run_suite(tmp_path, suite(KERNEL), "--compile-cache", cache, own_process=True)) == losses(second_run)
 
 
 def test_with_the_cache_off_jobs_share_no_compiled_code(tmp_path):

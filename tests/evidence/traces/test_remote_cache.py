@@ -32,7 +32,7 @@ def run(tmp_path_factory):
             test("stopped", url(start(stopped_server(folder))), 600),
             test("frozen", url(start(frozen_server(folder))) + "?socket_timeout=0.5", 600),
         )
-        return run_suite(folder, text, "--verbose", "--compile-cache", folder / "cache")
+        return run_suite(folder, text, "--verbose", "--compile-cache", folder / "cache", own_process=True)
 
 
 def gets(waits):

@@ -1,0 +1,51 @@
+"""Runs `titan-test` inside the pytest worker, on warm servers that all of the worker's runs share."""
+
+import atexit
+import io
+import os
+import subprocess
+import sys
+from contextlib import redirect_stderr, redirect_stdout
+
+import pytest
+
+from torchtitan_lite.cli.main import main
+from torchtitan_lite.launch import local
+from torchtitan_lite.launch.environment import base_environment
+
+
+class _KeptLauncher(local.WarmLauncher):
+    """Its servers outlive a run."""
+
+    def __init__(self, settings):
+        super().__init__(settings)
+        atexit.register(super().close)
+
+    def close(self):
+        pass
+
+
+_launchers = {}
+
+
+def _shared_launcher(settings):
+    """Runs share servers only if their own servers would have had the same imports and variables."""
+    key = tuple(settings.preload), frozenset(base_environment(settings.env).items())
+    if key not in _launchers:
+        _launchers[key] = _KeptLauncher(settings)
+    return _launchers[key]
+
+
+def titan_test_in_process(*words, cwd=None):
+    """Like `helpers.titan_test`, without the seconds that a new command and its servers take to start."""
+    arguments = [str(word) for word in words]
+    stdout, stderr = io.StringIO(), io.StringIO()
+    with pytest.MonkeyPatch.context() as patch, redirect_stdout(stdout), redirect_stderr(stderr):
+        patch.chdir(cwd or os.curdir)
+        patch.delenv("PYTEST_CURRENT_TEST", raising=False)
+        patch.setattr(sys, "path", list(sys.path))
+        patch.setattr(local, "WarmLauncher", _shared_launcher)
+        code = main(arguments)
+    if code == 130:
+        raise KeyboardInterrupt
+    return subprocess.CompletedProcess(arguments, code, stdout.getvalue(), stderr.getvalue())
