@@ -31,7 +31,7 @@ def run(tmp_path_factory):
         entry("refused", "train", 'checks = ["extras.py:refuses"]'),
         entry("crashes", "fail", "ngpu = 2"),
         entry("known", "fail", 'xfail = "a known fault"'),
-        entry("shaky", f"fail-once {folder}/seen"),
+        entry("shaky", f"fail-once {folder}/seen", "writes = ['seen']"),
         entry("put_off", "train", 'skip = "not today"'),
     ]
     suite = '[suite]\nscript = "tiny.py"\nngpu = 1\n' + "".join(entries)

@@ -68,6 +68,7 @@ def run(tmp_path_factory):
             hooks=[f"{extras}:note_step"],
             checks=[f"{extras}:has_four_steps"],
             env=Table(f'{{ NOTES = "{folder}/notes" }}'),
+            writes=["."],
         ),
         entry("bad_hook", "", hooks=[f"{extras}:breaks_at_three"]),
         entry("bad_check", "", checks=[f"{extras}:wants_a_tiny_loss"]),

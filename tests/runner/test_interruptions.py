@@ -28,7 +28,9 @@ def halfway(tmp_path, request):
             return statuses(load_results(tmp_path / "out")).get("quick") == "passed"
 
     pid_file = tmp_path / "pid"
-    (tmp_path / "suite.toml").write_text(HEAD + entry("quick") + entry("slow", f"wait-unless go {pid_file}"))
+    (tmp_path / "suite.toml").write_text(
+        HEAD + entry("quick") + entry("slow", f"wait-unless go {pid_file}", "writes = ['.']")
+    )
     earlier = RunResult(tests=[TestResult(name=name, status="passed") for name in ("quick", "slow")])
     (tmp_path / "out").mkdir()
     save_results(earlier.model_copy(update={"tests": earlier.tests[1:]}), tmp_path / "out")
@@ -89,8 +91,10 @@ def test_after_kill_9_last_failed_picks_up_what_never_ran(halfway, tmp_path):
 def test_a_full_disk_loses_no_finished_test(tmp_path):
     (tmp_path / "disk").mkdir()
     (tmp_path / "fill.py").write_text(
-        "import contextlib, pathlib, time\n"
-        "while '\"passed\"' not in pathlib.Path('disk/out/results.json').read_text():\n"
+        "import contextlib, os, pathlib, time\n"
+        # A job does not see the runner's files, but its supervisor does.
+        "results = pathlib.Path(f'/proc/{os.getppid()}/cwd/disk/out/results.json')\n"
+        "while '\"passed\"' not in results.read_text():\n"
         "    time.sleep(0.05)\n"
         "with contextlib.suppress(OSError):\n"
         "    pathlib.Path('disk/ballast').write_bytes(bytes(4_000_000))\n"

@@ -14,7 +14,7 @@ def run(tmp_path_factory):
     entries = [
         entry("broken", "fail", f'env = {{ MY_API_TOKEN = "{SECRET}" }}'),
         entry("fine"),
-        entry("shaky", f"fail-once {folder}/seen"),
+        entry("shaky", f"fail-once {folder}/seen", "writes = ['seen']"),
         entry("known", "fail", 'xfail = "a known fault"'),
         entry("mended", "train", 'xfail = "an old fault"'),
         entry("large", "train", "ngpu = 8"),
@@ -76,7 +76,10 @@ def test_results_record_where_they_come_from(run):
 
 
 def test_fail_fast_leaves_the_rest_unrun(tmp_path):
-    entries = [entry("first", "fail", "ngpu = 2"), entry("second", f"wait-unless never {tmp_path}/pid")]
+    entries = [
+        entry("first", "fail", "ngpu = 2"),
+        entry("second", f"wait-unless never {tmp_path}/pid", "writes = ['.']"),
+    ]
     run = run_suite(tmp_path, HEAD + "".join(entries), "--fail-fast")
     assert statuses(run.result) == {"first": "failed", "second": "interrupted"}
     assert run.process.returncode == 1
