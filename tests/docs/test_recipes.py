@@ -19,14 +19,15 @@ def insert_after(path, anchor, line):
     path.write_text(text.replace(anchor, anchor + line, 1))
 
 
-def test_the_recipes_add_a_check_a_record_and_a_launcher(tmp_path):
+def test_the_recipes_add_a_check_a_lint_a_record_and_a_launcher(tmp_path):
     package = shutil.copytree(ROOT / "torchtitan_lite", tmp_path / "torchtitan_lite")
     for sample in samples_of(PAGE):
         if sample.title:
             with (tmp_path / sample.title).open("a") as file:
                 file.write(sample.text)
-    check_line, launcher_line = re.findall(r'`("[^`]+",)`', TEXT)
-    insert_after(package / "checks" / "__init__.py", "_NAMES = [", check_line)
+    check_line, lint_line, launcher_line = re.findall(r'`("[^`]+",)`', TEXT)
+    insert_after(package / "checks" / "__init__.py", "_MODULES = [", check_line)
+    insert_after(package / "core" / "manifest.py", "LintId = Literal[", lint_line)
     insert_after(package / "launch" / "launchers.py", "LAUNCHERS = {", launcher_line)
     insert_after(
         package / "probe" / "install.py", "import ProbeContext\n", "from torchtitan_lite.probe import threads\n"
@@ -38,6 +39,7 @@ def test_the_recipes_add_a_check_a_record_and_a_launcher(tmp_path):
 
     assert run.check("falls", "loss_falls").passed and run["falls"].status == "passed"
     assert run["rises"].status == "failed" and "the loss went from 60 to 540" in run["rises"].reason
+    assert [[lint.id for lint in run[name].lints] for name in ("falls", "rises")] == [[], ["huge_gradient"]]
     assert "loss_falls" in (run.out / "report.html").read_text()
     assert run["falls"].jobs[0].launcher == "serial"
     assert gzip.decompress((run.out / "falls/records/run1/rank0.jsonl.gz").read_bytes()).count(b'"threads"') == 2

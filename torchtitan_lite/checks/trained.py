@@ -25,6 +25,8 @@ def trained(evidence: Evidence) -> Iterator[CheckResult]:
 
 @warning
 def training_warnings(evidence: Evidence) -> Iterator[str]:
+    if evidence.training.precision == "tf32":
+        yield "it computes in TF32, so comparisons need a repeat in float64; set deterministic = true to keep TF32 off"
     for job in evidence.jobs if evidence.finished and evidence.training.steps else ():
         if job.manifest.steps is None and not job.steps and not evidence.manifest.is_script_resume:
             yield f"job {job.number} took no optimizer step, so it tests no resume"
