@@ -22,7 +22,7 @@ REFERENCES = {
     "many_flips": "relu --steps 95 --lr 0.05 --seed 228",
     "long_and_low": "convolution --steps 96 --precision bfloat16 --lr 1e-4 --seed 1035",
     "low_with_branches": "convolution --steps 10 --precision bfloat16 --lr 1e-4 --seed 1185",
-    "narrow": f"relu --steps 4 --precision bfloat16 {NARROW}",
+    "narrow": f"smooth --steps 4 --precision bfloat16 --lr 1e-4 {NARROW}",
 }
 # Each has its reference, and what it does differently.
 CORRECT = {

@@ -1,6 +1,7 @@
 """Missing evidence that a test asked for is never green. tiny.py calls no module, so `repeated_data` cannot tell."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -90,6 +91,11 @@ def test_shrink_does_not_call_it_a_pass(run, tmp_path):
     assert process.returncode == 2 and "the test is inconclusive" in process.stderr
 
 
+def took(steps):
+    manifest = SimpleNamespace(allow_unchecked=[])
+    return SimpleNamespace(step_numbers=tuple(range(1, steps + 1)), why_unknown=None, manifest=manifest)
+
+
 @pytest.mark.parametrize(
     ("replay", "matches", "outcome", "detail"),
     [
@@ -105,12 +111,12 @@ def test_each_steps_gradients_need_replay_or_a_reference(replay, matches, outcom
         CheckResult(name, passed, "not checked: its reason", steps=tuple(steps))
         for name, (passed, steps) in {"replay": replay, "matches": matches, "trained": (True, [1, 2, 3, 4])}.items()
     ]
-    [result] = checked_gradients([1, 2, 3, 4], results)
+    [result] = checked_gradients(took(4), results)
     assert (result.passed, result.is_required) == (outcome, True) and detail in result.detail
 
 
 def test_no_steps_are_no_checked_gradients():
-    assert [result.passed for result in checked_gradients([], [CheckResult("replay", True, "")])] == [None]
+    assert [result.passed for result in checked_gradients(took(0), [CheckResult("replay", True, "")])] == [None]
 
 
 def test_steps_are_stored_and_shown_as_ranges():
