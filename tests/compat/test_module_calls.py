@@ -1,21 +1,26 @@
-"""Watching module calls changes nothing that torch.compile does."""
+"""Watching module calls and the autograd engine changes nothing that torch.compile does."""
 
-import functools
-import importlib
 import json
 import subprocess
 import sys
-
-import pytest
-
-from torchtitan_lite.compat import module_calls
 
 PROGRAM = """
 import json, sys, torch
 from torch import nn
 from torch._dynamo.utils import counters
-from torchtitan_lite.compat.module_calls import watch_outermost_calls
-from torchtitan_lite.compat.tensors import hidden_from_dynamo
+from pathlib import Path
+from torchtitan_lite.core.folders import JobFolders
+from torchtitan_lite.probe.calls import CallTracker
+from torchtitan_lite.probe.context import Instrument, ProbeContext, ProbeSettings
+from torchtitan_lite.probe.loop import Tracker
+from torchtitan_lite.probe.patches import apply_patches
+
+class Watcher(Instrument):
+    def before_call(self, call):
+        seen.append(type(call.model.module()).__name__)
+
+    def before_backward(self, backward):
+        passes.append(backward.loss)
 
 class Block(nn.Module):
     def __init__(self, breaks=False):
@@ -43,25 +48,24 @@ def compile_each_way():
         in_place,
         nn.Sequential(torch.compile(nn.Linear(4, 4), backend=backend)),
         torch.compile(lambda x: inner(x) + 1, backend=backend),
+        torch.compile(lambda x: (0 * inner(x).sum() + 3).backward(), backend=backend),
     ]:
         for _ in range(2):
             call(torch.ones(2, 4))
     return graphs, dict(counters["frames"]), sum(counters["graph_break"].values())
 
-plain, seen = compile_each_way(), []
-watch_outermost_calls(hidden_from_dynamo(lambda module, *_: seen.append(type(module).__name__)), print)
-print(json.dumps([plain, compile_each_way(), seen]))
+plain, seen, passes = compile_each_way(), [], []
+context = ProbeContext(ProbeSettings(), JobFolders(Path()), "cpu")
+context.add(Watcher(context))
+apply_patches([CallTracker(context), Tracker(context)])
+print(json.dumps([plain, compile_each_way(), seen, passes]))
 """
 
 
 def test_dynamo_compiles_the_same_frames_and_graphs():
     process = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
-    plain, watched, seen = json.loads(process.stdout)
+    plain, watched, seen, passes = json.loads(process.stdout)
     assert len(plain[0]) > 4 and watched == plain
     assert seen[:6] == ["OptimizedModule"] * 2 + ["Block"] * 2 + ["Sequential"] * 2
-
-
-@pytest.mark.parametrize("target", [module_calls.FETCH, module_calls.NEXT_BATCH, module_calls.FSDP_MESH_CHOSEN])
-def test_an_intercepted_function_exists(target):
-    assert callable(functools.reduce(getattr, target[1].split("."), importlib.import_module(target[0])))
+    assert passes == [3, 3], "a backward pass inside a compiled function is seen"

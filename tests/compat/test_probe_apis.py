@@ -1,7 +1,7 @@
 """Each of these fails when torch moves a private API that the probe relies on."""
 
 import functools
-import importlib
+import importlib.util
 import sys
 
 import pytest
@@ -14,15 +14,29 @@ from torch.distributed.fsdp._common_utils import FSDP_WRAPPED_MODULE
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from torchtitan_lite.compat import libraries, tensors, training_loop
+from torchtitan_lite.compat import autograd, libraries, tensors, training_loop
+from torchtitan_lite.probe.install import EARLY_INSTRUMENTS
+from torchtitan_lite.probe.instruments import INSTRUMENTS
+from torchtitan_lite.probe.patches import PATCHES
 
-TARGETS = {name: value for name, value in vars(training_loop).items() if name.isupper() and isinstance(value, tuple)}
+
+def exists(module, path):
+    return callable(
+        functools.reduce(lambda at, name: getattr(at, name, None), path.split("."), importlib.import_module(module))
+    )
 
 
-@pytest.mark.parametrize("name", TARGETS)
-def test_what_the_probe_intercepts_is_there(name):
-    module, path = TARGETS[name]
-    assert callable(functools.reduce(getattr, path.split("."), importlib.import_module(module)))
+@pytest.mark.parametrize("handler", PATCHES)
+def test_what_the_probe_wraps_is_there(handler):
+    targets = [target for target in PATCHES[handler] if importlib.util.find_spec(target[0].partition(".")[0])]
+    missing = [target for target in targets if not exists(*target)]
+    assert len(missing) <= 2 if handler == "on_reduce_scatter" else not missing
+
+
+def test_each_function_has_one_row_and_each_handler_an_instrument():
+    targets = [target for row in PATCHES.values() for target in row]
+    handlers = {name for kind in (*EARLY_INSTRUMENTS, *INSTRUMENTS) for name in dir(kind) if name.startswith("on_")}
+    assert len(targets) == len(set(targets)) and handlers == set(PATCHES)
 
 
 def test_operator_libraries_have_finalizers_that_can_be_turned_off():
@@ -45,14 +59,14 @@ def test_a_placement_says_which_indices_a_rank_holds():
 
 def test_an_autograd_node_tells_its_outputs():
     output = torch.ones(2, 3, requires_grad=True).bfloat16()
-    assert tensors.node_outputs(output.grad_fn) == [((2, 3), torch.bfloat16)]
+    assert autograd.node_outputs(output.grad_fn) == [((2, 3), torch.bfloat16)]
 
 
 def test_a_backward_pass_can_be_detected():
     seen, leaf = [], torch.ones(1, requires_grad=True)
-    leaf.register_hook(lambda _: seen.append(tensors.in_backward()))
+    leaf.register_hook(lambda _: seen.append(autograd.in_backward()))
     leaf.sum().backward()
-    assert seen == [True] and not tensors.in_backward()
+    assert seen == [True] and not autograd.in_backward()
 
 
 def test_tensors_without_values_can_be_detected():

@@ -1,7 +1,5 @@
 """Each of these fails when torch moves a private API that replay relies on."""
 
-import functools
-import importlib
 from datetime import timedelta
 
 import pytest
@@ -16,15 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from torchtitan_lite.compat import group_copies, nested_calls, trainer, twins
-
-
-@pytest.mark.parametrize(
-    "target",
-    [twins.STAGE_INPUT_BACKWARD, twins.STAGE_WEIGHT_BACKWARD, twins.FSDP_GROUP_CREATED, nested_calls.DEVICE_MODE_EXIT],
-)
-def test_what_replay_intercepts_is_there(target):
-    assert callable(functools.reduce(getattr, target[1].split("."), importlib.import_module(target[0])))
+from torchtitan_lite.compat import autograd, c10d, function_modes, group_copies, tensors, trainer, twins
 
 
 def test_a_module_keeps_its_hooks_and_contents_under_the_known_names():
@@ -43,6 +33,8 @@ def test_fsdp_tells_which_mesh_splits_a_gathered_parameter(tensor_parallel):
             parallelize_module(linear, mesh["tp"], ColwiseParallel())
         fully_shard(linear, mesh=mesh["dp"])
         held = fully_shard.state(linear)._fsdp_param_group.fsdp_params[0]
+        [(_, groups), _] = c10d.fsdp_reduction(fully_shard.state(linear)._fsdp_param_group)
+        assert list(map(c10d.members, groups)) == [[0, 2]]
         assert twins.mesh_after_gathering(held) == (mesh["tp"] if tensor_parallel else None)
     finally:
         dist.destroy_process_group()
@@ -50,7 +42,7 @@ def test_fsdp_tells_which_mesh_splits_a_gathered_parameter(tensor_parallel):
 
 def test_an_edge_tells_the_shape_and_dtype_of_its_gradient():
     output = torch.zeros(1, 1, dtype=torch.bfloat16, requires_grad=True).sin()
-    ones = twins.implied_gradient(torch.autograd.graph.get_gradient_edge(output))
+    ones = autograd.implied_gradient(torch.autograd.graph.get_gradient_edge(output))
     assert (ones.tolist(), ones.dtype) == ([[1]], torch.bfloat16)
 
 
@@ -72,23 +64,23 @@ def test_plain_execution_recomputes_nothing(reentrant):
 
 def test_a_dispatch_mode_misses_unobserved_operators():
     matrix = torch.ones(2, 2)
-    with FlopCounterMode(display=False) as counter, nested_calls.unobserved():
+    with FlopCounterMode(display=False) as counter, tensors.unobserved():
         torch.mm(matrix, matrix)
     assert counter.get_total_flops() == 0
 
 
 def test_function_modes_can_be_set():
     modes = [torch.overrides.BaseTorchFunctionMode(), torch.overrides.BaseTorchFunctionMode()]
-    nested_calls.set_function_modes(modes)
-    found = nested_calls.function_modes()
-    nested_calls.set_function_modes([])
-    assert found == modes and not nested_calls.function_modes()
+    function_modes.set_function_modes(modes)
+    found = function_modes.function_modes()
+    function_modes.set_function_modes([])
+    assert found == modes and not function_modes.function_modes()
 
 
 def test_tracing_is_noticed():
     seen = []
-    torch.vmap(lambda x: seen.append(nested_calls.is_being_traced()) or x)(torch.ones(1))
-    assert seen == [True] and not nested_calls.is_being_traced()
+    torch.vmap(lambda x: seen.append(tensors.is_being_traced()) or x)(torch.ones(1))
+    assert seen == [True] and not tensors.is_being_traced()
 
 
 def test_both_kinds_of_collective_are_redirected(monkeypatch):

@@ -8,13 +8,14 @@ from hypothesis import strategies as st
 
 from torchtitan_lite.compare.differences import distance
 from torchtitan_lite.core.fingerprints import TILE, projection_vectors
-from torchtitan_lite.probe.fingerprints import Fingerprinter, Shard
+from torchtitan_lite.probe.control.precision import Float64Mode
+from torchtitan_lite.probe.tensors import Shard, fingerprints, fingerprints_and_hashes, flat_shard, hash_of, shard_of
 
 
 def fingerprint(tensor, indices=None):
     indices = indices or [np.arange(size) for size in tensor.shape]
     held = tensor[np.ix_(*indices)] if indices else tensor
-    return Fingerprinter().fingerprints([held], [Shard(tuple(tensor.shape), indices, 1)])[0]
+    return fingerprints([held], [Shard(tuple(tensor.shape), indices, 1)])[0]
 
 
 def random_tensor(*shape):
@@ -39,11 +40,11 @@ def test_the_shards_of_any_split_add_up_to_the_whole(shape, data):
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.lists(st.integers(1, 9), max_size=3) | st.sampled_from([[140_000], [2, 70_000], [70_000, 2]]), st.data())
 def test_flat_slices_add_up_to_the_whole(shape, data):
-    tensor, fingerprinter = random_tensor(*shape), Fingerprinter()
+    tensor = random_tensor(*shape)
     cuts = sorted(data.draw(st.lists(st.integers(0, tensor.numel()), max_size=3)))
     slices = list(pairwise([0, *cuts, tensor.numel()]))
-    shards = [fingerprinter.flat_shard(tuple(shape), range(*part), len(slices)) for part in slices]
-    parts = fingerprinter.fingerprints([tensor.flatten()[slice(*part)] for part in slices], shards)
+    shards = [flat_shard(tuple(shape), range(*part), len(slices)) for part in slices]
+    parts = fingerprints([tensor.flatten()[slice(*part)] for part in slices], shards)
     joined = np.r_[np.linalg.norm(parts[:, 0]), parts.sum(0)[1:]]
     assert distance(joined, fingerprint(tensor)) < 1e-5 * joined[0]
 
@@ -81,9 +82,61 @@ def test_stored_fingerprints_keep_their_meaning():
 @pytest.mark.parametrize("shape", [(2500, 1000), (150_000,), (3, 150_000)])
 def test_a_large_tensor_is_read_in_parts_with_the_same_result(dtype, shape):
     tensor = random_tensor(*shape).to(dtype)
-    shard = Fingerprinter().shard_of(tensor)
+    shard = shard_of(tensor)
     rows, columns = projection_vectors(shape, [np.arange(size) for size in shape])
     whole = np.r_[tensor.double().norm(), ((tensor.double().numpy().reshape(len(rows), -1) @ columns) * rows).sum(0)]
-    [found], [checksum] = Fingerprinter().fingerprints_and_checksums([tensor], [shard])
+    [found], [found_hash] = fingerprints_and_hashes([tensor], [shard])
     assert distance(found, whole) < 1e-6 * whole[0]
-    assert checksum == tensor.view(torch.int32 if dtype == torch.float32 else torch.int16).sum(dtype=torch.int32)
+    assert found_hash == hash_of(tensor)
+
+
+def with_two_swapped(tensor):
+    flat = tensor.flatten().clone()
+    flat[[1, -3]] = flat[[-3, 1]]
+    return flat.view_as(tensor)
+
+
+def with_one_bit_flipped(tensor):
+    changed = tensor.clone()
+    changed.view(torch.uint8).view(-1)[tensor.nbytes // 2] ^= 1
+    return changed
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("size", [4, 256, 1100])
+def test_the_hash_sees_values_change_sign_or_place(dtype, size):
+    tensor = random_tensor(size, size).to(dtype)
+    one_row_negated = torch.cat([-tensor[:1], tensor[1:]])
+    changed = [-tensor, tensor.T, tensor.flip(0), tensor.roll(2, 1), one_row_negated]
+    changed += [with_two_swapped(tensor), with_one_bit_flipped(tensor)]
+    assert len({hash_of(one) for one in (tensor, *changed)}) == 1 + len(changed)
+
+
+@pytest.mark.parametrize("size", [1, 5, 100_003])
+def test_the_hash_depends_only_on_the_values(size):
+    flat = random_tensor(size + 1)
+    unaligned, other = flat[1:], random_tensor(size) + 1
+    _, stacked = fingerprints_and_hashes([other, unaligned], [shard_of(other)] * 2)
+    assert hash_of(unaligned) == hash_of(unaligned.clone()) == stacked[1] != stacked[0]
+    assert hash_of(torch.zeros(size)) == 0
+
+
+@pytest.mark.parametrize("shape", [(7, 5), (700, 300)])
+def test_float64_fingerprints_of_shards_add_up_to_twelve_digits(shape):
+    tensor = random_tensor(*shape).double() / 3
+    with Float64Mode():
+        parts = [fingerprint(tensor, [np.arange(first, shape[0], 2), np.arange(shape[1])]) for first in range(2)]
+        full = fingerprint(tensor)
+    assert distance(np.r_[np.linalg.norm([part[0] for part in parts]), sum(parts)[1:]], full) < 1e-13 * full[0]
+
+
+def test_no_function_mode_sees_the_arithmetic():
+    class Refusing(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            raise AssertionError(func)
+
+    tensor = random_tensor(300, 300)
+    shard = shard_of(tensor)
+    with Refusing():
+        [row], [found] = fingerprints_and_hashes([tensor], [shard])
+    assert found == hash_of(tensor) and row[0] == pytest.approx(float(tensor.norm()), rel=1e-5)

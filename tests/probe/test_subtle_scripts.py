@@ -9,6 +9,7 @@ from tests.helpers import run_suite
 SCRIPT = Path(__file__).parent / "programs" / "resumable.py"
 SAVE = "--checkpoint {output_dir}/state.pt"
 RESUMES = ["", "bfloat16", "lose_optimizer", "bfloat16 lose_optimizer", "bfloat16 lose_weights", "lose_buffers"]
+RESUMES += ["scramble_weights", "negate_momentum"]
 
 
 def resume(habits, name=None, stop=3):
@@ -45,6 +46,12 @@ def test_a_correct_script_passes(run, name):
 def test_what_a_resume_loses_shows_in_its_first_step(run, habits, quantity):
     test = run[f"resume {habits}"]
     assert (test.status, test.divergence.step, test.divergence.quantity) == ("failed", 4, quantity), test.reason
+
+
+@pytest.mark.parametrize(("habit", "text"), [("scramble_weights", "0.weight"), ("negate_momentum", "(exp_avg)")])
+def test_restored_fails_on_the_right_values_in_the_wrong_place_or_sign(run, habit, text):
+    restored = run.check(f"resume {habit}", "restored")
+    assert restored.passed is False and text in restored.detail
 
 
 def test_parameters_that_no_optimizer_has_get_a_warning(run):

@@ -6,13 +6,22 @@ import pytest
 
 from tests.checks.folders import TestFolder
 from tests.helpers import run_suite
+from torchtitan_lite.core.folders import MANIFEST
+from torchtitan_lite.core.manifest import Manifest, load
+from torchtitan_lite.core.records import LayersRecord
+from torchtitan_lite.evidence.batches import compare_batches
+from torchtitan_lite.evidence.load import read_evidence
 
 SCRIPT = Path(__file__).parent / "programs" / "variants.py"
 
 ONE_RANK = ["plain", "clip", "average", "snapshot", "scaler", "batch_norm", "warm_up", "saliency", "listed", "keyed"]
 ONE_RANK += ["zero_loss", "scaler nan_at_3", "scaler nan_from_3", "clip nan_at_3", "clip nan_from_3"]
 ONE_RANK += ["guard_loss nan_at_3", "guard_loss nan_from_3", "reentrant", "compile recompute bfloat16 accumulate"]
+ONE_RANK[:0] = ["catches error_at_3", "catches error_from_3", "engine no_zero_grad", "kept_trial_batch"]
 SAME_AS_ONE_RANK = {
+    "ddp engine": "plain",
+    "ddp trial_batch": "plain",
+    "fsdp2 trial_batch in_place": "plain",
     "fsdp1 clip": "clip",
     "fsdp1 original clip": "clip",
     "ddp wrappers": "plain",
@@ -98,6 +107,43 @@ def test_a_first_step_with_a_zero_rate_still_counts(run):
     assert [step.lr for step in run["warm_up"].steps] == [0, *[0.05] * 5]
 
 
+def first_job(run, name):
+    folder = run.out / run[name].folder
+    return read_evidence(folder, load(Manifest, folder / MANIFEST)).jobs[0]
+
+
+def test_the_loss_is_seen_when_the_engine_is_called_directly(run):
+    assert [step.loss for step in run["ddp engine"].steps] == pytest.approx([step.loss for step in run["plain"].steps])
+
+
+@pytest.mark.parametrize("name", ["ddp trial_batch", "fsdp2 trial_batch in_place"])
+def test_a_discarded_batch_is_no_part_of_the_first_step(run, name):
+    ours, plain = first_job(run, name), first_job(run, "plain")
+    assert run[name].steps[0].loss == pytest.approx(run["plain"].steps[0].loss)
+    assert compare_batches(ours.batches.batch(1), plain.batches.batch(1)) == "same"
+    assert ours.batches.forwards[0][1].calls == 1
+    [record], [expected] = ours.ranks[0].all(LayersRecord), plain.ranks[0].all(LayersRecord)
+    assert [2 * layer.output.sums[0] for layer in record.layers] == [layer.output.sums[0] for layer in expected.layers]
+
+
+def test_a_batch_whose_gradients_are_kept_is_part_of_the_first_step(run):
+    assert first_job(run, "kept_trial_batch").batches.forwards[0][1].calls == 2
+    assert run["kept_trial_batch"].steps[0].loss > run["plain"].steps[0].loss
+
+
+@pytest.mark.parametrize(
+    "name, is_wrapped, groups",
+    [
+        *((name, True, [[0, 1]]) for name in ("ddp wrappers", "fsdp1 clip", "fsdp1 original clip", "fsdp2 allocate")),
+        ("reduce_copies", False, [[0, 1]]),
+        ("own_head", False, [[0], [1]]),
+    ],
+)
+def test_the_grid_has_the_groups_that_reduce_the_gradients(run, name, is_wrapped, groups):
+    grid = first_job(run, name).batches.grid
+    assert (grid.data_parallel, bool(grid.wrapper_reductions)) == (groups, is_wrapped)
+
+
 def test_join_lets_ranks_take_different_numbers_of_steps(run):
     assert (run["ddp join"].status, len(run["ddp join"].steps)) == ("passed", 6), run["ddp join"].reason
     assert "rank 0 from step 4" in run.check("ddp join", "recording").detail
@@ -122,6 +168,8 @@ def test_ranks_that_exchange_nothing_fail_unless_they_are_meant_to(run):
         ("scaler nan_from_3", 3, "the loss scaler skipped every update"),
         ("clip nan_from_3", 3, "the script skipped every update"),
         ("guard_loss nan_from_3", 3, "the script skipped every update"),
+        ("catches error_from_3", 3, "4 in a row; the model raised RuntimeError"),
+        ("engine no_zero_grad", 2, "call zero_grad()"),
         ("fsdp2 forward_first", 1, "the optimizer holds stale tensors for second.norm.weight"),
         ("batch_norm spoil_statistics nan", 4, "first.norm.running_var is not finite"),
         ("batch_norm spoil_statistics", 4, "first.norm.running_var differs"),
@@ -135,7 +183,7 @@ def test_a_silent_fault_fails_at_its_step(run, name, step, reason):
 
 @pytest.mark.parametrize(
     "name",
-    ["scaler nan_at_3", "clip nan_at_3", "guard_loss nan_at_3", "saliency", "batch_norm"]
+    ["scaler nan_at_3", "clip nan_at_3", "guard_loss nan_at_3", "catches error_at_3", "saliency", "batch_norm"]
     + [f"resume {variants}" for variants in RESUMES if "lose" not in variants],
 )
 def test_its_correct_twin_passes(run, name):

@@ -54,11 +54,12 @@ def _skipped_steps(evidence: Evidence) -> CheckResult | None:
                 continue
             step = steps_before + skipped.steps_done + 1
             detail = f"{who} skipped every update from step {step} on, {count} in a row"
-            detail += (
-                "; look for gradients that are not finite"
-                if skipped.last_loss_is_finite
-                else "; the loss is not finite"
-            )
+            if skipped.error:
+                detail += f"; the model raised {skipped.error}, and the loop caught it"
+            elif skipped.last_loss_is_finite:
+                detail += "; look for gradients that are not finite"
+            else:
+                detail += "; the loss is not finite"
             return failed("learning", detail, Divergence(step=step, quantity="steps", pattern="skipped"))
         steps_before += len(job.steps)
     return None

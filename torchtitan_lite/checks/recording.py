@@ -5,10 +5,26 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torchtitan_lite.checks.base import CheckResult, check, not_checked, warning
-from torchtitan_lite.core.records import NotRecordedRecord
+from torchtitan_lite.core.records import BuffersRecord, GapReason, NotRecordedRecord, StateRecord, StepRecord
 from torchtitan_lite.core.text import name_list, rank_list
 from torchtitan_lite.evidence.load import Evidence
 from torchtitan_lite.evidence.step_tables import unreduced_gradients
+
+REASONS: dict[GapReason, str] = {
+    "error": "torchtitan-lite's probe failed with {}",
+    "cuda_graph": "the probe cannot read what a replayed graph does",
+    "unknown_backend": "the probe cannot count the collectives of the backend {}",
+    "later_workers": "only the first workers that train are recorded",
+    "no_values": "it has no values",
+    "hidden_values": "it is a {}, which hides its values",
+    "freed": "its storage was freed",
+    "nested": "it is a nested tensor",
+    "large_sparse": "it is sparse, and too large to make dense",
+    "wrong_size": "it stores another number of values than its shape has ({})",
+    "packed": "torch cannot convert its dtype, {}",
+    "fsdp1_with_tensor_parallel": "it is sharded by both FSDP1 and tensor parallelism",
+}
+_COMPARED_KINDS = frozenset(record.kind for record in (StepRecord, BuffersRecord, StateRecord))
 
 
 @check(required=True, reads_training=False)
@@ -16,8 +32,7 @@ def recording(evidence: Evidence) -> Iterator[CheckResult]:
     """Only an error of the probe makes any test inconclusive. A comparison needs every value, and says so itself."""
     subjects: dict[str, dict[str, None]] = defaultdict(dict)
     for _, gap in _gaps(evidence):
-        reason = f"torchtitan-lite's probe failed with {gap.reason}" if gap.error_traceback else gap.reason
-        subjects[reason][gap.subject] = None
+        subjects[_explain(gap)][gap.subject] = None
     notes = [f"{name_list(list(names))}: {reason}" for reason, names in subjects.items()]
     notes += filter(None, [_unreduced(evidence)])
     steps = evidence.training.steps
@@ -34,8 +49,12 @@ def recording(evidence: Evidence) -> Iterator[CheckResult]:
 
 def unread_values(evidence: Evidence) -> str | None:
     """What is missing from the steps' gradients, weights or buffers."""
-    gaps = (gap for _, gap in _gaps(evidence) if gap.subject not in ("collectives", "lints", "layers", "replay"))
-    return _unreduced(evidence) or next((f"{gap.subject} was not recorded: {gap.reason}" for gap in gaps), None)
+    gaps = (gap for _, gap in _gaps(evidence) if not gap.kinds or _COMPARED_KINDS.intersection(gap.kinds))
+    return _unreduced(evidence) or next((f"{gap.subject} was not recorded: {_explain(gap)}" for gap in gaps), None)
+
+
+def _explain(gap: NotRecordedRecord) -> str:
+    return REASONS[gap.reason].format(gap.detail)
 
 
 def _unreduced(evidence: Evidence) -> str | None:
@@ -50,7 +69,7 @@ def recording_warnings(evidence: Evidence) -> Iterator[str]:
     first_errors = {gap.subject: (rank, gap) for rank, gap in reversed(list(_gaps(evidence))) if gap.error_traceback}
     for rank, gap in first_errors.values():
         yield (
-            f"torchtitan-lite's probe failed at step {gap.step} ({gap.subject}): {gap.reason}. The script is not at "
+            f"torchtitan-lite's probe failed at step {gap.step} ({gap.subject}): {gap.detail}. The script is not at "
             f"fault; please report this with the traceback in the log of rank {rank}"
         )
 

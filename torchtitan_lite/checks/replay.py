@@ -125,12 +125,12 @@ def _worst(errors: Mapping[str, Measured]) -> tuple[str, Measured]:
 def _failure(step: ReplayedStep) -> CheckResult | None:
     (parameter, gradient), (buffer, value) = _worst(step.gradients), _worst(step.buffers)
     # Shards that are clipped by different factors spoil the gradients too, so clipping comes first.
-    if step.clipping and step.clipping[0].is_wrong and not step.is_carried:
+    if step.clipping and step.clipping[0].is_wrong and not step.has_stale_gradient:
         found = Divergence(step=step.number, quantity="clipped_grad_norm")
         return _failed("clipping missed the global norm", found, *step.clipping)
     if gradient.is_wrong:
         notes = [which_parameters([n for n, m in step.gradients.items() if m.is_wrong], list(step.gradients))]
-        if step.is_carried:
+        if step.has_stale_gradient:
             notes.append("the gradients of the last update were still there; call zero_grad() after each step")
         elif step.is_unreduced:
             notes.append("the ranks' copies of a gradient differ, so some of it was not reduced")

@@ -13,9 +13,6 @@ from torchtitan_lite.results.model import Divergence
 
 NAME = "replicas"
 
-# A checksum cannot see values change places, so the fingerprints are compared too.
-_FINGERPRINT_ROUNDING = 1e-5
-
 
 @check()
 def replicas(evidence: Evidence) -> Iterator[CheckResult]:
@@ -28,8 +25,8 @@ def replicas(evidence: Evidence) -> Iterator[CheckResult]:
         for shard, (first, *others) in step.replicas.items():
             for other in others:
                 replicated.add(shard.name)
-                error = distance(other.fingerprint, first.fingerprint) / max(first.fingerprint[0], 1e-30)
-                if other.checksum != first.checksum or error > _FINGERPRINT_ROUNDING:
+                if other.checksum != first.checksum:
+                    error = distance(other.fingerprint, first.fingerprint) / max(first.fingerprint[0], 1e-30)
                     differing.setdefault(shard.name, (float(error), first, other))
         if differing:
             name = max(differing, key=lambda name: differing[name][0])

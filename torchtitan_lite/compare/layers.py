@@ -167,11 +167,7 @@ def _read_moments(evidence: Evidence) -> dict[str, LayerMoments]:
     found: dict[str, LayerMoments] = {}
     for records in evidence.jobs[0].ranks.values():
         for layer in (layer for record in records.all(LayersRecord) for layer in record.layers):
-            if earlier := found.get(layer.name):
-                given = earlier.input and layer.input and earlier.input + layer.input
-                output = earlier.output and layer.output and earlier.output + layer.output
-                layer = LayerMoments(layer.name, earlier.caller, given, output)
-            found[layer.name] = layer
+            found[layer.name] = found[layer.name] + layer if layer.name in found else layer
     return found
 
 

@@ -41,7 +41,7 @@ class ReplayedStep:
     """Every real gradient is this many times the twins' mean."""
     ranks: int = 1
     is_exact: bool = False
-    is_carried: bool = False
+    has_stale_gradient: bool = False
     is_unreduced: bool = False
     """Whether the copies of a wrong gradient differ between ranks."""
     edits: list[tuple[str, str]] = field(default_factory=list)
@@ -158,8 +158,8 @@ def _compare_step(
     _set_tolerances(groups, records, evidence.manifest.tolerance.gradient)
     result = ReplayedStep(step.number, ranks=len(records))
     result.is_exact = all(record.is_exact for record in records.values())
-    result.is_carried = any(member.is_carried for group in groups for member in group.members.values())
-    result.factor = 1.0 if result.is_carried else _best_factor(groups)
+    result.has_stale_gradient = any(member.has_stale_gradient for group in groups for member in group.members.values())
+    result.factor = 1.0 if result.has_stale_gradient else _best_factor(groups)
     for group in sorted(groups, key=lambda group: group.measure(result.factor).excess):
         result.gradients[group.name] = group.measure(result.factor)
     wrong = [group for group in groups if group.measure(result.factor).is_wrong]
@@ -173,10 +173,10 @@ def _compare_step(
     if job.outcome.finished and (len(set(lengths.values())) > 1 or len(lengths) < len(job.ranks)):
         doubts.append(Reason("uneven_steps"))
     clipped_wrongly = result.clipping is not None and result.clipping[0].is_wrong
-    if wrong and not result.is_carried and not clipped_wrongly:
+    if wrong and not result.has_stale_gradient and not clipped_wrongly:
         doubts += _other_conventions(groups, wrong, records, has_only_copies)
     differs = wrong or clipped_wrongly or any(measured.is_wrong for measured in result.buffers.values())
-    if differs and doubts and not result.is_carried:
+    if differs and doubts and not result.has_stale_gradient:
         return ReplayedStep(step.number, doubts[0])
     typical = median(group.tolerance for group in groups)
     if not differs and evidence.manifest.tolerance.gradient is None and typical > _LARGEST_TOLERANCE:

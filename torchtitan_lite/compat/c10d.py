@@ -23,9 +23,27 @@ def groups() -> Iterator[tuple[dist.ProcessGroup, list[int]]]:
             yield group, list(ranks)
 
 
+def members(group: dist.ProcessGroup) -> list[int]:
+    """Empty once the group is destroyed."""
+    return list(dist.distributed_c10d._world.pg_group_ranks.get(group, ()))
+
+
 def groups_made() -> int:
     """A group counts from the moment that this rank starts to create it."""
     return dist.distributed_c10d._world.group_count
+
+
+def ddp_reduction(module: Any) -> Iterator[tuple[Any, list[Any]]]:
+    """Each parameter whose gradient a DistributedDataParallel reduces, with its process groups."""
+    for parameter in getattr(module, "_module_parameters", ()):
+        yield parameter, [module.process_group]
+
+
+def fsdp_reduction(parameter_group: Any) -> Iterator[tuple[Any, list[Any]]]:
+    """The same for one of FSDP2's groups of parameters."""
+    for held in parameter_group.fsdp_params:
+        found = (getattr(held.mesh_info, f"{kind}_process_group", None) for kind in ("shard", "replicate"))
+        yield held.sharded_param, [group for group in found if group]
 
 
 def counters(group: dist.ProcessGroup) -> dict[str, int | None]:

@@ -7,17 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib import import_module
 from typing import Any
 
-from torchtitan_lite.compat.interception import Target, intercept
-
-# Dynamo's public callbacks would do, but `torch.compiler.reset()` drops them.
-COMPILE: Target = ("torch._dynamo.callback", "CompilationCallbackHandler.install_callbacks")
-ENVIRONMENT_IN_REPROS: Target = ("torch._dynamo.repro.after_aot", "generate_env_vars_string")
 LOCAL_CACHE_BACKENDS = {"LocalCacheBackend", "_LocalAutotuneCacheBackend"}  # The second is torch 2.11's.
-REMOTE_GET: Target = ("torch._inductor.remote_cache", "RemoteCache.get")
-REMOTE_PUT: Target = ("torch._inductor.remote_cache", "RemoteCache.put")
-PROFILER_STARTS: Target = ("torch.autograd.profiler", "profile._prepare_trace")
-STAGE_BACKWARD: Target = ("torch.distributed.pipelining.stage", "_PipelineStageBase.backward_one_chunk")
-STAGE_WEIGHT_BACKWARD: Target = ("torch.distributed.pipelining.stage", "_PipelineStageBase.backward_weight_one_chunk")
 
 
 def never_trace(function: Callable[..., Any], trace_callees: bool = False) -> None:
@@ -46,17 +36,6 @@ def forget_traced_strings() -> None:
 
     structured.INTERN_TABLE.clear()
     structured.DUMPED_FILES.clear()
-
-
-def around_compiles(manager: Callable[[], AbstractContextManager[Any]]) -> None:
-    """Run each compile of a frame or a backward graph, and each CUDA graph recording, inside `manager()`."""
-
-    @contextmanager
-    def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[None]:
-        with manager(), original(*args, **kwargs):
-            yield
-
-    intercept(COMPILE, around)
 
 
 def is_remote(cache: Any) -> bool:

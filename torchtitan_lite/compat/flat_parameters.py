@@ -1,20 +1,11 @@
 """Where FSDP1 and DeepSpeed ZeRO keep each of a model's parameters within their flat buffers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
-
-from torchtitan_lite.compat.interception import Target
-
-_ZERO_1_AND_2 = ("deepspeed.runtime.zero.stage_1_and_2", "DeepSpeedZeroOptimizer")
-_ZERO_3 = ("deepspeed.runtime.zero.stage3", "DeepSpeedZeroOptimizer_Stage3")
-ZERO_CREATED: list[Target] = [(module, f"{name}.__init__") for module, name in (_ZERO_1_AND_2, _ZERO_3)]
-ZERO_CLIPS: list[Target] = [(module, f"{name}.unscale_and_clip_grads") for module, name in (_ZERO_1_AND_2, _ZERO_3)]
-DEEPSPEED_CLIPS: Target = ("deepspeed.runtime.engine", "DeepSpeedEngine.clip_fp32_gradients")
-DEEPSPEED_STEP: Target = ("deepspeed.runtime.engine", "DeepSpeedEngine._take_model_step")
 
 
 @dataclass(frozen=True)
@@ -29,6 +20,8 @@ class FlatSlice:
     elements: range
     """Which elements of the flattened parameter the part has."""
     pieces: int
+    groups: Sequence[Any]
+    """The process groups that reduce its gradient."""
 
 
 def is_fsdp1_flattened(tensor: torch.Tensor) -> bool:
@@ -44,11 +37,12 @@ def fsdp1_slices(module: Any, tensor: torch.Tensor) -> Iterator[tuple[torch.nn.M
     if (flat := getattr(handle, "flat_param", None)) is None:
         return
     pieces = module.world_size if module._handle.uses_sharded_strategy else 1
+    groups = [group for group in (module.process_group, getattr(module, "_inter_node_pg", None)) if group]
     for index, (place, held) in enumerate(zip(flat._param_infos, flat._shard_param_infos, strict=True)):
         elements = range(held.intra_param_start_idx, held.intra_param_end_idx + 1) if held.in_shard else range(0)
         buffer, offset = (flat._params[index], 0) if flat._params else (flat, held.offset_in_shard or 0)
         if buffer is tensor:
-            found = FlatSlice(buffer, offset, tuple(flat._shapes[index]), elements, pieces)
+            found = FlatSlice(buffer, offset, tuple(flat._shapes[index]), elements, pieces, groups)
             yield place.module, place.param_name, None if flat._param_extensions[index] is not None else found
 
 
@@ -73,7 +67,7 @@ def zero_slices(optimizer: Any) -> Iterator[tuple[torch.Tensor, FlatSlice]]:
             first = start - parameter.storage_offset()
             elements = range(max(first, 0), min(first + buffer.numel(), parameter.numel())) or range(0)
             offset = max(-first, 0) if elements else 0
-            yield parameter, FlatSlice(buffer, offset, tuple(parameter.shape), elements, dist.get_world_size(group))
+            yield parameter, FlatSlice(buffer, offset, tuple(parameter.shape), elements, group.size(), [group])
 
 
 def zero3_frozen_slice(parameter: Any) -> FlatSlice | None:
@@ -85,7 +79,7 @@ def _zero3_slice(parameter: Any, buffer: torch.Tensor, offset: int) -> FlatSlice
     group, size = parameter.ds_process_group, parameter.partition_numel()
     start = dist.get_rank(group) * size
     elements = range(start, min(start + size, parameter.ds_numel)) or range(0)
-    return FlatSlice(buffer, offset, tuple(parameter.ds_shape), elements, dist.get_world_size(group))
+    return FlatSlice(buffer, offset, tuple(parameter.ds_shape), elements, group.size(), [group])
 
 
 def zero_clipped_buffers(optimizer: Any, *args: Any) -> list[torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Private torch APIs for a function mode that stays on for a whole program."""
+"""Private torch APIs for the stack of function modes."""
 
 import inspect
 from collections.abc import Callable
@@ -12,6 +12,17 @@ from torchtitan_lite.compat.interception import Target, intercept
 
 RUN_BACKWARD: Target = ("torch.autograd", "_engine_run_backward")
 NEW_THREAD: Target = ("threading", "Thread._bootstrap_inner")
+
+
+def function_modes() -> list[Any]:
+    return list(torch.overrides._get_current_function_mode_stack())
+
+
+def set_function_modes(modes: list[Any]) -> None:
+    for _ in function_modes():
+        torch.overrides._pop_mode()
+    for mode in modes:
+        torch.overrides._push_mode(mode)
 
 
 def keep_on(mode: TorchFunctionMode) -> None:

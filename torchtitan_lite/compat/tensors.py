@@ -2,13 +2,16 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.autograd.graph import GradientEdge
+from torch.utils._python_dispatch import _disable_current_modes
+
+Dropout, BatchNorm = torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._BatchNorm
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -26,6 +29,23 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
         # A wrapper, such as float8's around a weight, keeps the values in its first inner tensor.
         tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
     return tensor
+
+
+def finished_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Like `local_tensor`, but it waits for a collective that is still writing the values."""
+    while hasattr(tensor, "__tensor_flatten__"):
+        is_pending = type(tensor).__name__ == "AsyncCollectiveTensor"
+        tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
+        if is_pending:
+            torch.ops._c10d_functional.wait_tensor(tensor)
+    # Reading storage that a sharding library has freed would crash the process.
+    if tensor.layout == torch.strided and tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise RuntimeError("a tensor's storage was freed")
+    return tensor.detach()
+
+
+def has_partial_sums(tensor: torch.Tensor) -> bool:
+    return is_dtensor(tensor) and any(placement.is_partial() for placement in cast(Any, tensor).placements)
 
 
 def holds_no_values(tensor: torch.Tensor) -> bool:
@@ -54,24 +74,27 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def node_outputs(node: Any) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    """The shape and dtype of each tensor that an autograd node's forward returned."""
-    try:
-        return [(tuple(meta.shape), meta.dtype) for meta in node._input_metadata]
-    except RuntimeError:
-        return []  # A nested tensor has no single shape, and an output that needs no gradient has no dtype.
+def is_being_traced() -> bool:
+    """Whether a tracer, a function transform or a CUDA graph would capture the operators that run now."""
+    return (
+        torch._C._get_tracing_state() is not None
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+        or is_capturing()
+    )
 
 
-def autograd_nodes(roots: Iterable[Any]) -> Iterator[Any]:
-    """Each node of the graph that leads to the roots, once, in an order that depends only on the graph."""
-    pending = [root.grad_fn for root in roots if isinstance(root, torch.Tensor)]
-    seen = set()
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            yield node
-            pending.extend(following for following, _ in node.next_functions)
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hides operators from autograd and from dispatch modes. Selective checkpointing counts those that it sees."""
+    with torch.no_grad(), _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext():
+        yield
+
+
+def without_function_modes() -> AbstractContextManager[Any]:
+    """A mode may change dtypes and devices, as the float64 control does."""
+    return torch._C.DisableTorchFunction()
 
 
 def hidden_from_dynamo(function: F) -> F:
@@ -84,12 +107,5 @@ def hidden_from_dynamo(function: F) -> F:
     return cast(F, torch._disable_dynamo(plain))
 
 
-def autograd_list(value: Any) -> list[Any]:
-    """The roots, gradients or inputs of a backward pass, in whichever form autograd was given them."""
-    if isinstance(value, GradientEdge) or not isinstance(value, tuple | list | dict):  # An edge is a named tuple.
-        return [value]
-    return list(value.values() if isinstance(value, dict) else value)
-
-
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+def is_compiled_function(function: Callable[..., Any]) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable")

@@ -1,19 +1,10 @@
-"""Private torch functions and names that the probe uses to watch a training loop."""
+"""Private torch names that the probe uses to watch a training loop."""
 
 import sys
 import traceback
 from collections.abc import Iterable
 from types import FrameType
 from typing import Any
-
-from torchtitan_lite.compat.interception import Target
-
-DUMMY_STEP: Target = ("torch.distributed.checkpoint.state_dict", "_init_optim_state")
-RECOMPUTATION: Target = ("torch.utils.checkpoint", "_recomputation_hook.__init__")
-PER_OPERATOR_RECOMPUTATION: Target = ("torch.utils.checkpoint", "_CachedTorchDispatchMode.__enter__")
-FSDP_GATHER: Target = ("torch.distributed.fsdp._fully_shard._fsdp_param_group", "foreach_all_gather")
-STAGE_FORWARD: Target = ("torch.distributed.pipelining.stage", "_PipelineStageBase.forward_one_chunk")
-SCHEDULE_CREATED: Target = ("torch.distributed.pipelining.schedules", "_PipelineSchedule.__init__")
 
 # The names under which torch.compile, the checkpoint wrapper and FSDP1 keep the module that they wrap.
 WRAPPER_CHILDREN = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
@@ -37,6 +28,10 @@ def data_parallel_wrappers(classes: Iterable[type]) -> list[str]:
 def saved_buffer_names(module: Any) -> list[str]:
     """The module's own persistent buffers, also those that are None so far."""
     return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
+
+
+def own_parameter(module: Any, name: str) -> Any:
+    return vars(module).get("_parameters", {}).get(name)
 
 
 def runs_custom_code(optimizer: Any) -> bool:

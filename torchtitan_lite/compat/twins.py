@@ -1,7 +1,6 @@
-"""Private torch APIs that replay needs: modules' hooks and wrappers, FSDP's parameters, autograd's graph."""
+"""Private torch APIs that replay needs: modules' hooks and wrappers, and FSDP's parameters."""
 
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, cast
@@ -9,15 +8,9 @@ from typing import Any, cast
 import torch
 import torch.utils.checkpoint
 from torch import nn
-from torch.autograd.graph import GradientEdge
 
-from torchtitan_lite.compat.interception import Target, intercept, replaced
+from torchtitan_lite.compat.interception import replaced
 from torchtitan_lite.compat.tensors import is_dtensor
-
-# Zero-bubble schedules split a backward pass in two, and use `autograd.grad` for both halves.
-STAGE_INPUT_BACKWARD: Target = ("torch.distributed.pipelining.stage", "stage_backward_input")
-STAGE_WEIGHT_BACKWARD: Target = ("torch.distributed.pipelining.stage", "stage_backward_weight")
-FSDP_GROUP_CREATED: Target = ("torch.distributed.fsdp._fully_shard._fsdp_param_group", "FSDPParamGroup.__init__")
 
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 HOOKS_WITH_KWARGS = "_forward_pre_hooks_with_kwargs"
@@ -68,27 +61,17 @@ def mesh_after_gathering(held: Any) -> Any:
     return (held._tp_spec if hasattr(held, "_tp_spec") else held._unsharded_dtensor_spec).mesh  # The first is 2.11's.
 
 
-class FsdpParameters:
-    """FSDP2 swaps other tensors into a module while it runs. This leads from each of them to the parameter."""
-
-    def __init__(self) -> None:
-        self._groups: weakref.WeakSet[Any] = weakref.WeakSet()
-        intercept(FSDP_GROUP_CREATED, self._group_created)
-
-    def _group_created(self, original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> None:
-        original(group, *args, **kwargs)
-        self._groups.add(group)
-
-    def by_id(self) -> dict[int, ShardedParameter]:
-        found = {}
-        for held in (held for group in self._groups for held in group.fsdp_params):
-            policy, mesh = held.mp_policy, mesh_after_gathering(held)
-            compute = policy.param_dtype if held.sharded_param.is_floating_point() else None
-            entry = ShardedParameter(held.sharded_param, compute, policy.reduce_dtype or compute, mesh)
-            for name in ("sharded_param", "_unsharded_param", "_sharded_post_forward_param"):
-                if (tensor := vars(held).get(name)) is not None:
-                    found[id(tensor)] = entry
-        return found
+def fsdp_parameters(groups: Iterable[Any]) -> dict[int, ShardedParameter]:
+    """FSDP2 swaps other tensors into a module while it runs. This leads from the id of each to the parameter."""
+    found = {}
+    for held in (held for group in groups for held in group.fsdp_params):
+        policy, mesh = held.mp_policy, mesh_after_gathering(held)
+        compute = policy.param_dtype if held.sharded_param.is_floating_point() else None
+        entry = ShardedParameter(held.sharded_param, compute, policy.reduce_dtype or compute, mesh)
+        for name in ("sharded_param", "_unsharded_param", "_sharded_post_forward_param"):
+            if (tensor := vars(held).get(name)) is not None:
+                found[id(tensor)] = entry
+    return found
 
 
 def describe_parameter(tensor: torch.Tensor, fsdp: dict[int, ShardedParameter]) -> ShardedParameter:
@@ -123,16 +106,6 @@ def plain_execution() -> Iterator[None]:
         stack.enter_context(replaced(checkpoint, generator, no_checkpoint))
         stack.enter_context(replaced(checkpoint.CheckpointFunction, "apply", lambda run, _, *args: run(*args)))
         yield
-
-
-def running_node() -> Any:
-    return torch._C._current_autograd_node()
-
-
-def implied_gradient(edge: GradientEdge) -> torch.Tensor:
-    """What autograd starts from when a scalar's edge is given no gradient."""
-    scalar = edge.node._input_metadata[edge.output_nr]
-    return torch.ones(scalar.shape, dtype=scalar.dtype, device=scalar.device)
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -1,8 +1,7 @@
 """Every kind of record that the probe writes. The writer and the reader both use these classes.
 
-A rank's record file has one JSON object a line: `kind`, `time`, and the fields of that kind's class. Stored records
-must stay readable, so a new field needs a default. Ranks may run under another interpreter, so this module uses
-the standard library only.
+A rank's record file has one JSON object a line: `kind`, `time`, and the fields of that kind's class. Records hold
+facts and codes, and no prose. Ranks may run under another interpreter, so this module uses the standard library only.
 """
 
 from dataclasses import dataclass, field
@@ -36,6 +35,23 @@ class StartRecord(Record, kind="start"):
     job_id: str = ""
 
 
+GapReason = Literal[
+    "error",
+    "cuda_graph",
+    "unknown_backend",
+    "later_workers",
+    "no_values",
+    "hidden_values",
+    "freed",
+    "nested",
+    "large_sparse",
+    "wrong_size",
+    "packed",
+    "fsdp1_with_tensor_parallel",
+]
+"""checks/recording.py has each code's text."""
+
+
 @dataclass
 class NotRecordedRecord(Record, kind="not_recorded"):
     """Evidence that the probe could not get."""
@@ -44,11 +60,13 @@ class NotRecordedRecord(Record, kind="not_recorded"):
     """An instrument's name, or what it could not read."""
     step: int
     """The first step that lacks it."""
-    reason: str
-    error_traceback: str
+    reason: GapReason
+    detail: str = ""
+    """Such as a dtype, or an error's type and message."""
+    error_traceback: str = ""
     """Empty unless the cause is an error in the probe's own code."""
     kinds: list[str] = field(default_factory=list)
-    """After such an error, the kinds of record that are incomplete. Empty if any may be."""
+    """The kinds of record that are incomplete. Empty if any may be."""
 
 
 @dataclass
@@ -107,6 +125,14 @@ class BuffersRecord(Record, kind="buffers"):
 
 
 @dataclass
+class ReductionRecord(Record, kind="reduction"):
+    """DDP, FSDP or ZeRO reduces these parameters' gradients over one process group. Hybrid sharding uses two."""
+
+    ranks: list[int]
+    parameters: list[str]
+
+
+@dataclass
 class StaleParametersRecord(Record, kind="stale_parameters"):
     """An optimizer holds tensors that the model has replaced with others."""
 
@@ -148,18 +174,16 @@ class StepRecord(Record, kind="step"):
     """The distinct learning rates."""
     in_backward: bool
     """Whether the optimizer ran inside the backward pass."""
-    starting_weights: ParameterTable | None
+    starting_weights: ParameterTable | None = None
     """Before the update, for parameters that take their first step in this job."""
-    gradients: ParameterTable | None
+    gradients: ParameterTable | None = None
     """Before clipping."""
-    clipped_norms: ParameterTable | None
+    clipped_norms: ParameterTable | None = None
     """The norms of the gradients that were clipped, after clipping."""
-    weights: ParameterTable | None
+    weights: ParameterTable | None = None
     """After the update."""
-    checksums: ParameterTable | None
-    """Of the weights' bits."""
-    state: dict[str, int] | None
-    """Checksums of the optimizer state, the random state and the loss scale, in tests of a resume."""
+    checksums: ParameterTable | None = None
+    """Position-sensitive hashes of the weights' bits."""
     buffer_values: ParameterTable | None = None
     """By buffer number: the fingerprint, then the counts of NaNs and of infinities."""
     gradients_after_update: ParameterTable | None = None
@@ -177,6 +201,8 @@ class SkippedStepsRecord(Record, kind="skipped_steps"):
     by_script: int
     """Steps' worth of passes that no optimizer or scaler followed."""
     last_loss_is_finite: bool
+    error: str = ""
+    """The type of the last exception that the model raised in those passes."""
 
 
 @dataclass
@@ -252,7 +278,7 @@ class ReplayedParameter:
     """The root of the sum of the terms' squared norms."""
     is_replayed: bool
     """False if the parameter belongs to no module whose call was seen."""
-    is_carried: bool
+    has_stale_gradient: bool
     """Whether it still had the gradient of its last update when the first backward pass began."""
     doubt: Reason | None
     readings: list[Reading]
@@ -317,6 +343,10 @@ class LayerMoments:
     input: Moments | None
     output: Moments | None
 
+    def __add__(self, other: "LayerMoments") -> "LayerMoments":
+        given = self.input and other.input and self.input + other.input
+        return LayerMoments(self.name, self.caller, given, self.output and other.output and self.output + other.output)
+
 
 @dataclass
 class LayersRecord(Record, kind="layers"):
@@ -330,7 +360,7 @@ class LayersRecord(Record, kind="layers"):
 
 @dataclass
 class StateRecord(Record, kind="state"):
-    """Checksums before or after one optimizer's update."""
+    """Hashes before or after one optimizer's update."""
 
     step: int
     """The test's step, which goes on counting after a resume."""
@@ -340,6 +370,8 @@ class StateRecord(Record, kind="state"):
     weights: int
     optimizer: dict[str, int]
     """By key of the optimizer's state."""
+    other: dict[str, int] = field(default_factory=dict)
+    """After an update: `random_state`, and `loss_scale` if there is a loss scaler."""
 
     @property
     def steps_done(self) -> int:
@@ -449,13 +481,6 @@ class ModesRecord(Record, kind="modes"):
     """In training mode, with statistics of this rank's batch alone."""
     left_in_eval: list[str]
     """Of both kinds: their whole model is in eval mode, and was trained or validated before."""
-
-
-@dataclass
-class TensorParallelRecord(Record, kind="tensor_parallel"):
-    """The ranks that this one splits parameters with, other than through FSDP."""
-
-    ranks: list[int]
 
 
 @dataclass

@@ -9,15 +9,9 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Literal
 
-from torchtitan_lite.core.records import (
-    ForwardRecord,
-    GraphRecord,
-    InputFingerprint,
-    ModelRecord,
-    StepRecord,
-    TensorParallelRecord,
-)
-from torchtitan_lite.evidence.records import JobRecords, RankRecords
+from torchtitan_lite.core.records import ForwardRecord, GraphRecord, InputFingerprint, StepRecord
+from torchtitan_lite.evidence.grid import Grid
+from torchtitan_lite.evidence.records import JobRecords
 
 # Autograd nodes of a model that takes whole samples on every rank and splits their positions itself.
 _SPLITS_POSITIONS = re.compile(r"All_?(To|2)_?All|All_?Gather|Reduce_?Scatter|Ring(Flash)?Att|Ulysses", re.IGNORECASE)
@@ -56,34 +50,19 @@ class JobBatches:
     def __init__(self, ranks: JobRecords) -> None:
         self._ranks = ranks
         self.forwards = {rank: {r.step: r for r in records.all(ForwardRecord)} for rank, records in ranks.items()}
-
-    @cached_property
-    def groups(self) -> list[list[int]]:
-        """Data-parallel ranks: they train the same part of the model, so each should read other samples."""
-        groups = defaultdict(list)
-        variants: dict[str, list[str]] = defaultdict(list)
-        for rank, records in self._ranks.items():
-            if not (steps := records.all(StepRecord)):
-                continue
-            # Under hand-written tensor parallel, ranks hold other values under the same names and shapes.
-            seen = variants[str([(shard.name, shard.ranges) for shard in records.parameters])]
-            if (checksums := str(steps[0].checksums)) not in seen:
-                seen.append(checksums)
-            position = next((split.ranks.index(rank) for split in records.all(TensorParallelRecord)), 0)
-            groups[_stage(records), position, seen.index(checksums)].append(rank)
-        return list(groups.values())
+        self.grid = Grid(ranks)
 
     @cached_property
     def reading_groups(self) -> list[list[int]]:
         """The groups of the first pipeline stage that has inputs. A later stage may be given just a mask."""
-        groups = [group for group in self.groups if any(r.inputs for r in self.forwards[group[0]].values())]
-        return [group for group in groups if _stage(self._ranks[group[0]]) == _stage(self._ranks[groups[0][0]])]
+        groups = [ranks for ranks in self.grid.data_parallel if any(r.inputs for r in self.forwards[ranks[0]].values())]
+        return [group for group in groups if self.grid.stage(group[0]) == self.grid.stage(groups[0][0])]
 
     @cached_property
     def same_samples(self) -> SameSamples | None:
         for group in self.reading_groups:
             for ranks in self._with_equal_inputs(group):
-                if len(ranks) > 1 and self._repeat_work(ranks):
+                if len(ranks) > 1 and self._ranks_duplicate_batch(ranks):
                     return SameSamples(ranks, min(self.forwards[ranks[0]]), in_order=True)
             if found := self._same_in_another_order(group):
                 return found
@@ -126,7 +105,7 @@ class JobBatches:
             [
                 rank
                 for ranks in self._with_equal_inputs(group)
-                for rank in (ranks if self._repeat_work(ranks) else ranks[:1])
+                for rank in (ranks if self._ranks_duplicate_batch(ranks) else ranks[:1])
             ]
             for group in self.reading_groups
         ]
@@ -137,7 +116,7 @@ class JobBatches:
             by_inputs[tuple(held.row_hash for r in self.forwards[rank].values() for held in r.inputs)].append(rank)
         return [ranks for inputs, ranks in by_inputs.items() if inputs]
 
-    def _repeat_work(self, ranks: Sequence[int]) -> bool:
+    def _ranks_duplicate_batch(self, ranks: Sequence[int]) -> bool:
         """Equal inputs are sound if the ranks have other targets, or if the model gives each its own positions."""
         first = self._ranks[ranks[0]]
         if any(_SPLITS_POSITIONS.search(node) for graph in first.all(GraphRecord) for node in graph.nodes):
@@ -160,13 +139,6 @@ class JobBatches:
                 is_telling = first.values >= _MIN_ROW_LENGTH * first.rows and len(set(hashes[group[0]][:step])) == step
                 return SameSamples(list(group), step, in_order=False) if is_telling else None
         return None
-
-
-def _stage(records: RankRecords) -> frozenset[str]:
-    """What tells pipeline stages apart. A rank's part of a flat buffer covers only some of its stage's parameters."""
-    if any(shard.source not in ("plain", "dtensor") for shard in records.parameters):
-        return frozenset(name for model in records.all(ModelRecord) for name in model.modules)
-    return frozenset(shard.name for shard in records.parameters)
 
 
 def _add(fingerprints: Iterable[InputFingerprint]) -> Inputs:

@@ -45,7 +45,7 @@ class RankRecords:
         """In the order written. It raises if the probe lost some, so that no check passes on what is left."""
         for gap in self.written(NotRecordedRecord):
             if gap.error_traceback and (kind.kind in gap.kinds or not gap.kinds):
-                raise MissingEvidence(f"torchtitan-lite's probe failed with {gap.reason}")
+                raise MissingEvidence(f"torchtitan-lite's probe failed with {gap.detail}")
         return self.written(kind)
 
     def written(self, kind: type[R]) -> list[R]:

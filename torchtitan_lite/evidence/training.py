@@ -2,6 +2,7 @@
 
 import math
 import re
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,6 +22,7 @@ from torchtitan_lite.core.records import (
     ModelRecord,
     NotRecordedRecord,
     ParameterShard,
+    StateRecord,
     StepRecord,
 )
 from torchtitan_lite.evidence import step_tables
@@ -41,7 +43,6 @@ __all__ = [
 
 _USES_OF_TF32 = {"matmul": re.compile(""), "conv": re.compile(r"\.conv\.|^Conv"), "rnn": re.compile(r"\.rnn\.|Rnn")}
 AVERAGE_PREFIX = re.compile(r"moving_average\d*\.")
-_RECORDER_SUBJECTS = ("steps", "parameters")
 
 
 @dataclass
@@ -59,7 +60,7 @@ class TrainedStep:
     rates: list[float]
     metrics: dict[str, float]
     state: dict[str, list[int]]
-    """Checksums of the optimizer state, the random state and the loss scale by rank, where they were recorded."""
+    """Hashes of the optimizer state, the random state and the loss scale by rank, where they were recorded."""
     tables: StepTables
 
     @property
@@ -156,7 +157,8 @@ def read_training(jobs: Sequence[JobRecords], replicas: bool | Sequence[str] = T
         name for step in training.steps for name in step_tables.unreduced_gradients(step.tables)
     }
     training.unknown_gradients |= {gap.subject for gap in gaps} & stepped
-    training.recorder_error = next((gap.reason for gap in gaps if gap.subject in _RECORDER_SUBJECTS), None)
+    errors = (gap for gap in gaps if gap.error_traceback and (StepRecord.kind in gap.kinds or not gap.kinds))
+    training.recorder_error = next((gap.detail for gap in errors), None)
     return training
 
 
@@ -167,6 +169,7 @@ def _add_steps(training: Training, job_number: int, job: JobRecords, parameters:
     for rank, records in job.items():
         for report in records.written(MetricsRecord):
             reports[rank, report.step].append(report)
+    states = {rank: _states_by_step(records) for rank, records in job.items()}
     missed: dict[int, list[int]] = {rank: [] for rank in aligned}
     # A step counts once every rank that trains has finished it.
     for index, records_of_step in enumerate(zip(*aligned.values(), strict=False), 1):
@@ -179,7 +182,22 @@ def _add_steps(training: Training, job_number: int, job: JobRecords, parameters:
         # A rank that takes no steps may still report metrics.
         own_step = {rank: index for rank in job if rank not in aligned} | {r: s.step for r, s in present.items()}
         of_step = [(rank, report) for rank in sorted(own_step) for report in reports.get((rank, own_step[rank]), ())]
-        training.steps.append(_merge_ranks(len(training.steps) + 1, job_number, index == 1, tables, of_step))
+        step = _merge_ranks(len(training.steps) + 1, job_number, index == 1, tables, of_step)
+        for rank in sorted(present):
+            for kind, value in states[rank].get(present[rank].step, {}).items():
+                step.state.setdefault(kind, []).append(value)
+        training.steps.append(step)
+
+
+def _states_by_step(records: RankRecords) -> dict[int, dict[str, int]]:
+    """By the job's own step: hashes of the state after the step's updates."""
+    states = records.written(StateRecord)
+    found: dict[int, dict[str, int]] = defaultdict(dict)
+    for state in (state for state in states if state.is_after):
+        hashes = found[state.step - states[0].steps_done]
+        text = str(sorted(state.optimizer.items())).encode()
+        hashes.update(optimizer_state=zlib.crc32(text, hashes.get("optimizer_state", 0)), **state.other)
+    return found
 
 
 def _aligned_steps(job: JobRecords) -> dict[int, list[StepRecord | None]]:
@@ -203,10 +221,6 @@ def _merge_ranks(
     metrics = _mean_over_ranks(reports)
     seen_losses = [record.loss for record in records if record.loss is not None]
     reported_loss = metrics.pop("loss", None)
-    state = defaultdict(list)
-    for record in records:
-        for kind, value in (record.state or {}).items():
-            state[kind].append(value)
     in_step = [record for rank, record in tables.records.items() if rank not in tables.lagging_ranks]
     return TrainedStep(
         number=number,
@@ -217,7 +231,7 @@ def _merge_ranks(
         loss_is_reported=reported_loss is not None,
         rates=list(dict.fromkeys(rate for record in in_step for rate in record.rates)),
         metrics=metrics,
-        state=dict(state),
+        state={},
         tables=tables,
     )
 

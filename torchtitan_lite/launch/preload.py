@@ -23,9 +23,7 @@ _ALWAYS = (
     "torchtitan_lite.launch.restarts",
     "torchtitan_lite.launch.spawn",
     "torchtitan_lite.probe.install",
-    # The instruments import these once torch is there.
-    *(f"torchtitan_lite.probe.{name}" for name in ("steps", "replay.moments", "replay.recorder")),
-    *(f"torchtitan_lite.probe.lints.{name}" for name in ("forward", "loaders", "optimizers", "weights")),
+    "torchtitan_lite.probe.instruments",
 )
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")

@@ -21,7 +21,6 @@ from importlib.machinery import BuiltinImporter, PathFinder, SourceFileLoader
 
 from torchtitan_lite.compat.gloo_threads import let_workers_finish
 from torchtitan_lite.core.live import LAUNCH, STOP_REQUEST, TEARDOWN, Frame, RankError
-from torchtitan_lite.core.records import Record
 from torchtitan_lite.core.secrets import fill_variables
 from torchtitan_lite.launch import masking
 from torchtitan_lite.launch.job import LIBRARIES_VARIABLE, JobSpec
@@ -30,31 +29,6 @@ from torchtitan_lite.probe import liveness
 from torchtitan_lite.probe.context import ProbeContext
 
 _LONGEST_ERROR = 20_000
-_NO_RANK = -1
-
-
-class _RankContext(ProbeContext):
-    """Only the process that is the rank records. Data loader workers and other forks inherit the probe too."""
-
-    def __init__(self, spec: JobSpec) -> None:
-        self._recording_pid: int | None = None
-        super().__init__(spec.settings, spec.folders, _NO_RANK, spec.device)
-
-    def start_recording(self, rank: int) -> None:
-        if rank != _NO_RANK:
-            self._recording_pid = os.getpid()
-            super().start_recording(rank)
-
-    def stop_recording(self) -> None:
-        self._recording_pid = None
-
-    def write(self, record: Record) -> None:
-        if os.getpid() == self._recording_pid:
-            super().write(masking.masked_record(record))
-
-    def finish_step(self) -> None:
-        if os.getpid() == self._recording_pid:
-            super().finish_step()
 
 
 class RankProcess:
@@ -62,7 +36,7 @@ class RankProcess:
 
     def __init__(self, spec: JobSpec) -> None:
         self.spec = spec
-        self.context = _RankContext(spec)
+        self.context = ProbeContext(spec.settings, spec.folders, spec.device, masking.masked_record)
         self.exit_code: int | None = None
         masking.install(spec)
         self._exit_frames: list[Frame] = []
@@ -87,8 +61,7 @@ class RankProcess:
         self._start(rank, f"worker{rank}")
         self._reporter.report()
         self.context.is_muted = False  # The probe mutes itself in a fork.
-        # The parent learns from this report that its workers trained, also when `max_steps` ends them.
-        self.context.exit_listeners.insert(0, self._reporter.report)
+        self.context.add(self._reporter)
         self.exit_code = 0
         try:
             function()
@@ -128,9 +101,10 @@ class RankProcess:
     def _finish(self) -> None:
         if os.getpid() == self._pid:
             self._reporter.program_ended(self._exit_frames)
-            while self.context.exit_listeners:  # A listener that raises must not prevent the others from running.
-                failure = self._attempt(self.context.finish, TEARDOWN)
-                self.exit_code = self.exit_code or failure
+            failure = self._attempt(self.context.finish, TEARDOWN)
+            if failure:  # A hook that raises at the last step must not keep the instruments from finishing.
+                self._attempt(self.context.finish, TEARDOWN)
+            self.exit_code = self.exit_code or failure
 
     def _attempt(self, function: Callable[[], None], phase: str | None = None) -> int:
         try:

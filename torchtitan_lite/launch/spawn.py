@@ -1,25 +1,24 @@
 """Makes the ranks out of the workers that a one-rank script starts with `torch.multiprocessing.spawn`."""
 
-import functools
-import json
 import multiprocessing.spawn
 import os
 import runpy
 import socket
 import sys
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import wrapt
 
+from torchtitan_lite.compat.interception import intercept
 from torchtitan_lite.core.live import LIMIT_REACHED, WORKERS, Process, Progress, Workers
-from torchtitan_lite.core.records import NotRecordedRecord
+from torchtitan_lite.core.records import NotRecordedRecord, StepRecord
 from torchtitan_lite.launch.isolation import guard
 from torchtitan_lite.launch.isolation.view import View
 from torchtitan_lite.launch.job import BOOT, JobSpec
 from torchtitan_lite.launch.rank import RankProcess
+from torchtitan_lite.probe.context import Instrument, Original, record_line
 from torchtitan_lite.probe.install import install_probe
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "ROLE_RANK")
@@ -34,30 +33,35 @@ def track_workers(process: RankProcess, libraries: str) -> None:
     _process = process
     parent = _Parent(process, libraries)
 
-    def patch(package: Any) -> None:
-        module = sys.modules["torch.multiprocessing.spawn"]
-        original = module.start_processes
+    def start_processes(
+        original: Original,
+        /,
+        fn: Original,
+        args: Any = (),
+        nprocs: int = 1,
+        join: bool = True,
+        *more: Any,
+        **options: Any,
+    ) -> Any:
+        if not parent.can_hand_over():
+            return original(fn, args, nprocs, join, *more, **options)
+        workers = parent.start(lambda main: original(main, args, nprocs, False, *more, **options), fn, nprocs)
+        while join and not workers.join():
+            pass
+        return None if join else workers
 
-        @functools.wraps(original)
-        def start_processes(
-            fn: Callable[..., Any], args: Any = (), nprocs: int = 1, join: bool = True, *more: Any, **options: Any
-        ) -> Any:
-            if not parent.can_hand_over():
-                return original(fn, args, nprocs, join, *more, **options)
-            workers = parent.start(lambda main: original(main, args, nprocs, False, *more, **options), fn, nprocs)
-            while join and not workers.join():
-                pass
-            return None if join else workers
-
-        package.start_processes = module.start_processes = start_processes  # type: ignore[attr-defined]
+    def patch(_package: Any) -> None:  # Sooner, the package would copy the submodule's wrapper, and wrap it again.
+        for module in ("torch.multiprocessing", "torch.multiprocessing.spawn"):
+            intercept((module, "start_processes"), start_processes)
 
     wrapt.register_post_import_hook(patch, "torch.multiprocessing")
 
 
-class _Parent:
+class _Parent(Instrument):
     """The script's first process. It stops being rank 0 while its workers run, and for good if they train."""
 
     def __init__(self, process: RankProcess, libraries: str) -> None:
+        super().__init__(process.context)
         self._process = process
         self._libraries = libraries
         self._launcher_env = dict(os.environ)
@@ -65,10 +69,9 @@ class _Parent:
         self._has_optimizer = False
         self._workers_trained = False
         self._workers: Any = None
-        process.context.optimizer_listeners.append(self._note_optimizer)
-        process.context.exit_listeners.append(self._take_back)
+        process.context.add(self)
 
-    def _note_optimizer(self, _optimizer: object) -> None:
+    def optimizer_created(self, optimizer: object) -> None:
         self._has_optimizer = True
 
     def can_hand_over(self) -> bool:
@@ -79,9 +82,9 @@ class _Parent:
         return not (self._workers_trained or sys.modules["torch.distributed"].is_initialized())
 
     def _report_later_workers(self) -> None:
-        record = NotRecordedRecord("spawned workers", 1, "only the first workers that train are recorded", "")
+        record = NotRecordedRecord("spawned workers", 1, "later_workers", kinds=[StepRecord.kind])
         with self._process.spec.folders.record_file(0).open("a", encoding="utf-8") as file:
-            print(json.dumps({"kind": record.kind, "time": time.time(), **vars(record)}), file=file)
+            file.write(record_line(record))
 
     def start(
         self, start_workers: Callable[[Callable[..., Any]], Any], function: Callable[..., Any], count: int
@@ -115,7 +118,7 @@ class _Parent:
                 self._record_failure(getattr(error, "error_index", None))
                 raise
             if done:
-                self._take_back()
+                self.finish()
                 if LIMIT_REACHED in spec.live.names():  # The rest of the script expects training to be complete.
                     os._exit(0)
             return done
@@ -140,7 +143,7 @@ class _Parent:
             exit_code = self._workers.processes[index].exitcode
             self._process.spec.live.write(f"worker{index}.process", Process(exit_code=exit_code))
 
-    def _take_back(self) -> None:
+    def finish(self) -> None:
         """Once every worker has exited with code 0, the watchdog follows this process again."""
         if not self._workers:
             return

@@ -5,71 +5,32 @@ Sends and receives are wrapped, because gloo's flight recorder leaves them out.
 """
 
 import contextlib
-import functools
 import threading
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator
 from typing import Any
 
-import wrapt
+from torch.optim import Optimizer
 
+from torchtitan_lite.compat import c10d
 from torchtitan_lite.compat.gloo_threads import let_workers_finish
+from torchtitan_lite.compat.tensors import hidden_from_dynamo
 from torchtitan_lite.core.live import ANY_PEER, CHECKPOINT, TEARDOWN, Collective, Communication, Messages
 from torchtitan_lite.core.records import CollectivesRecord
-from torchtitan_lite.probe import liveness
-from torchtitan_lite.probe.context import ProbeContext
+from torchtitan_lite.probe.context import Instrument, Original, ProbeContext
+from torchtitan_lite.probe.step import Step
 
 _HISTORY = 256
-_MESSAGE_METHODS = ("send", "recv", "recv_anysource")
 
 
-def install(context: ProbeContext) -> None:
-    wrapt.register_post_import_hook(lambda torch: _track(context, torch), "torch")
-
-
-def _track(context: ProbeContext, torch: Any) -> None:
-    if not torch.distributed.is_available():
-        return
-    tracker = _Tracker(context)
-    tracker.wrap_groups(torch.distributed.ProcessGroup)
-    _wrap_in_context("__init__", [torch.optim.Optimizer], tracker.setting_up)
-    _wrap_in_context("destroy_process_group", [torch.distributed, torch.distributed.distributed_c10d], tracker.teardown)
-    for name in ("save", "load"):
-        _wrap_in_context(name, [torch, torch.serialization], tracker.checkpoint)
-
-    def track_checkpoints(package: Any) -> None:
-        for name in ("save", "async_save"):
-            _wrap_in_context(name, [package, package.state_dict_saver], tracker.checkpoint)
-        _wrap_in_context("load", [package, package.state_dict_loader], tracker.checkpoint)
-
-    wrapt.register_post_import_hook(track_checkpoints, "torch.distributed.checkpoint")
-    context.step_listeners.append(tracker.record_step)
-    liveness.count_collectives = tracker.total
-    liveness.describe_communication = tracker.describe
-
-
-def _wrap_in_context(name: str, owners: list[Any], manager: Callable[[], contextlib.AbstractContextManager]) -> None:
-    original = getattr(owners[0], name)
-
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if threading.current_thread() is not threading.main_thread():
-            return original(*args, **kwargs)
-        with manager():
-            return original(*args, **kwargs)
-
-    for owner in owners:
-        setattr(owner, name, wrapper)
-
-
-class _Tracker:
+class CollectiveCounter(Instrument):
     """A channel is one backend of one group. No reference to a group is kept, so that the program can free it."""
 
-    def __init__(self, context: ProbeContext) -> None:
-        from torchtitan_lite.compat import c10d
+    subject, writes = "collectives", (CollectivesRecord,)
 
-        self._c10d = c10d
-        self._context = context
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
+        context.collectives = self
+        self._call_gloo = hidden_from_dynamo(self._counted_call)
         self._members: dict[str, list[int]] = {}
         self._counts: dict[str, int] = {}
         self._backends: set[str] = set()
@@ -85,36 +46,41 @@ class _Tracker:
         self._counts_before_step: dict[str, int] = {}
         self._total_before_step = 0
 
-    def wrap_groups(self, group_type: type) -> None:
-        from torchtitan_lite.compat.tensors import hidden_from_dynamo
+    def on_send(self, original: Original, group: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._call_gloo("send", original, group, args, kwargs)
 
-        names = [*_MESSAGE_METHODS, "monitored_barrier"]
-        for name in names + [name for name in dir(group_type) if "reduce_scatter" in name]:
-            setattr(group_type, name, hidden_from_dynamo(self._wrapped(name, getattr(group_type, name))))
+    def on_receive(self, original: Original, group: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._call_gloo("recv", original, group, args, kwargs)
 
-    def _wrapped(self, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
-        def wrapper(group: Any, *args: Any, **kwargs: Any) -> Any:
-            if "reduce_scatter" in name and self._context.steps_done:
-                return original(group, *args, **kwargs)
-            if name in _MESSAGE_METHODS:
-                # NCCL connects two ranks inside their first message, so the call itself may hang.
-                with contextlib.suppress(Exception):  # torch reports bad arguments itself.
-                    self._note_message(name, group, args)
-            before = self._gloo_counter(group)
-            try:
-                return original(group, *args, **kwargs)
-            finally:
-                if (counted := self._gloo_counter(group) - before) and "reduce_scatter" in name:
-                    self._gloo_reduce_scatters += counted
-                elif counted:
-                    self._not_collectives[f"{group.group_name}/gloo"] += counted
+    def on_receive_from_any(self, original: Original, group: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._call_gloo("recv_anysource", original, group, args, kwargs)
 
-        wrapper.__name__, wrapper.__doc__ = name, original.__doc__
-        return wrapper
+    def on_monitored_barrier(self, original: Original, group: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._call_gloo("barrier", original, group, args, kwargs)
+
+    def on_reduce_scatter(self, original: Original, group: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.context.steps_done:
+            return original(group, *args, **kwargs)
+        return self._call_gloo("reduce_scatter", original, group, args, kwargs)
+
+    def _counted_call(self, name: str, original: Original, group: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """gloo counts messages as collectives, and a reduce-scatter as the all-reduces that implement it."""
+        if name.startswith(("send", "recv")):
+            # NCCL connects two ranks inside their first message, so the call itself may hang.
+            with contextlib.suppress(Exception):  # torch reports bad arguments itself.
+                self._note_message(name, group, args)
+        before = self._gloo_counter(group)
+        try:
+            return original(group, *args, **kwargs)
+        finally:
+            if (counted := self._gloo_counter(group) - before) and name == "reduce_scatter":
+                self._gloo_reduce_scatters += counted
+            elif counted:
+                self._not_collectives[f"{group.group_name}/gloo"] += counted
 
     def _gloo_counter(self, group: Any) -> int:
         try:
-            return self._c10d.counters(group).get("gloo") or 0
+            return c10d.counters(group).get("gloo") or 0
         except RuntimeError:
             return 0
 
@@ -127,12 +93,12 @@ class _Tracker:
         self._by_operation[name[:4]] += 1
 
     def _refresh(self) -> None:
-        for group, members in self._c10d.groups():
+        for group, members in c10d.groups():
             name = group.group_name
             if name in self._destroyed:
                 self._forget(name)
             self._members[name] = members
-            for backend, count in self._c10d.counters(group).items():
+            for backend, count in c10d.counters(group).items():
                 channel = f"{name}/{backend}"
                 self._backends.add(backend)
                 if count is None:
@@ -155,50 +121,56 @@ class _Tracker:
             self._refresh()
         return self._in_destroyed_groups + sum(self._counts.values()) + sum(self._messages.values())
 
-    @contextlib.contextmanager
-    def setting_up(self) -> Iterator[None]:
+    def optimizer_created(self, optimizer: Optimizer) -> None:
+        self._restart_first_step()
+
+    def warm_up_discarded(self) -> None:
+        self._restart_first_step()
+
+    def _restart_first_step(self) -> None:
         """The first step begins once the last optimizer is made and the last checkpoint is loaded."""
-        yield
-        if not self._context.steps_done:
+        if not self.context.steps_done:
             self._total_before_step = self.total()
             self._counts_before_step = dict(self._counts)
             self._by_operation.clear()
             self._gloo_reduce_scatters = 0
 
-    @contextlib.contextmanager
-    def checkpoint(self) -> Iterator[None]:
-        if self._context.phase not in ("start-up", "steps"):
-            yield
-            return
+    def on_load(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        """A checkpoint's collectives are no step's."""
+        if threading.current_thread() is not threading.main_thread() or self.context.phase not in ("start-up", "steps"):
+            return original(*args, **kwargs)
         before = self.total()
-        with self._context.in_phase(CHECKPOINT), self.setting_up():
-            yield
-            self._total_before_step += self.total() - before
+        with self.context.in_phase(CHECKPOINT):
+            result = original(*args, **kwargs)
+        self._total_before_step += self.total() - before
+        self._restart_first_step()
+        return result
 
-    @contextlib.contextmanager
-    def teardown(self) -> Iterator[None]:
+    on_save = on_distributed_save = on_async_save = on_load
+
+    def on_destroy_group(self, original: Original, *args: Any, **kwargs: Any) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            return original(*args, **kwargs)
         self.total()
-        with self._context.in_phase(TEARDOWN):
-            yield
+        with self.context.in_phase(TEARDOWN):
+            original(*args, **kwargs)
             let_workers_finish()
-        self._destroyed = set(self._members) - {group.group_name for group, _ in self._c10d.groups()}
+        self._destroyed = set(self._members) - {group.group_name for group, _ in c10d.groups()}
 
-    def record_step(self, step: int) -> None:
+    def step_ended(self, step: Step) -> None:
         total = self.total()
         if self._uncounted:
             backends = ", ".join(sorted({channel.partition("/")[2] for channel in self._uncounted}))
-            self._context.not_recorded(
-                "collectives", f"the probe cannot count the collectives of the backend {backends}"
-            )
+            self.context.not_recorded(self.subject, self.writes, "unknown_backend", backends)
             return
-        count, self._total_before_step = total - self._total_before_step, total
-        by_operation = self._first_step_by_operation(count) if step == 1 else {}
-        self._context.write(CollectivesRecord(step, count, dict(self._counts), by_operation))
+        step.collectives, self._total_before_step = total - self._total_before_step, total
+        by_operation = self._first_step_by_operation(step.collectives) if step.number == 1 else {}
+        self.context.write(CollectivesRecord(step.number, step.collectives, dict(self._counts), by_operation))
 
     def _first_step_by_operation(self, count: int) -> dict[str, int]:
         counts = self._by_operation.copy()
         left = {channel: now - self._counts_before_step.get(channel, 0) for channel, now in self._counts.items()}
-        for collective in reversed(self._c10d.recorded_collectives(tuple(self._backends)) if count else []):
+        for collective in reversed(c10d.recorded_collectives(tuple(self._backends)) if count else []):
             if left.get(collective.channel, 0) > 0:
                 left[collective.channel] -= 1
                 counts[collective.operation] += 1
@@ -224,7 +196,7 @@ class _Tracker:
         ]
         history: dict[str, deque[Collective]] = defaultdict(lambda: deque(maxlen=_HISTORY))
         needs_recorder = with_history or self._uncounted
-        for collective in self._c10d.recorded_collectives(tuple(self._backends)) if needs_recorder else []:
+        for collective in c10d.recorded_collectives(tuple(self._backends)) if needs_recorder else []:
             history[collective.channel].append(collective)
         counts = dict(self._counts)
         for channel, collectives in history.items():
@@ -233,4 +205,4 @@ class _Tracker:
             if channel in self._uncounted or is_connecting:
                 counts[channel] = 1 if is_connecting else collectives[-1].sequence
         by_channel = {channel: list(collectives) for channel, collectives in history.items() if with_history}
-        return Communication(self._c10d.groups_made(), dict(self._members), counts, messages, by_channel)
+        return Communication(c10d.groups_made(), dict(self._members), counts, messages, by_channel)

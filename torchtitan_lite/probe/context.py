@@ -1,32 +1,43 @@
-"""What the probe's instruments share inside one rank: settings, the record file, listeners and the error guard."""
+"""What the probe's instruments share inside one rank: settings, the open step, the record file and the error guard."""
 
 from __future__ import annotations
 
 import json
+import os
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ParamSpec
+from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, ParamSpec, Protocol
 
 from torchtitan_lite.compat.compiler import span_if_profiling
 from torchtitan_lite.core.controls import Controls
 from torchtitan_lite.core.folders import JobFolders
-from torchtitan_lite.core.records import PROBE_SPAN, RECORDS_VERSION, NotRecordedRecord, Record, StartRecord
+from torchtitan_lite.core.records import PROBE_SPAN, RECORDS_VERSION, GapReason, NotRecordedRecord, Record, StartRecord
+from torchtitan_lite.probe.step import BackwardPass, Clipping, ModelCall, Step, Update
 
 if TYPE_CHECKING:
-    import torch
+    from torch import nn
+    from torch.optim import Optimizer
 
-    from torchtitan_lite.probe.parameters import ParameterRegistry
+    from torchtitan_lite.probe.collectives import CollectiveCounter
+    from torchtitan_lite.probe.loop import Tracker
+    from torchtitan_lite.probe.model import ParameterRegistry
 
 P = ParamSpec("P")
+Original = Callable[..., Any]
+"""A patch's first argument: the function that it stands in for."""
 
 
 class Unreadable(Exception):
-    """The probe cannot read a tensor. The message says why, as in "its storage was freed"."""
+    """The probe cannot read a tensor."""
+
+    def __init__(self, reason: GapReason, detail: str = "") -> None:
+        self.reason, self.detail = reason, detail
 
 
 @dataclass(frozen=True)
@@ -34,133 +45,188 @@ class ProbeSettings:
     profile: bool = False
     deterministic: bool = False
     cuda_on_cpu: bool = False
-    checksum_each_step: bool = False
-    """Also record checksums of the optimizer state and the random state, for tests of a resume."""
+    record_state: bool = False
+    """Hash the weights, the optimizer state and the random state around each update, for tests of a resume."""
     record_layers: bool = False
     """Summarize the modules' outputs in the first step, for a comparison with another test."""
-    checksum_around_updates: bool = False
-    """Also record checksums around each update, from which a script's later job is found to have resumed."""
     controls: Controls = field(default_factory=Controls)
     hooks: tuple[str, ...] = ()
     job_id: str = ""
     """Ties the records to the job's outcome."""
 
 
-@dataclass(frozen=True)
-class Clipping:
-    """One call of a function that clips gradients."""
+class Instrument:
+    """One part of the probe. It overrides the events that it needs, and defines the handlers of `patches.py`.
 
-    function: str
-    """Such as "clip_grad_norm_" or "clip_grad_value_"."""
-    parameters: list[torch.Tensor]
-    arguments: dict[str, Any]
-    """The other arguments by name, with defaults filled in: `max_norm`, `norm_type`, `clip_value` and so on."""
-    loss_scale: float = 1.0
-    """What the same call divides the gradients by. Only DeepSpeed unscales and clips at once."""
+    Events run under the guard, outside dynamo's tracing, and not while the probe is muted.
+    """
+
+    subject: ClassVar[str] = "probe"
+    """What messages call it."""
+    writes: ClassVar[tuple[type[Record], ...]] = ()
+    """The records that an error in it leaves incomplete. With none, any may be."""
+
+    def __init__(self, context: ProbeContext) -> None:
+        self.context = context
+
+    @classmethod
+    def is_wanted(cls, settings: ProbeSettings) -> bool:
+        return True
+
+    def guard(self) -> AbstractContextManager[None]:
+        return self.context.guard(self.subject, self.writes)
+
+    def optimizer_created(self, optimizer: Optimizer) -> None: ...
+
+    def before_call(self, call: ModelCall) -> None: ...
+
+    def call_raised(self, call: ModelCall, error: BaseException) -> None: ...
+
+    def before_backward(self, backward: BackwardPass) -> None: ...
+
+    def after_backward(self, backward: BackwardPass, returned: bool) -> None: ...
+
+    def nested_backward(self) -> None:
+        """The engine runs inside a backward pass, as for reentrant checkpointing."""
+
+    def gradients_taken(self, inputs: list[Any]) -> None:
+        """`torch.autograd.grad` is called for these tensors or gradient edges."""
+
+    def before_clip(self, clipping: Clipping) -> None:
+        """Calls with a huge limit only measure the norm, and are left out."""
+
+    def after_clip(self, clipping: Clipping) -> None: ...
+
+    def before_update(self, update: Update) -> None:
+        """The optimizer's gradients are final, and its weights are still the old ones."""
+
+    def after_update(self, update: Update) -> None: ...
+
+    def update_skipped(self) -> None:
+        """The loss scaler found an overflow, so the pending backward passes lead to no update."""
+
+    def warm_up_discarded(self) -> None:
+        """The script cleared the gradients of all backward passes so far, before its first update."""
+
+    def step_ended(self, step: Step) -> None: ...
+
+    def finish(self) -> None:
+        """The program has returned or raised, or is being stopped."""
+
+
+class LayerWatcher(Protocol):
+    """Sees the calls of all modules, outside their hooks. It guards itself, and does not see into a compiled graph."""
+
+    def before_layer(self, module: nn.Module, inputs: tuple[Any, Any], call: ModelCall | None) -> Any:
+        """Returns a token for `after_layer`, or None if this call is of no interest."""
+
+    def after_layer(self, token: Any, output: Any, returned: bool) -> None: ...
 
 
 class ProbeContext:
-    """An instrument is a module with `install(context)`. It appends listeners here and writes records.
-
-    Listeners run outside dynamo's tracing, and not while the probe is muted. `notify` guards each of them.
-    """
-
+    # These are set when the program imports torch.
+    tracker: Tracker | None = None
+    collectives: CollectiveCounter | None = None
     parameters: ParameterRegistry
-    """Stable parameter names and the trained models. It is set when the program imports torch."""
 
-    def __init__(self, settings: ProbeSettings, folders: JobFolders, rank: int, device: str) -> None:
+    def __init__(
+        self, settings: ProbeSettings, folders: JobFolders, device: str, mask: Callable[[Record], Record] | None = None
+    ) -> None:
         self.settings = settings
         self.folders = folders
-        self.rank = rank
         self.device = device
-        self.steps_done = 0
+        self.rank = -1
+        self.step = Step(1)
         self.is_muted = False
+        self.layer_watchers: tuple[LayerWatcher, ...] = ()
         self.stop: Callable[[], None] = lambda: None
         """Ends the job as `max_steps` does, if that is set."""
-
-        self.optimizer_listeners: list[Callable[[torch.optim.Optimizer], None]] = []
-        """An optimizer was created."""
-        self.forward_listeners: list[Callable[[], None]] = []
-        """The script calls a trainable model with gradients on."""
-        self.backward_listeners: list[Callable[[list[torch.Tensor]], None]] = []
-        """A backward pass is about to start from these roots. Nested passes are left out."""
-        self.before_clip_listeners: list[Callable[[Clipping], None]] = []
-        """Gradients are about to be clipped. Calls with a huge limit only measure the norm, and are left out."""
-        self.after_clip_listeners: list[Callable[[Clipping, torch.Tensor | None], None]] = []
-        """With the norm that the clipping function returned, if it returns one."""
-        self.before_update_listeners: list[Callable[[torch.optim.Optimizer], None]] = []
-        """This optimizer's gradients are final, and its weights are still the old ones."""
-        self.after_update_listeners: list[Callable[[torch.optim.Optimizer], None]] = []
-        self.skipped_step_listeners: list[Callable[[], None]] = []
-        """The loss scaler found an overflow, so the last gradients lead to no update."""
-        self.step_listeners: list[Callable[[int], None]] = []
-        """Every optimizer has updated, and the step with this number is recorded."""
-        self.exit_listeners: list[Callable[[], None]] = []
-        """The program has returned or raised. The last one added runs first."""
-
+        self._mask = mask
+        self._listeners: dict[str, list[Instrument]] = defaultdict(list)
         self._phases: list[str] = []
-        self._reported: set[tuple[str, str]] = set()
+        self._reported: set[tuple[str, str, str]] = set()
         self._lock = threading.RLock()
-        self.start_recording(rank)
+        self._recording_pid: int | None = None
+
+    @property
+    def steps_done(self) -> int:
+        return self.step.number - 1
+
+    @property
+    def is_recording(self) -> bool:
+        """Only the process that is the rank records. Data loader workers and other forks inherit the probe too."""
+        return os.getpid() == self._recording_pid
 
     def start_recording(self, rank: int) -> None:
-        self.rank = rank
+        self.rank, self._recording_pid = rank, os.getpid()
         self.folders.records.mkdir(parents=True, exist_ok=True)
         self._file = self.folders.record_file(rank).open("w", encoding="utf-8")
         self.write(StartRecord(RECORDS_VERSION, rank, self.settings.job_id))
 
+    def stop_recording(self) -> None:
+        self._recording_pid = None
+
     def write(self, record: Record) -> None:
         """Append a record and flush it, so that it survives a crash."""
-        fields = {"kind": record.kind, "time": time.time(), **vars(record)}
-        line = json.dumps(fields, separators=(",", ":"), default=vars)
-        with self._lock:
-            self._file.write(line + "\n")
-            self._file.flush()
+        if self.is_recording:
+            line = record_line(self._mask(record) if self._mask else record)
+            with self._lock:
+                self._file.write(line)
+                self._file.flush()
 
-    def not_recorded(self, subject: str, reason: str, error_traceback: str = "") -> None:
+    def not_recorded(
+        self, subject: str, kinds: Iterable[type[Record]], reason: GapReason, detail: str = "", trace: str = ""
+    ) -> None:
         """Say once that some evidence is missing, so that the result shows it as not checked."""
-        if (subject, reason) not in self._reported:
-            self._reported.add((subject, reason))
-            self.write(NotRecordedRecord(subject, self.steps_done + 1, reason, error_traceback))
-            if error_traceback:
-                print(f"titan-test: the probe failed ({subject}); training goes on\n{error_traceback}", file=sys.stderr)
+        if (subject, reason, detail) not in self._reported:
+            self._reported.add((subject, reason, detail))
+            self.write(NotRecordedRecord(subject, self.step.number, reason, detail, trace, [k.kind for k in kinds]))
+            if trace:
+                print(f"titan-test: the probe failed ({subject}); training goes on\n{trace}", file=sys.stderr)
 
     @contextmanager
-    def guard(self, subject: str) -> Iterator[None]:
+    def guard(self, subject: str, kinds: Iterable[type[Record]]) -> Iterator[None]:
         """Record an error of the probe's own code, and keep it from the program. Never call the program's code in it.
 
         To end the program on purpose, raise a `BaseException` that is not an `Exception`.
         """
         try:
             yield
-        except Unreadable as reason:
-            self.not_recorded(subject, f"a tensor cannot be read: {reason}")
+        except Unreadable as error:
+            self.not_recorded(subject, kinds, error.reason, error.detail)
         except Exception as error:
             message = str(error).partition("\n")[0][:300]
-            self.not_recorded(subject, f"{type(error).__name__}: {message}", traceback.format_exc())
+            self.not_recorded(subject, kinds, "error", f"{type(error).__name__}: {message}", traceback.format_exc())
 
-    def notify(self, listeners: list[Callable[P, None]], *args: P.args, **kwargs: P.kwargs) -> None:
-        for listener in tuple(listeners):
-            with self.guard(instrument_name(listener)), span_if_profiling(PROBE_SPAN):
-                listener(*args, **kwargs)
+    def add(self, instrument: Instrument) -> None:
+        """Instruments hear each event in the order in which they were added."""
+        for event, default in vars(Instrument).items():
+            if getattr(type(instrument), event) is not default:
+                self._listeners[event].append(instrument)
+
+    def notify(self, event: Callable[Concatenate[Any, P], None], /, *args: P.args, **kwargs: P.kwargs) -> None:
+        """`event` is a method of `Instrument`."""
+        for instrument in self._listeners[event.__name__]:
+            with instrument.guard(), span_if_profiling(PROBE_SPAN):
+                getattr(instrument, event.__name__)(*args, **kwargs)
+
+    def finish(self) -> None:
+        """Call it again after it has raised, as it does when a user's hook fails."""
+        if self.tracker:
+            self.tracker.end_step()
+        while self._listeners["finish"]:
+            instrument = self._listeners["finish"].pop(0)
+            with instrument.guard():
+                instrument.finish()
 
     @contextmanager
     def muted(self) -> Iterator[None]:
-        """Backward passes, clipping and updates in here are not the program's training, so no listener hears them."""
+        """Backward passes, clipping and updates in here are not the program's training, so no instrument hears them."""
         was_muted, self.is_muted = self.is_muted, True
         try:
             yield
         finally:
             self.is_muted = was_muted
-
-    def finish_step(self) -> None:
-        self.steps_done += 1
-        self.notify(self.step_listeners, self.steps_done)
-
-    def finish(self) -> None:
-        """The program has returned or raised."""
-        while self.exit_listeners:
-            self.notify([self.exit_listeners.pop()])
 
     @property
     def phase(self) -> str:
@@ -177,7 +243,6 @@ class ProbeContext:
             self._phases.remove(name)
 
 
-def instrument_name(function: Callable[..., Any]) -> str:
-    """The name `memory` for a function of `probe/memory.py` or `probe/memory/`."""
-    module = getattr(function, "func", function).__module__ or "probe"  # A built-in method has no module.
-    return module.removeprefix(f"{__package__}.").partition(".")[0]
+def record_line(record: Record) -> str:
+    fields = {"kind": record.kind, "time": time.time(), **vars(record)}
+    return json.dumps(fields, separators=(",", ":"), default=vars) + "\n"

@@ -15,7 +15,6 @@ import threading
 import time
 import traceback
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from types import FrameType
@@ -34,19 +33,15 @@ from torchtitan_lite.core.live import (
     Progress,
     Snapshot,
 )
-from torchtitan_lite.probe.context import ProbeContext
+from torchtitan_lite.probe.context import Instrument, ProbeContext
 
 _POLL_SECONDS = 0.25
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 
-# `probe.collectives` replaces these once torch is imported. This module must work before that.
-count_collectives: Callable[[], int] = int
-describe_communication: Callable[[bool], Communication] = lambda with_history: Communication()  # noqa: E731
 
-
-class Reporter:
+class Reporter(Instrument):
     def __init__(self, context: ProbeContext, name: str) -> None:
-        self._context = context
+        super().__init__(context)
         self._live = LiveFolder(context.folders)
         self._name = name
         self._main_thread = threading.get_ident()
@@ -84,6 +79,10 @@ class Reporter:
         self._exit_frames = exit_frames
         self.report()
 
+    def finish(self) -> None:
+        """The parent of spawned workers learns from this report that they trained, also when `max_steps` ends them."""
+        self.report()
+
     def report(self) -> None:
         """A report may fail while the main thread creates or destroys a group. The next one replaces it."""
         with self._lock, contextlib.suppress(Exception):
@@ -98,7 +97,7 @@ class Reporter:
             stack = self._main_stack()
             frames = [Frame(at.f_code.co_filename, line or 0, at.f_code.co_name) for at, line in reversed(stack)]
             source_line = linecache.getline(frames[-1].file, frames[-1].line)[:200] if frames else ""
-            self._live.write(f"{self._name}.snapshot", Snapshot(frames, source_line, describe_communication(True)))
+            self._live.write(f"{self._name}.snapshot", Snapshot(frames, source_line, self._communication(True)))
             self._has_snapshot = True
 
     def _disable_in_fork(self) -> None:
@@ -121,13 +120,13 @@ class Reporter:
 
     def _report_progress(self) -> None:
         ended = self._exit_frames is not None
-        phase = TEARDOWN if ended else self._context.phase
+        phase = TEARDOWN if ended else self.context.phase
         previous = self._reported or Progress()
         self._sample_imports(len(sys.modules) != previous.imported_modules)
         progress = Progress(
             phase=phase,
-            steps_done=self._context.steps_done,
-            collectives=count_collectives(),
+            steps_done=self.context.steps_done,
+            collectives=self.context.collectives.total() if self.context.collectives else 0,
             imported_modules=len(sys.modules),
             checkpoint_mib=_io_mib() if phase == CHECKPOINT else 0,
             position_in_model=previous.position_in_model,
@@ -140,8 +139,11 @@ class Reporter:
             progress = replace(progress, position_in_model=self._position_in_model())
         if progress != self._reported or progress.starved_seconds != previous.starved_seconds:
             self._reported = progress
-            communication = describe_communication(False) if ended else None
+            communication = self._communication(False) if ended else None
             self._live.write(f"{self._name}.progress", replace(progress, communication=communication))
+
+    def _communication(self, with_history: bool) -> Communication:
+        return self.context.collectives.describe(with_history) if self.context.collectives else Communication()
 
     def _starved_seconds(self) -> int:
         try:
@@ -157,7 +159,7 @@ class Reporter:
     def _sample_imports(self, is_importing: bool) -> None:
         """Charge the CPU time since the last report to the outermost installed module that is being imported."""
         before, self._cpu_seconds = self._cpu_seconds, time.process_time()
-        if not is_importing or self._context.steps_done:
+        if not is_importing or self.context.steps_done:
             return
         for frame, _ in reversed(self._main_stack()):
             name = frame.f_globals.get("__name__", "__main__")
@@ -184,5 +186,5 @@ def _io_mib() -> int:
     try:
         counters = psutil.Process().io_counters()
         return (counters.read_chars + counters.write_chars) >> 20
-    except (AttributeError, psutil.Error, OSError):
+    except (psutil.Error, OSError):
         return 0

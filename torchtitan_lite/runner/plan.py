@@ -51,7 +51,7 @@ class PlannedTest:
     dependents: list["PlannedTest"] = field(default_factory=list)
     """The tests that it is a reference of."""
     why_no_reference: str | None = None
-    checksum_each_step: bool = False
+    record_state: bool = False
     is_script_resume: bool = False
     """Whether several jobs of a script must train the same as a reference of one job."""
     source: "PlannedTest | None" = None
@@ -125,7 +125,7 @@ def plan_tests(selection: Selection, out: Path, device: Device, most_gpus: int |
             unbroken = test.references["resume"] = add(
                 _unbroken(definition), "the unbroken run", test.device, is_derived=True
             )
-            test.checksum_each_step = unbroken.checksum_each_step = True
+            test.record_state = unbroken.record_state = True
         if definition.matches:
             test.references["matches"] = add(definitions[definition.matches], definition.matches, test.device)
         elif definition.expect.steps != 0 and not definition.fake_world:
@@ -138,7 +138,7 @@ def plan_tests(selection: Selection, out: Path, device: Device, most_gpus: int |
         test.is_script_resume = steps_unknown and any(len(one.trainer.jobs) == 1 for one in test.references.values())
         for reference in test.references.values():
             if test.is_script_resume:
-                test.checksum_each_step = reference.checksum_each_step = True
+                test.record_state = reference.record_state = True
             reference.dependents.append(test)
     return list(planned.values())
 
@@ -225,9 +225,8 @@ def build_jobs(test: PlannedTest, options: RunOptions, gpus: Sequence[str] = ())
         profile=definition.profile,
         deterministic=definition.deterministic,
         cuda_on_cpu=test.cuda_on_cpu,
-        checksum_each_step=test.checksum_each_step,
+        record_state=test.record_state,
         record_layers=any("matches" in other.references for other in (compared, *compared.dependents)),
-        checksum_around_updates=test.is_script_resume,
         hooks=definition.hooks,
     )
     controls = replace(test.controls, fake_world=test.trainer.fake_world)

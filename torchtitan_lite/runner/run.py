@@ -25,8 +25,6 @@ from torchtitan_lite.runner.store import NOT_RUN, ResultStore
 from torchtitan_lite.runner.variables import FillingLauncher, filled_texts
 from torchtitan_lite.suite.model import Selection
 
-_PROBE_PRELOAD = "torchtitan_lite.probe.steps"
-
 
 class Runner:
     """A context manager. One warm server serves every call of `run`, and starts with the first."""
@@ -98,7 +96,7 @@ class Runner:
     def _open_launcher(self, tests: Sequence[PlannedTest]) -> Launcher:
         if self._launcher is None:
             modules = dict.fromkeys(name for test in tests for name in adapter_for(test.definition).preload)
-            options, preload = self._options, [_PROBE_PRELOAD, *modules]
+            options, preload = self._options, list(modules)
             try:
                 self._resources.enter_context(self._cache)
                 self._launcher = FillingLauncher(

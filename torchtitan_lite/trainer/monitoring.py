@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from torchtitan_lite.compat.trainer import dump_cuda_allocations, record_cuda_allocations
-from torchtitan_lite.probe.memory import peak_bytes
+from torchtitan_lite.probe.record.memory import peak_bytes
 from torchtitan_lite.trainer.optim import Updater, local_part
 from torchtitan_lite.trainer.options import JobConfig
 from torchtitan_lite.trainer.parallel.world import World

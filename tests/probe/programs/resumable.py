@@ -24,8 +24,12 @@ if args.checkpoint and args.checkpoint.exists():
         kept = {
             name: value for name, value in weights.items() if "lose_buffers" not in args.habits or "run" not in name
         }
+        if "scramble_weights" in args.habits:
+            kept["0.weight"] = kept["0.weight"].flip(0)
         model.load_state_dict(kept, strict=False)
     if "lose_optimizer" not in args.habits:
+        if "negate_momentum" in args.habits:
+            state["state"][0]["exp_avg"].neg_()
         optimizer.load_state_dict(state)
 
 for step in range(done + 1, args.stop + 1):

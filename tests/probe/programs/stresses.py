@@ -19,7 +19,7 @@ def step(parameter, optimizer):
 def probe_error():
     parameter = nn.Parameter(torch.ones(3))
     optimizer = torch.optim.SGD([parameter], lr=0.1)
-    with mock.patch("torchtitan_lite.probe.fingerprints._fingerprint", side_effect=IndexError("a planted bug")):
+    with mock.patch("torchtitan_lite.probe.tensors._fingerprint", side_effect=IndexError("a planted bug")):
         for _ in range(3):
             step(parameter, optimizer)
 

@@ -144,20 +144,33 @@ if has("second_half"):
 def loss_of(step, part):
     batch = torch.randn(8, 7, generator=torch.Generator().manual_seed(step))
     x = batch.chunk(ranks)[rank].chunk(2 if has("accumulate") else 1)[part]
+    if (has("error_from_3") and step >= 3) or (has("error_at_3") and step == 3):
+        x = x[:, :5]
     with torch.autocast("cpu", enabled=has("bfloat16")):
         loss = (model(x).float() - x[:, :3]).square().mean()
     is_nan = (has("nan_from_3") and step >= 3) or (has("nan_at_3") and step == 3)
     return loss * (torch.nan if is_nan else 0 if has("zero_loss") else 1)
 
 
+def backward(loss):
+    if has("engine"):  # As Megatron does.
+        engine = torch.autograd.Variable._execution_engine
+        engine.run_backward(
+            (loss,), (torch.ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True
+        )
+    else:
+        scaler.scale(loss).backward()
+
+
 def train(step):
-    optimizer.zero_grad()
+    if not has("no_zero_grad") and not (has("kept_trial_batch") and step == 1):
+        optimizer.zero_grad()
     optimizer.param_groups[0]["lr"] = 0.0 if has("warm_up") and step == 1 else 0.05
     for part in range(2 if has("accumulate") else 1):
         loss = loss_of(step, part)
         if has("guard_loss") and not loss.isfinite():
             return
-        scaler.scale(loss).backward()
+        backward(loss)
     if reduces_by_hand:
         average(p.grad for name, p in net.named_parameters() if not (has("own_head") and name.startswith("head")))
     if has("wrong_bias") and parameters[-1].grad is not None:
@@ -176,11 +189,16 @@ def train(step):
         net.first.norm.running_var.data[0] = torch.nan if has("nan") else 2
 
 
+if has("trial_batch") or has("kept_trial_batch"):
+    model(torch.full((4, 7), rank + 2.0).cumsum(1)).square().mean().backward()
+    if has("trial_batch"):
+        optimizer.zero_grad(set_to_none=not has("in_place"))
 halves = [range(1, STEPS // 2 + 1), range(STEPS // 2 + 1, STEPS + 1)]
 for steps in halves[:1] if has("first_half") else halves[1:] if has("second_half") else halves:
     with model.join() if has("join") else contextlib.nullcontext():
         for step in steps[: -1 if has("join") and rank == 0 else None]:
-            train(step)
+            with contextlib.suppress(*[RuntimeError] * has("catches")):
+                train(step)
 if has("saliency"):
     for step in range(5):
         loss_of(step, 0).backward()

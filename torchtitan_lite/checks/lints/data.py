@@ -94,7 +94,7 @@ def _share_a_random_input(batches: JobBatches, ranks: list[int]) -> bool:
 
 
 def _same_loader_draws(job: JobEvidence) -> Iterator[CheckResult]:
-    for group in job.batches.groups:
+    for group in job.batches.grid.data_parallel:
         seen: dict[tuple[str, int], tuple[int, LoaderDrawRecord]] = {}
         for rank in group:
             for draw in job.ranks[rank].all(LoaderDrawRecord):

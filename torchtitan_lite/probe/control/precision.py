@@ -1,6 +1,6 @@
-"""Runs an unchanged program in float64, so that a comparison has no rounding to excuse."""
+"""Controls a job's arithmetic: float64, so that a comparison has no rounding to excuse, or deterministic kernels."""
 
-from collections.abc import Callable
+import os
 from typing import Any
 
 import torch
@@ -8,9 +8,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_any_only, tree_map_only
 
 from torchtitan_lite.compat import function_modes
-from torchtitan_lite.compat.interception import Target, intercept
-
-Original = Callable[..., Any]
+from torchtitan_lite.compat.precision import pin_full_precision
+from torchtitan_lite.probe.context import Instrument, Original, ProbeContext, ProbeSettings
 
 _WIDER = {
     **dict.fromkeys((torch.float32, torch.float16, torch.bfloat16), torch.float64),
@@ -18,34 +17,39 @@ _WIDER = {
 }
 _CASTS = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
 
-# These take dtypes, and a function mode does not see them.
-_TAKE_DTYPES: list[Target] = [
-    ("torch", "set_default_dtype"),
-    ("torch.distributed.fsdp", "MixedPrecisionPolicy.__init__"),
-    ("torch.distributed.fsdp", "MixedPrecision.__init__"),
-]
-# A loss scaler's kernels need the scale in float32, which holds a power of two exactly.
-_KEEP_DTYPES: list[Target] = [
-    (module, f"{scaler}.{method}")
-    for module, scaler in [
-        ("torch.amp", "GradScaler"),
-        ("torch.distributed.fsdp.sharded_grad_scaler", "ShardedGradScaler"),
-    ]
-    for method in ("scale", "unscale_", "update", "_check_inf_per_device")
-]
-_FLOAT8_CONVERSION: Target = ("torchao.float8", "convert_to_float8_training")
 
-
-def compute_in_float64() -> None:
+class Float64(Instrument):
     """Autocast needs no change, since it leaves float64 tensors alone."""
-    torch.set_default_dtype(torch.float64)
-    mode = Float64Mode()
-    function_modes.keep_on(mode)
-    for target in _TAKE_DTYPES:
-        intercept(target, _with_wide_dtypes)
-    for target in _KEEP_DTYPES:
-        intercept(target, mode.suspended)
-    intercept(_FLOAT8_CONVERSION, lambda original, module, **options: module)
+
+    subject = "float64"
+
+    @classmethod
+    def is_wanted(cls, settings: ProbeSettings) -> bool:
+        return settings.controls.float64
+
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
+        torch.set_default_dtype(torch.float64)
+        self._mode = Float64Mode()
+        function_modes.keep_on(self._mode)
+
+    def on_dtype_setting(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        """These take dtypes, and a function mode does not see them."""
+        args, kwargs = _wide_dtypes(args, kwargs)
+        return original(*args, **kwargs)
+
+    def on_scale(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        """A loss scaler's kernels need the scale in float32, which holds a power of two exactly."""
+        before, self._mode.is_suspended = self._mode.is_suspended, True
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._mode.is_suspended = before
+
+    on_unscale = on_scaler_update = on_overflow_check = on_scale
+
+    def on_float8_conversion(self, original: Original, module: Any, **options: Any) -> Any:
+        return module
 
 
 class Float64Mode(TorchFunctionMode):
@@ -71,13 +75,6 @@ class Float64Mode(TorchFunctionMode):
         args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(_wide(tensor.dtype)), (args, kwargs))
         return func(*args, **kwargs)
 
-    def suspended(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        before, self.is_suspended = self.is_suspended, True
-        try:
-            return original(*args, **kwargs)
-        finally:
-            self.is_suspended = before
-
 
 def _wide(value: Any) -> Any:
     return _WIDER.get(value, value) if isinstance(value, torch.dtype) else value
@@ -87,6 +84,19 @@ def _wide_dtypes(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]
     return tuple([_wide(value) for value in args]), {name: _wide(value) for name, value in kwargs.items()}
 
 
-def _with_wide_dtypes(original: Original, *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = _wide_dtypes(args, kwargs)
-    return original(*args, **kwargs)
+class Deterministic(Instrument):
+    subject = "deterministic"
+
+    @classmethod
+    def is_wanted(cls, settings: ProbeSettings) -> bool:
+        return settings.deterministic
+
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
+        make_deterministic()
+
+
+def make_deterministic() -> None:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    pin_full_precision()

@@ -16,13 +16,13 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from torchtitan_lite.compat import twins
-from torchtitan_lite.compat.module_calls import next_node_number, node_number
-from torchtitan_lite.compat.nested_calls import finished_values, unobserved
-from torchtitan_lite.compat.tensors import hidden_from_dynamo, holds_no_values, is_dtensor
+from torchtitan_lite.compat.autograd import implied_gradient, leaf_of, next_node_number, node_number
+from torchtitan_lite.compat.tensors import finished_values, hidden_from_dynamo, holds_no_values, is_dtensor, unobserved
+from torchtitan_lite.probe.replay.ambient import AmbientState
 from torchtitan_lite.probe.replay.copies import Copier, script_hooks, snapshot_tensor
-from torchtitan_lite.probe.replay.surroundings import Surroundings
-from torchtitan_lite.probe.replay.traces import Edge, Place, Port, Trace, edges_below, leaf_of, on_gradient, port_at
-from torchtitan_lite.probe.replay.values import NotReplayable, checksum
+from torchtitan_lite.probe.replay.traces import Edge, GradientSlot, TensorKey, Trace, edges_below, on_gradient, slot_at
+from torchtitan_lite.probe.replay.values import NotReplayable
+from torchtitan_lite.probe.tensors import hash_of
 
 _UNSUPPORTED = {"FullyShardedDataParallel": "fsdp1", "DeepSpeedEngine": "deepspeed", "DataParallel": "data_parallel"}
 
@@ -46,25 +46,25 @@ class Call:
         copier = Copier(partial(self._note_parameter, fsdp), self._hold)
         with unobserved():
             self.snapshot = copier.copy((module, inputs))
-            self.surroundings = Surroundings(map(type, self.trace.names))
+            self.ambient = AmbientState(map(type, self.trace.names))
         self.script_hooks = [*copier.script_hooks, *script_hooks(twins.global_call_hooks())]
         self.nodes = range(next_node_number(), 0)
         self.is_random = False
         self.buffers: dict[str, Tensor] = {}
         """After the call."""
-        self._checksums: list[int] = []
+        self._hashes: list[int] = []
 
     def finish(self) -> None:
         self.nodes = range(self.nodes.start, next_node_number())
         with unobserved():
-            self.is_random = self.surroundings.torch_drew_since()
-            self._checksums = list(map(checksum, self.parameters.values()))
+            self.is_random = self.ambient.torch_drew_since()
+            self._hashes = list(map(hash_of, self.parameters.values()))
             # DDP overwrites the buffers with rank 0's as its call begins.
             if not any("DDP" in type(m).__name__ or "DataParallel" in type(m).__name__ for m in self.trace.names):
                 self.buffers = {name: self._hold(buffer) for name, buffer in buffers_of(self.trace).items()}
 
     def require_same_weights(self, kept: dict[int, Tensor]) -> None:
-        if self._checksums != [checksum(kept.get(key, parameter)) for key, parameter in self.parameters.items()]:
+        if self._hashes != [hash_of(kept.get(key, parameter)) for key, parameter in self.parameters.items()]:
             raise NotReplayable("weights_changed")
 
     def _note_parameter(self, fsdp: dict[int, twins.ShardedParameter], tensor: Tensor) -> Tensor:
@@ -93,7 +93,7 @@ def buffers_of(trace: Trace) -> dict[str, Tensor]:
     }
 
 
-class BackwardPass:
+class PassWatcher:
     """Watches one real backward pass, from when it is created until `close`."""
 
     def __init__(
@@ -102,7 +102,7 @@ class BackwardPass:
         calls: Sequence[Call],
         fsdp: dict[int, twins.ShardedParameter],
     ) -> None:
-        self.entering: dict[Call, dict[Place, Tensor]] = defaultdict(dict)
+        self.entering: dict[Call, dict[TensorKey, Tensor]] = defaultdict(dict)
         """The calls that this pass reaches, with the gradients that entered them."""
         self.direct: dict[int, Tensor] = {}
         """By parameter id, the gradients that passed through no call."""
@@ -118,9 +118,9 @@ class BackwardPass:
         receive = hidden_from_dynamo(self._receive)
         crossings = [(edge, sink) for edge in edges if (sink := self._sink_of_edge(edge))]
         for (root, gradient), start in zip(roots, starts, strict=True):
-            if sink := self._sink(None, start.node, port_at(start.node, start.output_nr)):
+            if sink := self._sink(None, start.node, slot_at(start.node, start.output_nr)):
                 if gradient is None:
-                    gradient = torch.ones_like(root) if isinstance(root, Tensor) else twins.implied_gradient(root)
+                    gradient = torch.ones_like(root) if isinstance(root, Tensor) else implied_gradient(root)
                 self._receive(*sink, gradient)
         self._handles += [on_gradient(edge, partial(receive, *sink)) for edge, sink in crossings]
         for call in self.entering:
@@ -141,9 +141,9 @@ class BackwardPass:
             self.compiled.add(source)
         if _cast_parameter(edge.source) is not None and not self._is_exit(edge.source):
             return None  # The edges into the cast have been counted.
-        return self._sink(source, edge.target, edge.port)
+        return self._sink(source, edge.target, edge.slot)
 
-    def _sink(self, source: Call | None, node: Any, port: Port) -> tuple[dict[Any, Tensor], Any] | None:
+    def _sink(self, source: Call | None, node: Any, slot: GradientSlot) -> tuple[dict[Any, Tensor], Any] | None:
         """The table and key under which a gradient is collected. None if it stays inside a call, or outside all."""
         leaf = leaf_of(node)
         if leaf is None and not self._is_exit(node):
@@ -156,13 +156,13 @@ class BackwardPass:
         target = self.call_of(node)
         if target is None or target is source:
             return None
-        if port not in target.trace.places:
+        if slot not in target.trace.keys:
             raise NotReplayable("inner_tensor", type(target.module).__name__)
-        return self.entering[target], target.trace.places[port]
+        return self.entering[target], target.trace.keys[slot]
 
     def _is_exit(self, node: Any) -> bool:
         call = self.call_of(node)
-        return call is not None and (node_number(node), 0) in call.trace.places
+        return call is not None and (node_number(node), 0) in call.trace.keys
 
     def _receive(self, table: dict[Any, Tensor], key: Any, gradient: Tensor) -> None:
         try:

@@ -19,8 +19,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from torchtitan_lite.compat import twins
-from torchtitan_lite.compat.nested_calls import finished_values, is_compiled_function
-from torchtitan_lite.compat.tensors import is_dtensor
+from torchtitan_lite.compat.tensors import finished_values, is_compiled_function, is_dtensor
 from torchtitan_lite.probe.replay.values import NotReplayable
 
 # How many objects deep a model's attributes are copied. Beyond that the twin shares them with the script.

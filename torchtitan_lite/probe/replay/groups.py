@@ -18,10 +18,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchtitan_lite.compat.autograd import in_backward
 from torchtitan_lite.compat.group_copies import default_store, gloo_group, redirected_collectives
-from torchtitan_lite.compat.nested_calls import finished_values
-from torchtitan_lite.compat.tensors import in_backward, is_dtensor, is_sharding, shard_indices
+from torchtitan_lite.compat.tensors import finished_values, has_partial_sums, is_dtensor, is_sharding
 from torchtitan_lite.probe.replay.values import NotReplayable, tensors_in
+from torchtitan_lite.probe.tensors import shard_of
 
 _PATIENCE = timedelta(seconds=30)
 _BUCKET = 1 << 24
@@ -101,20 +102,20 @@ class TwinGroups:
             raise NotReplayable("other_collectives")
 
 
-def whole(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     """All of a tensor's values, as a plain tensor. Call it while the twins' groups are in use."""
     distributed: Any = tensor.detach()
     return finished_values(distributed.full_tensor() if is_dtensor(tensor) else distributed)
 
 
-def wholes(tensors: Sequence[Tensor]) -> Iterator[tuple[int, Tensor]]:
-    """`whole` of many tensors, each with its position. Shards share collectives, since each is slow to start."""
+def full_tensors(tensors: Sequence[Tensor]) -> Iterator[tuple[int, Tensor]]:
+    """`full_tensor` of many tensors, each with its position. Shards share collectives, since each is slow to start."""
     buckets: dict[tuple[Any, ...], list[int]] = defaultdict(list)
     offset = 0
     for position, tensor in enumerate(tensors):
         distributed: Any = tensor
-        if not is_dtensor(tensor) or any(placement.is_partial() for placement in distributed.placements):
-            yield position, whole(tensor)
+        if not is_dtensor(tensor) or has_partial_sums(tensor):
+            yield position, full_tensor(tensor)
         else:
             dims = tuple(dim for dim, placement in enumerate(distributed.placements) if is_sharding(placement))
             offset += tensor.numel()
@@ -132,13 +133,7 @@ def wholes(tensors: Sequence[Tensor]) -> Iterator[tuple[int, Tensor]]:
 
 
 def _place_shard(tensor: Any, zeros: Tensor) -> None:
-    mesh = tensor.device_mesh
-    indices: list[Any] = [np.arange(size) for size in tensor.shape]
-    for dim, placement in enumerate(tensor.placements):
-        if is_sharding(placement):
-            held = indices[placement.dim]
-            part = shard_indices(placement, held, mesh.size(dim), mesh.get_coordinate()[dim])
-            indices[placement.dim] = np.asarray(part, dtype=np.int64)
+    indices = [np.asarray(held, dtype=np.int64) for held in shard_of(tensor).indices]
     if (local := finished_values(tensor)).numel():
         zeros[tuple(torch.from_numpy(index).to(zeros.device) for index in np.ix_(*indices))] = local
 

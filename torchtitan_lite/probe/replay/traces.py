@@ -12,28 +12,27 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from torchtitan_lite.compat import twins
-from torchtitan_lite.compat.module_calls import next_node_number, node_number
-from torchtitan_lite.compat.nested_calls import finished_values, unobserved
-from torchtitan_lite.compat.tensors import hidden_from_dynamo, is_dtensor
+from torchtitan_lite.compat.autograd import leaf_of, next_node_number, node_number
+from torchtitan_lite.compat.tensors import finished_values, has_partial_sums, hidden_from_dynamo, unobserved
 from torchtitan_lite.core.fingerprints import Floats
-from torchtitan_lite.probe.replay.names import module_names
+from torchtitan_lite.probe.names import module_names
 from torchtitan_lite.probe.replay.values import sketch, tensors_in
 
-Port = tuple[int, int]
+GradientSlot = tuple[int, int]
 """Where a tensor's gradient arrives: its node's number and output number, or a leaf's id and -1."""
-Place = tuple[Any, ...]
+TensorKey = tuple[Any, ...]
 """Names a tensor that a call left behind, in the same way for the real call and the twin's."""
 Cut = Callable[[Tensor, tuple[int, ...]], Tensor | None]
 """Gives this rank's part of a whole tensor, from the part's shape."""
 
 
 class Edge(NamedTuple):
-    """The gradient in `slot` of the node `source` flows to `port` of the node `target`."""
+    """The gradient number `position` of the node `source` flows to `slot` of the node `target`."""
 
     source: Any
-    slot: int
+    position: int
     target: Any
-    port: Port
+    slot: GradientSlot
 
 
 def edges_below(nodes: Iterable[Any]) -> Iterator[Edge]:
@@ -41,25 +40,21 @@ def edges_below(nodes: Iterable[Any]) -> Iterator[Edge]:
     seen = set(pending)
     while pending:
         node = pending.pop()
-        for slot, (target, output) in enumerate(node.next_functions):
+        for index, (target, output) in enumerate(node.next_functions):
             if target is not None:
-                yield Edge(node, slot, target, port_at(target, output))
+                yield Edge(node, index, target, slot_at(target, output))
                 if target not in seen:
                     seen.add(target)
                     pending.append(target)
 
 
-def leaf_of(node: Any) -> Tensor | None:
-    return node.variable if type(node).__name__ == "AccumulateGrad" else None
-
-
-def port_at(node: Any, output: int) -> Port:
+def slot_at(node: Any, output: int) -> GradientSlot:
     leaf = leaf_of(node)
     return (node_number(node), output) if leaf is None else (id(leaf), -1)
 
 
-def port_of(tensor: Tensor) -> Port:
-    return (id(tensor), -1) if tensor.grad_fn is None else port_at(tensor.grad_fn, tensor.output_nr)
+def slot_of(tensor: Tensor) -> GradientSlot:
+    return (id(tensor), -1) if tensor.grad_fn is None else slot_at(tensor.grad_fn, tensor.output_nr)
 
 
 class Sample(NamedTuple):
@@ -76,7 +71,7 @@ class Layer:
     caller: str | None
     first_node: int
     end_node: int = 0
-    input_port: Port | None = None
+    input_slot: GradientSlot | None = None
     samples: dict[str, Sample] = field(default_factory=dict)
     """Of the first floating-point `input` and `output`, and of `input_gradient` and `output_gradient`."""
 
@@ -90,9 +85,9 @@ class Trace:
         """In the order in which the calls began."""
         self.finished: list[Layer] = []
         self.counts: Counter[str] = Counter()
-        self.places: dict[Port, Place] = {}
-        self.tensors: dict[Place, tuple[Any, Tensor]] = {}
-        """In a twin's trace: each place's gradient edge, and a tensor of its shape, dtype and device."""
+        self.keys: dict[GradientSlot, TensorKey] = {}
+        self.tensors: dict[TensorKey, tuple[Any, Tensor]] = {}
+        """In a twin's trace: each key's gradient edge, and a tensor of its shape, dtype and device."""
         self.own_leaves: dict[int, Tensor] = {}
         """In a twin's trace, by id: the leaves that were made for the twin."""
         self.hook_tables: list[dict[int, Any]] = []
@@ -112,7 +107,7 @@ class Trace:
         self.counts[name] += 1
         self._open.append(layer)
         if (first := _first_float(inputs)) is not None:
-            layer.input_port = port_of(first) if first.requires_grad else None
+            layer.input_slot = slot_of(first) if first.requires_grad else None
             self._sample(layer, "input", first)
         return layer
 
@@ -138,26 +133,26 @@ class Trace:
         """A hook on the input itself would also count the gradients from its other users."""
         users = defaultdict(list)
         for edge in edges:
-            users[edge.port].append(edge)
+            users[edge.slot].append(edge)
         handles = []
         for layer in self.finished:
             layer.samples.pop("input_gradient", None)
             layer.samples.pop("output_gradient", None)
-            for edge in users.get(layer.input_port, ()) if layer.input_port else ():
+            for edge in users.get(layer.input_slot, ()) if layer.input_slot else ():
                 if layer.first_node <= node_number(edge.source) < layer.end_node:
                     handles.append(on_gradient(edge, partial(self._in_hook, layer, "input_gradient")))
         return handles
 
-    def _note(self, prefix: Place, tensors: Iterable[Tensor]) -> None:
+    def _note(self, prefix: TensorKey, tensors: Iterable[Tensor]) -> None:
         for position, tensor in enumerate(tensors):
             # After a view is changed in place, its gradient goes straight to the base.
             for kind, held in (("itself", tensor), ("base", twins.base_of(tensor))):
                 if held is not None and held.grad_fn is not None:
-                    place = (*prefix, position, kind)
+                    key = (*prefix, position, kind)
                     if self._follows is None:
-                        self.places[port_of(held)] = place  # The outermost module comes last, and wins.
+                        self.keys[slot_of(held)] = key  # The outermost module comes last, and wins.
                     else:
-                        self.tensors[place] = get_gradient_edge(held), held
+                        self.tensors[key] = get_gradient_edge(held), held
 
     def _sample_in_hook(self, layer: Layer, quantity: str, gradient: Tensor | None) -> None:
         try:
@@ -167,8 +162,7 @@ class Trace:
             self.error = error
 
     def _sample(self, layer: Layer, quantity: str, tensor: Tensor) -> None:
-        distributed: Any = tensor
-        if tensor.is_nested or (is_dtensor(tensor) and any(p.is_partial() for p in distributed.placements)):
+        if tensor.is_nested or has_partial_sums(tensor):
             return
         with unobserved():
             values: Tensor | None = finished_values(tensor)
@@ -182,10 +176,10 @@ class Trace:
 
 
 def on_gradient(edge: Edge, receive: Callable[[Tensor], None]) -> RemovableHandle:
-    slot = edge.slot  # A hook that held the edge would hold its own node, and the graph would never be freed.
+    index = edge.position  # A hook that held the edge would hold its own node, and the graph would never be freed.
 
     def hook(gradients: tuple[Tensor | None, ...], _: Any) -> None:
-        if (gradient := gradients[slot]) is not None:
+        if (gradient := gradients[index]) is not None:
             receive(gradient)
 
     return edge.source.register_hook(hook)

@@ -17,14 +17,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from torchtitan_lite.compat import twins
+from torchtitan_lite.compat.autograd import leaf_of
 from torchtitan_lite.compat.tensors import is_dtensor
 from torchtitan_lite.core.fingerprints import Floats
 from torchtitan_lite.core.records import Deviation, Reason, ReplayedLayer
 from torchtitan_lite.probe.replay.calls import Call, buffers_of
 from torchtitan_lite.probe.replay.copies import Copier, script_hooks
-from torchtitan_lite.probe.replay.groups import TwinGroups, whole, wholes
-from torchtitan_lite.probe.replay.traces import Layer, Place, Trace, edges_below, leaf_of
-from torchtitan_lite.probe.replay.values import NotReplayable, checksum, coarsest, norm, sketch
+from torchtitan_lite.probe.replay.groups import TwinGroups, full_tensor, full_tensors
+from torchtitan_lite.probe.replay.traces import Layer, TensorKey, Trace, edges_below
+from torchtitan_lite.probe.replay.values import NotReplayable, coarsest, norm, sketch
+from torchtitan_lite.probe.tensors import hash_of
 
 # Both signs, so that an activation which rounding can flip is flipped in one of the passes.
 PERTURBATIONS = (1, -1)
@@ -76,20 +78,20 @@ class Twin:
         self.module_ids: set[int] = set()
         self.groups = groups
         self.gathered: dict[int, tuple[Tensor, int, Tensor]] = {}
-        """Until the next update: each sharded parameter, its checksum and its whole value."""
+        """Until the next update: each sharded parameter, its hash and its full value."""
         self.input_dims: dict[int, int | None] = {}
         """By module id, the dimension along which tensor parallel splits its inputs."""
 
     def weights(self, held: dict[int, twins.ShardedParameter]) -> dict[int, Tensor]:
         """Whole, and in the dtype that the real model computes with. Only sharded ones are copies."""
         sharded = [key for key, entry in held.items() if is_dtensor(entry.parameter)]
-        if any(self.gathered[key][1] != checksum(held[key].parameter) for key in self.gathered.keys() & sharded):
+        if any(self.gathered[key][1] != hash_of(held[key].parameter) for key in self.gathered.keys() & sharded):
             raise NotReplayable("shards_changed")
         missing = [held[key] for key in sharded if key not in self.gathered]
-        for position, values in wholes([entry.parameter for entry in missing]):
+        for position, values in full_tensors([entry.parameter for entry in missing]):
             parameter: Any = missing[position].parameter
             values = values.to(parameter.device_mesh.device_type, missing[position].compute_dtype, copy=True)
-            self.gathered[id(parameter)] = parameter, checksum(parameter), values
+            self.gathered[id(parameter)] = parameter, hash_of(parameter), values
         return {key: self.gathered[key][2] if key in self.gathered else e.parameter.detach() for key, e in held.items()}
 
 
@@ -122,7 +124,7 @@ class CallReplay:
             if dtype is not None and entry.parameter.requires_grad
         }
         self._buffers_before = {name: buffer.clone() for name, buffer in buffers_of(call.trace).items()}
-        self._precision = coarsest({*call.trace.dtypes, *call.surroundings.autocast.values()})
+        self._precision = coarsest({*call.trace.dtypes, *call.ambient.autocast.values()})
         self._input_dim: int | None = None
         self._twin_groups: set[tuple[int, ...]] = set()
         self._kept: dict[int, Tensor] = {}
@@ -134,7 +136,7 @@ class CallReplay:
             if not is_dtensor(self._kept[key]):
                 self._weights[key] = self._kept[key]
 
-    def run(self, entering: dict[Place, Tensor], is_compiled: bool) -> ReplayedCall:
+    def run(self, entering: dict[TensorKey, Tensor], is_compiled: bool) -> ReplayedCall:
         self.call.require_same_weights(self._kept)
         if self._mesh is not None:
             if id(self.call.module) not in self._twin.input_dims:
@@ -161,7 +163,7 @@ class CallReplay:
         hooks = [*call.script_hooks, *script_hooks(h for table in call.trace.hook_tables for h in table.values())]
         if hooks:
             return Reason("module_hook", (hooks[0],))
-        if name := call.surroundings.moved_attribute():
+        if name := call.ambient.moved_attribute():
             return Reason("moved_attribute", (name,))
         if plain.changed_weights:
             return Reason("forward_changes_weights")
@@ -179,12 +181,12 @@ class CallReplay:
             return Reason("local_heads", (name,))
         return None
 
-    def _pass(self, entering: dict[Place, Tensor], sign: int = 0) -> TwinPass:
+    def _pass(self, entering: dict[TensorKey, Tensor], sign: int = 0) -> TwinPass:
         generator = torch.Generator().manual_seed(0)
         leaves = {key: self._perturbed(weight, sign, generator) for key, weight in self._weights.items()}
-        before = list(map(checksum, leaves.values()))
+        before = list(map(hash_of, leaves.values()))
         with self._forward(leaves) as (trace, buffers_before):
-            result = TwinPass(trace, changed_weights=before != list(map(checksum, leaves.values())))
+            result = TwinPass(trace, changed_weights=before != list(map(hash_of, leaves.values())))
             buffers = {name: buffer.clone() for name, buffer in buffers_of(trace).items()}
             if missing := entering.keys() - trace.tensors.keys():
                 raise NotReplayable("missing_tensor", str(min(missing, key=str)))
@@ -226,13 +228,15 @@ class CallReplay:
             return leaf
 
         def tensor(held: Tensor) -> Tensor:
-            value = whole(held) if is_dtensor(held) else held.detach() if inputs_copied else self._whole_input(held)
+            value = (
+                full_tensor(held) if is_dtensor(held) else held.detach() if inputs_copied else self._full_input(held)
+            )
             leaf = value.requires_grad_(held.requires_grad)
             own_leaves[id(leaf)] = leaf
             return leaf.clone()  # The model may change it in place.
 
-        twin, surroundings, (module, inputs) = self._twin, self.call.surroundings, self.call.snapshot
-        with torch.enable_grad(), twins.plain_execution(), surroundings.restored():
+        twin, ambient, (module, inputs) = self._twin, self.call.ambient, self.call.snapshot
+        with torch.enable_grad(), twins.plain_execution(), ambient.restored():
             copier = Copier(parameter, tensor)
             args, kwargs = copier.copy(inputs)
             inputs_copied = True
@@ -243,7 +247,7 @@ class CallReplay:
             twin.trace, twin.module_ids = trace, copier.module_ids
             twin.groups.used.clear()
             try:
-                with surroundings.autocasting(), contextlib.redirect_stdout(io.StringIO()):
+                with ambient.autocasting(), contextlib.redirect_stdout(io.StringIO()):
                     model(*args, **kwargs)
             finally:
                 twin.trace = None
@@ -286,7 +290,7 @@ class CallReplay:
             raise reasons[0]
         return options[errors.index(min(errors))]
 
-    def _whole_input(self, part: Tensor) -> Tensor:
+    def _full_input(self, part: Tensor) -> Tensor:
         if self._input_dim is None or part.ndim <= self._input_dim:
             return part.detach()
         parts = [torch.empty_like(part, memory_format=torch.contiguous_format) for _ in range(self._mesh.size())]
@@ -295,14 +299,14 @@ class CallReplay:
 
     def _widen(self, gradient: Tensor, like: Tensor) -> Tensor:
         if is_dtensor(gradient):
-            gradient = whole(gradient)
+            gradient = full_tensor(gradient)
         if gradient.shape != like.shape and self._mesh is not None:
             from torch.distributed.tensor import DTensor, Shard
 
             if (dim := _split_dim(like, tuple(gradient.shape))) is not None:
                 stride = torch.empty(like.shape, device="meta").stride()
                 parts = DTensor.from_local(gradient, self._mesh, [Shard(dim)], shape=like.shape, stride=stride)
-                gradient = whole(parts)
+                gradient = full_tensor(parts)
         if gradient.shape != like.shape:
             raise NotReplayable("other_shape", str(list(like.shape)), str(list(gradient.shape)))
         return gradient

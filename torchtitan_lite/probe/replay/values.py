@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchtitan_lite.compat.nested_calls import finished_values
+from torchtitan_lite.compat.tensors import finished_values
 from torchtitan_lite.core.fingerprints import Floats
 from torchtitan_lite.core.records import Reason
 
@@ -60,15 +60,6 @@ def norm_error(tensor: Tensor) -> float:
     """Of torch's own norm of this rank's values. In float32 it grows with the number of elements."""
     values = finished_values(tensor)
     return 0.0 if values.is_sparse else abs(float(torch.linalg.vector_norm(values)) - norm(values))
-
-
-def checksum(tensor: Tensor) -> int:
-    """Tells whether a weight has changed. It adds the bits as integers, which needs no copy."""
-    if nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided or not tensor.is_floating_point():
-        return 0
-    values = finished_values(tensor)
-    bits = getattr(torch, f"int{8 * values.element_size()}")
-    return int(values.view(bits).sum(dtype=bits))
 
 
 def tensors_in(value: Any, object_depth: int = 2, depth: int = 6) -> Iterator[Tensor]:

@@ -10,17 +10,16 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torchtitan_lite.compat.interception import intercept
-from torchtitan_lite.compat.nested_calls import DEVICE_MODE_EXIT, function_modes, set_function_modes, unobserved
-from torchtitan_lite.compat.tensors import hidden_from_dynamo, local_tensor
-from torchtitan_lite.probe.replay.open_step import GradientSum
-from torchtitan_lite.probe.replay.surroundings import is_library
+from torchtitan_lite.compat.function_modes import function_modes, set_function_modes
+from torchtitan_lite.compat.tensors import hidden_from_dynamo, local_tensor, unobserved
+from torchtitan_lite.probe.calls import PLUMBING
+from torchtitan_lite.probe.replay.ambient import is_library
+from torchtitan_lite.probe.replay.findings import GradientSum
 from torchtitan_lite.probe.replay.values import tensors_in
 
-_PLUMBING = ("torch.", "torchtitan_lite.probe.", "torchtitan_lite.compat.")
 # These reduce, unscale and clear gradients, and those writes are no edits.
 _TORCH_TRAINING = ("torch.distributed.", "torch.amp.", "torch.optim.", "torch.nn.modules.")
 
@@ -33,11 +32,10 @@ class GradientWrites(TorchFunctionMode):
         self._guard = guard
         self._addresses: dict[GradientSum, range] = {}
         self._before_write = hidden_from_dynamo(self._read_targets)
-        intercept(DEVICE_MODE_EXIT, self._call_unwatched)  # It asserts that no mode lies below its own.
 
     def watch(self, sums: Iterable[GradientSum]) -> None:
         self._addresses = {total: _addresses(total.parameter.grad) for total in sums}
-        self._resume(bool(self._addresses))
+        self.resume(bool(self._addresses))
 
     def pause(self) -> bool:
         """False if the mode is not on this thread's stack, as when it is itself handling `Tensor.backward`."""
@@ -46,23 +44,10 @@ class GradientWrites(TorchFunctionMode):
             self.is_watching = False
         return is_on
 
-    def _resume(self, was_on: bool) -> None:
+    def resume(self, was_on: bool) -> None:
         if was_on and not self.is_watching:
             set_function_modes([self, *function_modes()])  # At the bottom, since a `with` block pops the top one.
             self.is_watching = True
-
-    def _call_unwatched(self, function: Callable[..., Any], *args: Any) -> Any:
-        was_on = self.pause()
-        try:
-            return function(*args)
-        finally:
-            self._resume(was_on)
-
-    def before_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.pause() or None
-
-    def after_call(self, token: Any, output: Any, returned: bool) -> None:
-        self._resume(token)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling():
@@ -98,7 +83,7 @@ def script_line(unless_inside: tuple[str, ...] = ()) -> str | None:
         module, file = frame.f_globals.get("__name__", ""), frame.f_code.co_filename
         if not found and module.startswith(unless_inside):
             return None
-        if not module.startswith(_PLUMBING) and frame.f_code.co_name != "__torch_function__":
+        if not module.startswith(PLUMBING) and frame.f_code.co_name != "__torch_function__":
             found.append(f"{file}:{line}")
             if not is_library(file):
                 return found[-1]

@@ -13,18 +13,18 @@ from torchtitan_lite.compat.training_loop import saved_buffer_names
 from torchtitan_lite.core.fingerprints import Floats
 from torchtitan_lite.core.records import BuffersRecord
 from torchtitan_lite.probe.context import ProbeContext, Unreadable
-from torchtitan_lite.probe.fingerprints import MASK_VALUE, Fingerprinter, Shard, read_each
-from torchtitan_lite.probe.parameters import describe, named_modules, named_parameters
-from torchtitan_lite.probe.shadow_weights import ShadowWeights, find_shadow_weights
+from torchtitan_lite.probe.model import describe
+from torchtitan_lite.probe.names import named_modules, named_parameters
+from torchtitan_lite.probe.record.shadow_weights import ShadowWeights, find_shadow_weights
+from torchtitan_lite.probe.tensors import MASK_VALUE, Shard, fingerprints, mask_fingerprint, read_each, shard_of
 
 # Copies that are modules are numbered from 1.
 _FIRST_SHADOW = 1001
 
 
-class BufferRecorder:
-    def __init__(self, context: ProbeContext, fingerprinter: Fingerprinter) -> None:
+class BufferReader:
+    def __init__(self, context: ProbeContext) -> None:
         self._context = context
-        self._fingerprinter = fingerprinter
         self._models_seen = 0
         self._copies: list[weakref.ref[nn.Module]] = []
         # A module may assign a new tensor to a buffer, so each is looked up again at every step.
@@ -41,9 +41,9 @@ class BufferRecorder:
             if not isinstance(tensor, torch.Tensor) or nn.parameter.is_lazy(tensor) or not tensor.is_floating_point():
                 continue
             try:
-                shard = self._fingerprinter.shard_of(tensor)
-            except Unreadable as reason:
-                self._context.not_recorded(name, str(reason))
+                shard = shard_of(tensor)
+            except Unreadable as error:
+                self._report(name, error)
                 continue
             if (source, name, shard) not in self._numbers:
                 self._numbers[source, name, shard] = len(self._numbers)
@@ -51,8 +51,11 @@ class BufferRecorder:
             entries.append((name, self._numbers[source, name, shard], tensor, shard))
         if new:
             self._context.write(BuffersRecord(new))
-        found = read_each(entries, self._read, lambda entry, reason: self._context.not_recorded(entry[0], reason))
+        found = read_each(entries, self._read, lambda entry, error: self._report(entry[0], error))
         return {entry[1]: row for entry, row in found}
+
+    def _report(self, name: str, error: Unreadable) -> None:
+        self._context.not_recorded(name, [BuffersRecord], error.reason, error.detail)
 
     def _current(self) -> Iterator[tuple[str, str, object]]:
         """Each source and name, with what the script keeps there now."""
@@ -62,10 +65,10 @@ class BufferRecorder:
             yield from ((f"copy{number}", name, shadow.tensor(name)) for name in shadow.keys)
 
     def _read(self, entries: list[tuple[str, int, torch.Tensor, Shard]]) -> Floats:
-        rows = self._fingerprinter.fingerprints([entry[2] for entry in entries], [entry[3] for entry in entries])
+        rows = fingerprints([entry[2] for entry in entries], [entry[3] for entry in entries])
         rows = np.pad(rows, ((0, 0), (0, 2)))
         for position in np.flatnonzero(~(rows[:, 0] < MASK_VALUE)):
-            rows[position] = np.hstack(self._fingerprinter.mask_fingerprint(*entries[position][2:]))
+            rows[position] = np.hstack(mask_fingerprint(*entries[position][2:]))
         return rows
 
     def _find_new_places(self) -> None:
@@ -80,7 +83,7 @@ class BufferRecorder:
                 names = (path if copy == 1 else f"model{copy}.{path}" for copy in count(1))
                 name = next(name for name in names if ("buffer", name) not in self._places)
                 self._places["buffer", name] = (weakref.ref(module), attribute)
-        for root in list(registry.sources.roots.values()):
+        for root in list(registry.placements.roots.values()):
             if (copy := self._copy_in(root)) is not None and not any(known() is copy for known in self._copies):
                 self._copies.append(weakref.ref(copy))
                 for path, module, attribute in (*_parameter_places(copy), *_buffer_places(copy)):
@@ -88,7 +91,7 @@ class BufferRecorder:
         for model in (model for reference in references if (model := reference()) is not None):
             known = [tensor for _, _, tensor in self._current() if isinstance(tensor, torch.Tensor)]
             known += [tracked.tensor for tracked in registry.by_name.values()]
-            self._shadows += find_shadow_weights(model, known, self._fingerprinter)
+            self._shadows += find_shadow_weights(model, known)
 
     def _copy_in(self, module: nn.Module) -> nn.Module | None:
         """The module, or what it wraps, if it has a trained model's names, shapes and dtypes but tensors of its own."""

@@ -1,48 +1,22 @@
-"""The compile instruments: sets up the job's caches, writes the TORCH_TRACE dump, and times the remote cache."""
+"""Sets up the job's compile caches, writes the TORCH_TRACE dump, and times the remote cache."""
 
 import logging
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TextIO
 
 import wrapt
 
 from torchtitan_lite.compat import compiler, inductor_cache
-from torchtitan_lite.compat.interception import intercept
 from torchtitan_lite.core.records import CacheCallRecord, CacheCountersRecord, CacheWaitRecord
 from torchtitan_lite.core.secrets import hide, secret_values
-from torchtitan_lite.probe.context import ProbeContext
+from torchtitan_lite.probe.context import Instrument, Original, ProbeContext
 
 _MAX_BUFFERED_RECORDS = 1000
-
-
-def install(context: ProbeContext) -> None:
-    _set_up_caches(context)
-    _trace_compiles(context)
-    _time_remote_cache(context)
-
-
-def _set_up_caches(context: ProbeContext) -> None:
-    inductor_cache.adopt_environment()
-    inductor_cache.repair_damaged_entries()
-    # On GPUs a graph names its device, so ranks seldom share one.
-    if context.device == "cpu":
-        inductor_cache.compile_each_graph_once()
-
-
-def _trace_compiles(context: ProbeContext) -> None:
-    wrapt.register_post_import_hook(lambda _: compiler.add_trace_handler(_TraceFile(context)), "torch._dynamo")
-    compiler.around_compiles(partial(context.in_phase, "compile"))
-    intercept(compiler.ENVIRONMENT_IN_REPROS, _without_secrets)
-
-
-def _without_secrets(original: Callable[..., str], *args: Any, **kwargs: Any) -> str:
-    """torch copies environment variables into a repro script, which reaches the cache and then later traces."""
-    return hide(original(*args, **kwargs), secret_values(os.environ))
 
 
 class _TraceFile(logging.Handler):
@@ -86,20 +60,36 @@ class _TraceFile(logging.Handler):
         return file
 
 
-def _time_remote_cache(context: ProbeContext) -> None:
-    timer = _CacheTimer(context)
-    intercept(compiler.REMOTE_GET, partial(timer.call, "get"))
-    intercept(compiler.REMOTE_PUT, partial(timer.call, "put"))
-    context.exit_listeners.append(timer.write_torch_counters)
+class CompileRecorder(Instrument):
+    subject, writes = "compiles", (CacheCallRecord, CacheWaitRecord, CacheCountersRecord)
 
-
-class _CacheTimer:
     def __init__(self, context: ProbeContext) -> None:
-        self._context = context
+        super().__init__(context)
+        inductor_cache.adopt_environment()
+        inductor_cache.repair_damaged_entries()
+        if context.device == "cpu":  # On GPUs a graph names its device, so ranks seldom share one.
+            inductor_cache.compile_each_graph_once()
+        wrapt.register_post_import_hook(lambda _: compiler.add_trace_handler(_TraceFile(context)), "torch._dynamo")
         self._remote_calls = 0
         self._local_seconds: dict[str, list[float]] = defaultdict(list)
 
-    def call(self, operation: str, original: Callable[..., Any], cache: Any, *args: Any, **kwargs: Any) -> Any:
+    @contextmanager
+    def on_compile(self, original: Original, *args: Any, **kwargs: Any) -> Iterator[None]:
+        """Around each compile of a frame or a backward graph, and each CUDA graph recording."""
+        with self.context.in_phase("compile"), original(*args, **kwargs):
+            yield
+
+    def on_repro_environment(self, original: Original, *args: Any, **kwargs: Any) -> str:
+        """torch copies environment variables into a repro script, which reaches the cache and then later traces."""
+        return hide(original(*args, **kwargs), secret_values(os.environ))
+
+    def on_cache_get(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        return self._timed("get", original, *args, **kwargs)
+
+    def on_cache_put(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        return self._timed("put", original, *args, **kwargs)
+
+    def _timed(self, operation: str, original: Original, cache: Any, *args: Any, **kwargs: Any) -> Any:
         if not compiler.is_remote(cache):
             start = time.perf_counter()
             try:
@@ -108,7 +98,7 @@ class _CacheTimer:
                 self._local_seconds[operation].append(time.perf_counter() - start)
         self._remote_calls += 1
         name = type(cache).__name__
-        write, wait = self._context.write, partial(CacheWaitRecord, name, operation)
+        write, wait = self.context.write, partial(CacheWaitRecord, name, operation)
         # A rank that is killed while it waits leaves only this record.
         write(CacheCallRecord(name, operation))
         start = time.perf_counter()
@@ -124,7 +114,7 @@ class _CacheTimer:
             write(wait(seconds, "stored" if operation == "put" else "miss" if value is None else "hit"))
         return value
 
-    def write_torch_counters(self) -> None:
+    def finish(self) -> None:
         if not self._remote_calls:
             return
         with suppress(AttributeError, RuntimeError, ValueError):  # The counters need torch.distributed.
@@ -132,4 +122,4 @@ class _CacheTimer:
             for operation, counter in counters.items():  # torch also counts the local autotuning cache.
                 counter["total_calls"] -= len(self._local_seconds[operation])
                 counter["total_time_us"] -= round(1e6 * sum(self._local_seconds[operation]))
-            self._context.write(CacheCountersRecord(counters))
+            self.context.write(CacheCountersRecord(counters))

@@ -2,9 +2,11 @@
 
 import gc
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import count
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,12 +14,19 @@ from torch.optim import Optimizer
 
 from torchtitan_lite.compat.tensors import holds_no_values, local_tensor
 from torchtitan_lite.compat.training_loop import data_parallel_wrappers
-from torchtitan_lite.core.records import ModelRecord, ParameterShard, ParametersRecord, StaleParametersRecord
-from torchtitan_lite.probe.context import ProbeContext, Unreadable
-from torchtitan_lite.probe.fingerprints import Fingerprinter, Shard
-from torchtitan_lite.probe.parameter_sources import LocalParameter, ParameterSources, named_modules, named_parameters
-
-__all__ = ["ParameterRegistry", "TrackedParameter", "describe", "named_modules", "named_parameters", "parameters_of"]
+from torchtitan_lite.core.records import (
+    ModelRecord,
+    ParameterShard,
+    ParametersRecord,
+    ReductionRecord,
+    StaleParametersRecord,
+    StepRecord,
+)
+from torchtitan_lite.probe.context import Instrument, Original, ProbeContext, Unreadable
+from torchtitan_lite.probe.names import named_parameters
+from torchtitan_lite.probe.placements import LocalParameter, Placements
+from torchtitan_lite.probe.step import Step
+from torchtitan_lite.probe.tensors import Shard
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -31,35 +40,47 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-class ParameterRegistry:
-    def __init__(self, context: ProbeContext, fingerprinter: Fingerprinter) -> None:
+class ParameterRegistry(Instrument):
+    subject = "parameters"
+
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
+        context.parameters = self
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.by_name: dict[str, TrackedParameter] = {}
-        self.sources = ParameterSources(fingerprinter)
+        self.placements = Placements()
         self.adopted_models: list[weakref.ref[nn.Module]] = []
         """The root modules that have taken a step, in that order."""
-        self._context = context
         self._frozen: list[torch.Tensor] = []
         self._by_id: dict[int, list[TrackedParameter]] = {}
-        self._owners = self.sources.owners
+        self._owners = self.placements.owners
         self._owners_are_stale = True
         self._numbers = count()
+
+    def on_new_fsdp_group(self, original: Original, group: Any, *args: Any, **kwargs: Any) -> None:
+        original(group, *args, **kwargs)
+        self.placements.fsdp_groups.add(group)
+
+    def on_new_zero_optimizer(self, original: Original, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        with self.guard():
+            self.placements.add_zero_optimizer(optimizer)
 
     def optimizer_created(self, optimizer: Optimizer) -> None:
         self.optimizers.add(optimizer)
         # An optimizer that steps inside backward does so while FSDP has swapped its parameters out of the model.
         if any(id(parameter) not in self._owners for parameter in parameters_of(optimizer)):
-            self.sources.find_owners()
+            self.placements.find_owners()
         self._owners_are_stale = True
 
     def held_ids(self) -> set[int]:
         """The tensors that optimizers update. DeepSpeed hands its optimizer one buffer at a time."""
         held = {id(parameter) for optimizer in self.optimizers for parameter in parameters_of(optimizer)}
-        return held | self.sources.zero_slices.keys()
+        return held | self.placements.zero_slices.keys()
 
     def optimized_ids(self) -> set[int]:
         """`held_ids`, and the model's parameters that they stand for."""
-        originals = {id(parameter) for slices in self.sources.zero_slices.values() for _, parameter, _ in slices}
+        originals = {id(parameter) for slices in self.placements.zero_slices.values() for _, parameter, _ in slices}
         return self.held_ids() | originals
 
     def name_of(self, tensor: torch.Tensor) -> str | None:
@@ -68,6 +89,13 @@ class ParameterRegistry:
             return tracked[0].name
         owner = self._owners.get(id(tensor))
         return owner.path if owner else None
+
+    def prefix_of(self, module: nn.Module) -> str | None:
+        """What records put before a path in this module. None if they name none of its parameters."""
+        names = [(path, name) for path, parameter in named_parameters(module) if (name := self.name_of(parameter))]
+        # A tied parameter may have its other name.
+        prefixes = (name.removesuffix(path) for path, name in names if f".{name}".endswith(f".{path}"))
+        return next(prefixes, "") if names else None
 
     def models(self) -> list[nn.Module]:
         """The root modules whose parameters are in an optimizer.
@@ -87,10 +115,10 @@ class ParameterRegistry:
         """The parameters that these tensors hold. One that has no shape yet, or cannot be read, is left out."""
         if new := [tensor for tensor in tensors if self._is_new(tensor)]:
             in_models = [
-                own for tensor in new if id(tensor) not in self._by_id for own in self.sources.model_tensors(tensor)
+                own for tensor in new if id(tensor) not in self._by_id for own in self.placements.model_tensors(tensor)
             ]
             if self._owners_are_stale or any(id(tensor) not in self._owners for tensor in in_models):
-                self.sources.find_owners()
+                self.placements.find_owners()
                 self._owners_are_stale = False
             self._register(new)
             self._adopt_models(in_models)
@@ -117,7 +145,7 @@ class ParameterRegistry:
                 not_in_an_optimizer=[name for name, parameter in rest.items() if parameter.requires_grad],
                 wrappers=data_parallel_wrappers(classes),
             )
-            self._context.write(record)
+            self.context.write(record)
             frozen = {id(p): p for p in rest.values() if not p.requires_grad and not holds_no_values(p)}
             self._frozen += frozen.values()
             self._register([tensor for tensor in frozen.values() if self._is_new(tensor)])
@@ -130,7 +158,7 @@ class ParameterRegistry:
         optimized, paths = self.optimized_ids(), {owner.path for owner in owners}
         current = (entry for model in models for entry in named_parameters(model))
         if names := [name for name, p in current if name in paths and id(p) not in optimized and p.grad is not None]:
-            self._context.write(StaleParametersRecord(names))
+            self.context.write(StaleParametersRecord(names))
 
     def _register(self, tensors: Sequence[torch.Tensor]) -> None:
         added = []
@@ -138,9 +166,9 @@ class ParameterRegistry:
             for resized in self._by_id.pop(id(tensor), ()):
                 del self.by_name[resized.name]
             try:
-                parts = self.sources.split(tensor)
-            except Unreadable as reason:
-                self._context.not_recorded(self.name_of(tensor) or "a parameter", str(reason))
+                parts = self.placements.split(tensor)
+            except Unreadable as error:
+                self.context.not_recorded(self.name_of(tensor) or "a parameter", [StepRecord], error.reason)
                 parts = []
             tracked = []
             for part in parts:
@@ -154,7 +182,18 @@ class ParameterRegistry:
             shards = [
                 describe(t.name, t.tensor if t.original is None else t.original, t.shard, t.source) for t in added
             ]
-            self._context.write(ParametersRecord(shards))
+            self.context.write(ParametersRecord(shards))
+
+    def step_ended(self, step: Step) -> None:
+        if step.number > 1:
+            return
+        with self.context.guard("reductions", [ReductionRecord]):
+            by_wrapper, names = self.placements.wrapper_groups(), defaultdict(list)
+            for name, tracked in self.by_name.items():
+                for ranks in tracked.groups or by_wrapper.get(id(tracked.tensor), ()):
+                    names[tuple(ranks)].append(name)
+            for members, parameters in names.items():
+                self.context.write(ReductionRecord(list(members), parameters))
 
     def _free_name(self, name: str) -> str:
         if name in self.by_name:

@@ -1,11 +1,16 @@
-"""Fingerprints of this rank's shards. `core/fingerprints.py` has the arithmetic."""
+"""The probe's two summaries of a tensor.
+
+A fingerprint adds up over shards, and tells how far two tensors are apart. `core/fingerprints.py` has its arithmetic.
+A hash is of one rank's values, and tells whether any bit has changed or moved.
+"""
 
 import math
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from functools import cache, cached_property, reduce
+from functools import cache, cached_property
 from itertools import pairwise, product
 from typing import Any, TypeVar, cast
 
@@ -13,7 +18,15 @@ import numpy as np
 import torch
 from torch.linalg import vector_norm
 
-from torchtitan_lite.compat.tensors import holds_no_values, is_dtensor, is_sharding, local_tensor, shard_indices
+from torchtitan_lite.compat.tensors import (
+    holds_no_values,
+    is_dtensor,
+    is_sharding,
+    local_tensor,
+    shard_indices,
+    unobserved,
+    without_function_modes,
+)
 from torchtitan_lite.core.fingerprints import (
     COLUMN_SALT,
     PROJECTIONS,
@@ -39,9 +52,11 @@ _LONGEST_FLOAT32_ROW = 1 << 11
 _LARGEST_SPARSE_TENSOR = 1 << 23
 MASK_VALUE = 1e8
 """From this size on, a value in a mask stands for infinity."""
-_SAME_WIDTH_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+_LARGEST_RAW_BYTES = 1 << 16
+# A larger tensor is hashed as blocks of 64-bit words. The width is prime, so no matrix's rows line up with a block's.
+_BLOCK_ROWS, _BLOCK_WIDTH = 512, 1021
 
-Held = range | Indices
+LocalIndices = range | Indices
 T = TypeVar("T")
 
 
@@ -81,7 +96,7 @@ class Shard:
     """The part of a tensor that this rank holds."""
 
     shape: tuple[int, ...]
-    indices: Sequence[Held]
+    indices: Sequence[LocalIndices]
     """The global indices along each dimension, or one range of the flattened tensor if `is_flat`."""
     pieces: int
     is_flat: bool = False
@@ -121,75 +136,113 @@ class Shard:
         return chunks
 
 
-class Fingerprinter:
-    """Its methods raise `Unreadable` for a tensor whose values cannot be read."""
+_shards: dict[tuple[Any, ...], Shard] = {}
+"""Tensors of one layout share a shard, and so its chunks."""
 
-    def __init__(self) -> None:
-        self._shards: dict[tuple[Any, ...], Shard] = {}
 
-    def shard_of(self, tensor: torch.Tensor) -> Shard:
-        if tensor.is_nested:
-            raise Unreadable("it is a nested tensor")
-        distributed = cast(Any, tensor)
-        layout = (id(distributed.device_mesh), distributed.placements) if is_dtensor(tensor) else ()
-        key = (tensor.shape, *layout)
-        if key not in self._shards:
-            self._shards[key] = _find_shard(tensor)
-        return self._shards[key]
+def shard_of(tensor: torch.Tensor) -> Shard:
+    """Like every function here that takes a tensor, it raises `Unreadable` if the values cannot be read."""
+    if tensor.is_nested:
+        raise Unreadable("nested")
+    distributed = cast(Any, tensor)
+    key = (tensor.shape, *((id(distributed.device_mesh), distributed.placements) if is_dtensor(tensor) else ()))
+    if key not in _shards:
+        _shards[key] = _find_shard(tensor)
+    return _shards[key]
 
-    def flat_shard(self, shape: tuple[int, ...], elements: range, pieces: int) -> Shard:
-        if len(elements) == math.prod(shape):
-            shard = Shard(shape, [range(size) for size in shape], pieces)
-        else:
-            shard = Shard(shape, [elements], pieces, is_flat=True)
-        return self._shards.setdefault((shape, elements, pieces), shard)
 
-    def fingerprints(self, tensors: Sequence[torch.Tensor], shards: Sequence[Shard]) -> Floats:
-        """One row a tensor: its norm, then its projections."""
-        rows = np.zeros((len(tensors), WIDTH))
-        for positions, shard, stacks in _batches(tensors, shards):
-            rows[positions] = _fingerprint(stacks, shard, _widened)
-        return rows
+def flat_shard(shape: tuple[int, ...], elements: range, pieces: int) -> Shard:
+    is_flat = len(elements) != math.prod(shape)
+    shard = Shard(shape, [elements] if is_flat else [range(size) for size in shape], pieces, is_flat)
+    return _shards.setdefault((shape, elements, pieces), shard)
 
-    def fingerprints_and_checksums(
-        self, tensors: Sequence[torch.Tensor], shards: Sequence[Shard]
-    ) -> tuple[Floats, Indices]:
-        """The checksum changes with any single bit, which rounding would hide from the fingerprint."""
-        rows, sums = np.zeros((len(tensors), WIDTH)), np.zeros(len(tensors), np.int64)
-        for positions, shard, stacks in _batches(tensors, shards):
-            rows[positions] = _fingerprint(stacks, shard, _widened)
-            sums[positions] = checksums(*stacks)
-        return rows, sums
 
-    def norms(self, tensors: Sequence[torch.Tensor], shards: Sequence[Shard]) -> Floats:
-        norms = np.zeros(len(tensors))
-        for positions, shard, stacks in _batches(tensors, shards):
-            norms[positions] = _norms(stacks, shard)
-        return norms
+@contextmanager
+def _plain_arithmetic() -> Iterator[None]:
+    with without_function_modes(), unobserved():
+        yield
 
-    def mask_fingerprint(self, tensor: torch.Tensor, shard: Shard) -> tuple[Floats, int, int]:
-        """The fingerprint with NaN read as 0 and huge values as their sign, and the counts of NaNs and infinities."""
-        nans = infinities = 0
 
-        def bounded(stacks: list[torch.Tensor]) -> list[torch.Tensor]:
-            nonlocal nans, infinities
-            chunk = _widened(stacks)[0].double()
-            nans, infinities = nans + int(chunk.isnan().sum()), infinities + int(chunk.isinf().sum())
-            return [torch.where(chunk.abs() >= MASK_VALUE, chunk.sign(), chunk).nan_to_num_(0.0)]
+@_plain_arithmetic()
+def fingerprints(tensors: Sequence[torch.Tensor], shards: Sequence[Shard]) -> Floats:
+    """One row a tensor: its norm, then its projections."""
+    rows = np.zeros((len(tensors), WIDTH))
+    for positions, shard, stacks in _batches(tensors, shards):
+        rows[positions] = _fingerprint(stacks, shard, _widened)
+    return rows
 
-        rows = [_fingerprint(stacks, shard, bounded)[0] for _, _, stacks in _batches([tensor], [shard])]
-        return rows[0] if rows else np.zeros(WIDTH), nans, infinities
+
+@_plain_arithmetic()
+def fingerprints_and_hashes(tensors: Sequence[torch.Tensor], shards: Sequence[Shard]) -> tuple[Floats, Indices]:
+    rows, hashes = np.zeros((len(tensors), WIDTH)), np.zeros(len(tensors), np.int64)
+    for positions, shard, stacks in _batches(tensors, shards):
+        rows[positions] = _fingerprint(stacks, shard, _widened)
+        hashes[positions] = [value for stack in stacks for value in _hashes(stack)]
+    return rows, hashes
+
+
+@_plain_arithmetic()
+def norms(tensors: Sequence[torch.Tensor], shards: Sequence[Shard]) -> Floats:
+    """The first number of each fingerprint, at half the cost."""
+    found = np.zeros(len(tensors))
+    for positions, shard, stacks in _batches(tensors, shards):
+        found[positions] = _norms(stacks, shard)
+    return found
+
+
+@_plain_arithmetic()
+def mask_fingerprint(tensor: torch.Tensor, shard: Shard) -> tuple[Floats, int, int]:
+    """The fingerprint with NaN read as 0 and huge values as their sign, and the counts of NaNs and infinities."""
+    nans = infinities = 0
+
+    def bounded(stacks: list[torch.Tensor]) -> list[torch.Tensor]:
+        nonlocal nans, infinities
+        chunk = _widened(stacks)[0].double()
+        nans, infinities = nans + int(chunk.isnan().sum()), infinities + int(chunk.isinf().sum())
+        return [torch.where(chunk.abs() >= MASK_VALUE, chunk.sign(), chunk).nan_to_num_(0.0)]
+
+    rows = [_fingerprint(stacks, shard, bounded)[0] for _, _, stacks in _batches([tensor], [shard])]
+    return rows[0] if rows else np.zeros(WIDTH), nans, infinities
+
+
+@_plain_arithmetic()
+def hash_of(tensor: torch.Tensor) -> int:
+    """0 for a tensor of zeros, and for one that cannot be read."""
+    with suppress(Unreadable):
+        if (values := dense_values(tensor)).numel():
+            return _hashes(values.detach().contiguous().view(1, -1))[0]
+    return 0
+
+
+def _hashes(stack: torch.Tensor) -> list[int]:
+    """For each tensor of a contiguous stack, a CRC of its bytes. A large tensor is first reduced on its device."""
+    # A contiguous tensor of one element may have any stride, which a view as a narrower dtype refuses.
+    flat = stack.resolve_conj().resolve_neg().as_strided([stack.numel()], [1])
+    rows = flat.view(torch.uint8).view(len(stack), -1)
+    if rows.size(1) > _LARGEST_RAW_BYTES:
+        rows = torch.stack([_row_and_column_sums(row) for row in rows])
+    return [zlib.crc32(row, 0xFFFFFFFF) ^ 0xFFFFFFFF for row in rows.cpu().numpy()]
+
+
+def _row_and_column_sums(data: torch.Tensor) -> torch.Tensor:
+    """Of each block, as bytes. Values that change or move alter a sum, unless they cancel in both directions."""
+    end = len(data) - len(data) % (8 * _BLOCK_WIDTH)
+    sums = []
+    for block in data[:end].split(8 * _BLOCK_ROWS * _BLOCK_WIDTH):
+        words = (block.clone() if block.storage_offset() % 8 else block).view(torch.int64).view(-1, _BLOCK_WIDTH)
+        sums += [words.sum(0), words.sum(1)]
+    return torch.cat([torch.cat(sums).view(torch.uint8), data[end:]])
 
 
 def read_each(
-    entries: list[T], read: Callable[[list[T]], Iterable[Any]], report: Callable[[T, str], None]
+    entries: list[T], read: Callable[[list[T]], Iterable[Any]], report: Callable[[T, Unreadable], None]
 ) -> list[tuple[T, Any]]:
     """Each entry with its result from one batched `read`. An unreadable entry is reported and left out."""
     try:
-        return list(zip(entries, read(entries), strict=True))
+        return list(zip(entries, read(entries), strict=True)) if entries else []
     except Unreadable as reason:
         if len(entries) == 1:
-            report(entries[0], str(reason))
+            report(entries[0], reason)
             return []
     middle = len(entries) // 2
     return read_each(entries[:middle], read, report) + read_each(entries[middle:], read, report)
@@ -200,36 +253,29 @@ def dense_values(tensor: torch.Tensor) -> torch.Tensor:
     local = local_tensor(tensor)
     if type(local) not in (torch.Tensor, torch.nn.Parameter) or local.is_meta:
         if torch.nn.parameter.is_lazy(local) or holds_no_values(local):
-            raise Unreadable("it has no values")
+            raise Unreadable("no_values")
         if type(local).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-            raise Unreadable(f"it is a {type(local).__name__}, which hides its values")
+            raise Unreadable("hidden_values", type(local).__name__)
     if local.is_nested:
-        raise Unreadable("it is a nested tensor")
+        raise Unreadable("nested")
     if local.layout != torch.strided:
         if local.numel() > _LARGEST_SPARSE_TENSOR:
-            raise Unreadable("it is sparse, and too large to make dense")
+            raise Unreadable("large_sparse")
         return local.detach().to_dense()
     # Reading past the end of a storage kills the process. FSDP frees a storage by resizing it to 0.
     if local.untyped_storage().nbytes() == 0 and local.numel():
-        raise Unreadable("its storage was freed")
+        raise Unreadable("freed")
     return local.dequantize() if local.is_quantized else local
 
 
-def checksums(*stacks: torch.Tensor) -> Indices:
-    """For each tensor of each stack, the sum of its bit patterns, modulo 2**32."""
-    return cast(Indices, _to_numpy([_sums_of_bits(stack) for stack in stacks]).astype(np.int64))
-
-
-def _sums_of_bits(stack: torch.Tensor) -> torch.Tensor:
-    plain = stack.resolve_conj().resolve_neg()
-    if plain.element_size() > 4:
-        # A contiguous tensor of one element may have any stride, which a view as a narrower dtype refuses.
-        plain = plain.contiguous().as_strided([plain.numel()], [1]).view(torch.int32).view(len(stack), -1)
-    bits = plain.view(_SAME_WIDTH_INTEGER[plain.element_size()]).flatten(1)
-    size = _chunk_elements(bits.device)
-    if bits.size(1) <= size:
-        return bits.sum(1, dtype=torch.int32)
-    return reduce(torch.add, (chunk.sum(1, dtype=torch.int32) for chunk in bits.split(size, 1)))
+def has_gradient(parameter: torch.Tensor) -> bool:
+    """Whether this rank's part of the gradient has any value but zero."""
+    if parameter.grad is None:
+        return False
+    values = local_tensor(parameter.grad)
+    with suppress(Unreadable), _plain_arithmetic():
+        return bool(dense_values(values.coalesce().values() if values.is_sparse else values).any())
+    return True
 
 
 def gradient_of(parameter: torch.Tensor) -> torch.Tensor | None:
@@ -238,14 +284,14 @@ def gradient_of(parameter: torch.Tensor) -> torch.Tensor | None:
     if gradient is None:
         return None
     if is_dtensor(gradient) and gradient.placements != cast(Any, parameter).placements:
-        # A partial sum has no norm until it is reduced. This is the step recorder's only collective.
+        # A partial sum has no norm until it is reduced. This is the weight recorder's only collective.
         return gradient.redistribute(placements=cast(Any, parameter).placements, async_op=False)
     # A dense parameter is as large as its dense gradient, so no limit on the size is needed.
     return gradient.to_dense() if gradient.is_sparse and not parameter.is_sparse else gradient
 
 
 def _find_shard(tensor: torch.Tensor) -> Shard:
-    indices: list[Held] = [range(size) for size in tensor.shape]
+    indices: list[LocalIndices] = [range(size) for size in tensor.shape]
     pieces = 1
     if is_dtensor(tensor):
         mesh = cast(Any, tensor).device_mesh
@@ -263,11 +309,11 @@ def _chunk_elements(device: torch.device) -> int:
     return _CPU_CHUNK_ELEMENTS if device.type == "cpu" else _CHUNK_ELEMENTS
 
 
-def _consecutive(held: Held) -> Sequence[Held]:
+def _consecutive(held: LocalIndices) -> Sequence[LocalIndices]:
     return [held] if isinstance(held, range) else np.split(held, np.flatnonzero(np.diff(held) != 1) + 1)
 
 
-def _columns(shape: tuple[int, ...], indices: Sequence[Held]) -> Held:
+def _columns(shape: tuple[int, ...], indices: Sequence[LocalIndices]) -> LocalIndices:
     if len(shape) < 2:
         return range(1)
     inner = math.prod(shape[2:])
@@ -276,7 +322,7 @@ def _columns(shape: tuple[int, ...], indices: Sequence[Held]) -> Held:
     return column_indices(shape, [np.asarray(held) for held in indices[1:]])
 
 
-def _flat_matrices(elements: range, width: int) -> list[tuple[Held, Held]]:
+def _flat_matrices(elements: range, width: int) -> list[tuple[LocalIndices, LocalIndices]]:
     """The rows and columns of a flat range: the end of its first row, whole rows, and the start of its last row."""
     first_whole = min(-(-elements.start // width) * width, elements.stop)
     cuts = [elements.start, first_whole, max(elements.stop // width * width, first_whole), elements.stop]
@@ -287,7 +333,7 @@ def _flat_matrices(elements: range, width: int) -> list[tuple[Held, Held]]:
     ]
 
 
-def _tiles(held: Held, salt: int) -> list[_Tile]:
+def _tiles(held: LocalIndices, salt: int) -> list[_Tile]:
     if isinstance(held, range):
         cuts = list(range(TILE - held.start % TILE, len(held), TILE))
     else:
@@ -326,7 +372,7 @@ def _batches(
     groups: dict[tuple[Any, ...], list[int]] = defaultdict(list)
     for position, (local, shard) in enumerate(zip(values, shards, strict=True)):
         if local.numel() != shard.size:
-            raise Unreadable(f"it stores {local.numel()} values where its shape has {shard.size}")
+            raise Unreadable("wrong_size", f"{local.numel()}/{shard.size}")
         if shard.size:
             groups[shard, local.shape, local.dtype, local.device].append(position)
     for (shard, _, _, device), group in groups.items():
@@ -352,7 +398,7 @@ def _widened(stacks: list[torch.Tensor]) -> list[torch.Tensor]:
     try:
         return [stack.double() for stack in stacks]
     except NotImplementedError:
-        raise Unreadable(f"torch cannot convert its dtype, {first.dtype}") from None
+        raise Unreadable("packed", str(first.dtype)) from None
 
 
 def _float32_products_are_exact() -> bool:

@@ -1,16 +1,16 @@
 """Fingerprints of a model's inputs. They add up over ranks and microbatches, and the samples are never written."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from torchtitan_lite.compat.tensors import holds_no_values, local_tensor
+from torchtitan_lite.compat.tensors import holds_no_values, local_tensor, unobserved, without_function_modes
 from torchtitan_lite.core.records import InputFingerprint
 
 # Longer rows are thinned, so that an image costs no more than a line of text.
@@ -32,22 +32,30 @@ class InputCopy:
     values: int
 
 
-def tensors_in(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
+def tensors_in(value: Any, path: str = "", depth: int = _MAX_DEPTH) -> Iterator[tuple[str, torch.Tensor]]:
+    """Each with its path, such as ".0.input_ids"."""
     if isinstance(value, torch.Tensor):
         yield path, value
-        return
-    items: Any = ()
-    if isinstance(value, Mapping):
-        items = value.items()
-    elif isinstance(value, list | tuple):
-        items = enumerate(value)
-    elif dataclasses.is_dataclass(value):
-        items = getattr(value, "__dict__", {}).items()
-    for _, (key, item) in zip(range(_MAX_ITEMS if depth < _MAX_DEPTH else 0), items, strict=False):
-        yield from tensors_in(item, f"{path}.{key}", depth + 1)
+    elif depth:
+        for key, item in items_of(value):
+            yield from tensors_in(item, f"{path}.{key}", depth - 1)
 
 
-def copy_input(tensor: torch.Tensor) -> InputCopy | None:
+def items_of(value: Any) -> Iterator[tuple[Any, Any]]:
+    """The first items of a mapping, a sequence or a dataclass."""
+    if isinstance(value, list | tuple):
+        return islice(enumerate(value), _MAX_ITEMS)
+    if not isinstance(value, Mapping):
+        value = getattr(value, "__dict__", {}) if is_dataclass(value) else {}
+    return islice(value.items(), _MAX_ITEMS)
+
+
+def copy_inputs(tensors: Mapping[str, torch.Tensor]) -> dict[str, InputCopy]:
+    with without_function_modes(), unobserved():
+        return {name: copy for name, tensor in tensors.items() if (copy := _copy_input(tensor))}
+
+
+def _copy_input(tensor: torch.Tensor) -> InputCopy | None:
     """None for a tensor that has no plain rows."""
     local = local_tensor(tensor)
     if local.layout != torch.strided or local.is_nested or local.is_quantized or local.is_complex():
@@ -67,7 +75,6 @@ def fingerprint_input(name: str, copies: Sequence[InputCopy]) -> InputFingerprin
     for copy in copies:
         matrix = copy.matrix.cpu().numpy()
         if matrix.dtype.kind == "f":
-            matrix = matrix.astype(np.float32, copy=False)  # Under the float64 control, torch's cast has no effect.
             wide = np.nan_to_num(matrix, posinf=0, neginf=0).astype(np.float64).ravel()
             total, squares = total + float(wide.sum()), squares + float(np.square(wide).sum())
             matrix = matrix.view(np.uint32)

@@ -14,8 +14,8 @@ from torch import nn
 
 from torchtitan_lite.compat.tensors import holds_no_values, local_tensor
 from torchtitan_lite.probe.context import Unreadable
-from torchtitan_lite.probe.fingerprints import Fingerprinter
-from torchtitan_lite.probe.parameter_sources import named_parameters
+from torchtitan_lite.probe.names import named_parameters
+from torchtitan_lite.probe.tensors import fingerprints, shard_of
 
 # An average stays near the weights. Gradients and optimizer state have the same shapes, and unrelated values.
 _FARTHEST_COPY = 0.5
@@ -39,9 +39,7 @@ class ShadowWeights:
             return None
 
 
-def find_shadow_weights(
-    model: nn.Module, known: Iterable[torch.Tensor], fingerprinter: Fingerprinter
-) -> Iterator[ShadowWeights]:
+def find_shadow_weights(model: nn.Module, known: Iterable[torch.Tensor]) -> Iterator[ShadowWeights]:
     """`known` are the tensors that are recorded anyway. A container that shares their memory is left out."""
     unique: dict[int, tuple[str, torch.Tensor]] = {}
     for name, parameter in named_parameters(model):
@@ -56,7 +54,7 @@ def find_shadow_weights(
             continue
         if found := _entries(container, everything) or _entries(container, trained):
             copies, weights = [copy for _, copy in found.values()], [everything[name] for name in found]
-            if taken.isdisjoint(_addresses(copies)) and _are_near(copies, weights, fingerprinter):
+            if taken.isdisjoint(_addresses(copies)) and _are_near(copies, weights):
                 taken |= _addresses(copies)
                 yield ShadowWeights(container, {name: key for name, (key, _) in found.items()})
 
@@ -90,12 +88,12 @@ def _addresses(tensors: Iterable[torch.Tensor]) -> set[int]:
     return addresses - {0}
 
 
-def _are_near(copies: list[torch.Tensor], weights: list[torch.Tensor], fingerprinter: Fingerprinter) -> bool:
+def _are_near(copies: list[torch.Tensor], weights: list[torch.Tensor]) -> bool:
     try:
-        shards = [fingerprinter.shard_of(weight) for weight in weights]
-        if shards != [fingerprinter.shard_of(copy) for copy in copies]:
+        shards = [shard_of(weight) for weight in weights]
+        if shards != [shard_of(copy) for copy in copies]:
             return False
-        ours, theirs = (fingerprinter.fingerprints(tensors, shards)[:, 1:] for tensors in (copies, weights))
+        ours, theirs = (fingerprints(tensors, shards)[:, 1:] for tensors in (copies, weights))
     except Unreadable:
         return False
     return bool(np.linalg.norm(ours - theirs) < _FARTHEST_COPY * np.linalg.norm(theirs))

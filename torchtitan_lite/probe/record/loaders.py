@@ -6,7 +6,7 @@ import json
 import os
 import random
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -15,20 +15,15 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from torchtitan_lite.compat.interception import intercept
-from torchtitan_lite.compat.module_calls import FETCH
 from torchtitan_lite.core.records import EpochRecord, LoaderDrawRecord
-from torchtitan_lite.probe.context import ProbeContext
-from torchtitan_lite.probe.lints import SUBJECT
-from torchtitan_lite.probe.lints.forward import ForwardWatcher
+from torchtitan_lite.probe.context import Instrument, Original, ProbeContext
+from torchtitan_lite.probe.step import ModelCall, Step
 
 _INDICES_READ = 12
 # A shorter order could repeat by chance.
 _MIN_INDICES = 8
 _FETCHES_WATCHED = 4
 _GENERATOR_DEPTH = 3
-
-Original = Callable[..., Any]
 
 
 @dataclass(eq=False)
@@ -41,26 +36,23 @@ class _Epoch:
     """Whether the next model call had gradients on. Validation may rightly repeat its order."""
 
 
-class EpochWatcher:
-    def __init__(self, context: ProbeContext, calls: ForwardWatcher) -> None:
-        self._context = context
-        self._epochs: list[_Epoch] = []
-        intercept(("torch.utils.data.distributed", "DistributedSampler.__iter__"), self._distributed)
-        for name in ("RandomSampler", "SubsetRandomSampler"):
-            intercept(("torch.utils.data.sampler", f"{name}.__iter__"), self._random)
-        calls.call_listeners.append(self._model_called)
-        context.step_listeners.append(self._write)
+class EpochRecorder(Instrument):
+    subject, writes = "epochs", (EpochRecord,)
 
-    def _distributed(self, original: Original, sampler: Any) -> Iterator[int]:
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
+        self._epochs: list[_Epoch] = []
+
+    def on_distributed_epoch(self, original: Original, sampler: Any) -> Iterator[int]:
         indices = original(sampler)
-        with self._context.guard(SUBJECT):
+        with self.guard():
             if sampler.shuffle and (epoch := self._begin(sampler)):
                 epoch.indices = list(islice(copy.copy(indices), epoch.length))
         return indices
 
-    def _random(self, original: Original, sampler: Any) -> Iterator[int]:
+    def on_random_epoch(self, original: Original, sampler: Any) -> Iterator[int]:
         indices, epoch = original(sampler), None
-        with self._context.guard(SUBJECT):
+        with self.guard():
             epoch = self._begin(sampler)
         # These samplers shuffle when the first index is asked for, so reading ahead would move their draw.
         for index in indices:
@@ -69,62 +61,62 @@ class EpochWatcher:
             yield index
 
     def _begin(self, sampler: Any) -> _Epoch | None:
-        if self._context.is_muted or len(sampler) < _MIN_INDICES:
+        if self.context.is_muted or len(sampler) < _MIN_INDICES:
             return None
-        epoch = _Epoch(type(sampler).__name__, self._context.steps_done + 1, min(len(sampler), _INDICES_READ))
+        epoch = _Epoch(type(sampler).__name__, self.context.step.number, min(len(sampler), _INDICES_READ))
         self._epochs.append(epoch)
         return epoch
 
-    def _model_called(self, with_gradients: bool) -> None:
+    def before_call(self, call: ModelCall) -> None:
         for epoch in self._epochs:
-            if epoch.is_training is None:
-                epoch.is_training = with_gradients
+            if epoch.is_training is None and call.model.is_trainable:
+                epoch.is_training = call.has_gradients
 
-    def _write(self, step: int) -> None:
+    def step_ended(self, step: Step) -> None:
         training = [epoch for epoch in self._epochs if epoch.is_training]
         # An epoch that is dropped after its first batches never fills its indices.
         self._epochs = [epoch for epoch in training if len(epoch.indices) < epoch.length][-4:]
         for epoch in training:
             if len(epoch.indices) == epoch.length:
-                self._context.write(EpochRecord(epoch.step, epoch.sampler, _checksum(epoch.indices)))
+                self.context.write(EpochRecord(epoch.step, epoch.sampler, _checksum(epoch.indices)))
 
 
-class LoaderDrawWatcher:
+class LoaderDrawRecorder(Instrument):
     """Watches the first fetches of the rank and of each forked worker, which reports through a pipe.
 
     Iterable datasets are left out: their workers and ranks often share a seed on purpose, to split one stream.
     """
 
+    subject, writes = "the datasets' draws", (LoaderDrawRecord,)
+
     def __init__(self, context: ProbeContext) -> None:
-        self._context = context
+        super().__init__(context)
         self._fetches: dict[tuple[int, type], int] = {}
         self._reader, self._writer = os.pipe()
         os.set_blocking(self._reader, False)
         os.set_blocking(self._writer, False)
-        intercept(FETCH, self._fetch)
-        context.step_listeners.append(self._write)
 
-    def _fetch(self, original: Original, fetcher: Any, indices: Any) -> Any:
+    def on_fetch(self, original: Original, fetcher: Any, indices: Any) -> Any:
         key = (os.getpid(), type(fetcher.dataset))
         self._fetches[key] = self._fetches.get(key, 0) + 1
         if self._fetches[key] > _FETCHES_WATCHED:
             return original(fetcher, indices)
         before: dict[str, int] = {}
-        with self._context.guard(SUBJECT):
+        with self.guard():
             before = _generator_states(fetcher.dataset)
         batch = original(fetcher, indices)
-        with self._context.guard(SUBJECT), contextlib.suppress(BlockingIOError):
+        with self.guard(), contextlib.suppress(BlockingIOError):
             worker = get_worker_info()
             for name, state in _generator_states(fetcher.dataset).items():
                 if before.get(name, state) != state:
-                    fields = [self._context.steps_done + 1, worker.id if worker else None, name, state]
+                    fields = [self.context.step.number, worker.id if worker else None, name, state]
                     os.write(self._writer, json.dumps([*fields, _checksum(indices)]).encode() + b"\n")
         return batch
 
-    def _write(self, step: int) -> None:
+    def step_ended(self, step: Step) -> None:
         with contextlib.suppress(BlockingIOError):
             for line in os.read(self._reader, 1 << 20).splitlines():
-                self._context.write(LoaderDrawRecord(*json.loads(line)))
+                self.context.write(LoaderDrawRecord(*json.loads(line)))
 
 
 def _generator_states(dataset: Any) -> dict[str, int]:
@@ -134,11 +126,11 @@ def _generator_states(dataset: Any) -> dict[str, int]:
 
 
 def _own_generators(owner: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
-    """Those that a dataset keeps, which every worker gets a copy of."""
+    """Those of a dataset, of the datasets inside it and of their transforms. Every worker gets a copy of them."""
     for name, value in list(getattr(owner, "__dict__", {}).items()):
         if type(value) in (torch.Generator, np.random.Generator, np.random.RandomState, random.Random):
             yield f"{path}.{name}", value
-        elif depth and ("dataset" in name or "transform" in name):
+        elif depth and (callable(value) or hasattr(type(value), "__getitem__")) and not isinstance(value, type):
             yield from _own_generators(value, f"{path}.{name}", depth - 1)
 
 

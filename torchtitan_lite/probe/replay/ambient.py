@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchtitan_lite.compat.nested_calls import function_modes
+from torchtitan_lite.compat.function_modes import function_modes
 
 Restore = Callable[[], object]
 _LARGEST_GLOBAL = 1 << 20
@@ -20,7 +20,7 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + "/"
 _NUMBERS = (bool, int, float)
 
 
-class Surroundings:
+class AmbientState:
     """As they are now. `classes` are the model's, whose methods name the globals that matter."""
 
     def __init__(self, classes: Iterable[type]) -> None:
@@ -58,7 +58,7 @@ class Surroundings:
     @contextmanager
     def restored(self) -> Iterator[None]:
         """Afterwards everything is as it was before the block."""
-        now = Surroundings(self._classes)
+        now = AmbientState(self._classes)
         try:
             self._restore()
             with ExitStack() as stack:

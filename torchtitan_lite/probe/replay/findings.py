@@ -1,6 +1,6 @@
 """What replay has found during one step, and the record that it becomes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
@@ -11,8 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torchtitan_lite.compat import c10d
-from torchtitan_lite.compat.nested_calls import finished_values
-from torchtitan_lite.compat.tensors import is_dtensor
+from torchtitan_lite.compat.tensors import has_partial_sums, is_dtensor
 from torchtitan_lite.core.fingerprints import Floats, pack
 from torchtitan_lite.core.records import (
     Clip,
@@ -23,12 +22,12 @@ from torchtitan_lite.core.records import (
     ReplayedParameter,
     ReplayRecord,
 )
+from torchtitan_lite.probe.model import ParameterRegistry
 from torchtitan_lite.probe.replay.calls import Call
-from torchtitan_lite.probe.replay.names import renaming
 from torchtitan_lite.probe.replay.twin import PERTURBATIONS, ReplayedBuffer
 from torchtitan_lite.probe.replay.values import SKETCH_WIDTH, coarsest, dtype_name, sketch
-
-NameOf = Callable[[Tensor], str | None]
+from torchtitan_lite.probe.step import Step
+from torchtitan_lite.probe.tensors import has_gradient
 
 NO_GRADIENT, ZERO_GRADIENT, SOME_GRADIENT = range(3)
 _WIRE_DTYPES = {"bfloat16": torch.bfloat16, "half": torch.float16}
@@ -43,7 +42,7 @@ class GradientSum:
     noise: Floats = field(default_factory=lambda: np.zeros((len(PERTURBATIONS), SKETCH_WIDTH)))
     norms: list[float] = field(default_factory=list)
     is_replayed: bool = False
-    is_carried: bool = False
+    has_stale_gradient: bool = False
     is_wrapped: bool = False
     doubt: Reason | None = None
     state: int = NO_GRADIENT
@@ -68,21 +67,19 @@ class GradientSum:
     def before_write(self, line: str) -> None:
         gradient: Any = self.parameter.grad
         # A gradient with partial sums is not reduced yet.
-        if gradient is not None and not (is_dtensor(gradient) and any(p.is_partial() for p in gradient.placements)):
+        if gradient is not None and not has_partial_sums(gradient):
             self.read(gradient.clone() if is_dtensor(gradient) else sketch(gradient))
             self.line = line
 
 
 @dataclass
-class OpenStep:
+class Findings:
     reason: Reason | None = None
     """Why the step is not checked."""
     doubts: list[Reason] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     """Those that a backward pass may still reach."""
     updated: dict[int, GradientSum] = field(default_factory=dict)
-    updated_ids: set[int] = field(default_factory=set)
-    """Also in a step that is not checked."""
     clips: list[Clip] = field(default_factory=list)
     optimizers: int = 0
     is_exact: bool = True
@@ -90,7 +87,8 @@ class OpenStep:
     sum_dtypes: set[torch.dtype] = field(default_factory=set)
     replays: list[tuple[Call, list[ReplayedLayer], dict[str, ReplayedBuffer]]] = field(default_factory=list)
     unsettled: list[ReplayedBuffer] = field(default_factory=list)
-    has_ended: bool = False
+    ended: Step | None = None
+    """The step, if it ended inside a backward pass that is not yet replayed."""
 
     def settle_buffers(self) -> None:
         """A script may undo what recomputation did to a buffer, before the next call of the model or the update."""
@@ -99,9 +97,9 @@ class OpenStep:
                 buffer.deviation = buffer.if_put_back
         self.unsettled = []
 
-    def record(self, number: int, sums: list[GradientSum], name_of: NameOf) -> ReplayRecord:
+    def record(self, number: int, sums: list[GradientSum], registry: ParameterRegistry) -> ReplayRecord:
         self.settle_buffers()
-        layers, buffers = self._named_layers_and_buffers(name_of)
+        layers, buffers = self._named_layers_and_buffers(registry)
         return ReplayRecord(
             step=number,
             doubts=list(dict.fromkeys(self.doubts)),
@@ -109,30 +107,32 @@ class OpenStep:
             compute_dtype=dtype_name(coarsest(self.compute_dtypes)),
             sum_dtype=dtype_name(coarsest(self.sum_dtypes)),
             clips=self.clips,
-            parameters=[_describe(name, total) for total in sums if (name := name_of(total.parameter))],
+            parameters=[_describe(name, total) for total in sums if (name := registry.name_of(total.parameter))],
             layers=layers,
             buffers=buffers,
         )
 
-    def _named_layers_and_buffers(self, name_of: NameOf) -> tuple[list[ReplayedLayer], dict[str, Deviation]]:
+    def _named_layers_and_buffers(
+        self, registry: ParameterRegistry
+    ) -> tuple[list[ReplayedLayer], dict[str, Deviation]]:
         """Each with its largest deviations over the step's calls."""
         layers: dict[str, ReplayedLayer] = {}
         buffers: dict[str, Deviation] = {}
         for call, call_layers, call_buffers in self.replays:
-            rename, offset = renaming(call.trace.names, name_of), len(layers)
+            prefix, offset = registry.prefix_of(call.module) or "", len(layers)
             for layer in call_layers:
-                name, caller = rename(layer.name), None if layer.caller is None else rename(layer.caller)
+                name = f"{prefix}{layer.name}".rstrip(".")
+                caller = None if layer.caller is None else f"{prefix}{layer.caller}".rstrip(".")
                 kept = layers.setdefault(name, ReplayedLayer(name, caller, layer.began + offset, {}))
                 _keep_largest(kept.deviations, layer.deviations.items())
-            _keep_largest(buffers, ((rename(name), found.deviation) for name, found in call_buffers.items()))
+            _keep_largest(buffers, ((prefix + name, found.deviation) for name, found in call_buffers.items()))
         return list(layers.values()), buffers
 
 
 def gradient_state(parameter: Tensor) -> int:
     if parameter.grad is None:
         return NO_GRADIENT
-    values = finished_values(parameter.grad)
-    return SOME_GRADIENT if (values.to_dense() if values.is_sparse else values).any() else ZERO_GRADIENT
+    return SOME_GRADIENT if has_gradient(parameter) else ZERO_GRADIENT
 
 
 def reduced_dtypes() -> set[torch.dtype]:
@@ -152,7 +152,7 @@ def _describe(name: str, total: GradientSum) -> ReplayedParameter:
         terms=len(total.norms),
         magnitude=float(np.linalg.norm(total.norms)),
         is_replayed=total.is_replayed,
-        is_carried=total.is_carried,
+        has_stale_gradient=total.has_stale_gradient,
         doubt=total.doubt,
         readings=[next(equal) for _, equal in groupby(found, lambda reading: reading.sketch)],
         dtype=dtype_name(coarsest({total.parameter.dtype})),

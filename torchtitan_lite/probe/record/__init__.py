@@ -1,0 +1,1 @@
+"""The instruments that only watch a job, and write its records."""
