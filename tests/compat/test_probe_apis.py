@@ -91,8 +91,8 @@ def test_a_buffer_that_is_not_saved_can_be_detected():
 
 def test_data_parallel_wrappers_are_known_by_their_classes():
     classes = [torch.nn.parallel.DistributedDataParallel, DDP, ReplicateModule, FullyShardedDataParallel, FSDPModule]
-    found = [training_loop.data_parallel_wrappers([kind, torch.nn.Linear]) for kind in classes]
-    assert found == [["ddp"], ["ddp"], ["ddp"], ["fsdp1"], ["fsdp2"]]
+    found = [training_loop.data_parallel_wrapper(kind) for kind in (*classes, type("DDP", (torch.nn.Module,), {}))]
+    assert found == ["ddp", "ddp", "ddp", "fsdp1", "fsdp2", None]
 
 
 def test_an_optimizers_own_hook_counts_as_custom_code():

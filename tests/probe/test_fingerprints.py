@@ -119,6 +119,7 @@ def test_the_hash_depends_only_on_the_values(size):
     _, stacked = fingerprints_and_hashes([other, unaligned], [shard_of(other)] * 2)
     assert hash_of(unaligned) == hash_of(unaligned.clone()) == stacked[1] != stacked[0]
     assert hash_of(torch.zeros(size)) == 0
+    flat.untyped_storage().resize_(0)  # As FSDP does, which fails once numpy has seen the storage.
 
 
 @pytest.mark.parametrize("shape", [(7, 5), (700, 300)])

@@ -6,8 +6,6 @@ import pytest
 
 from tests.checks.folders import TestFolder
 from tests.helpers import run_suite
-from torchtitan_lite.core.folders import MANIFEST
-from torchtitan_lite.core.manifest import Manifest, load
 from torchtitan_lite.core.records import LayersRecord
 from torchtitan_lite.evidence.batches import compare_batches
 from torchtitan_lite.evidence.load import read_evidence
@@ -17,7 +15,7 @@ SCRIPT = Path(__file__).parent / "programs" / "variants.py"
 ONE_RANK = ["plain", "clip", "average", "snapshot", "scaler", "batch_norm", "warm_up", "saliency", "listed", "keyed"]
 ONE_RANK += ["zero_loss", "scaler nan_at_3", "scaler nan_from_3", "clip nan_at_3", "clip nan_from_3"]
 ONE_RANK += ["guard_loss nan_at_3", "guard_loss nan_from_3", "reentrant", "compile recompute bfloat16 accumulate"]
-ONE_RANK[:0] = ["catches error_at_3", "catches error_from_3", "engine no_zero_grad", "kept_trial_batch"]
+ONE_RANK[:0] = ["catches error_at_3", "catches error_from_3", "kept_trial_batch"]
 SAME_AS_ONE_RANK = {
     "ddp engine": "plain",
     "ddp trial_batch": "plain",
@@ -59,6 +57,7 @@ def run(tmp_path_factory):
     ]
     entries += [
         entry("batch_norm spoil_statistics", 1, keys="matches = 'batch_norm'"),
+        entry("engine no_zero_grad", 1, keys="replay = true"),
         entry("snapshot", 1, "no_average", "matches = 'average'"),
         entry("own_head", 2, keys="replicas = ['first.*', 'second.*']"),
     ]
@@ -73,7 +72,7 @@ def judged_with(run, test, change, *references):
     return folder.judge(*references)
 
 
-@pytest.mark.parametrize("name", SAME_AS_ONE_RANK)
+@pytest.mark.parametrize("name", [name for name in SAME_AS_ONE_RANK if name != "reduce_copies"])
 def test_two_ranks_match_one_under_the_models_own_names(run, name):
     assert run[name].status == "passed", run[name].reason
     assert run.check(name, "matches").passed and run.check(name, "exchange").passed and len(run[name].steps) == 6
@@ -86,6 +85,7 @@ def test_one_wrong_gradient_is_named(run, name):
 
 
 def test_gradients_that_are_reduced_in_copies_are_not_checked(run):
+    assert run["reduce_copies"].status == "inconclusive" and "6 steps match plain" in run["reduce_copies"].reason
     recording = run.check("reduce_copies", "recording")
     assert recording.passed is None and "the optimizer reduces them" in recording.detail
     assert "recording" not in [check.name for check in run["reduce_in_place"].checks]
@@ -108,8 +108,7 @@ def test_a_first_step_with_a_zero_rate_still_counts(run):
 
 
 def first_job(run, name):
-    folder = run.out / run[name].folder
-    return read_evidence(folder, load(Manifest, folder / MANIFEST)).jobs[0]
+    return read_evidence(run.out, run[name].folder).jobs[0]
 
 
 def test_the_loss_is_seen_when_the_engine_is_called_directly(run):

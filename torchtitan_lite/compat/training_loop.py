@@ -2,27 +2,28 @@
 
 import sys
 import traceback
-from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
 # The names under which torch.compile, the checkpoint wrapper and FSDP1 keep the module that they wrap.
 WRAPPER_CHILDREN = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 
-# By class name, since the probe must not import these packages. `replicate` makes the second and third.
+# By module and name, since the probe must not import these packages. `replicate` makes the second and third.
 _DATA_PARALLEL_CLASSES = {
-    "DistributedDataParallel": "ddp",
-    "DDP": "ddp",
-    "ReplicateModule": "ddp",
-    "FullyShardedDataParallel": "fsdp1",
-    "FSDPModule": "fsdp2",
-    "DeepSpeedEngine": "deepspeed",
+    ("torch.nn.parallel.distributed", "DistributedDataParallel"): "ddp",
+    ("torch.distributed._composable.replicate", "DDP"): "ddp",
+    ("torch.distributed._composable.replicate_with_fsdp", "ReplicateModule"): "ddp",
+    ("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel"): "fsdp1",
+    ("torch.distributed.fsdp._fully_shard._fully_shard", "FSDPModule"): "fsdp2",
+    ("deepspeed.runtime.engine", "DeepSpeedEngine"): "deepspeed",
 }
 
 
-def data_parallel_wrappers(classes: Iterable[type]) -> list[str]:
-    nearest = (next((b.__name__ for b in c.__mro__ if b.__name__ in _DATA_PARALLEL_CLASSES), None) for c in classes)
-    return sorted({_DATA_PARALLEL_CLASSES[name] for name in nearest if name})
+def data_parallel_wrapper(kind: type) -> str | None:
+    for (module, name), wrapper in _DATA_PARALLEL_CLASSES.items():
+        if issubclass(kind, getattr(sys.modules.get(module), name, ())):
+            return wrapper
+    return None
 
 
 def saved_buffer_names(module: Any) -> list[str]:

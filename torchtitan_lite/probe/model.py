@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchtitan_lite.compat.tensors import holds_no_values, local_tensor
-from torchtitan_lite.compat.training_loop import data_parallel_wrappers
+from torchtitan_lite.compat.training_loop import data_parallel_wrapper
 from torchtitan_lite.core.records import (
     ModelRecord,
     ParameterShard,
@@ -143,7 +143,7 @@ class ParameterRegistry(Instrument):
             record = ModelRecord(
                 modules=sorted(f"{kind.__module__}.{kind.__name__}" for kind in classes),
                 not_in_an_optimizer=[name for name, parameter in rest.items() if parameter.requires_grad],
-                wrappers=data_parallel_wrappers(classes),
+                wrappers=sorted(set(filter(None, map(data_parallel_wrapper, classes)))),
             )
             self.context.write(record)
             frozen = {id(p): p for p in rest.values() if not p.requires_grad and not holds_no_values(p)}

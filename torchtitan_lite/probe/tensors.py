@@ -221,7 +221,8 @@ def _hashes(stack: torch.Tensor) -> list[int]:
     rows = flat.view(torch.uint8).view(len(stack), -1)
     if rows.size(1) > _LARGEST_RAW_BYTES:
         rows = torch.stack([_row_and_column_sums(row) for row in rows])
-    return [zlib.crc32(row, 0xFFFFFFFF) ^ 0xFFFFFFFF for row in rows.cpu().numpy()]
+    # A copy, because numpy would keep FSDP from ever freeing the storage.
+    return [zlib.crc32(row, 0xFFFFFFFF) ^ 0xFFFFFFFF for row in rows.to("cpu", copy=True).numpy()]
 
 
 def _row_and_column_sums(data: torch.Tensor) -> torch.Tensor:

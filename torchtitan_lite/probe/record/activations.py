@@ -92,7 +92,7 @@ def _moments(value: Any) -> Moments | None:
         width = values.size(-1) if values.ndim > 1 else 1
         rows, columns, squares = values.reshape(-1, width), np.zeros(width), 0.0
         for block in rows.split(max(1, _MOST_AT_ONCE // width)) if values.numel() > _MOST_AT_ONCE else [rows]:
-            wide = block.double().cpu().numpy()
+            wide = block.to("cpu", torch.float64, copy=True).numpy()
             columns += np.einsum("rc->c", wide)
             squares += np.einsum("rc,rc->", wide, wide)
     with np.errstate(all="ignore"):

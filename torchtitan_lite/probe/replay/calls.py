@@ -18,18 +18,19 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torchtitan_lite.compat import twins
 from torchtitan_lite.compat.autograd import implied_gradient, leaf_of, next_node_number, node_number
 from torchtitan_lite.compat.tensors import finished_values, hidden_from_dynamo, holds_no_values, is_dtensor, unobserved
+from torchtitan_lite.compat.training_loop import data_parallel_wrapper
 from torchtitan_lite.probe.replay.ambient import AmbientState
 from torchtitan_lite.probe.replay.copies import Copier, script_hooks, snapshot_tensor
 from torchtitan_lite.probe.replay.traces import Edge, GradientSlot, TensorKey, Trace, edges_below, on_gradient, slot_at
 from torchtitan_lite.probe.replay.values import NotReplayable
 from torchtitan_lite.probe.tensors import hash_of
 
-_UNSUPPORTED = {"FullyShardedDataParallel": "fsdp1", "DeepSpeedEngine": "deepspeed", "DataParallel": "data_parallel"}
-
 
 def refuse_unsupported(module: nn.Module) -> None:
-    if reason := next((_UNSUPPORTED[k.__name__] for k in type(module).__mro__ if k.__name__ in _UNSUPPORTED), None):
-        raise NotReplayable(reason)
+    if isinstance(module, nn.DataParallel):
+        raise NotReplayable("data_parallel")
+    if (wrapper := data_parallel_wrapper(type(module))) in ("fsdp1", "deepspeed"):
+        raise NotReplayable(wrapper)
 
 
 class Call:
@@ -60,7 +61,7 @@ class Call:
             self.is_random = self.ambient.torch_drew_since()
             self._hashes = list(map(hash_of, self.parameters.values()))
             # DDP overwrites the buffers with rank 0's as its call begins.
-            if not any("DDP" in type(m).__name__ or "DataParallel" in type(m).__name__ for m in self.trace.names):
+            if not any(data_parallel_wrapper(type(module)) == "ddp" for module in self.trace.names):
                 self.buffers = {name: self._hold(buffer) for name, buffer in buffers_of(self.trace).items()}
 
     def require_same_weights(self, kept: dict[int, Tensor]) -> None:

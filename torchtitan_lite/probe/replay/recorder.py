@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from torchtitan_lite.compat import twins
 from torchtitan_lite.compat.autograd import in_backward, leaf_of, running_node
 from torchtitan_lite.compat.tensors import holds_no_values, is_being_traced, is_compiled_function, is_dtensor
-from torchtitan_lite.compat.training_loop import data_parallel_wrappers
+from torchtitan_lite.compat.training_loop import data_parallel_wrapper
 from torchtitan_lite.core.records import Clip, Reason, ReplayRecord
 from torchtitan_lite.probe.context import Instrument, Original, ProbeContext, ProbeSettings
 from torchtitan_lite.probe.model import parameters_of
@@ -134,7 +134,7 @@ class ReplayRecorder(Instrument):
             return None
         with self._or_not_checked():
             self._found.settle_buffers()
-            if data_parallel_wrappers([type(module)]):
+            if data_parallel_wrapper(type(module)):
                 self._wrapped.update(map(id, module.parameters()))
             if self._call is None and torch.is_grad_enabled() and _is_replayed_as_a_whole(module):
                 self._start_call(module, inputs)
