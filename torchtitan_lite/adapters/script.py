@@ -48,7 +48,7 @@ class ScriptAdapter(Adapter):
 def _compiles(test: TestDefinition, jobs: list[JobPlan], device: str) -> Literal["no", "maybe", "yes"]:
     """Only a compile that surely happens gives `yes`, since a sound script must not be refused."""
     always = test.program.script is not None and _always_compiles(test.program.script)
-    is_plain_setup = device == "cpu" and not any(map(_COMPILER_VARIABLES.fullmatch, test.env))
+    is_plain_setup = device != "cuda" and not any(map(_COMPILER_VARIABLES.fullmatch, test.env))
     is_switched_off = "TORCHDYNAMO_DISABLE" in os.environ or "TORCH_COMPILE_DISABLE" in os.environ
     if always and is_plain_setup and not is_switched_off:
         return "yes"

@@ -32,7 +32,7 @@ def resume(evidence: Evidence) -> Iterator[CheckResult]:
     A sound script need not: DDP adds up gradients in another order after a restart, and unused random state is not
     worth saving. The check `restored` requires that its weights and optimizer state come back exactly.
     """
-    exact = evidence.manifest.device == "cpu" and not evidence.manifest.is_script_resume
+    exact = evidence.manifest.device != "cuda" and not evidence.manifest.is_script_resume
     yield from _against(evidence, evidence.references["resume"], exact)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from torchtitan_lite.cli.run import on_stop_signals
+from torchtitan_lite.core.devices import DEVICE_CHOICES
 from torchtitan_lite.core.text import plural, printable
 from torchtitan_lite.doctor import Row, machine
 from torchtitan_lite.runner.options import RunOptions
@@ -14,7 +15,7 @@ from torchtitan_lite.runner.options import RunOptions
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--device", type=str.lower, choices=["auto", "cpu", "cuda"], default="auto", help="auto: GPUs if there are any")
+    add("--device", type=str.lower, choices=DEVICE_CHOICES, default="auto", help="auto: GPUs if there are any")
     add("--launcher", type=str.lower, choices=["warm", "torchrun"], default="warm", help="how to start the jobs")
 
 

@@ -17,6 +17,7 @@ from torchtitan_lite.cli.selection import (
     select_tests,
     selection_flags,
 )
+from torchtitan_lite.core.devices import DEVICE_CHOICES
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.folders import RESULTS
 from torchtitan_lite.core.text import one_line
@@ -47,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("running tests").add_argument
-    add("--device", type=str.lower, choices=["auto", "cpu", "cuda"], default="auto", help="auto: GPUs if there are any")
+    add("--device", type=str.lower, choices=DEVICE_CHOICES, default="auto", help="auto: GPUs if there are any")
     add(
         "--launcher",
         type=str.lower,
@@ -161,7 +162,7 @@ def _print_commands(selection: "Selection", options: RunOptions) -> int:
     from torchtitan_lite.runner.machine import choose_devices, find_gpus
     from torchtitan_lite.runner.plan import build_jobs, plan_tests
 
-    devices = choose_devices(options, [] if options.device == "cpu" else find_gpus())
+    devices = choose_devices(options, [] if options.device in ("cpu", "simulated") else find_gpus())
     for test in selection.tests:
         if test.skip:
             print(f"# {test.name} is skipped: {' '.join(test.skip.split())}")
@@ -186,7 +187,7 @@ def _standing_passes(selection: "Selection", options: RunOptions) -> dict[str, s
 
     if not (options.out / RESULTS).exists():
         return {}
-    devices = choose_devices(options, [] if options.device == "cpu" else find_gpus())
+    devices = choose_devices(options, [] if options.device in ("cpu", "simulated") else find_gpus())
     return standing_passes(load_results(options.out), selection, options, devices.kind)
 
 

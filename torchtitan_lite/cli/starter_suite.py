@@ -13,7 +13,7 @@ from torchtitan_lite.cli.settings import parse_settings, with_paths_below
 from torchtitan_lite.core.arguments import split_args
 from torchtitan_lite.core.errors import UsageError, did_you_mean
 from torchtitan_lite.core.secrets import name_secrets
-from torchtitan_lite.probe.cuda_on_cpu import DEVICE_COUNT_VARIABLE
+from torchtitan_lite.simulated_gpu import COUNT_VARIABLE
 from torchtitan_lite.suite.entries import Entry, SuiteTable
 from torchtitan_lite.suite.model import MAX_RANKS
 from torchtitan_lite.suite.script_source import calls_spawn, libraries_to_preload
@@ -118,7 +118,7 @@ class StarterSuite:
         name = {1: ONE_RANK, 2: "two_ranks", 4: "four_ranks"}.get(self.ngpu, f"{self.ngpu}_ranks")
         test: dict[str, Any] = {"name": name, "ngpu": self.ngpu}
         if self.tests == "spawning":
-            test = {"name": "workers", "ngpu": 1, "env": {DEVICE_COUNT_VARIABLE: str(self.ngpu)}}
+            test = {"name": "workers", "ngpu": 1, "env": {COUNT_VARIABLE: str(self.ngpu)}}
         elif self.tests == "compared" and self.ngpu > 1:
             test |= {"matches": ONE_RANK, "if_comparable": True}
         return test | {"expect": {"checked_gradients": True}}

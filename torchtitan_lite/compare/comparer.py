@@ -161,7 +161,7 @@ def follows_exact_resume(result: Compared, number: int) -> bool:
         return False
     dtypes = {shard.dtype for records in evidence.jobs[0].ranks.values() for shard in records.parameters}
     same_ranks = evidence.training.steps_by_rank[step.job - 1].keys() == result.reference.jobs[0].ranks.keys()
-    return evidence.manifest.device == "cpu" and dtypes <= {"float32", "float64"} and same_ranks
+    return evidence.manifest.device != "cuda" and dtypes <= {"float32", "float64"} and same_ranks
 
 
 def _explain(result: Compared, step: WrongStep) -> None:

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from torchtitan_lite.core.controls import Repeat
+from torchtitan_lite.core.devices import Device
 from torchtitan_lite.core.errors import DamagedEvidence, UsageError
 from torchtitan_lite.core.files import write_atomically
 
@@ -133,7 +134,7 @@ class Manifest(BaseModel):
     name: str
     adapter: str
     ngpu: int
-    device: Literal["cpu", "cuda"]
+    device: Device
     requires_device: bool = False
     """Whether a rank that does not use `device` fails the test."""
     jobs: list[JobManifest]

@@ -139,7 +139,8 @@ class Evidence:
         """What the ranks trained on. For a test that took no step, what they were given."""
         ranks = (records for job in self.jobs for records in job.ranks.values())
         types = {kind for records in ranks for record in records.written(DeviceRecord) for kind in record.types}
-        return min(types - {"cpu"}, default="cpu") if types else self.manifest.device
+        used = min(types - {"cpu"}, default="cpu") if types else self.manifest.device
+        return "simulated" if used == "cuda" and self.manifest.device == "simulated" else used
 
     @property
     def peak_memory_mb(self) -> float | None:

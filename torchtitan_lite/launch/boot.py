@@ -11,7 +11,10 @@ from importlib.machinery import ModuleSpec, PathFinder
 
 
 def make_importable(libraries: str) -> None:
-    """Find the probe, and those of its libraries that this interpreter lacks, where the runner has them."""
+    """Find the probe, and those of its libraries that this interpreter lacks, where the runner has them.
+
+    Simulated GPUs are added here too, since that must come before the import of torch.
+    """
 
     class FolderFinder:
         def __init__(self, folders: dict[str, str]) -> None:
@@ -24,6 +27,11 @@ def make_importable(libraries: str) -> None:
     package_parent = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     folders = dict(item.split("=", 1) for item in libraries.split(os.pathsep) if item)
     sys.meta_path = [FolderFinder({"torchtitan_lite": package_parent}), *sys.meta_path, FolderFinder(folders)]
+
+    from torchtitan_lite import simulated_gpu
+
+    if simulated_gpu.is_on():
+        simulated_gpu.install()
 
 
 if __name__ == "__main__":

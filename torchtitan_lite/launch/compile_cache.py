@@ -14,6 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import IO
 
+from torchtitan_lite import simulated_gpu
 from torchtitan_lite.compat import compiler, inductor_cache
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.launch.environment import has_gpu_driver
@@ -34,7 +35,7 @@ class CompileCache:
 
     def __init__(self, folder: Path | None = None, enabled: bool = True, limit_mb: float = math.inf) -> None:
         users = _users_folder() if folder is None else None
-        self.folder = (folder or users or _default_folder()).absolute()
+        self.folder = (folder or users or cache_home() / "compile").absolute()
         self.warnings: list[str] = []
         self._enabled = enabled
         self._chosen = folder is not None or users is not None
@@ -99,7 +100,7 @@ def warm_up() -> None:
     inductor_cache.repair_damaged_entries()
     compiler.load_compiler()
     # Any compile starts CUDA where there are GPUs, and no fork could use it afterwards.
-    if has_gpu_driver():
+    if has_gpu_driver() or simulated_gpu.is_on():
         return
 
     def tiny(x: torch.Tensor) -> torch.Tensor:
@@ -140,9 +141,9 @@ def missing_compiler() -> str | None:
     return f"torch.compile needs a C++ compiler, and {cxx} is not on PATH: install it, or name another in CXX"
 
 
-def _default_folder() -> Path:
+def cache_home() -> Path:
     base = os.environ.get("XDG_CACHE_HOME", "")
-    return Path(base if os.path.isabs(base) else os.path.expanduser("~/.cache")) / "torchtitan-lite" / "compile"
+    return Path(base if os.path.isabs(base) else os.path.expanduser("~/.cache")) / "torchtitan-lite"
 
 
 def _users_folder() -> Path | None:

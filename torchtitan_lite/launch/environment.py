@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 
 from torchtitan_lite.launch.job import Job
+from torchtitan_lite.simulated_gpu import COUNT_VARIABLE, LIBRARY_VARIABLE
 
 _READ_AT_START = re.compile(
     r"(TORCH|PYTORCH_|PYTHON|AOT_|ATEN_|INDUCTOR_|TRITON_|G?OMP_|KMP_|MKL_|OPENBLAS_|DNNL_|ONEDNN_|NPY_|LD_"
@@ -27,12 +28,20 @@ def base_environment(extra: Mapping[str, str]) -> dict[str, str]:
 def job_environment(job: Job) -> dict[str, str]:
     """What a job on this machine adds to the base."""
     env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", **job.env, **job.runner_env}
-    if job.device == "cpu" or job.gpus:
+    if job.device == "simulated":
+        count = int(env.setdefault(COUNT_VARIABLE, str(job.ngpu // job.nnodes)))
+        env |= {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(count))), **simulated_environment(job.device_library)}
+    elif job.device == "cpu" or job.gpus:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(job.gpus)
         # On ROCm either of these overrides it. HIP's numbers count within ROCR's list, which stays as it is.
         if {"HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"} & {*os.environ, *job.env}:
             env["HIP_VISIBLE_DEVICES"] = ",".join(job.gpus) or "-1"
     return env
+
+
+def simulated_environment(library: str | None) -> dict[str, str]:
+    """What a new interpreter needs in order to have simulated GPUs."""
+    return {LIBRARY_VARIABLE: library} if library else {}
 
 
 def read_at_start(env: Mapping[str, str], base: Mapping[str, str]) -> list[str]:

@@ -6,9 +6,10 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from torchtitan_lite.core.controls import Controls
+from torchtitan_lite.core.devices import Device
 from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.core.live import LiveFolder
 from torchtitan_lite.launch.isolation.policy import Policy
@@ -37,9 +38,11 @@ class Job:
     """The test's own variables, on top of the runner's environment."""
     runner_env: Mapping[str, str] = field(default_factory=dict)
     """Variables that the runner adds. The probe makes them take effect in a warm fork too."""
-    device: Literal["cpu", "cuda"] = "cpu"
+    device: Device = "cpu"
     gpus: tuple[str, ...] = ()
     """The job's `CUDA_VISIBLE_DEVICES`. A CPU job sees none."""
+    device_library: str | None = None
+    """The built device, for a job on simulated GPUs."""
     nnodes: int = 1
     python: str | None = None
     timeout: float = 600.0
@@ -109,7 +112,7 @@ class JobSpec:
             module=job.module,
             args=list(job.args),
             env=env,
-            device=job.device,
+            device="cpu" if job.device == "cpu" else "cuda",
             probe=asdict(job.probe),
             plain_fork=job.plain_fork,
             isolation=job.isolation,

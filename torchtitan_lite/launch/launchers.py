@@ -26,6 +26,8 @@ class LauncherSettings(NamedTuple):
     """Variables that every job gets, on top of the runner's environment."""
     slurm: Mapping[str, str | int]
     """They override a job's own Slurm resources."""
+    device_libraries: Sequence[str | None] = (None,)
+    """Each `Job.device_library` to start a warm server for at once."""
 
 
 def open_launcher(
@@ -33,6 +35,7 @@ def open_launcher(
     preload: Sequence[str] = (),
     server_env: Mapping[str, str] = _EMPTY,
     slurm: Mapping[str, str | int] = _EMPTY,
+    device_libraries: Sequence[str | None] = (None,),
 ) -> "Launcher":
     """Returns at once. A warm server does its imports in the background."""
-    return pkgutil.resolve_name(LAUNCHERS[kind])(LauncherSettings(preload, server_env, slurm))
+    return pkgutil.resolve_name(LAUNCHERS[kind])(LauncherSettings(preload, server_env, slurm, device_libraries))

@@ -18,14 +18,13 @@ from pathlib import Path
 import psutil
 
 from torchtitan_lite.core.outcome import JobOutcome, LauncherFailure
-from torchtitan_lite.launch.environment import base_environment, job_environment, read_at_start
+from torchtitan_lite.launch.environment import base_environment, job_environment, read_at_start, simulated_environment
 from torchtitan_lite.launch.isolation.view import with_view
 from torchtitan_lite.launch.job import BOOT, LIBRARIES_VARIABLE, Job, JobControl, JobSpec
 from torchtitan_lite.launch.launchers import LauncherSettings
 from torchtitan_lite.launch.node import DONE, Ready, receive, send
 from torchtitan_lite.launch.watchdog import launcher_failure, not_started, prepare_folders, watch
 
-_CUDA_ON_CPU = "torchtitan_lite.probe.cuda_on_cpu:turn_on"
 _PROBE_LIBRARIES = ("psutil", "tomli", "wrapt")
 _MOST_HASH_SEEDS = 4
 
@@ -58,8 +57,11 @@ class WarmLauncher:
 
     def __init__(self, settings: LauncherSettings) -> None:
         self._env = base_environment(settings.env)
-        self._servers = [_WarmServer(() if other else settings.preload, self._env) for other in range(_MOST_HASH_SEEDS)]
-        self._servers[0].start()
+        self._preload = settings.preload
+        self._servers: dict[tuple[str | None, int], _WarmServer] = {}
+        self._lock = threading.Lock()
+        for library in settings.device_libraries:
+            self._server(library, 0).start()
 
     def why_not(self, job: Job) -> str | None:
         """Why a fork cannot give this job what it asks for."""
@@ -81,17 +83,26 @@ class WarmLauncher:
         return outcome
 
     def close(self) -> None:
-        for server in self._servers:
+        for server in self._servers.values():
             server.close()
+
+    def _server(self, device_library: str | None, number: int) -> "_WarmServer":
+        """Simulated GPUs are part of torch's import, so jobs that have them get servers of their own."""
+        env = {**self._env, **simulated_environment(device_library)}
+        with self._lock:
+            new = _WarmServer(() if number else self._preload, env)
+            return self._servers.setdefault((device_library, number), new)
 
     def _fork(self, job: Job, control: JobControl) -> tuple[JobOutcome, "_LocalJob"]:
         prepare_folders(job)
         seed_is_fixed = self._env.get("PYTHONHASHSEED", "").isdecimal()
         # Two seeds give a set of four strings the same order once in 24 runs, and four seeds once in 14,000.
-        servers = self._servers[: 1 if job.plain_fork or seed_is_fixed else max(job.ngpu, 2)]
+        count = 1 if job.plain_fork or seed_is_fixed else min(max(job.ngpu, 2), _MOST_HASH_SEEDS)
         ranks_by_server: dict[_WarmServer, list[int]] = {}
         for rank in range(job.ngpu):
-            ranks_by_server.setdefault(servers[(rank + job.folders.run - 1) % len(servers)], []).append(rank)
+            ranks_by_server.setdefault(
+                self._server(job.device_library, (rank + job.folders.run - 1) % count), []
+            ).append(rank)
         with contextlib.ExitStack() as stack:
             spec = stack.enter_context(with_view(JobSpec.of(job, job_environment(job)), self._env))
             connections = []
@@ -281,9 +292,7 @@ def _preparation(job: Job) -> str | None:
     """The request for a server that has done what the job asks for before the fork."""
     if not job.preload and not job.warm_up:
         return None
-    # Libraries look for a GPU when they are imported.
-    setups = [_CUDA_ON_CPU] if job.preload and job.probe.cuda_on_cpu and job.device == "cpu" else []
-    return json.dumps({"setups": setups, "modules": job.preload, "warm_ups": job.warm_up})
+    return json.dumps({"modules": job.preload, "warm_ups": job.warm_up})
 
 
 def _readable(connections: list[socket.socket], seconds: float) -> list[socket.socket]:

@@ -57,15 +57,11 @@ def import_for_forks(modules: Sequence[str]) -> None:
     _freeze()
 
 
-def preload_in_child(
-    setups: list[str], modules: list[str], warm_ups: list[str], serve: Callable[[Preloaded], None]
-) -> None:
-    """Call `serve` in a child that has called the setup functions, imported the modules and called the warm-ups.
+def preload_in_child(modules: list[str], warm_ups: list[str], serve: Callable[[Preloaded], None]) -> None:
+    """Call `serve` in a child that has imported the modules and called the warm-ups.
 
     An import cannot be undone, so after a module that spoils the child, a new child starts without that module.
     """
-    for name in setups:
-        pkgutil.resolve_name(name)()
     warnings: list[str] = []
     while True:
         reader, writer = os.pipe()

@@ -51,7 +51,7 @@ def _handle_request(request: socket.socket, requests: socket.socket, preloaded: 
         refusal = preloaded.conflict({name: spec.env[name] for name in message["test_variables"]})
         _run_job(request, spec, message["ranks"], preloaded.warnings, refusal)
     elif message:
-        preload_in_child(message["setups"], message["modules"], message["warm_ups"], partial(_serve, request))
+        preload_in_child(message["modules"], message["warm_ups"], partial(_serve, request))
 
 
 def _run_job(connection: socket.socket, spec: JobSpec, ranks: list[int], warnings: list[str], refusal: str) -> None:

@@ -17,7 +17,7 @@ from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.live import HEARTBEAT, Heartbeat, NodeState
 from torchtitan_lite.core.outcome import JobOutcome, LauncherFailure
 from torchtitan_lite.core.secrets import redact
-from torchtitan_lite.launch.environment import job_environment
+from torchtitan_lite.launch.environment import job_environment, simulated_environment
 from torchtitan_lite.launch.job import BOOT, Job, JobControl, JobSpec
 from torchtitan_lite.launch.launchers import LauncherSettings
 from torchtitan_lite.launch.local import probe_libraries
@@ -94,7 +94,7 @@ class SlurmLauncher:
                 additional_parameters=flags,
                 srun_args=_srun_options(flags),
             )
-            at_start = {**self._env, **job.env, **probe_libraries()}
+            at_start = {**self._env, **job.env, **simulated_environment(job.device_library), **probe_libraries()}
             command = [job.python or sys.executable, "-u", BOOT]
             try:
                 running.id = executor.submit(enter_node, command, at_start, spec.to_json()).job_id

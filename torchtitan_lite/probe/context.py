@@ -44,7 +44,6 @@ class Unreadable(Exception):
 class ProbeSettings:
     profile: bool = False
     deterministic: bool = False
-    cuda_on_cpu: bool = False
     record_state: bool = False
     """Hash the weights, the optimizer state and the random state around each update, for tests of a resume."""
     record_layers: bool = False

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 import wrapt
 
-from torchtitan_lite.probe import cuda_on_cpu
 from torchtitan_lite.probe.context import Instrument, ProbeContext
 from torchtitan_lite.probe.control.fake_world import set_world_size
 from torchtitan_lite.probe.patches import apply_patches
@@ -22,7 +21,6 @@ def install_probe(context: ProbeContext) -> None:
 
         _start(context, INSTRUMENTS)
 
-    cuda_on_cpu.install(context)
     set_world_size(context.settings)
     _start(context, EARLY_INSTRUMENTS)
     # The program imports torch itself, since it may first set variables that torch reads at import.

@@ -7,8 +7,8 @@ import sys
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Literal
 
+from torchtitan_lite.core.devices import Device
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.text import plural
 from torchtitan_lite.launch.environment import has_gpu_driver
@@ -21,7 +21,7 @@ _LIST_GPUS = "import torch\nfor i in range(torch.cuda.device_count()): print(tor
 
 @dataclass(frozen=True)
 class Devices:
-    kind: Literal["cpu", "cuda"]
+    kind: Device
     pool: tuple[str, ...] | None = None
     """None where the runner hands out no GPUs: on the CPU, and under Slurm."""
     name: str = ""
@@ -34,8 +34,8 @@ class Devices:
 
 
 def choose_devices(options: RunOptions, gpu_names: list[str]) -> Devices:
-    if options.device == "cpu":
-        return Devices("cpu", name=_cpu_name())
+    if options.device == "cpu" or options.device == "simulated":
+        return Devices(options.device, name=_cpu_name())
     if options.launcher == "slurm" and (options.device == "cuda" or gpu_names):
         return Devices("cuda")
     if not gpu_names:

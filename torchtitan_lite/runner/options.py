@@ -14,7 +14,7 @@ DEFAULT_COMPILE_CACHE_MB = 2000
 class RunOptions:
     out: Path
     ngpu: int = 4
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: Literal["auto", "cpu", "cuda", "simulated"] = "auto"
     launcher: str = "auto"
     """A key of `LAUNCHERS`."""
     jobs: int | None = None

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Literal, get_args
 from torchtitan_lite.adapters import adapter_for
 from torchtitan_lite.adapters.base import NoReference, TrainerPlan
 from torchtitan_lite.core.controls import Controls, Repeat
+from torchtitan_lite.core.devices import Device
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.folders import REFERENCES, JobFolders
 from torchtitan_lite.core.manifest import Expect, JobManifest, Manifest, ReferenceLink, Tolerance
@@ -18,7 +19,6 @@ from torchtitan_lite.launch.command import torchrun_command
 from torchtitan_lite.launch.compile_cache import WARM_UP, missing_compiler, missing_redis
 from torchtitan_lite.launch.job import Job
 from torchtitan_lite.launch.slurm import sbatch_options
-from torchtitan_lite.probe import cuda_on_cpu
 from torchtitan_lite.probe.context import ProbeSettings
 from torchtitan_lite.results.output_folder import OwnedFolder
 from torchtitan_lite.runner.options import DEFAULT_STALL_TIMEOUT, DEFAULT_TIMEOUT, RunOptions
@@ -28,8 +28,6 @@ from torchtitan_lite.suite.shards import estimated_cost
 
 if TYPE_CHECKING:  # It imports numpy, which a run of only reused passes should not wait for.
     from torchtitan_lite.evidence.load import Evidence
-
-Device = Literal["cpu", "cuda"]
 
 
 @dataclass(eq=False)
@@ -61,6 +59,8 @@ class PlannedTest:
     controls: Controls = field(default_factory=Controls)
     retries_used: int = 0
     """How often it has been started again."""
+    device_library: str | None = None
+    """The built device, once a test on simulated GPUs is about to run."""
 
     @property
     def owners(self) -> list[TestDefinition]:
@@ -87,7 +87,7 @@ class PlannedTest:
 
     @property
     def cuda_on_cpu(self) -> bool:
-        return self.definition.cuda_on_cpu and self.device == "cpu"
+        return self.definition.cuda_on_cpu and self.device == "simulated"
 
 
 def plan_tests(selection: Selection, out: Path, device: Device, most_gpus: int | None = None) -> list[PlannedTest]:
@@ -107,9 +107,10 @@ def plan_tests(selection: Selection, out: Path, device: Device, most_gpus: int |
             if on != device and not is_selected:  # The same reference may run on GPUs too.
                 definition = replace(definition, name=f"{definition.name}@{on}")
             relative = definition.name if is_selected else f"{REFERENCES}/{definition.name}"
-            trainer = adapter_for(definition).plan(definition, out / relative, on)
+            own: Device = "simulated" if on == "cpu" and definition.cuda_on_cpu else on
+            trainer = adapter_for(definition).plan(definition, out / relative, own)
             planned[key] = PlannedTest(
-                definition, out / relative, relative, on, trainer, label, is_selected, is_derived
+                definition, out / relative, relative, own, trainer, label, is_selected, is_derived
             )
             if not is_derived:
                 unlinked.append(planned[key])
@@ -121,19 +122,18 @@ def plan_tests(selection: Selection, out: Path, device: Device, most_gpus: int |
             add(definition, definition.name, "cpu" if most_gpus and ranks > most_gpus else device, is_selected=True)
     for test in unlinked:  # The list grows as named references are added.
         definition = test.definition
+        on = "cpu" if test.device == "simulated" != device else test.device  # A reference has its own `cuda_on_cpu`.
         if definition.resume_at:
-            unbroken = test.references["resume"] = add(
-                _unbroken(definition), "the unbroken run", test.device, is_derived=True
-            )
+            unbroken = test.references["resume"] = add(_unbroken(definition), "the unbroken run", on, is_derived=True)
             test.record_state = unbroken.record_state = True
         if definition.matches:
-            test.references["matches"] = add(definitions[definition.matches], definition.matches, test.device)
+            test.references["matches"] = add(definitions[definition.matches], definition.matches, on)
         elif definition.expect.steps != 0 and not definition.fake_world:
             derived = adapter_for(definition).derive_reference(definition)
             if isinstance(derived, NoReference):
                 test.why_no_reference = derived.why
             else:
-                test.references["matches"] = add(derived, "one rank", test.device, is_derived=True)
+                test.references["matches"] = add(derived, "one rank", on, is_derived=True)
         steps_unknown = len(test.trainer.jobs) > 1 and test.trainer.jobs[0].steps is None
         test.is_script_resume = steps_unknown and any(len(one.trainer.jobs) == 1 for one in test.references.values())
         for reference in test.references.values():
@@ -218,13 +218,9 @@ def build_jobs(test: PlannedTest, options: RunOptions, gpus: Sequence[str] = ())
     timeout = max(options.timeout or owner.timeout or DEFAULT_TIMEOUT for owner in owners)
     stall_timeout = max(options.stall_timeout or owner.stall_timeout or DEFAULT_STALL_TIMEOUT for owner in owners)
     warms_up = test.trainer.compiles != "no" and not definition.cold_compile_cache and not missing_compiler()
-    preload = (
-        (cuda_on_cpu.PRELOAD, *definition.preload) if test.cuda_on_cpu and definition.preload else definition.preload
-    )
     probe = ProbeSettings(
         profile=definition.profile,
         deterministic=definition.deterministic,
-        cuda_on_cpu=test.cuda_on_cpu,
         record_state=test.record_state,
         record_layers=any("matches" in other.references for other in (compared, *compared.dependents)),
         hooks=definition.hooks,
@@ -242,6 +238,7 @@ def build_jobs(test: PlannedTest, options: RunOptions, gpus: Sequence[str] = ())
             env=definition.env,
             device=test.device,
             gpus=tuple(gpus),
+            device_library=test.device_library,
             nnodes=definition.nnodes,
             python=definition.program.python,
             timeout=timeout,
@@ -249,7 +246,7 @@ def build_jobs(test: PlannedTest, options: RunOptions, gpus: Sequence[str] = ())
             probe=replace(probe, controls=replace(controls, stop=controls.stop or job.max_steps)),
             slurm=owners[0].slurm,
             writes=definition.writes,
-            preload=preload,
+            preload=definition.preload,
             plain_fork=adapter_for(definition).plain_fork,
             warm_up=(WARM_UP,) if warms_up else (),
         )

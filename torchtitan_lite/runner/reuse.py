@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from torchtitan_lite.adapters import adapter_for
 from torchtitan_lite.core import folders
+from torchtitan_lite.core.devices import Device
 from torchtitan_lite.core.errors import DamagedEvidence, UsageError
 from torchtitan_lite.core.file_access import Access
 from torchtitan_lite.core.manifest import load, save
@@ -63,9 +64,7 @@ def earlier_passes(last: RunResult) -> dict[str, str]:
     return {name: last.definitions.get(name, "") for name in (*last.passed_earlier, *passed)}
 
 
-def standing_passes(
-    last: RunResult, selection: Selection, options: RunOptions, device: Literal["cpu", "cuda"]
-) -> dict[str, str]:
+def standing_passes(last: RunResult, selection: Selection, options: RunOptions, device: Device) -> dict[str, str]:
     """Those earlier passes whose tests are still defined as they were."""
     passes, now = earlier_passes(last), definition_digests(selection, device)
     if last.folder_version < 2:  # The stored commands show the program, its arguments and its variables.

@@ -1,5 +1,6 @@
 """Runs a selection of tests into an output folder: plan, then for each test execute, judge and tidy."""
 
+import functools
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -11,6 +12,7 @@ from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.launch.compile_cache import CompileCache
 from torchtitan_lite.launch.job import Launcher
 from torchtitan_lite.launch.launchers import open_launcher
+from torchtitan_lite.launch.simulated import device_library
 from torchtitan_lite.report.files import write_reports
 from torchtitan_lite.results import output_folder
 from torchtitan_lite.results.earlier_failures import keep_earlier_failures
@@ -31,7 +33,7 @@ class Runner:
 
     def __init__(self, options: RunOptions) -> None:
         self._options = replace(options, out=options.out.absolute())
-        self._devices = choose_devices(options, [] if options.device == "cpu" else find_gpus())
+        self._devices = choose_devices(options, [] if options.device in ("cpu", "simulated") else find_gpus())
         self._cache = CompileCache(options.compile_cache_dir, options.compile_cache, options.compile_cache_mb)
         self._resources = ExitStack()
         self._launcher: Launcher | None = None
@@ -66,8 +68,9 @@ class Runner:
         pass_cache = PassCache(options, environment, self._disk, [*suites, self._cache.folder])
         cached = pass_cache.find(tests) if options.changed else {}
         to_run = [test for test in tests if test not in cached]
-        launcher = self._open_launcher(to_run) if to_run else None
         listener = _one_event_at_a_time(listener)
+        _build_simulated_gpus(to_run, listener)
+        launcher = self._open_launcher(to_run) if to_run else None
         store = ResultStore(options, selection, tests, devices.kind, environment, listener)
         self._begin(selection, store, listener)
         try:
@@ -97,10 +100,11 @@ class Runner:
         if self._launcher is None:
             modules = dict.fromkeys(name for test in tests for name in adapter_for(test.definition).preload)
             options, preload = self._options, list(modules)
+            libraries = list({test.device_library for test in tests if not test.definition.program.python})
             try:
                 self._resources.enter_context(self._cache)
                 self._launcher = FillingLauncher(
-                    open_launcher(options.launcher, preload, self._cache.env, options.slurm)
+                    open_launcher(options.launcher, preload, self._cache.env, options.slurm, libraries)
                 )
             except OSError as error:  # Such as no room for a temporary file.
                 raise UsageError(f"cannot start the launcher: {error}") from None
@@ -124,6 +128,13 @@ class Runner:
         for result in store.result.tests:
             if result.status == "skipped":
                 listener(TestJudged(result))
+
+
+def _build_simulated_gpus(tests: Sequence[PlannedTest], listener: Listener) -> None:
+    library = functools.cache(lambda python: device_library(python, lambda note: listener(Notice(note))))
+    for test in tests:
+        if test.device == "simulated":
+            test.device_library = library(test.definition.program.python)
 
 
 def _in_progress(result: RunResult) -> RunResult:

@@ -44,7 +44,7 @@ class LlamaAdapter(Adapter):
 
     def plan(self, test: TestDefinition, folder: Path, device: str) -> TrainerPlan:
         jobs = llama_jobs(test, folder)
-        deterministic = ("--training.deterministic",) if device == "cuda" else ()
+        deterministic = ("--training.deterministic",) if device != "cpu" else ()
         estimated = [job.config.model for job in jobs if job.config.memory_estimation.enabled]
         return TrainerPlan(
             jobs=[
