@@ -188,7 +188,7 @@ def test_a_check_without_one_ranks_records_is_not_checked(copy_of, check, test, 
 @pytest.mark.parametrize("lost", [["graph", "forward", "epoch"], []])
 def test_no_check_passes_on_records_that_the_probe_lost(copy_of, lost):
     folder = copy_of("fsdp")
-    gap = {"subject": "effects", "step": 2, "reason": "a planted bug", "error_traceback": "...", "kinds": lost}
+    gap = {"subject": "effects", "step": 2, "reason": "error", "error_traceback": "...", "kinds": lost}
     folder.edit_json("manifest.json", lambda stored: stored.update(fail_on=["repeated_data"]))
     folder.edit_records("device", lambda record: record.update(kind="not_recorded", **gap), rank=1)
     result = folder.judge()

@@ -43,9 +43,6 @@ def keep_on(mode: TorchFunctionMode) -> None:
 
 
 def unwrapped(function: Any) -> Any:
-    """torch gives a mode the function that it finds by name, with the probe's wrappers that the call has passed."""
-    is_ours = hasattr(function, "__wrapped__") and function.__module__ in _WRAPPED_BY_THE_PROBE
+    """torch gives a mode the function that it finds by name, with the wrappers that the call has already passed."""
+    is_ours = hasattr(function, "__wrapped__") and function.__module__ == "torch.distributed.distributed_c10d"
     return inspect.unwrap(function) if is_ours else function
-
-
-_WRAPPED_BY_THE_PROBE = ("torch.autograd", "torch.distributed.distributed_c10d")

@@ -1,9 +1,16 @@
 """Keeps float32 arithmetic at full precision, whatever the program sets later."""
 
 import functools
+import os
 from typing import Any
 
 import torch
+
+
+def make_deterministic() -> None:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    pin_full_precision()
 
 
 @functools.cache

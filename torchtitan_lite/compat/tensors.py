@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -92,9 +92,11 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-def without_function_modes() -> AbstractContextManager[Any]:
-    """A mode may change dtypes and devices, as the float64 control does."""
-    return torch._C.DisableTorchFunction()
+@contextmanager
+def plain_arithmetic() -> Iterator[None]:
+    """Also turns off function modes, which may change dtypes and devices, as the float64 control does."""
+    with torch._C.DisableTorchFunction(), unobserved():
+        yield
 
 
 def hidden_from_dynamo(function: F) -> F:

@@ -491,6 +491,7 @@ class EpochRecord(Record, kind="epoch"):
     sampler: str
     order: int
     """A checksum of its first indices."""
+    is_distributed: bool = False
 
 
 @dataclass

@@ -4,7 +4,6 @@ import sys
 import threading
 import weakref
 import zlib
-from collections import deque
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -24,7 +23,7 @@ from torchtitan_lite.core.records import (
 )
 from torchtitan_lite.probe.context import Instrument, LayerWatcher, Original, ProbeContext
 from torchtitan_lite.probe.samples import copy_inputs, tensors_in
-from torchtitan_lite.probe.step import BackwardPass, ModelCall, Step
+from torchtitan_lite.probe.step import BackwardPass, ModelCall
 
 PLUMBING = ("torch.", "torchtitan_lite.probe.", "torchtitan_lite.compat.")
 """The modules whose frames are not the script's."""
@@ -71,7 +70,6 @@ class CallTracker(Instrument):
         self._depth = 0
         self._call: ModelCall | None = None
         self._models: dict[int, CalledModel] = {}
-        self._unreached: deque[ModelCall] = deque(maxlen=context.step.calls.maxlen)
         self._new_batches = 0
         self._enter, self._leave = hidden_from_dynamo(self._before), hidden_from_dynamo(self._after)
 
@@ -138,7 +136,6 @@ class CallTracker(Instrument):
         if call.nodes:
             self.context.step.call_count += 1
             self.context.step.calls.append(call)
-            self._unreached.append(call)
 
     def _model_of(self, module: nn.Module) -> CalledModel:
         key = id(module)
@@ -150,24 +147,19 @@ class CallTracker(Instrument):
 
     def before_backward(self, backward: BackwardPass) -> None:
         """Marks the calls that the pass reaches. It mostly walks just the loss's nodes."""
+        unreached = [call for call in self.context.step.calls if not call.is_reached]
         pending, seen = [node_of(root) for root, _ in backward.roots], set()
-        while pending and self._unreached:
+        while pending and unreached:
             node = pending.pop()
             if node is None or node in seen:
                 continue
             seen.add(node)
             number = node_number(node)
-            if number < self._unreached[0].nodes.start:
+            if number < unreached[0].nodes.start:
                 continue
-            call = next((call for call in self._unreached if number in call.nodes), None)
+            call = next((call for call in unreached if number in call.nodes), None)
             if call is not None:
                 call.is_reached = True
-                self._unreached.remove(call)
+                unreached.remove(call)
             if call is None or call.takes_activations:
                 pending.extend(following for following, _ in node.next_functions)
-
-    def update_skipped(self) -> None:
-        self._unreached.clear()
-
-    def step_ended(self, step: Step) -> None:
-        self._unreached.clear()

@@ -7,6 +7,7 @@ Sends and receives are wrapped, because gloo's flight recorder leaves them out.
 import contextlib
 import threading
 from collections import Counter, defaultdict, deque
+from functools import partialmethod
 from typing import Any
 
 from torch.optim import Optimizer
@@ -46,22 +47,16 @@ class CollectiveCounter(Instrument):
         self._counts_before_step: dict[str, int] = {}
         self._total_before_step = 0
 
-    def on_send(self, original: Original, group: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._call_gloo("send", original, group, args, kwargs)
-
-    def on_receive(self, original: Original, group: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._call_gloo("recv", original, group, args, kwargs)
-
-    def on_receive_from_any(self, original: Original, group: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._call_gloo("recv_anysource", original, group, args, kwargs)
-
-    def on_monitored_barrier(self, original: Original, group: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._call_gloo("barrier", original, group, args, kwargs)
-
-    def on_reduce_scatter(self, original: Original, group: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.context.steps_done:
+    def _on_group_method(self, name: str, original: Original, group: Any, *args: Any, **kwargs: Any) -> Any:
+        if name == "reduce_scatter" and self.context.steps_done:
             return original(group, *args, **kwargs)
-        return self._call_gloo("reduce_scatter", original, group, args, kwargs)
+        return self._call_gloo(name, original, group, args, kwargs)
+
+    on_send = partialmethod(_on_group_method, "send")
+    on_receive = partialmethod(_on_group_method, "recv")
+    on_receive_from_any = partialmethod(_on_group_method, "recv_anysource")
+    on_monitored_barrier = partialmethod(_on_group_method, "barrier")
+    on_reduce_scatter = partialmethod(_on_group_method, "reduce_scatter")
 
     def _counted_call(self, name: str, original: Original, group: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """gloo counts messages as collectives, and a reduce-scatter as the all-reduces that implement it."""

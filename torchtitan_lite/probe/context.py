@@ -65,13 +65,11 @@ class Instrument:
     """What messages call it."""
     writes: ClassVar[tuple[type[Record], ...]] = ()
     """The records that an error in it leaves incomplete. With none, any may be."""
+    setting: ClassVar[str] = ""
+    """The field of `ProbeSettings` that turns it on, such as "controls.stop". With none, it is always on."""
 
     def __init__(self, context: ProbeContext) -> None:
         self.context = context
-
-    @classmethod
-    def is_wanted(cls, settings: ProbeSettings) -> bool:
-        return True
 
     def guard(self) -> AbstractContextManager[None]:
         return self.context.guard(self.subject, self.writes)
@@ -201,7 +199,7 @@ class ProbeContext:
     def add(self, instrument: Instrument) -> None:
         """Instruments hear each event in the order in which they were added."""
         for event, default in vars(Instrument).items():
-            if getattr(type(instrument), event) is not default:
+            if callable(default) and getattr(type(instrument), event) is not default:
                 self._listeners[event].append(instrument)
 
     def notify(self, event: Callable[Concatenate[Any, P], None], /, *args: P.args, **kwargs: P.kwargs) -> None:

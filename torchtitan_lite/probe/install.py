@@ -1,6 +1,7 @@
 """Installs the probe in a rank, before the program's first line."""
 
 from collections.abc import Iterable
+from operator import attrgetter
 
 import wrapt
 
@@ -18,9 +19,12 @@ EARLY_INSTRUMENTS: list[type[Instrument]] = [FileJournal, CompileRecorder, Memor
 
 def install_probe(context: ProbeContext) -> None:
     def torch_imported(_torch: object) -> None:
+        from torchtitan_lite.compat.precision import make_deterministic
         from torchtitan_lite.probe.instruments import INSTRUMENTS
 
         _start(context, INSTRUMENTS)
+        if context.settings.deterministic:
+            make_deterministic()
 
     cuda_on_cpu.install(context)
     set_world_size(context.settings)
@@ -31,7 +35,7 @@ def install_probe(context: ProbeContext) -> None:
 
 def _start(context: ProbeContext, classes: Iterable[type[Instrument]]) -> None:
     instruments = []
-    for kind in (kind for kind in classes if kind.is_wanted(context.settings)):
+    for kind in (kind for kind in classes if not kind.setting or attrgetter(kind.setting)(context.settings)):
         with context.guard(kind.subject, kind.writes):
             instruments.append(kind(context))
             context.add(instruments[-1])

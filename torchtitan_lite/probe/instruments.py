@@ -4,7 +4,7 @@ from torchtitan_lite.probe.calls import CallTracker
 from torchtitan_lite.probe.collectives import CollectiveCounter
 from torchtitan_lite.probe.context import Instrument
 from torchtitan_lite.probe.control.fake_world import FakeWorld
-from torchtitan_lite.probe.control.precision import Deterministic, Float64
+from torchtitan_lite.probe.control.precision import Float64
 from torchtitan_lite.probe.control.stop import Stop
 from torchtitan_lite.probe.loop import Tracker
 from torchtitan_lite.probe.model import ParameterRegistry
@@ -47,7 +47,6 @@ INSTRUMENTS: list[type[Instrument]] = [
     Profiler,
     # These change the job. They come last, so that everything is recorded before one of them ends it.
     Float64,
-    Deterministic,
     Stop,
     FakeWorld,
     UserHooks,

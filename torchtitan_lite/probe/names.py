@@ -44,6 +44,14 @@ def named_parameters(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
             yield prefix + name, parameter
 
 
+def unique_parameters(model: nn.Module) -> dict[str, torch.Tensor]:
+    """A tied parameter has its first name."""
+    found: dict[int, tuple[str, torch.Tensor]] = {}
+    for name, parameter in named_parameters(model):
+        found.setdefault(id(parameter), (name, parameter))
+    return dict(found.values())
+
+
 def named_buffers(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     for prefix, module in named_modules(model):
         for name, buffer in nn.Module.named_buffers(module, recurse=False):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from torchtitan_lite.compat.tensors import holds_no_values, local_tensor, unobserved, without_function_modes
+from torchtitan_lite.compat.tensors import holds_no_values, local_tensor, plain_arithmetic
 from torchtitan_lite.core.records import InputFingerprint
 
 # Longer rows are thinned, so that an image costs no more than a line of text.
@@ -51,7 +51,7 @@ def items_of(value: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def copy_inputs(tensors: Mapping[str, torch.Tensor]) -> dict[str, InputCopy]:
-    with without_function_modes(), unobserved():
+    with plain_arithmetic():
         return {name: copy for name, tensor in tensors.items() if (copy := _copy_input(tensor))}
 
 

@@ -8,7 +8,7 @@ import math
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from itertools import pairwise, product
@@ -23,9 +23,8 @@ from torchtitan_lite.compat.tensors import (
     is_dtensor,
     is_sharding,
     local_tensor,
+    plain_arithmetic,
     shard_indices,
-    unobserved,
-    without_function_modes,
 )
 from torchtitan_lite.core.fingerprints import (
     COLUMN_SALT,
@@ -157,13 +156,7 @@ def flat_shard(shape: tuple[int, ...], elements: range, pieces: int) -> Shard:
     return _shards.setdefault((shape, elements, pieces), shard)
 
 
-@contextmanager
-def _plain_arithmetic() -> Iterator[None]:
-    with without_function_modes(), unobserved():
-        yield
-
-
-@_plain_arithmetic()
+@plain_arithmetic()
 def fingerprints(tensors: Sequence[torch.Tensor], shards: Sequence[Shard]) -> Floats:
     """One row a tensor: its norm, then its projections."""
     rows = np.zeros((len(tensors), WIDTH))
@@ -172,7 +165,7 @@ def fingerprints(tensors: Sequence[torch.Tensor], shards: Sequence[Shard]) -> Fl
     return rows
 
 
-@_plain_arithmetic()
+@plain_arithmetic()
 def fingerprints_and_hashes(tensors: Sequence[torch.Tensor], shards: Sequence[Shard]) -> tuple[Floats, Indices]:
     rows, hashes = np.zeros((len(tensors), WIDTH)), np.zeros(len(tensors), np.int64)
     for positions, shard, stacks in _batches(tensors, shards):
@@ -181,16 +174,18 @@ def fingerprints_and_hashes(tensors: Sequence[torch.Tensor], shards: Sequence[Sh
     return rows, hashes
 
 
-@_plain_arithmetic()
+@plain_arithmetic()
 def norms(tensors: Sequence[torch.Tensor], shards: Sequence[Shard]) -> Floats:
     """The first number of each fingerprint, at half the cost."""
     found = np.zeros(len(tensors))
     for positions, shard, stacks in _batches(tensors, shards):
-        found[positions] = _norms(stacks, shard)
+        chunks = (_widened(chunk.cut(stacks)) for chunk in shard.chunks(stacks[0].device))
+        with np.errstate(over="ignore"):
+            found[positions] = np.sqrt(sum(_sum_of_squares([vector_norm(s, dim=2) for s in c]) for c in chunks))
     return found
 
 
-@_plain_arithmetic()
+@plain_arithmetic()
 def mask_fingerprint(tensor: torch.Tensor, shard: Shard) -> tuple[Floats, int, int]:
     """The fingerprint with NaN read as 0 and huge values as their sign, and the counts of NaNs and infinities."""
     nans = infinities = 0
@@ -205,7 +200,7 @@ def mask_fingerprint(tensor: torch.Tensor, shard: Shard) -> tuple[Floats, int, i
     return rows[0] if rows else np.zeros(WIDTH), nans, infinities
 
 
-@_plain_arithmetic()
+@plain_arithmetic()
 def hash_of(tensor: torch.Tensor) -> int:
     """0 for a tensor of zeros, and for one that cannot be read."""
     with suppress(Unreadable):
@@ -274,7 +269,7 @@ def has_gradient(parameter: torch.Tensor) -> bool:
     if parameter.grad is None:
         return False
     values = local_tensor(parameter.grad)
-    with suppress(Unreadable), _plain_arithmetic():
+    with suppress(Unreadable), plain_arithmetic():
         return bool(dense_values(values.coalesce().values() if values.is_sparse else values).any())
     return True
 
@@ -414,13 +409,6 @@ def _sum_of_squares(by_row: Sequence[torch.Tensor]) -> Floats:
     # Norms are taken by row first: one float32 sum over millions of elements is off by more than the tolerances.
     # What is left is small, and numpy's calls cost less than torch's.
     return cast(Floats, np.square(_to_numpy(by_row), dtype=np.float64).sum(1))
-
-
-def _norms(stacks: list[torch.Tensor], shard: Shard) -> Floats:
-    chunks = shard.chunks(stacks[0].device)
-    by_chunk = ([vector_norm(stack, dim=2) for stack in _widened(chunk.cut(stacks))] for chunk in chunks)
-    with np.errstate(over="ignore"):
-        return cast(Floats, np.sqrt(sum(map(_sum_of_squares, by_chunk))))
 
 
 def _fingerprint(

@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 import torchtitan_lite
 from torchtitan_lite.compat.gloo_threads import let_workers_finish
+from torchtitan_lite.compat.precision import make_deterministic
 from torchtitan_lite.compat.trainer import join_fake_process_group
-from torchtitan_lite.probe.control.precision import make_deterministic
 from torchtitan_lite.trainer import randomness
 from torchtitan_lite.trainer.checkpoint import Checkpointer
 from torchtitan_lite.trainer.data import Samples, split_batch

@@ -7,9 +7,8 @@ import pytest
 
 import torchtitan_lite
 from tests.helpers import run_suite
-from torchtitan_lite.checks.replay import REASONS, replay, replay_warnings
+from torchtitan_lite.checks.replay import REASONS, replay
 from torchtitan_lite.compare.replay import replayed_steps
-from torchtitan_lite.core.manifest import Manifest, load
 from torchtitan_lite.evidence.load import read_evidence
 
 SCRIPT = Path(__file__).parent / "programs" / "train.py"
@@ -86,8 +85,11 @@ def run(tmp_path_factory):
 
 
 def evidence_of(run, name):
-    folder = run.out / run[name].folder
-    return read_evidence(folder, load(Manifest, folder / "records" / "manifest.json"))
+    return read_evidence(run.out, run[name].folder)
+
+
+def edit_warnings(run, name):
+    return [result.detail for result in replay(evidence_of(run, name)) if result.kind == "warning"]
 
 
 @pytest.mark.parametrize("habits", SOUND)
@@ -95,12 +97,12 @@ def test_a_sound_script_passes(run, habits):
     check = run.check(habits, "replay")
     assert run[habits].status == "passed", run[habits].reason
     assert check.passed and "steps 1 to 3" in check.detail, check.detail
-    assert not list(replay_warnings(evidence_of(run, habits)))
+    assert not edit_warnings(run, habits)
 
 
 @pytest.mark.parametrize("habits", EDITS)
 def test_an_edit_after_the_reduction_passes_and_is_reported_with_its_line(run, habits):
-    check, warnings = run.check(habits, "replay"), list(replay_warnings(evidence_of(run, habits)))
+    check, warnings = run.check(habits, "replay"), edit_warnings(run, habits)
     assert check.passed and all(warning in check.detail for warning in warnings), check.detail
     lines = SCRIPT.read_text().splitlines()
     expected = {number for code in EDITS[habits] for number, line in enumerate(lines, 1) if code in line}
@@ -128,7 +130,10 @@ def test_one_step_cannot_tell_clipping_by_hand_from_a_constant(run):
 
 def test_clipping_may_be_off_by_the_rounding_of_torchs_own_norm(run):
     """Ten million equal elements put the float32 norm off by far more than a small gradient's."""
-    large, small = (next(replayed_steps(evidence_of(run, name))).clipping[0] for name in ("large clip", "scaler clip"))
+    large, small = (
+        next(replayed_steps(evidence_of(run, name).repeated("replay"))).clipping[0]
+        for name in ("large clip", "scaler clip")
+    )
     assert 1e-4 < large.error <= large.tolerance and small.tolerance < 2e-5
 
 
@@ -140,7 +145,7 @@ def test_memory_is_flat(run):
 
 
 def test_every_reason_has_a_text():
-    source = "".join(path.read_text() for path in Path(torchtitan_lite.__file__).parent.glob("[ap]*/**/*.py"))
+    source = "".join(path.read_text() for path in Path(torchtitan_lite.__file__).parent.glob("[cp]*/**/*.py"))
     codes = set(re.findall(r'\b(?:Reason|NotReplayable)\("(\w+)"', source))
     assert codes and codes <= REASONS.keys()
 

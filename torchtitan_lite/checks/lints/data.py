@@ -39,10 +39,9 @@ def repeated_data(evidence: Evidence) -> Iterator[CheckResult]:
                     step = job.step_in_test(epoch.step)
                     detail = f"step {step} repeats step {job.step_in_test(first)}"
                     detail += f": {epoch.sampler} gave two epochs the same order"
-                    is_distributed = "Random" not in epoch.sampler
                     fix = (
                         "call sampler.set_epoch(epoch) before each"
-                        if is_distributed
+                        if epoch.is_distributed
                         else "seed its generator only once"
                     )
                     yield found(detail, fix, step)

@@ -15,10 +15,7 @@ def set_world_size(settings: ProbeSettings) -> None:
 
 class FakeWorld(Instrument):
     subject = "fake world"
-
-    @classmethod
-    def is_wanted(cls, settings: ProbeSettings) -> bool:
-        return bool(settings.controls.fake_world)
+    setting = "controls.fake_world"
 
     def on_init_process_group(self, original: Original, *args: Any, **kwargs: Any) -> None:
         from torchtitan_lite.compat.trainer import fake_store

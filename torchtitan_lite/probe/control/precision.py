@@ -1,6 +1,5 @@
-"""Controls a job's arithmetic: float64, so that a comparison has no rounding to excuse, or deterministic kernels."""
+"""Runs an unchanged program in float64, so that a comparison has no rounding to excuse."""
 
-import os
 from typing import Any
 
 import torch
@@ -8,8 +7,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_any_only, tree_map_only
 
 from torchtitan_lite.compat import function_modes
-from torchtitan_lite.compat.precision import pin_full_precision
-from torchtitan_lite.probe.context import Instrument, Original, ProbeContext, ProbeSettings
+from torchtitan_lite.probe.context import Instrument, Original, ProbeContext
 
 _WIDER = {
     **dict.fromkeys((torch.float32, torch.float16, torch.bfloat16), torch.float64),
@@ -22,10 +20,7 @@ class Float64(Instrument):
     """Autocast needs no change, since it leaves float64 tensors alone."""
 
     subject = "float64"
-
-    @classmethod
-    def is_wanted(cls, settings: ProbeSettings) -> bool:
-        return settings.controls.float64
+    setting = "controls.float64"
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
@@ -82,21 +77,3 @@ def _wide(value: Any) -> Any:
 
 def _wide_dtypes(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     return tuple([_wide(value) for value in args]), {name: _wide(value) for name, value in kwargs.items()}
-
-
-class Deterministic(Instrument):
-    subject = "deterministic"
-
-    @classmethod
-    def is_wanted(cls, settings: ProbeSettings) -> bool:
-        return settings.deterministic
-
-    def __init__(self, context: ProbeContext) -> None:
-        super().__init__(context)
-        make_deterministic()
-
-
-def make_deterministic() -> None:
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True)
-    pin_full_precision()

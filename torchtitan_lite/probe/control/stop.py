@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from torchtitan_lite.core.live import LIMIT_REACHED, LiveFolder
 from torchtitan_lite.core.records import StopRecord
-from torchtitan_lite.probe.context import Instrument, Original, ProbeContext, ProbeSettings
+from torchtitan_lite.probe.context import Instrument, Original, ProbeContext
 from torchtitan_lite.probe.record.state import RESUMED
 from torchtitan_lite.probe.step import Update
 
@@ -31,10 +31,7 @@ class Stop(Instrument):
     """Ends the process as a preemption would: the script's `finally` blocks and exit handlers do not run."""
 
     subject, writes = "max_steps", (StopRecord,)
-
-    @classmethod
-    def is_wanted(cls, settings: ProbeSettings) -> bool:
-        return bool(settings.controls.stop)
+    setting = "controls.stop"
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)

@@ -18,7 +18,7 @@ from torchtitan_lite.compat.tensors import (
 from torchtitan_lite.core.fingerprints import Floats, projection_vectors
 from torchtitan_lite.core.records import LayerMoments, LayersRecord, Moments
 from torchtitan_lite.probe.calls import CalledModel
-from torchtitan_lite.probe.context import Instrument, ProbeContext, ProbeSettings
+from torchtitan_lite.probe.context import Instrument, ProbeContext
 from torchtitan_lite.probe.names import module_names
 from torchtitan_lite.probe.replay.values import tensors_in
 from torchtitan_lite.probe.step import ModelCall, Step
@@ -29,10 +29,7 @@ _MOST_AT_ONCE = 1 << 20
 
 class ActivationRecorder(Instrument):
     subject, writes = "layers", (LayersRecord,)
-
-    @classmethod
-    def is_wanted(cls, settings: ProbeSettings) -> bool:
-        return settings.record_layers
+    setting = "record_layers"
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)

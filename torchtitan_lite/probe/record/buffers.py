@@ -14,7 +14,7 @@ from torchtitan_lite.core.fingerprints import Floats
 from torchtitan_lite.core.records import BuffersRecord
 from torchtitan_lite.probe.context import ProbeContext, Unreadable
 from torchtitan_lite.probe.model import describe
-from torchtitan_lite.probe.names import named_modules, named_parameters
+from torchtitan_lite.probe.names import named_modules, unique_parameters
 from torchtitan_lite.probe.record.shadow_weights import ShadowWeights, find_shadow_weights
 from torchtitan_lite.probe.tensors import MASK_VALUE, Shard, fingerprints, mask_fingerprint, read_each, shard_of
 
@@ -96,10 +96,10 @@ class BufferReader:
     def _copy_in(self, module: nn.Module) -> nn.Module | None:
         """The module, or what it wraps, if it has a trained model's names, shapes and dtypes but tensors of its own."""
         registry = self._context.parameters
-        parameters = {id(parameter): (name, parameter) for name, parameter in reversed(list(named_parameters(module)))}
-        if not parameters or not parameters.keys().isdisjoint(registry.optimized_ids()):
+        parameters = unique_parameters(module)
+        if not parameters or not registry.optimized_ids().isdisjoint(map(id, parameters.values())):
             return None
-        if all(_is_like(parameter, registry.by_name.get(name)) for name, parameter in parameters.values()):
+        if all(_is_like(parameter, registry.by_name.get(name)) for name, parameter in parameters.items()):
             return module
         holders = [child for child in module.children() if any(True for _ in child.parameters())]
         return self._copy_in(holders[0]) if len(holders) == 1 else None

@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import partial, partialmethod
 from typing import Any, TextIO
 
 import wrapt
@@ -83,12 +83,6 @@ class CompileRecorder(Instrument):
         """torch copies environment variables into a repro script, which reaches the cache and then later traces."""
         return hide(original(*args, **kwargs), secret_values(os.environ))
 
-    def on_cache_get(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        return self._timed("get", original, *args, **kwargs)
-
-    def on_cache_put(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        return self._timed("put", original, *args, **kwargs)
-
     def _timed(self, operation: str, original: Original, cache: Any, *args: Any, **kwargs: Any) -> Any:
         if not compiler.is_remote(cache):
             start = time.perf_counter()
@@ -113,6 +107,8 @@ class CompileRecorder(Instrument):
         else:
             write(wait(seconds, "stored" if operation == "put" else "miss" if value is None else "hit"))
         return value
+
+    on_cache_get, on_cache_put = partialmethod(_timed, "get"), partialmethod(_timed, "put")
 
     def finish(self) -> None:
         if not self._remote_calls:

@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Iterable
+from functools import partialmethod
 from typing import Any
 
 import torch
@@ -55,15 +56,12 @@ class EffectRecorder(Instrument):
         self._schedules.add(type(schedule).__name__)
         original(schedule, *args, **kwargs)
 
-    def on_distributed_save(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+    def _on_save(self, in_background: bool, original: Original, *args: Any, **kwargs: Any) -> Any:
         if threading.current_thread() is threading.main_thread():
-            self.context.write(SaveRecord(self.context.steps_done, in_background=False))
+            self.context.write(SaveRecord(self.context.steps_done, in_background))
         return original(*args, **kwargs)
 
-    def on_async_save(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        if threading.current_thread() is threading.main_thread():
-            self.context.write(SaveRecord(self.context.steps_done, in_background=True))
-        return original(*args, **kwargs)
+    on_distributed_save, on_async_save = partialmethod(_on_save, False), partialmethod(_on_save, True)
 
     def before_backward(self, backward: BackwardPass) -> None:
         roots = [root for root, _ in backward.roots]

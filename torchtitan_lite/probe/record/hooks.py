@@ -10,7 +10,7 @@ from torchtitan_lite.compat.tensors import hidden_from_dynamo, is_capturing, loc
 from torchtitan_lite.core.callables import load_callable, short_name
 from torchtitan_lite.core.records import MetricsRecord
 from torchtitan_lite.probe import api
-from torchtitan_lite.probe.context import Instrument, ProbeContext, ProbeSettings
+from torchtitan_lite.probe.context import Instrument, ProbeContext
 from torchtitan_lite.probe.step import Step
 
 
@@ -48,10 +48,7 @@ class HookFailed(BaseException):
 
 class UserHooks(Instrument):
     subject = "hooks"
-
-    @classmethod
-    def is_wanted(cls, settings: ProbeSettings) -> bool:
-        return bool(settings.hooks)
+    setting = "hooks"
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)

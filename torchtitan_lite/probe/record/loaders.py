@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import get_worker_info
+from torch.utils.data import DistributedSampler, get_worker_info
 
 from torchtitan_lite.core.records import EpochRecord, LoaderDrawRecord
 from torchtitan_lite.probe.context import Instrument, Original, ProbeContext
@@ -28,7 +28,7 @@ _GENERATOR_DEPTH = 3
 
 @dataclass(eq=False)
 class _Epoch:
-    sampler: str
+    sampler: type
     step: int
     length: int
     indices: list[Any] = field(default_factory=list)
@@ -63,7 +63,7 @@ class EpochRecorder(Instrument):
     def _begin(self, sampler: Any) -> _Epoch | None:
         if self.context.is_muted or len(sampler) < _MIN_INDICES:
             return None
-        epoch = _Epoch(type(sampler).__name__, self.context.step.number, min(len(sampler), _INDICES_READ))
+        epoch = _Epoch(type(sampler), self.context.step.number, min(len(sampler), _INDICES_READ))
         self._epochs.append(epoch)
         return epoch
 
@@ -78,7 +78,8 @@ class EpochRecorder(Instrument):
         self._epochs = [epoch for epoch in training if len(epoch.indices) < epoch.length][-4:]
         for epoch in training:
             if len(epoch.indices) == epoch.length:
-                self.context.write(EpochRecord(epoch.step, epoch.sampler, _checksum(epoch.indices)))
+                order, is_distributed = _checksum(epoch.indices), issubclass(epoch.sampler, DistributedSampler)
+                self.context.write(EpochRecord(epoch.step, epoch.sampler.__name__, order, is_distributed))
 
 
 class LoaderDrawRecorder(Instrument):

@@ -1,5 +1,6 @@
 """Profiles a few steps of any trainer. The first step is left out, since it is mostly set-up."""
 
+from functools import partialmethod
 from typing import Any
 
 from torch.profiler import ProfilerActivity, profile, record_function
@@ -8,7 +9,7 @@ from torchtitan_lite.compat import compiler
 from torchtitan_lite.compat.autograd import in_backward
 from torchtitan_lite.core.files import compress
 from torchtitan_lite.core.records import ProfileRecord
-from torchtitan_lite.probe.context import Instrument, Original, ProbeSettings
+from torchtitan_lite.probe.context import Instrument, Original
 from torchtitan_lite.probe.step import BackwardPass, Step
 
 PROFILED_STEPS = 3
@@ -16,27 +17,19 @@ PROFILED_STEPS = 3
 
 class Profiler(Instrument):
     subject, writes = "profiler", (ProfileRecord,)
+    setting = "profile"
 
     _profile: Any = None
     _deferred_step: Step | None = None
 
-    @classmethod
-    def is_wanted(cls, settings: ProbeSettings) -> bool:
-        return settings.profile
-
-    # torch marks the work of only some schedules, and its marks include the wait for the input.
-
-    def on_stage_forward(self, original: Original, stage: Any, *args: Any, **kwargs: Any) -> Any:
-        with record_function(f"PP:{stage.stage_index}F"):
+    def _mark_stage(self, letter: str, original: Original, stage: Any, *args: Any, **kwargs: Any) -> Any:
+        """torch marks the work of only some schedules, and its marks include the wait for the input."""
+        with record_function(f"PP:{stage.stage_index}{letter}"):
             return original(stage, *args, **kwargs)
 
-    def on_stage_backward(self, original: Original, stage: Any, *args: Any, **kwargs: Any) -> Any:
-        with record_function(f"PP:{stage.stage_index}B"):
-            return original(stage, *args, **kwargs)
-
-    def on_stage_weight_chunk(self, original: Original, stage: Any, *args: Any, **kwargs: Any) -> Any:
-        with record_function(f"PP:{stage.stage_index}W"):
-            return original(stage, *args, **kwargs)
+    on_stage_forward = partialmethod(_mark_stage, "F")
+    on_stage_backward = partialmethod(_mark_stage, "B")
+    on_stage_weight_chunk = partialmethod(_mark_stage, "W")
 
     def on_profiler_start(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         """Two profilers cannot run at once, so the probe's stops when the script starts its own."""

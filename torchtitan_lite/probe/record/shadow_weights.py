@@ -14,7 +14,7 @@ from torch import nn
 
 from torchtitan_lite.compat.tensors import holds_no_values, local_tensor
 from torchtitan_lite.probe.context import Unreadable
-from torchtitan_lite.probe.names import named_parameters
+from torchtitan_lite.probe.names import unique_parameters
 from torchtitan_lite.probe.tensors import fingerprints, shard_of
 
 # An average stays near the weights. Gradients and optimizer state have the same shapes, and unrelated values.
@@ -41,10 +41,7 @@ class ShadowWeights:
 
 def find_shadow_weights(model: nn.Module, known: Iterable[torch.Tensor]) -> Iterator[ShadowWeights]:
     """`known` are the tensors that are recorded anyway. A container that shares their memory is left out."""
-    unique: dict[int, tuple[str, torch.Tensor]] = {}
-    for name, parameter in named_parameters(model):
-        unique.setdefault(id(parameter), (name, parameter))
-    everything = dict(unique.values())
+    everything = unique_parameters(model)
     trained = {name: parameter for name, parameter in everything.items() if parameter.requires_grad}
     if not trained:
         return

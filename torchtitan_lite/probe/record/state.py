@@ -12,7 +12,7 @@ import torch
 
 from torchtitan_lite.core.live import LiveFolder
 from torchtitan_lite.core.records import ResumeRecord, StateRecord
-from torchtitan_lite.probe.context import Instrument, ProbeSettings, Unreadable
+from torchtitan_lite.probe.context import Instrument, Unreadable
 from torchtitan_lite.probe.step import Update
 from torchtitan_lite.probe.tensors import dense_values, hash_of
 
@@ -22,12 +22,9 @@ RESUMED = "resumed."
 
 class StateRecorder(Instrument):
     subject, writes = "optimizer state", (StateRecord, ResumeRecord)
+    setting = "record_state"
 
     _steps_before: int | None = None
-
-    @classmethod
-    def is_wanted(cls, settings: ProbeSettings) -> bool:
-        return settings.record_state
 
     def before_update(self, update: Update) -> None:
         state = self._read(update, is_after=False)

@@ -19,7 +19,7 @@ from torchtitan_lite.compat.autograd import in_backward, leaf_of, running_node
 from torchtitan_lite.compat.tensors import holds_no_values, is_being_traced, is_compiled_function, is_dtensor
 from torchtitan_lite.compat.training_loop import data_parallel_wrapper
 from torchtitan_lite.core.records import Clip, Reason, ReplayRecord
-from torchtitan_lite.probe.context import Instrument, Original, ProbeContext, ProbeSettings
+from torchtitan_lite.probe.context import Instrument, Original, ProbeContext
 from torchtitan_lite.probe.model import parameters_of
 from torchtitan_lite.probe.replay.calls import Call, PassWatcher, refuse_unsupported
 from torchtitan_lite.probe.replay.copies import script_hooks
@@ -50,10 +50,7 @@ class OpenBackward:
 
 class ReplayRecorder(Instrument):
     subject, writes = "replay", (ReplayRecord,)
-
-    @classmethod
-    def is_wanted(cls, settings: ProbeSettings) -> bool:
-        return settings.controls.replay_steps > 0
+    setting = "controls.replay_steps"
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
