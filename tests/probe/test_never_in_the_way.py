@@ -40,7 +40,8 @@ def test_what_cannot_be_read_is_not_checked_and_is_no_error(run):
 
 def test_an_error_in_the_probe_is_reported_as_its_own(run):
     result = run["probe_error"]
-    assert (result.status, len(result.steps)) == ("passed", 3) and run.check("probe_error", "trained").passed is None
+    assert (result.status, len(result.steps)) == ("inconclusive", 3)
+    assert run.check("probe_error", "trained").passed is None
     assert any("probe failed at step 1 (steps): IndexError: a planted bug" in text for text in result.warnings)
 
 

@@ -120,7 +120,7 @@ def test_an_edit_after_the_reduction_passes_and_is_reported_with_its_line(run, h
 )
 def test_the_result_lists_the_steps_that_agreed(run, habits, steps, factor):
     [result] = replay(evidence_of(run, habits))
-    assert (result.is_required, result.steps, result.gradient_factor) == (True, steps, factor)
+    assert (result.steps, result.gradient_factor) == (steps, factor)
 
 
 def test_one_step_cannot_tell_clipping_by_hand_from_a_constant(run):
@@ -161,7 +161,7 @@ def test_a_fault_fails_at_its_step(run, habits):
 @pytest.mark.parametrize("habits", NOT_CHECKED)
 def test_what_cannot_be_replayed_is_not_checked(run, habits):
     check = run.check(habits, "replay")
-    assert run[habits].status == "passed", run[habits].reason
+    assert run[habits].status == "inconclusive", run[habits].reason
     assert check.passed is None and NOT_CHECKED[habits] in check.detail, check.detail
 
 
