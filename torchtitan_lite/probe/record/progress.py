@@ -24,10 +24,10 @@ class SkipRecorder(Instrument):
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
-        self._passes: Counter[int] = Counter()
+        self._passes: Counter[tuple[str, int]] = Counter()
         """Forward and backward, since the last step, by call site."""
-        self._most_in_a_step: Counter[int] = Counter()
-        self._recent_sites: list[set[int]] = []
+        self._most_in_a_step: Counter[tuple[str, int]] = Counter()
+        self._recent_sites: list[set[tuple[str, int]]] = []
         self._scaler_skips = 0
         self._last_pass: BackwardPass | None = None
         self._error = ""
@@ -35,13 +35,13 @@ class SkipRecorder(Instrument):
     def before_call(self, call: ModelCall) -> None:
         """A guard on the loss, or an exception, skips the backward pass too."""
         if call.has_gradients and call.model.is_trainable:
-            self._passes[call.site] += 1
+            self._passes["forward", call.site] += 1
 
     def call_raised(self, call: ModelCall, error: BaseException) -> None:
         self._error = type(error).__name__
 
     def before_backward(self, backward: BackwardPass) -> None:
-        self._passes[backward.site] += 1
+        self._passes["backward", backward.site] += 1
         self._last_pass = backward
 
     def update_skipped(self) -> None:
