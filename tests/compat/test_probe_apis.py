@@ -15,8 +15,7 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from torchtitan_lite.compat import autograd, libraries, tensors, training_loop
-from torchtitan_lite.probe.install import EARLY_INSTRUMENTS
-from torchtitan_lite.probe.instruments import INSTRUMENTS
+from torchtitan_lite.probe.install import EARLY_INSTRUMENTS, INSTRUMENTS, instrument_class
 from torchtitan_lite.probe.patches import PATCHES
 
 
@@ -35,7 +34,8 @@ def test_what_the_probe_wraps_is_there(handler):
 
 def test_each_function_has_one_row_and_each_handler_an_instrument():
     targets = [target for row in PATCHES.values() for target in row]
-    handlers = {name for kind in (*EARLY_INSTRUMENTS, *INSTRUMENTS) for name in dir(kind) if name.startswith("on_")}
+    classes = map(instrument_class, (*EARLY_INSTRUMENTS, *INSTRUMENTS))
+    handlers = {name for kind in classes for name in dir(kind) if name.startswith("on_")}
     assert len(targets) == len(set(targets)) and handlers == set(PATCHES)
 
 

@@ -49,7 +49,7 @@ def gloo_group(store: dist.Store, name: str, rank: int, size: int, timeout: time
 
 @contextmanager
 def redirected_collectives(redirect: Redirect) -> Iterator[None]:
-    def method(name: str, original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
+    def method(group: Any, name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return original(redirect(group, name, args), *args, **kwargs)
 
     def functional(name: str, original: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -61,15 +61,11 @@ def redirected_collectives(redirect: Redirect) -> Iterator[None]:
     operators = torch.ops._c10d_functional
     with ExitStack() as stack:
         for name in (*names, *_OTHER_METHODS):
-            wrapper = _as_method(functools.partial(method, name, getattr(dist.ProcessGroup, name)))
+            wrapper = functools.partialmethod(method, name, getattr(dist.ProcessGroup, name))
             stack.enter_context(replaced(dist.ProcessGroup, name, wrapper))
         for name in (*_FUNCTIONAL, *(name for name in _LATER_FUNCTIONAL if hasattr(operators, name))):
             stack.enter_context(replaced(operators, name, _Operator(name, getattr(operators, name), functional)))
         yield
-
-
-def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: function(*args, **kwargs)
 
 
 class _Operator:

@@ -15,6 +15,7 @@ from typing import Any
 
 from torchtitan_lite.compat.libraries import keep_operators_at_exit
 from torchtitan_lite.core import file_access
+from torchtitan_lite.probe.install import EARLY_INSTRUMENTS, INSTRUMENTS
 
 _ALWAYS = (
     "torch",
@@ -22,8 +23,8 @@ _ALWAYS = (
     "numpy.random",
     "torchtitan_lite.launch.restarts",
     "torchtitan_lite.launch.spawn",
-    "torchtitan_lite.probe.install",
-    "torchtitan_lite.probe.instruments",
+    "torchtitan_lite.compat.precision",
+    *(f"torchtitan_lite.probe.{name.partition(':')[0]}" for name in (*EARLY_INSTRUMENTS, *INSTRUMENTS)),
 )
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")

@@ -22,7 +22,7 @@ from torchtitan_lite.core.records import (
     StartingBuffersRecord,
 )
 from torchtitan_lite.probe.context import Instrument, LayerWatcher, Original, ProbeContext
-from torchtitan_lite.probe.samples import copy_inputs, tensors_in
+from torchtitan_lite.probe.samples import copy_input, tensors_in
 from torchtitan_lite.probe.step import BackwardPass, ModelCall
 
 PLUMBING = ("torch.", "torchtitan_lite.probe.", "torchtitan_lite.compat.")
@@ -124,7 +124,9 @@ class CallTracker(Instrument):
         if call.has_gradients:
             tensors = dict(tensors_in(arguments))
             call.site, call.random_state = call_site(), _random_state(self.context.device)
-            call.samples = copy_inputs({name: tensor for name, tensor in tensors.items() if not tensor.requires_grad})
+            call.samples = {
+                name: copy for name, t in tensors.items() if not t.requires_grad and (copy := copy_input(t))
+            }
             call.takes_activations = any(tensor.grad_fn is not None for tensor in tensors.values())
             call.nodes = range(next_node_number(), 0)
         self.context.notify(Instrument.before_call, call)

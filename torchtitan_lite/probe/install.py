@@ -1,5 +1,6 @@
 """Installs the probe in a rank, before the program's first line."""
 
+import pkgutil
 from collections.abc import Iterable
 from operator import attrgetter
 
@@ -9,18 +10,45 @@ from torchtitan_lite.probe import cuda_on_cpu
 from torchtitan_lite.probe.context import Instrument, ProbeContext
 from torchtitan_lite.probe.control.fake_world import set_world_size
 from torchtitan_lite.probe.patches import apply_patches
-from torchtitan_lite.probe.record.compiler import CompileRecorder
-from torchtitan_lite.probe.record.files import FileJournal
-from torchtitan_lite.probe.record.memory import MemoryRecorder
 
-EARLY_INSTRUMENTS: list[type[Instrument]] = [FileJournal, CompileRecorder, MemoryRecorder]
-"""These watch the import of torch too. `instruments.py` has the others."""
+EARLY_INSTRUMENTS = ["record.files:FileJournal", "record.compiler:CompileRecorder", "record.memory:MemoryRecorder"]
+"""These watch the import of torch too. The others start after it. All hear each event in the order of these lists."""
+
+INSTRUMENTS = [
+    # These build the step and name the parameters, which the others read.
+    "model:ParameterRegistry",
+    "collectives:CollectiveCounter",
+    "calls:CallTracker",
+    "loop:Tracker",
+    # These write records.
+    "record.weights:WeightRecorder",
+    "record.hooks:MetricsRecorder",
+    "record.effects:EffectRecorder",
+    "record.progress:SkipRecorder",
+    "record.progress:HandUpdateRecorder",
+    "record.inputs:InputRecorder",
+    "record.inputs:ModeRecorder",
+    "record.loaders:EpochRecorder",
+    "record.loaders:LoaderDrawRecorder",
+    "record.optimizer:SettingsRecorder",
+    "record.optimizer:ClipRecorder",
+    "record.saves:TieRecorder",
+    "record.saves:SaveRecorder",
+    "record.activations:ActivationRecorder",
+    "record.state:StateRecorder",
+    "replay.recorder:ReplayRecorder",
+    "record.profiler:Profiler",
+    # These change the job. They come last, so that everything is recorded before one of them ends it.
+    "control.precision:Float64",
+    "control.stop:Stop",
+    "control.fake_world:FakeWorld",
+    "record.hooks:UserHooks",
+]
 
 
 def install_probe(context: ProbeContext) -> None:
     def torch_imported(_torch: object) -> None:
         from torchtitan_lite.compat.precision import make_deterministic
-        from torchtitan_lite.probe.instruments import INSTRUMENTS
 
         _start(context, INSTRUMENTS)
         if context.settings.deterministic:
@@ -33,10 +61,15 @@ def install_probe(context: ProbeContext) -> None:
     wrapt.register_post_import_hook(torch_imported, "torch")
 
 
-def _start(context: ProbeContext, classes: Iterable[type[Instrument]]) -> None:
+def instrument_class(name: str) -> type[Instrument]:
+    return pkgutil.resolve_name(f"{__package__}.{name}")
+
+
+def _start(context: ProbeContext, names: Iterable[str]) -> None:
     instruments = []
-    for kind in (kind for kind in classes if not kind.setting or attrgetter(kind.setting)(context.settings)):
-        with context.guard(kind.subject, kind.writes):
-            instruments.append(kind(context))
-            context.add(instruments[-1])
+    for kind in map(instrument_class, names):
+        if not kind.setting or attrgetter(kind.setting)(context.settings):
+            with context.guard(kind.subject, kind.writes):
+                instruments.append(kind(context))
+                context.add(instruments[-1])
     apply_patches(instruments)

@@ -23,7 +23,7 @@ from torchtitan_lite.core.records import (
     StepRecord,
 )
 from torchtitan_lite.probe.context import Instrument, Original, ProbeContext, Unreadable
-from torchtitan_lite.probe.names import named_parameters
+from torchtitan_lite.probe.names import free_name, named_parameters
 from torchtitan_lite.probe.placements import LocalParameter, Placements
 from torchtitan_lite.probe.step import Step
 from torchtitan_lite.probe.tensors import Shard
@@ -198,9 +198,7 @@ class ParameterRegistry(Instrument):
     def _free_name(self, name: str) -> str:
         if name in self.by_name:
             self._forget_dropped_models()
-        # Two live models, such as a generator and a discriminator, can both have a "0.weight".
-        candidates = (name if copy == 1 else f"model{copy}.{name}" for copy in count(1))
-        return next(candidate for candidate in candidates if candidate not in self.by_name)
+        return free_name(name, self.by_name.__contains__)
 
     def _forget_dropped_models(self) -> None:
         gc.collect()

@@ -2,8 +2,9 @@
 
 import gc
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import count
 
 import torch
 from torch import nn
@@ -56,6 +57,11 @@ def named_buffers(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     for prefix, module in named_modules(model):
         for name, buffer in nn.Module.named_buffers(module, recurse=False):
             yield prefix + name, buffer
+
+
+def free_name(path: str, is_taken: Callable[[str], bool]) -> str:
+    """Two live models, such as a generator and a discriminator, can both have a "0.weight"."""
+    return next(name for copy in count(1) if not is_taken(name := path if copy == 1 else f"model{copy}.{path}"))
 
 
 def without_wrappers(key: str) -> str:

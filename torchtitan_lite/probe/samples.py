@@ -50,12 +50,8 @@ def items_of(value: Any) -> Iterator[tuple[Any, Any]]:
     return islice(value.items(), _MAX_ITEMS)
 
 
-def copy_inputs(tensors: Mapping[str, torch.Tensor]) -> dict[str, InputCopy]:
-    with plain_arithmetic():
-        return {name: copy for name, tensor in tensors.items() if (copy := _copy_input(tensor))}
-
-
-def _copy_input(tensor: torch.Tensor) -> InputCopy | None:
+@plain_arithmetic()
+def copy_input(tensor: torch.Tensor) -> InputCopy | None:
     """None for a tensor that has no plain rows."""
     local = local_tensor(tensor)
     if local.layout != torch.strided or local.is_nested or local.is_quantized or local.is_complex():

@@ -26,18 +26,8 @@ from torchtitan_lite.compat.tensors import (
     plain_arithmetic,
     shard_indices,
 )
-from torchtitan_lite.core.fingerprints import (
-    COLUMN_SALT,
-    PROJECTIONS,
-    ROW_SALT,
-    TILE,
-    WIDTH,
-    Floats,
-    Indices,
-    column_indices,
-    tile_entries,
-    tile_factors,
-)
+from torchtitan_lite.core import fingerprints as vectors
+from torchtitan_lite.core.fingerprints import COLUMN_SALT, PROJECTIONS, ROW_SALT, TILE, WIDTH, Floats, Indices
 from torchtitan_lite.probe.context import Unreadable
 
 # Up to this size the cost is per call, not per element, so tensors of one layout are stacked.
@@ -315,7 +305,7 @@ def _columns(shape: tuple[int, ...], indices: Sequence[LocalIndices]) -> LocalIn
     inner = math.prod(shape[2:])
     if isinstance(indices[1], range) and math.prod(map(len, indices[2:])) == inner:
         return range(indices[1].start * inner, indices[1].stop * inner)
-    return column_indices(shape, [np.asarray(held) for held in indices[1:]])
+    return vectors.column_indices(shape, [np.asarray(held) for held in indices[1:]])
 
 
 def _flat_matrices(elements: range, width: int) -> list[tuple[LocalIndices, LocalIndices]]:
@@ -341,18 +331,18 @@ def _tiles(held: LocalIndices, salt: int) -> list[_Tile]:
         in_tile = slice(first, first + len(part)) if isinstance(part, range) else part % TILE
         needed = in_tile.stop if isinstance(in_tile, slice) else int(in_tile.max()) + 1
         table_size = max(256, 1 << (needed - 1).bit_length())
-        tiles.append(_Tile(range(start, stop), in_tile, table_size, tile_factors(np.array([number]), salt)[0]))
+        tiles.append(_Tile(range(start, stop), in_tile, table_size, vectors.tile_factors(np.array([number]), salt)[0]))
     return tiles
 
 
 @cache
 def _row_table(size: int) -> Floats:
-    return tile_entries(np.arange(size), ROW_SALT)
+    return vectors.tile_entries(np.arange(size), ROW_SALT)
 
 
 @cache
 def _column_table(size: int, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-    entries = tile_entries(np.arange(size), COLUMN_SALT) if size else np.ones((1, PROJECTIONS))
+    entries = vectors.tile_entries(np.arange(size), COLUMN_SALT) if size else np.ones((1, PROJECTIONS))
     # In Fortran order the narrow product is three times as fast.
     return torch.from_numpy(np.asfortranarray(entries)).to(device, dtype)
 
@@ -415,9 +405,8 @@ def _fingerprint(
     stacks: list[torch.Tensor], shard: Shard, convert: Callable[[list[torch.Tensor]], list[torch.Tensor]]
 ) -> Floats:
     sums, device = np.zeros((sum(stack.size(0) for stack in stacks), WIDTH)), stacks[0].device
-    no_autocast = (
-        torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
-    )
+    is_casting = torch.is_autocast_enabled(device.type)
+    no_autocast = torch.autocast(device.type, enabled=False) if is_casting else nullcontext()
     with no_autocast, np.errstate(invalid="ignore", over="ignore"):  # The tensor may hold infinities of both signs.
         for chunk in shard.chunks(device):
             values, rows, columns = convert(chunk.cut(stacks)), chunk.rows, chunk.columns

@@ -2,40 +2,32 @@
 
 import weakref
 from collections.abc import Iterator
-from itertools import count
-from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from torchtitan_lite.compat.training_loop import saved_buffer_names
 from torchtitan_lite.core.fingerprints import Floats
 from torchtitan_lite.core.records import BuffersRecord
 from torchtitan_lite.probe.context import ProbeContext, Unreadable
 from torchtitan_lite.probe.model import describe
-from torchtitan_lite.probe.names import named_modules, unique_parameters
-from torchtitan_lite.probe.record.shadow_weights import ShadowWeights, find_shadow_weights
+from torchtitan_lite.probe.names import free_name
+from torchtitan_lite.probe.record.averages import Lookups, copies_in_containers, copy_in_module, module_lookups
 from torchtitan_lite.probe.tensors import MASK_VALUE, Shard, fingerprints, mask_fingerprint, read_each, shard_of
-
-# Copies that are modules are numbered from 1.
-_FIRST_SHADOW = 1001
 
 
 class BufferReader:
     def __init__(self, context: ProbeContext) -> None:
         self._context = context
         self._models_seen = 0
-        self._copies: list[weakref.ref[nn.Module]] = []
-        # A module may assign a new tensor to a buffer, so each is looked up again at every step.
-        self._places: dict[tuple[str, str], tuple[weakref.ref[nn.Module], str]] = {}
-        """By source and name: a module and its attribute."""
-        self._shadows: list[ShadowWeights] = []
+        self._module_copies: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._lookups: dict[str, Lookups] = {"buffer": {}}
+        """By source: "buffer", then "copy1", "copy2" and so on."""
         self._numbers: dict[tuple[str, str, Shard], int] = {}
 
     def rows(self) -> dict[int, Floats]:
         """By buffer number: the fingerprint, then the counts of NaNs and of infinities."""
-        self._find_new_places()
+        self._find_new_tensors()
         entries, new = [], []
         for source, name, tensor in self._current():
             if not isinstance(tensor, torch.Tensor) or nn.parameter.is_lazy(tensor) or not tensor.is_floating_point():
@@ -58,11 +50,8 @@ class BufferReader:
         self._context.not_recorded(name, [BuffersRecord], error.reason, error.detail)
 
     def _current(self) -> Iterator[tuple[str, str, object]]:
-        """Each source and name, with what the script keeps there now."""
-        for (source, name), (module, attribute) in self._places.items():
-            yield source, name, getattr(module(), attribute, None)
-        for number, shadow in enumerate(self._shadows, _FIRST_SHADOW):
-            yield from ((f"copy{number}", name, shadow.tensor(name)) for name in shadow.keys)
+        for source, lookups in self._lookups.items():
+            yield from ((source, name, look_up()) for name, look_up in lookups.items())
 
     def _read(self, entries: list[tuple[str, int, torch.Tensor, Shard]]) -> Floats:
         rows = fingerprints([entry[2] for entry in entries], [entry[3] for entry in entries])
@@ -71,57 +60,17 @@ class BufferReader:
             rows[position] = np.hstack(mask_fingerprint(*entries[position][2:]))
         return rows
 
-    def _find_new_places(self) -> None:
-        registry = self._context.parameters
-        references = registry.adopted_models[self._models_seen :]
-        if not references:
-            return
-        self._models_seen = len(registry.adopted_models)
-        self._places = {key: place for key, place in self._places.items() if place[0]() is not None}
+    def _find_new_tensors(self) -> None:
+        registry, buffers = self._context.parameters, self._lookups["buffer"]
+        references, self._models_seen = registry.adopted_models[self._models_seen :], len(registry.adopted_models)
         for model in (model for reference in references if (model := reference()) is not None):
-            for path, module, attribute in _buffer_places(model):
-                names = (path if copy == 1 else f"model{copy}.{path}" for copy in count(1))
-                name = next(name for name in names if ("buffer", name) not in self._places)
-                self._places["buffer", name] = (weakref.ref(module), attribute)
-        for root in list(registry.placements.roots.values()):
-            if (copy := self._copy_in(root)) is not None and not any(known() is copy for known in self._copies):
-                self._copies.append(weakref.ref(copy))
-                for path, module, attribute in (*_parameter_places(copy), *_buffer_places(copy)):
-                    self._places[f"copy{len(self._copies)}", path] = (weakref.ref(module), attribute)
-        for model in (model for reference in references if (model := reference()) is not None):
-            known = [tensor for _, _, tensor in self._current() if isinstance(tensor, torch.Tensor)]
-            known += [tracked.tensor for tracked in registry.by_name.values()]
-            self._shadows += find_shadow_weights(model, known)
-
-    def _copy_in(self, module: nn.Module) -> nn.Module | None:
-        """The module, or what it wraps, if it has a trained model's names, shapes and dtypes but tensors of its own."""
-        registry = self._context.parameters
-        parameters = unique_parameters(module)
-        if not parameters or not registry.optimized_ids().isdisjoint(map(id, parameters.values())):
-            return None
-        if all(_is_like(parameter, registry.by_name.get(name)) for name, parameter in parameters.items()):
-            return module
-        holders = [child for child in module.children() if any(True for _ in child.parameters())]
-        return self._copy_in(holders[0]) if len(holders) == 1 else None
-
-
-def _is_like(parameter: torch.Tensor, tracked: Any) -> bool:
-    if tracked is None or parameter is tracked.tensor or nn.parameter.is_lazy(parameter) or parameter.is_meta:
-        return False
-    return parameter.shape == tracked.shard.shape and parameter.dtype in (tracked.tensor.dtype, torch.float32)
-
-
-def _buffer_places(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
-    """Only the buffers that belong in a checkpoint, such as a batch norm's running mean."""
-    for prefix, module in named_modules(model):
-        for name in saved_buffer_names(module):
-            yield prefix + name, module, name
-
-
-def _parameter_places(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
-    seen = set()
-    for prefix, module in named_modules(model):
-        for name, parameter in nn.Module.named_parameters(module, recurse=False):
-            if id(parameter) not in seen:
-                seen.add(id(parameter))
-                yield prefix + name, module, name
+            for path, look_up in module_lookups(model, with_parameters=False).items():
+                # The name of a dropped model's buffer is free again.
+                buffers[free_name(path, lambda name: name in buffers and buffers[name]() is not None)] = look_up
+            for root in list(registry.placements.roots.values()):
+                if (copy := copy_in_module(root, registry)) is not None and copy not in self._module_copies:
+                    self._module_copies.add(copy)
+                    self._lookups[f"copy{len(self._lookups)}"] = module_lookups(copy, with_parameters=True)
+            known = [*(tensor for _, _, tensor in self._current()), *(one.tensor for one in registry.by_name.values())]
+            for lookups in copies_in_containers(model, known):
+                self._lookups[f"copy{len(self._lookups)}"] = lookups

@@ -13,7 +13,7 @@ from torchtitan_lite.core.records import ForwardRecord, ModesRecord, StartingBuf
 from torchtitan_lite.probe.calls import CalledModel
 from torchtitan_lite.probe.context import Instrument, ProbeContext
 from torchtitan_lite.probe.names import named_buffers, named_modules
-from torchtitan_lite.probe.samples import copy_inputs, fingerprint_input
+from torchtitan_lite.probe.samples import copy_input, fingerprint_input
 from torchtitan_lite.probe.step import ModelCall, Step
 
 # Attention layers keep a rate, and call the function.
@@ -36,11 +36,11 @@ class InputRecorder(Instrument):
         model = call.model.module()
         assert model is not None
         buffers = {
-            name: buffer.unsqueeze(0)
+            name: copy_input(buffer.unsqueeze(0))
             for name, buffer in named_buffers(model)
             if type(buffer) is torch.Tensor and buffer.layout == torch.strided and buffer.untyped_storage().nbytes()
         }
-        if found := [fingerprint_input(name, [copy]) for name, copy in copy_inputs(buffers).items()]:
+        if found := [fingerprint_input(name, [copy]) for name, copy in buffers.items() if copy]:
             self.context.write(StartingBuffersRecord(found))
 
     def step_ended(self, step: Step) -> None:

@@ -19,6 +19,7 @@ from torchtitan_lite.compat import twins
 from torchtitan_lite.compat.autograd import implied_gradient, leaf_of, next_node_number, node_number
 from torchtitan_lite.compat.tensors import finished_values, hidden_from_dynamo, holds_no_values, is_dtensor, unobserved
 from torchtitan_lite.compat.training_loop import data_parallel_wrapper
+from torchtitan_lite.probe.names import named_buffers
 from torchtitan_lite.probe.replay.ambient import AmbientState
 from torchtitan_lite.probe.replay.copies import Copier, script_hooks, snapshot_tensor
 from torchtitan_lite.probe.replay.traces import Edge, GradientSlot, TensorKey, Trace, edges_below, on_gradient, slot_at
@@ -86,12 +87,8 @@ class Call:
 
 
 def buffers_of(trace: Trace) -> dict[str, Tensor]:
-    return {
-        f"{prefix}.{name}".lstrip("."): buffer
-        for module, prefix in trace.names.items()
-        for name, buffer in nn.Module.named_buffers(module, recurse=False)
-        if not is_dtensor(buffer) and buffer.layout == torch.strided and not buffer.is_complex()
-    }
+    buffers = named_buffers(next(iter(trace.names)))
+    return {name: b for name, b in buffers if not is_dtensor(b) and b.layout == torch.strided and not b.is_complex()}
 
 
 class PassWatcher:
@@ -115,7 +112,7 @@ class PassWatcher:
         self._starts = [call.nodes.start for call in calls]
         self._handles: list[Any] = []
         starts = [root if isinstance(root, GradientEdge) else get_gradient_edge(root) for root, _ in roots]
-        edges = list(edges_below(start.node for start in starts))
+        edges = list(edges_below(starts))
         receive = hidden_from_dynamo(self._receive)
         crossings = [(edge, sink) for edge in edges if (sink := self._sink_of_edge(edge))]
         for (root, gradient), start in zip(roots, starts, strict=True):

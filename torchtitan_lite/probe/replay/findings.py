@@ -81,7 +81,6 @@ class Findings:
     """Those that a backward pass may still reach."""
     updated: dict[int, GradientSum] = field(default_factory=dict)
     clips: list[Clip] = field(default_factory=list)
-    optimizers: int = 0
     is_exact: bool = True
     compute_dtypes: set[torch.dtype] = field(default_factory=set)
     sum_dtypes: set[torch.dtype] = field(default_factory=set)

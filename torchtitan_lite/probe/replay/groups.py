@@ -125,17 +125,13 @@ def full_tensors(tensors: Sequence[Tensor]) -> Iterator[tuple[int, Tensor]]:
         flat = torch.zeros(sum(sizes), dtype=dtype, device=device)
         values = [part.view(tensors[p].shape) for p, part in zip(positions, flat.split(sizes), strict=True)]
         for position, value in zip(positions, values, strict=True):
-            _place_shard(tensors[position], value)
+            if (local := finished_values(tensors[position])).numel():
+                held = np.ix_(*(np.asarray(indices, np.int64) for indices in shard_of(tensors[position]).indices))
+                value[tuple(torch.from_numpy(index).to(device) for index in held)] = local
         for dim in dims:
             if mesh.size(dim) > 1:
                 dist.all_reduce(flat, group=mesh.get_group(dim))
         yield from zip(positions, values, strict=True)
-
-
-def _place_shard(tensor: Any, zeros: Tensor) -> None:
-    indices = [np.asarray(held, dtype=np.int64) for held in shard_of(tensor).indices]
-    if (local := finished_values(tensor)).numel():
-        zeros[tuple(torch.from_numpy(index).to(zeros.device) for index in np.ix_(*indices))] = local
 
 
 def _has_peers() -> bool:

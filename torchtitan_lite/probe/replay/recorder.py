@@ -55,7 +55,7 @@ class ReplayRecorder(Instrument):
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
         context.layer_watchers += (self,)
-        self.is_watching = True
+        self._is_on = True
         self._groups = TwinGroups()
         self._twin = Twin(self._groups)
         self._found = Findings()
@@ -73,7 +73,7 @@ class ReplayRecorder(Instrument):
         return twins.fsdp_parameters(self.context.parameters.placements.fsdp_groups)
 
     def _is_recording(self) -> bool:
-        return self.is_watching and not self._found.reason and not self.context.is_muted
+        return self._is_on and not self._found.reason and not self.context.is_muted
 
     @contextmanager
     def _or_not_checked(self) -> Iterator[None]:
@@ -327,7 +327,7 @@ class ReplayRecorder(Instrument):
 
     def before_update(self, update: Update) -> None:
         self._writes.pause()
-        if not self.is_watching:
+        if not self._is_on:
             return
         found, parameters = self._found, update.parameters
         self._should_be_cleared |= set(map(id, parameters))
@@ -341,13 +341,12 @@ class ReplayRecorder(Instrument):
             sums = [self._sums.pop(id(parameter), GradientSum(parameter)) for parameter in parameters]
             sums = [total for total in sums if found.updated.setdefault(id(total.parameter), total) is total]
             for total in sums:
-                total.optimizer = found.optimizers
+                total.optimizer = len(self.context.step.updates) - 1
                 if total.parameter.grad is None:
                     # A script may drop a gradient to freeze a parameter. One that never arrived counts as zero.
                     total.readings = [(np.zeros(SKETCH_WIDTH), None)] if total.state == NO_GRADIENT else []
                     total.clip = None
             _read_gradients([total for total in sums if total.parameter.grad is not None])
-            found.optimizers += 1
 
     def after_update(self, update: Update) -> None:
         self._watch_writes()
@@ -360,18 +359,18 @@ class ReplayRecorder(Instrument):
     def step_ended(self, step: Step) -> None:
         if self._backward is not None:
             self._found.ended = step
-        elif self.is_watching:
+        elif self._is_on:
             self._write_step(step)
 
     def _write_step(self, ended: Step) -> None:
         found, number, self._found = self._found, ended.number, Findings()
         self._twin.gathered.clear()
         self._groups.next_step()
-        self.is_watching = number < self.context.settings.controls.replay_steps and not self._groups.timed_out
-        if not self.is_watching:
+        if number >= self.context.settings.controls.replay_steps or self._groups.timed_out:
+            self._is_on = False
             self.context.layer_watchers = tuple(other for other in self.context.layer_watchers if other is not self)
         sums = [*found.updated.values(), *(total for key, total in self._sums.items() if key not in found.updated)]
-        if found.reason or not self.is_watching:
+        if found.reason or not self._is_on:
             self._sums, self._should_be_cleared = {}, set(ended.updated_ids)
             self._watch_writes()
         if found.reason:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from torchtitan_lite.compat import twins
-from torchtitan_lite.compat.autograd import leaf_of, next_node_number, node_number
+from torchtitan_lite.compat.autograd import autograd_nodes, leaf_of, next_node_number, node_number
 from torchtitan_lite.compat.tensors import finished_values, has_partial_sums, hidden_from_dynamo, unobserved
 from torchtitan_lite.core.fingerprints import Floats
 from torchtitan_lite.probe.names import module_names
@@ -35,17 +35,11 @@ class Edge(NamedTuple):
     slot: GradientSlot
 
 
-def edges_below(nodes: Iterable[Any]) -> Iterator[Edge]:
-    pending = list(dict.fromkeys(nodes))
-    seen = set(pending)
-    while pending:
-        node = pending.pop()
-        for index, (target, output) in enumerate(node.next_functions):
+def edges_below(starts: Iterable[GradientEdge]) -> Iterator[Edge]:
+    for node in autograd_nodes(starts):
+        for position, (target, output) in enumerate(node.next_functions):
             if target is not None:
-                yield Edge(node, index, target, slot_at(target, output))
-                if target not in seen:
-                    seen.add(target)
-                    pending.append(target)
+                yield Edge(node, position, target, slot_at(target, output))
 
 
 def slot_at(node: Any, output: int) -> GradientSlot:
@@ -176,10 +170,10 @@ class Trace:
 
 
 def on_gradient(edge: Edge, receive: Callable[[Tensor], None]) -> RemovableHandle:
-    index = edge.position  # A hook that held the edge would hold its own node, and the graph would never be freed.
+    position = edge.position  # A hook that held the edge would hold its own node, and the graph would never be freed.
 
     def hook(gradients: tuple[Tensor | None, ...], _: Any) -> None:
-        if (gradient := gradients[index]) is not None:
+        if (gradient := gradients[position]) is not None:
             receive(gradient)
 
     return edge.source.register_hook(hook)

@@ -193,7 +193,7 @@ class CallReplay:
             starts = [trace.tensors[place][0] for place in entering]
             given = [self._widen(gradient, trace.tensors[place][1]) for place, gradient in entering.items()]
             given = [self._perturbed(gradient, sign, generator) for gradient in given]
-            edges = list(edges_below(start.node for start in starts))
+            edges = list(edges_below(starts))
             reached = {id(leaf): leaf for edge in edges if (leaf := leaf_of(edge.target)) is not None}
             if not reached.keys().isdisjoint(self._weights):
                 raise NotReplayable("global_parameter")
