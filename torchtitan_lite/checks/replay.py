@@ -49,7 +49,7 @@ REASONS = {
     "too_many_calls": "more than {} calls of the model wait for a backward pass",
     "too_many_objects": "the model refers to too many Python objects to be copied",
     "torchscript": "a TorchScript module cannot be copied",
-    "twin_raised": "the twin raised {} in {}: {}",
+    "twin_raised": "the twin raised {} in {}",
     "twins_differ": "two twins differ from each other, so the model reads state that a twin cannot get back",
     "weights_changed": "the weights changed between the forward pass and the backward pass",
     "autograd_grad": _BUT + "the script also takes gradients with torch.autograd.grad",

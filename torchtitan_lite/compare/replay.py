@@ -147,7 +147,8 @@ def _compare_step(
 ) -> ReplayedStep:
     lengths = {rank: len(steps) for rank, own in job.ranks.items() if (steps := own.all(StepRecord))}
     # A rank that only stopped because another did has the less telling reason.
-    if reasons := [record.not_checked for record in records.values() if record.not_checked]:
+    given_up = [(record.not_checked, record.error) for record in records.values() if record.not_checked]
+    if reasons := [Reason(reason.code, (*reason.arguments, error)) for reason, error in given_up]:
         return ReplayedStep(step.number, min(reasons, key=lambda reason: reason.code == "peer_stopped"))
     if missing := sorted(lengths.keys() - records.keys()):
         return ReplayedStep(step.number, Reason("no_record", (rank_list(missing),)))

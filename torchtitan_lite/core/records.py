@@ -320,6 +320,8 @@ class ReplayRecord(Record, kind="replay"):
     layers: list[ReplayedLayer] = field(default_factory=list)
     """In the order in which their calls ended."""
     buffers: dict[str, Deviation] = field(default_factory=dict)
+    error: str = ""
+    """The message of what the twin raised. Secrets are masked in a record's own fields, and not in a reason's."""
 
 
 @dataclass

@@ -41,7 +41,11 @@ __all__ = [
     "read_training",
 ]
 
-_USES_OF_TF32 = {"matmul": re.compile(""), "conv": re.compile(r"\.conv\.|^Conv"), "rnn": re.compile(r"\.rnn\.|Rnn")}
+# For each kind of operator that may use TF32: where torch defines its modules, and its autograd node.
+_USES_OF_TF32 = {
+    "conv": {"torch.nn.modules.conv", "ConvolutionBackward0"},
+    "rnn": {"torch.nn.modules.rnn", "CudnnRnnBackward0"},
+}
 AVERAGE_PREFIX = re.compile(r"moving_average\d*\.")
 
 
@@ -371,8 +375,8 @@ def _precision(ranks: Sequence[RankRecords], dtypes: set[str]) -> str:
     seen = set(dtypes)
     classes = {name for records in ranks for model in records.written(ModelRecord) for name in model.modules}
     # Compiled code hides its operators, and a functional call has no module, so both sources are searched.
-    names = classes | {node for graph in graphs for node in graph.nodes}
-    if any(_USES_OF_TF32[kind].search(name) for graph in graphs for kind in graph.tf32 for name in names):
+    names = {name.rpartition(".")[0] for name in classes} | {node for graph in graphs for node in graph.nodes}
+    if any(kind == "matmul" or _USES_OF_TF32[kind] & names for graph in graphs for kind in graph.tf32):
         seen.add("tf32")
     if any(name.endswith(".Float8Linear") for name in classes):
         return "float8"

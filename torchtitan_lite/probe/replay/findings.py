@@ -76,6 +76,7 @@ class GradientSum:
 class Findings:
     reason: Reason | None = None
     """Why the step is not checked."""
+    error: str = ""
     doubts: list[Reason] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     """Those that a backward pass may still reach."""

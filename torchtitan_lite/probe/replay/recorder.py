@@ -84,8 +84,9 @@ class ReplayRecorder(Instrument):
             self._give_up(error.reason)
         except Exception as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
-            message = str(error).partition("\n")[0][:200]
-            self._give_up(Reason("twin_raised", (type(error).__name__, frame.name, message)))
+            if not self._found.reason:
+                self._found.error = f"{frame.name}: " + str(error).partition("\n")[0][:200]
+            self._give_up(Reason("twin_raised", (type(error).__name__,)))
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -354,7 +355,7 @@ class ReplayRecorder(Instrument):
     def update_skipped(self) -> None:
         self._sums.clear()
         self._watch_writes()
-        self._found = Findings(self._found.reason, updated=self._found.updated)
+        self._found = Findings(self._found.reason, self._found.error, updated=self._found.updated)
 
     def step_ended(self, step: Step) -> None:
         if self._backward is not None:
@@ -374,7 +375,7 @@ class ReplayRecorder(Instrument):
             self._sums, self._should_be_cleared = {}, set(ended.updated_ids)
             self._watch_writes()
         if found.reason:
-            self.context.write(ReplayRecord(number, found.reason))
+            self.context.write(ReplayRecord(number, found.reason, error=found.error))
         else:
             # Reading the flight recorder takes longer than a small step, and torch's wrappers keep to their dtype.
             if number <= 3 or self._lasting_doubts or not all(total.is_wrapped for total in sums):
