@@ -1,6 +1,7 @@
 """Runs the command, and suites on real ranks."""
 
 import os
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -13,11 +14,14 @@ from torchtitan_lite.results.storage import load_results
 ROOT = Path(__file__).parent.parent
 DEBUG_MODEL = ROOT / "train_configs" / "debug_model.toml"
 COMMAND = [sys.executable, "-m", "torchtitan_lite"]
+ONE_SERVER = {"PYTHONHASHSEED": "0"}
+"""With a fixed seed a command starts one warm server instead of up to four. For tests that start many commands."""
+_OWN_TRACEBACK = re.compile(r'File ".*/torchtitan_lite/cli/main\.py", line')
 
 
 def titan_test(*words, cwd=None, env=None, timeout=2400):
     """The real command, as a user would start it."""
-    return subprocess.run(
+    process = subprocess.run(
         [*COMMAND, *map(str, words)],
         cwd=cwd,
         env={**os.environ, **(env or {})},
@@ -26,6 +30,9 @@ def titan_test(*words, cwd=None, env=None, timeout=2400):
         errors="replace",
         timeout=timeout,
     )
+    # A crash exits with 1, as a failed test does.
+    assert not _OWN_TRACEBACK.search(process.stderr), process.stdout + process.stderr
+    return process
 
 
 @dataclass

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import DEBUG_MODEL, run_suite, titan_test
-from tests.runner.tiny_suite import entry, statuses
+from tests.runner.tiny_suite import TINY, entry, statuses
 from torchtitan_lite.core.arguments import split_args
 from torchtitan_lite.core.manifest import JobManifest, Manifest
 from torchtitan_lite.core.secrets import fill_variables, hide_in_json, name_secrets, redact, redact_args
@@ -198,7 +198,7 @@ def test_a_missing_variable_stops_only_a_real_run(leaks, tmp_path, name):
 
 def test_try_and_init_write_names_and_the_script_gets_the_values(tmp_path):
     check = 'import os, sys\nassert sys.argv[-1][-4:] == "-arg" and os.environ["SERVICE_KEY"][-4:] == "-env"\n'
-    (tmp_path / "train.py").write_text(check + (Path(__file__).parent / "programs" / "tiny.py").read_text())
+    (tmp_path / "train.py").write_text(check + TINY.read_text())
     words = ["--ngpu", 1, "--set", "env.SERVICE_KEY=PLANTED-env", "--", "train", "--hf-token", "PLANTED-arg"]
     for command in (["try", "--device", "cpu"], ["try", "--device", "cpu", "--write", "saved.toml"], ["init"]):
         process = titan_test(*command, "train.py", *words, cwd=tmp_path)

@@ -4,6 +4,7 @@ Each page gets a project folder with programs/train.py, the files of train_confi
 """
 
 import json
+import os
 import re
 import runpy
 import shutil
@@ -18,7 +19,7 @@ import tomli
 import yaml
 
 from tests.docs.pages import PAGES, SAMPLES, Sample, broken_links, commands_of
-from tests.helpers import ROOT, run_tests, titan_test
+from tests.helpers import ONE_SERVER, ROOT, run_tests, titan_test
 from torchtitan_lite.cli.main import COMMANDS, main
 
 SHELLS = ("sh", "bash", "console")
@@ -212,7 +213,7 @@ def test_a_titled_python_file_is_used_by_a_suite_that_ran(sample):
 @pytest.mark.parametrize("sample", python_samples("pytest"), ids=str)
 def test_a_pytest_sample_passes(sample, tmp_path):
     command = [sys.executable, "-m", "pytest", "--titan-device=cpu", write(sample, tmp_path)]
-    process = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    process = subprocess.run(command, cwd=tmp_path, env=os.environ | ONE_SERVER, capture_output=True, text=True)
     assert process.returncode == 0 and "skipped" not in process.stdout, process.stdout
 
 

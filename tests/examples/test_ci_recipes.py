@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.helpers import ROOT, run_tests
+from tests.helpers import ONE_SERVER, ROOT, run_tests
 from torchtitan_lite.results.storage import load_results
 
 SUITE = """
@@ -55,11 +55,11 @@ def one_run(repository, tmp_path_factory):
 
 def shell(script, cwd, env):
     """Whether it succeeded. Exit code 1 is a failed test; any other means that the recipe is wrong."""
-    outer = {name: value for name, value in os.environ.items() if not name.startswith("GITHUB_")}
+    outer = {name: value for name, value in os.environ.items() if not name.startswith("GITHUB_")} | ONE_SERVER
     path = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
     env = {**outer, "PATH": path, "CUDA_VISIBLE_DEVICES": "", **env}
     process = subprocess.run(["bash", "-ec", script], cwd=cwd, env=env, capture_output=True, text=True, timeout=1200)
-    assert process.returncode in (0, 1), process.stdout + process.stderr
+    assert process.returncode in (0, 1) and "Traceback" not in process.stderr, process.stdout + process.stderr
     return process.returncode == 0
 
 

@@ -53,7 +53,7 @@ def run(tmp_path_factory):
         spawning("stopped", "fork", "stopped", max_steps=2),
         spawning("hang", "fork", "hang", stall_timeout=STALL_SECONDS),
     ]
-    env = {"PYTHONHASHSEED": "random", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": with_python_path(installed)}
+    env = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": with_python_path(installed)}
     return run_suite(folder, "".join(entries), "--launcher", "warm", "--jobs", 3, "--ngpu", 5, env=env)
 
 

@@ -74,10 +74,8 @@ def ran(request):
     level, uid = request.param
     with lasting_folder() as home:
         project = Project(Path(home), uid)
-        # In one run, the ranks of a job come from two servers.
         suite = SUITE + entry(_child(level))
-        env = {"PYTHONHASHSEED": "random"} if request.param == ("overlay", NOT_ROOT) else {}
-        yield level, project, run_in(project, level, suite, "--retries", "1", "--jobs", "2", env=env)
+        yield level, project, run_in(project, level, suite, "--retries", "1", "--jobs", "2")
 
 
 def test_ranks_later_jobs_and_checks_share_changes_that_no_other_test_sees(ran):
@@ -125,7 +123,9 @@ def test_a_retry_starts_clean_and_only_a_failure_keeps_its_files(ran):
 def test_judging_again_keeps_the_verdicts(ran, tmp_path):
     _, project, run = ran
     out = shutil.copytree(run.out, tmp_path / "out")
-    titan_test("check", out, cwd=project.cwd)
+    (out / "report.html").unlink()
+    process = titan_test("check", out, cwd=project.cwd)
+    assert (process.returncode, process.stderr) == (1, "") and (out / "report.html").exists()
     assert [(test.status, test.reason) for test in load_results(out).tests] == [
         (test.status, test.reason) for test in run.result.tests
     ]

@@ -71,7 +71,9 @@ def test_every_socket_is_on_loopback(run, launcher):
     assert run[f"sockets_{launcher}"].jobs[0].launcher == launcher
     for rank in (0, 1):
         sockets = json.loads(log(run, f"sockets_{launcher}", rank).splitlines()[-1])
-        assert sum(status == "LISTEN" for _, status in sockets) >= 2, "the store's and gloo's"
+        # Gloo listens in each rank. A warm fork has the store above it only on the server of rank 0.
+        is_below_the_store = rank == 0 or launcher == "torchrun"
+        assert sum(status == "LISTEN" for _, status in sockets) >= 1 + is_below_the_store, sockets
         addresses = [ipaddress.ip_address(address.removeprefix("::ffff:")) for address, _ in sockets]
         assert all(address.is_loopback for address in addresses), sockets
 
@@ -131,8 +133,10 @@ def test_a_dead_warm_server_is_replaced(tmp_path):
         running.wait_for_log("first", "waiting")
         assert not (running.out / "second" / "logs").exists()
         children = psutil.Process(running.process.pid).children()
-        [server] = [child for child in children if "launch.server:main" in " ".join(child.cmdline())]
-        server.kill()
+        servers = [child for child in children if "launch.server:main" in " ".join(child.cmdline())]
+        assert len(servers) == 2
+        for server in servers:
+            server.kill()
         (tmp_path / "gate.go").touch()
         run = running.finish()
     assert [(test.status, test.warnings) for test in run.result.tests] == [("passed", [])] * 2

@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from tests.helpers import ONE_SERVER
 from torchtitan_lite.results.earlier_failures import load_earlier_failures
 from torchtitan_lite.results.storage import load_results
 
@@ -60,7 +61,7 @@ def test_too_large(titan_run):
 
 
 def run_pytest(folder, *words):
-    env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")} | ONE_SERVER
     command = [sys.executable, "-m", "pytest", "--strict-markers", "--titan-device=cpu", *words]
     return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=1200)
 
@@ -136,11 +137,16 @@ def test_a_rerun_keeps_the_failures_of_other_suites_and_of_the_fixture(project, 
     assert {failure.test.name for failure in load_earlier_failures(out, result)} == {"summed", "summed-2"}
 
 
-@pytest.mark.parametrize("keys", ['script = "deleted.py"', 'script = "train.py"\nargs = ["{env:NOT_SET}"]'])
-def test_a_session_that_cannot_start_leaves_no_old_verdict(project, cases, tmp_path, keys):
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [('script = "deleted.py"', "deleted.py"), ('script = "train.py"\nargs = ["{env:NOT_SET}"]', "NOT_SET")],
+)
+def test_a_session_that_cannot_start_leaves_no_old_verdict(project, cases, tmp_path, keys, cause):
     out = shutil.copytree(project / "out", tmp_path / "out")
     (project / "unstartable.toml").write_text(f'[[test]]\nname = "t"\n{keys}')
-    assert run_pytest(project, f"--titan-out={out}", "unstartable.toml").returncode
+    process = run_pytest(project, f"--titan-out={out}", "unstartable.toml")
+    printed = process.stdout + process.stderr
+    assert process.returncode and cause in printed and "INTERNALERROR" not in printed, printed
     assert [test.status for test in load_results(out).tests] == ["interrupted"]
     assert 'tests="1" failures="0" errors="1"' in (out / "junit.xml").read_text()
 

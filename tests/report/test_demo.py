@@ -29,7 +29,7 @@ STATUSES = {
 
 
 def run_demo(out, *flags):
-    return run_tests(out, "--suite", "examples/demo/suite.toml", *flags, cwd=ROOT, env={"GITHUB_STEP_SUMMARY": ""})
+    return run_tests(out, "--suite", "examples/demo/suite.toml", *flags, cwd=ROOT)
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import tomli
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.helpers import titan_test
+from tests.servers import titan_test_in_process
 from torchtitan_lite.results.model import Diagnosis, TestResult
 from torchtitan_lite.results.storage import load_results
 from torchtitan_lite.runner.selection import Criteria, load_tests
@@ -44,7 +44,7 @@ xfail = "known"
 def shrunk(write, tmp_path):
     write(SUITE)
     shutil.copy(Path(__file__).parents[1] / "suite" / "programs" / "train.py", tmp_path)
-    return lambda name: titan_test("shrink", name, "--suite", "suite.toml", "--device", "cpu")
+    return lambda name: titan_test_in_process("shrink", name, "--suite", "suite.toml", "--device", "cpu")
 
 
 def entry_in(printed):

@@ -43,7 +43,8 @@ def test_a_job_killed_while_it_saves_resumes_under_its_plain_torchrun_command(tm
     (tmp_path / "hooks.py").write_text(HOOKS)
     run = run_suite(tmp_path, SUITE)
     folder = run.out / "killed" / "checkpoint"
-    assert run["killed"].status == "failed"
+    assert run["uninterrupted"].status == "passed", run["uninterrupted"].reason
+    assert run["killed"].status == "failed" and "SIGKILL" in run["killed"].reason, run["killed"].reason
     assert sorted(os.listdir(folder)) == ["step-2", "step-4.partial"]
 
     env = {**os.environ, "PATH": os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]}
