@@ -22,7 +22,7 @@ REFERENCES = {
     "many_flips": "relu --steps 95 --lr 0.05 --seed 228",
     "long_and_low": "convolution --steps 96 --precision bfloat16 --lr 1e-4 --seed 1035",
     "low_with_branches": "convolution --steps 10 --precision bfloat16 --lr 1e-4 --seed 1185",
-    "narrow": f"relu --steps 4 --precision bfloat16 {NARROW}",
+    "narrow": f"smooth --steps 4 --precision bfloat16 --lr 1e-4 {NARROW}",
 }
 # Each has its reference, and what it does differently.
 CORRECT = {
@@ -36,7 +36,7 @@ CORRECT = {
 }
 FAULTY = {
     "two_percent": ("low", "--by-hand --plant 'net[0].bias.grad *= 1.02'", 1, "gradient"),
-    "ascent": ("slow", "--plant 'optimizer.param_groups[0].update(maximize=True)'", 1, "update"),
+    "ascent": ("slow", "--plant 'optimizer.param_groups[0].update(maximize=True)'", 1, "weights"),
     "beside_a_cast": ("plain", "--precision bfloat16 --plant 'net[0].bias.grad *= 1.05'", 1, "gradient"),
     "only_a_cast": ("plain", "--precision bfloat16", 1, "gradient"),
     "like_a_flip": ("plain", "--by-hand --plant 'net[0].weight.grad[7] *= 1 + 0.1 * (step == 5)'", 5, "gradient"),
