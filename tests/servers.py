@@ -13,19 +13,21 @@ from torchtitan_lite.cli.main import main
 from torchtitan_lite.launch import local
 from torchtitan_lite.launch.environment import base_environment
 
+_launchers = {}
+_other_servers = {}
+
 
 class _KeptLauncher(local.WarmLauncher):
     """Its servers outlive a run."""
 
     def __init__(self, settings):
         super().__init__(settings)
+        # Only the first server has the imports, so the others can serve every launcher with these variables.
+        self._servers[1:] = _other_servers.setdefault(frozenset(self._env.items()), self._servers[1:])
         atexit.register(super().close)
 
     def close(self):
         pass
-
-
-_launchers = {}
 
 
 def _shared_launcher(settings):

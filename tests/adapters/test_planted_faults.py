@@ -1,14 +1,23 @@
 """Every fault of the catalogue, on real ranks of the built-in trainer."""
 
+from dataclasses import replace
+
 import pytest
 
 from benchmarks.faults.catalogue import FAULTS, failed_checks, first_step, suite_text
 from tests.helpers import run_suite
 
 
+def stopped_early(fault):
+    """`matches` has to catch its faults by step 2, and each later step would run again in float64."""
+    if fault.check != "matches" or "--training.steps" in fault.overrides:
+        return fault
+    return replace(fault, overrides=f"{fault.overrides} --training.stop_after_step 2")
+
+
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    return run_suite(tmp_path_factory.mktemp("faults"), suite_text(FAULTS))
+    return run_suite(tmp_path_factory.mktemp("faults"), suite_text(map(stopped_early, FAULTS)))
 
 
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import SuiteRun, run_tests, titan_test
+from tests.servers import titan_test_in_process
 from torchtitan_lite.cli.main import main
 from torchtitan_lite.results.storage import load_results
 from torchtitan_lite.runner.selection import load_tests
@@ -27,9 +28,9 @@ FAULTS = {
 }
 
 
-def try_script(folder, *args):
+def try_script(folder, *args, command=titan_test_in_process):
     shutil.copytree(PROGRAMS, folder, dirs_exist_ok=True)
-    process = titan_test("try", "--device", "cpu", "--steps", 4, *args, cwd=folder)
+    process = command("try", "--device", "cpu", "--steps", 4, *args, cwd=folder)
     assert "Traceback" not in process.stderr, process.stderr
     return SuiteRun(process, folder / "outputs/try", load_results(folder / "outputs/try"))
 
@@ -72,7 +73,7 @@ def test_a_fault_fails_whether_or_not_the_tests_are_comparable(initialized, args
 
 
 def test_try_fails_a_script_that_forgot_its_sampler(tmp_path):
-    run = try_script(tmp_path, "train.py", "--write", "tests/suite.toml", "--", "no_sampler")
+    run = try_script(tmp_path, "train.py", "--write", "tests/suite.toml", "--", "no_sampler", command=titan_test)
     assert (run.process.returncode, [test.status for test in run.result.tests]) == (1, ["passed", "failed"])
     assert "two_ranks: same_data" in section(run, "Failed") and "same samples" not in section(run, "Proved")
     assert "--suite tests/suite.toml" in section(run, "Next")

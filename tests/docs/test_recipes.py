@@ -30,7 +30,9 @@ def test_the_recipes_add_a_check_a_lint_a_record_and_a_launcher(tmp_path):
     insert_after(package / "core" / "manifest.py", "LintId = Literal[", lint_line)
     insert_after(package / "launch" / "launchers.py", "LAUNCHERS = {", launcher_line)
     instruments = package / "probe" / "instruments.py"
-    insert_after(instruments, "import Instrument\n", "from torchtitan_lite.probe.record.threads import ThreadRecorder\n")
+    insert_after(
+        instruments, "import Instrument\n", "from torchtitan_lite.probe.record.threads import ThreadRecorder\n"
+    )
     insert_after(instruments, "    Profiler,", "ThreadRecorder,")
 
     suite = HEAD + entry("falls") + entry("rises", "scale 20")

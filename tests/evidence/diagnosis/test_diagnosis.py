@@ -27,7 +27,8 @@ def warm(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def torchrun(tmp_path_factory):
-    suite = "".join(map(fault_entry, UNDER_TORCHRUN))
+    # Each rank imports torch here, and three are enough to outvote the faulty one.
+    suite = "".join(fault_entry(fault, ngpu=3) for fault in UNDER_TORCHRUN)
     return run_suite(tmp_path_factory.mktemp("torchrun"), suite, "--launcher", "torchrun", "--jobs", 2)
 
 
