@@ -60,6 +60,7 @@ def test_the_run_exits_1_and_keeps_a_failed_tests_checkpoints(run):
 
 
 def test_tests_share_their_reference(run):
-    folders = {run[name].comparisons[0].folder for name in ("gradients_summed", "clipped_per_stage", "ends_early")}
+    names = "gradients_summed", "clipped_per_stage", "gradients_never_cleared"
+    folders = {run[name].comparisons[0].folder for name in names}
     assert len(folders) == 1
     assert not any(test.name.startswith("one-rank") for test in run.result.tests)
