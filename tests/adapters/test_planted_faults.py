@@ -1,14 +1,23 @@
 """Every fault of the catalogue, on real ranks of the built-in trainer."""
 
+from dataclasses import replace
+
 import pytest
 
 from benchmarks.faults.catalogue import FAULTS, failed_checks, first_step, suite_text
 from tests.helpers import run_suite
 
 
+def stopped_early(fault):
+    """`matches` has to catch its faults by step 2, and each later step would run again in float64."""
+    if fault.check != "matches" or "--training.steps" in fault.overrides:
+        return fault
+    return replace(fault, overrides=f"{fault.overrides} --training.stop_after_step 2")
+
+
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    return run_suite(tmp_path_factory.mktemp("faults"), suite_text(FAULTS))
+    return run_suite(tmp_path_factory.mktemp("faults"), suite_text(map(stopped_early, FAULTS)))
 
 
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
@@ -51,6 +60,7 @@ def test_the_run_exits_1_and_keeps_a_failed_tests_checkpoints(run):
 
 
 def test_tests_share_their_reference(run):
-    folders = {run[name].comparisons[0].folder for name in ("gradients_summed", "clipped_per_stage", "ends_early")}
+    names = "gradients_summed", "clipped_per_stage", "gradients_never_cleared"
+    folders = {run[name].comparisons[0].folder for name in names}
     assert len(folders) == 1
     assert not any(test.name.startswith("one-rank") for test in run.result.tests)

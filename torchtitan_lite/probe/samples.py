@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from torchtitan_lite.compat.tensors import holds_no_values, local_tensor, unobserved, without_function_modes
+from torchtitan_lite.compat.tensors import holds_no_values, local_tensor, plain_arithmetic
 from torchtitan_lite.core.records import InputFingerprint
 
 # Longer rows are thinned, so that an image costs no more than a line of text.
@@ -50,12 +50,8 @@ def items_of(value: Any) -> Iterator[tuple[Any, Any]]:
     return islice(value.items(), _MAX_ITEMS)
 
 
-def copy_inputs(tensors: Mapping[str, torch.Tensor]) -> dict[str, InputCopy]:
-    with without_function_modes(), unobserved():
-        return {name: copy for name, tensor in tensors.items() if (copy := _copy_input(tensor))}
-
-
-def _copy_input(tensor: torch.Tensor) -> InputCopy | None:
+@plain_arithmetic()
+def copy_input(tensor: torch.Tensor) -> InputCopy | None:
     """None for a tensor that has no plain rows."""
     local = local_tensor(tensor)
     if local.layout != torch.strided or local.is_nested or local.is_quantized or local.is_complex():

@@ -8,7 +8,7 @@ import math
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from itertools import pairwise, product
@@ -23,22 +23,11 @@ from torchtitan_lite.compat.tensors import (
     is_dtensor,
     is_sharding,
     local_tensor,
+    plain_arithmetic,
     shard_indices,
-    unobserved,
-    without_function_modes,
 )
-from torchtitan_lite.core.fingerprints import (
-    COLUMN_SALT,
-    PROJECTIONS,
-    ROW_SALT,
-    TILE,
-    WIDTH,
-    Floats,
-    Indices,
-    column_indices,
-    tile_entries,
-    tile_factors,
-)
+from torchtitan_lite.core import fingerprints as vectors
+from torchtitan_lite.core.fingerprints import COLUMN_SALT, PROJECTIONS, ROW_SALT, TILE, WIDTH, Floats, Indices
 from torchtitan_lite.probe.context import Unreadable
 
 # Up to this size the cost is per call, not per element, so tensors of one layout are stacked.
@@ -157,13 +146,7 @@ def flat_shard(shape: tuple[int, ...], elements: range, pieces: int) -> Shard:
     return _shards.setdefault((shape, elements, pieces), shard)
 
 
-@contextmanager
-def _plain_arithmetic() -> Iterator[None]:
-    with without_function_modes(), unobserved():
-        yield
-
-
-@_plain_arithmetic()
+@plain_arithmetic()
 def fingerprints(tensors: Sequence[torch.Tensor], shards: Sequence[Shard]) -> Floats:
     """One row a tensor: its norm, then its projections."""
     rows = np.zeros((len(tensors), WIDTH))
@@ -172,7 +155,7 @@ def fingerprints(tensors: Sequence[torch.Tensor], shards: Sequence[Shard]) -> Fl
     return rows
 
 
-@_plain_arithmetic()
+@plain_arithmetic()
 def fingerprints_and_hashes(tensors: Sequence[torch.Tensor], shards: Sequence[Shard]) -> tuple[Floats, Indices]:
     rows, hashes = np.zeros((len(tensors), WIDTH)), np.zeros(len(tensors), np.int64)
     for positions, shard, stacks in _batches(tensors, shards):
@@ -181,16 +164,18 @@ def fingerprints_and_hashes(tensors: Sequence[torch.Tensor], shards: Sequence[Sh
     return rows, hashes
 
 
-@_plain_arithmetic()
+@plain_arithmetic()
 def norms(tensors: Sequence[torch.Tensor], shards: Sequence[Shard]) -> Floats:
     """The first number of each fingerprint, at half the cost."""
     found = np.zeros(len(tensors))
     for positions, shard, stacks in _batches(tensors, shards):
-        found[positions] = _norms(stacks, shard)
+        chunks = (_widened(chunk.cut(stacks)) for chunk in shard.chunks(stacks[0].device))
+        with np.errstate(over="ignore"):
+            found[positions] = np.sqrt(sum(_sum_of_squares([vector_norm(s, dim=2) for s in c]) for c in chunks))
     return found
 
 
-@_plain_arithmetic()
+@plain_arithmetic()
 def mask_fingerprint(tensor: torch.Tensor, shard: Shard) -> tuple[Floats, int, int]:
     """The fingerprint with NaN read as 0 and huge values as their sign, and the counts of NaNs and infinities."""
     nans = infinities = 0
@@ -205,7 +190,7 @@ def mask_fingerprint(tensor: torch.Tensor, shard: Shard) -> tuple[Floats, int, i
     return rows[0] if rows else np.zeros(WIDTH), nans, infinities
 
 
-@_plain_arithmetic()
+@plain_arithmetic()
 def hash_of(tensor: torch.Tensor) -> int:
     """0 for a tensor of zeros, and for one that cannot be read."""
     with suppress(Unreadable):
@@ -274,7 +259,7 @@ def has_gradient(parameter: torch.Tensor) -> bool:
     if parameter.grad is None:
         return False
     values = local_tensor(parameter.grad)
-    with suppress(Unreadable), _plain_arithmetic():
+    with suppress(Unreadable), plain_arithmetic():
         return bool(dense_values(values.coalesce().values() if values.is_sparse else values).any())
     return True
 
@@ -320,7 +305,7 @@ def _columns(shape: tuple[int, ...], indices: Sequence[LocalIndices]) -> LocalIn
     inner = math.prod(shape[2:])
     if isinstance(indices[1], range) and math.prod(map(len, indices[2:])) == inner:
         return range(indices[1].start * inner, indices[1].stop * inner)
-    return column_indices(shape, [np.asarray(held) for held in indices[1:]])
+    return vectors.column_indices(shape, [np.asarray(held) for held in indices[1:]])
 
 
 def _flat_matrices(elements: range, width: int) -> list[tuple[LocalIndices, LocalIndices]]:
@@ -346,18 +331,18 @@ def _tiles(held: LocalIndices, salt: int) -> list[_Tile]:
         in_tile = slice(first, first + len(part)) if isinstance(part, range) else part % TILE
         needed = in_tile.stop if isinstance(in_tile, slice) else int(in_tile.max()) + 1
         table_size = max(256, 1 << (needed - 1).bit_length())
-        tiles.append(_Tile(range(start, stop), in_tile, table_size, tile_factors(np.array([number]), salt)[0]))
+        tiles.append(_Tile(range(start, stop), in_tile, table_size, vectors.tile_factors(np.array([number]), salt)[0]))
     return tiles
 
 
 @cache
 def _row_table(size: int) -> Floats:
-    return tile_entries(np.arange(size), ROW_SALT)
+    return vectors.tile_entries(np.arange(size), ROW_SALT)
 
 
 @cache
 def _column_table(size: int, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-    entries = tile_entries(np.arange(size), COLUMN_SALT) if size else np.ones((1, PROJECTIONS))
+    entries = vectors.tile_entries(np.arange(size), COLUMN_SALT) if size else np.ones((1, PROJECTIONS))
     # In Fortran order the narrow product is three times as fast.
     return torch.from_numpy(np.asfortranarray(entries)).to(device, dtype)
 
@@ -416,20 +401,12 @@ def _sum_of_squares(by_row: Sequence[torch.Tensor]) -> Floats:
     return cast(Floats, np.square(_to_numpy(by_row), dtype=np.float64).sum(1))
 
 
-def _norms(stacks: list[torch.Tensor], shard: Shard) -> Floats:
-    chunks = shard.chunks(stacks[0].device)
-    by_chunk = ([vector_norm(stack, dim=2) for stack in _widened(chunk.cut(stacks))] for chunk in chunks)
-    with np.errstate(over="ignore"):
-        return cast(Floats, np.sqrt(sum(map(_sum_of_squares, by_chunk))))
-
-
 def _fingerprint(
     stacks: list[torch.Tensor], shard: Shard, convert: Callable[[list[torch.Tensor]], list[torch.Tensor]]
 ) -> Floats:
     sums, device = np.zeros((sum(stack.size(0) for stack in stacks), WIDTH)), stacks[0].device
-    no_autocast = (
-        torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
-    )
+    is_casting = torch.is_autocast_enabled(device.type)
+    no_autocast = torch.autocast(device.type, enabled=False) if is_casting else nullcontext()
     with no_autocast, np.errstate(invalid="ignore", over="ignore"):  # The tensor may hold infinities of both signs.
         for chunk in shard.chunks(device):
             values, rows, columns = convert(chunk.cut(stacks)), chunk.rows, chunk.columns

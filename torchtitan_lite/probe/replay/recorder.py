@@ -19,7 +19,7 @@ from torchtitan_lite.compat.autograd import in_backward, leaf_of, running_node
 from torchtitan_lite.compat.tensors import holds_no_values, is_being_traced, is_compiled_function, is_dtensor
 from torchtitan_lite.compat.training_loop import data_parallel_wrapper
 from torchtitan_lite.core.records import Clip, Reason, ReplayRecord
-from torchtitan_lite.probe.context import Instrument, Original, ProbeContext, ProbeSettings
+from torchtitan_lite.probe.context import Instrument, Original, ProbeContext
 from torchtitan_lite.probe.model import parameters_of
 from torchtitan_lite.probe.replay.calls import Call, PassWatcher, refuse_unsupported
 from torchtitan_lite.probe.replay.copies import script_hooks
@@ -50,15 +50,12 @@ class OpenBackward:
 
 class ReplayRecorder(Instrument):
     subject, writes = "replay", (ReplayRecord,)
-
-    @classmethod
-    def is_wanted(cls, settings: ProbeSettings) -> bool:
-        return settings.controls.replay_steps > 0
+    setting = "controls.replay_steps"
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
         context.layer_watchers += (self,)
-        self.is_watching = True
+        self._is_on = True
         self._groups = TwinGroups()
         self._twin = Twin(self._groups)
         self._found = Findings()
@@ -76,7 +73,7 @@ class ReplayRecorder(Instrument):
         return twins.fsdp_parameters(self.context.parameters.placements.fsdp_groups)
 
     def _is_recording(self) -> bool:
-        return self.is_watching and not self._found.reason and not self.context.is_muted
+        return self._is_on and not self._found.reason and not self.context.is_muted
 
     @contextmanager
     def _or_not_checked(self) -> Iterator[None]:
@@ -87,8 +84,9 @@ class ReplayRecorder(Instrument):
             self._give_up(error.reason)
         except Exception as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
-            message = str(error).partition("\n")[0][:200]
-            self._give_up(Reason("twin_raised", (type(error).__name__, frame.name, message)))
+            if not self._found.reason:
+                self._found.error = f"{frame.name}: " + str(error).partition("\n")[0][:200]
+            self._give_up(Reason("twin_raised", (type(error).__name__,)))
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -330,7 +328,7 @@ class ReplayRecorder(Instrument):
 
     def before_update(self, update: Update) -> None:
         self._writes.pause()
-        if not self.is_watching:
+        if not self._is_on:
             return
         found, parameters = self._found, update.parameters
         self._should_be_cleared |= set(map(id, parameters))
@@ -344,13 +342,12 @@ class ReplayRecorder(Instrument):
             sums = [self._sums.pop(id(parameter), GradientSum(parameter)) for parameter in parameters]
             sums = [total for total in sums if found.updated.setdefault(id(total.parameter), total) is total]
             for total in sums:
-                total.optimizer = found.optimizers
+                total.optimizer = len(self.context.step.updates) - 1
                 if total.parameter.grad is None:
                     # A script may drop a gradient to freeze a parameter. One that never arrived counts as zero.
                     total.readings = [(np.zeros(SKETCH_WIDTH), None)] if total.state == NO_GRADIENT else []
                     total.clip = None
             _read_gradients([total for total in sums if total.parameter.grad is not None])
-            found.optimizers += 1
 
     def after_update(self, update: Update) -> None:
         self._watch_writes()
@@ -358,27 +355,27 @@ class ReplayRecorder(Instrument):
     def update_skipped(self) -> None:
         self._sums.clear()
         self._watch_writes()
-        self._found = Findings(self._found.reason, updated=self._found.updated)
+        self._found = Findings(self._found.reason, self._found.error, updated=self._found.updated)
 
     def step_ended(self, step: Step) -> None:
         if self._backward is not None:
             self._found.ended = step
-        elif self.is_watching:
+        elif self._is_on:
             self._write_step(step)
 
     def _write_step(self, ended: Step) -> None:
         found, number, self._found = self._found, ended.number, Findings()
         self._twin.gathered.clear()
         self._groups.next_step()
-        self.is_watching = number < self.context.settings.controls.replay_steps and not self._groups.timed_out
-        if not self.is_watching:
+        if number >= self.context.settings.controls.replay_steps or self._groups.timed_out:
+            self._is_on = False
             self.context.layer_watchers = tuple(other for other in self.context.layer_watchers if other is not self)
         sums = [*found.updated.values(), *(total for key, total in self._sums.items() if key not in found.updated)]
-        if found.reason or not self.is_watching:
+        if found.reason or not self._is_on:
             self._sums, self._should_be_cleared = {}, set(ended.updated_ids)
             self._watch_writes()
         if found.reason:
-            self.context.write(ReplayRecord(number, found.reason))
+            self.context.write(ReplayRecord(number, found.reason, error=found.error))
         else:
             # Reading the flight recorder takes longer than a small step, and torch's wrappers keep to their dtype.
             if number <= 3 or self._lasting_doubts or not all(total.is_wrapped for total in sums):
