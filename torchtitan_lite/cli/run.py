@@ -118,7 +118,7 @@ def execute(args: argparse.Namespace) -> int:
     refuse_empty_run(selection)
     unable = [test for test in selection.tests if test.cannot_run_here] if args.fail_on_skip else []
     if args.last_failed:
-        passed = _standing_passes(selection, options)
+        passed = _still_valid_passes(selection, options)
         selection = select_tests(args, only={test.name for test in selection.tests} - set(passed))
         options = replace(options, passed_earlier=passed)
         if all(test.skip for test in selection.tests):
@@ -179,15 +179,15 @@ def refuse_empty_run(selection: "Selection") -> None:
         raise UsageError(f"no test can run: every selected one is skipped{reasons}")
 
 
-def _standing_passes(selection: "Selection", options: RunOptions) -> dict[str, str]:
+def _still_valid_passes(selection: "Selection", options: RunOptions) -> dict[str, str]:
     from torchtitan_lite.results.storage import load_results
     from torchtitan_lite.runner.machine import choose_devices, find_gpus
-    from torchtitan_lite.runner.reuse import standing_passes
+    from torchtitan_lite.runner.reuse import still_valid_passes
 
     if not (options.out / RESULTS).exists():
         return {}
     devices = choose_devices(options, [] if options.device == "cpu" else find_gpus())
-    return standing_passes(load_results(options.out), selection, options, devices.kind)
+    return still_valid_passes(load_results(options.out), selection, options, devices.kind)
 
 
 def _passes_of_other_tests(selection: "Selection", out: Path) -> dict[str, str]:

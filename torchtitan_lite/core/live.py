@@ -46,7 +46,7 @@ TEARDOWN = "teardown"
 ANY_PEER = -1
 
 # Trainers use SIGUSR1 and SIGUSR2 for preemption.
-STACK_SIGNAL = signal.SIGRTMIN + 6 if hasattr(signal, "SIGRTMIN") else signal.SIGINFO  # type: ignore[attr-defined]
+STACK_SIGNAL = signal.SIGRTMIN + 6
 
 _CONNECTION_ERROR = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Broken pipe.*gloo|gloo.*(Broken pipe|Read error|Connection refused"

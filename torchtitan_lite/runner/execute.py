@@ -10,7 +10,7 @@ import time
 import uuid
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -57,17 +57,21 @@ class RunContext:
 @dataclass(frozen=True)
 class Executed:
     test: PlannedTest
-    finished: bool
-    """Whether every rank of every job exited with code 0."""
+    outcomes: Sequence[JobOutcome] = ()
+    """Of the jobs that started."""
     holds_gpus: bool = False
     """A process of it could not be killed."""
     error: str | None = None
     """Why the runner itself could not run the test or write its folder."""
-    accesses: Sequence[Access] = ()
+    accesses: list[Access] = field(default_factory=list)
     """What the ranks read and wrote."""
     notes: Sequence[str] = ()
     isolation: Policy | None = None
     """Its store holds the test's changes until `tidy.discard_changes`."""
+
+    @property
+    def finished(self) -> bool:
+        return bool(self.outcomes) and self.outcomes[-1].finished
 
 
 class Executor:
@@ -107,10 +111,11 @@ class Executor:
                 self._unreported -= 1
             yield executed
 
-    def add(self, test: PlannedTest) -> None:
-        """A retry, or a repeat. A verdict waits for a repeat, so that goes first."""
+    def add(self, tests: Sequence[PlannedTest]) -> None:
+        """Retries or repeats. A verdict waits for a repeat, so that goes first."""
         with self._lock:
-            self._scheduler.add(test, test.gpus_needed, self._priorities.get(test, math.inf))
+            for test in tests:
+                self._scheduler.add(test, test.gpus_needed, self._priorities.get(test, math.inf))
             self._start_what_fits()
 
     def _start_what_fits(self) -> None:
@@ -128,7 +133,7 @@ class Executor:
             executed = execute(test, folder, context, gpus, self._folder_names)
         except Exception as error:  # One test's trouble, such as a full disk, must not stop the rest.
             remove_tree(folder.store)
-            executed = Executed(test, finished=False, error=describe_own_error("run", error))
+            executed = Executed(test, error=describe_own_error("run", error))
         try:
             context.listener(JobsEnded(test.name))
         finally:
@@ -149,19 +154,17 @@ def execute(
     """
     jobs = build_jobs(test, context.options, gpus)
     manifest = without_secrets(build_manifest(test, jobs, context.options), test.definition)
-    seconds = 0.0
+    outcomes: list[JobOutcome] = []
     folder.stage()
     isolation = None if jobs[0].plain_fork else _isolate(test, jobs, folder, context.options.out, folder_names)
     try:
         save(manifest, folder.staging / folders.MANIFEST)
         for job in jobs:
             folder.show_logs(job.folders.run, job.ngpu)
-            outcome = _run_job(
-                test, replace(job, timeout=max(job.timeout - seconds, 0.001), isolation=isolation), context
-            )
-            save(outcome, job.folders.outcome)
-            seconds += outcome.seconds
-            if not outcome.finished:
+            seconds_left = max(job.timeout - sum(outcome.seconds for outcome in outcomes), 0.001)
+            outcomes.append(_run_job(test, replace(job, timeout=seconds_left, isolation=isolation), context))
+            save(outcomes[-1], job.folders.outcome)
+            if not outcomes[-1].finished:
                 break
         for path in list((folder.staging / folders.RECORDS).glob("run*/rank*.jsonl")):
             compress(path, level=3)
@@ -171,8 +174,8 @@ def execute(
         accesses = folder.collect()
     _record_files(test, folder, manifest)
     accesses = changes.with_real_paths(isolation, accesses) if isolation else accesses
-    holds_gpus = outcome.unkillable and bool(gpus)
-    return Executed(test, outcome.finished, holds_gpus, accesses=accesses, isolation=isolation)
+    holds_gpus = outcomes[-1].unkillable and bool(gpus)
+    return Executed(test, outcomes, holds_gpus, accesses=accesses, isolation=isolation)
 
 
 def _isolate(test: PlannedTest, jobs: Sequence[Job], folder: OwnedFolder, out: Path, others: Collection[str]) -> Policy:

@@ -74,22 +74,18 @@ def inputs_of(accesses: Sequence[Access], texts: Iterable[str], cwd: Path) -> di
     """Each input, and whether the jobs wrote it before they read it. `texts` are arguments and values of variables."""
     found = {Input("package", PACKAGE_FOLDER): False}
     written: set[str] = set()
-    changed: set[str] = set()
     for _, kind, path, target in accesses:
         if kind in ("write", "rename"):
             written.add(target or path)
-        if kind in ("write", "rename", "append"):
-            changed.add(target or path)
         elif kind in ("read", "start"):
             found.setdefault(Input("file", path), path in written)
             found.setdefault(Input("native", os.path.dirname(path)), False)
         elif kind in ("listing", "package"):
             found.setdefault(Input(kind, path), False)
-    # A library may read these outside Python. What the jobs change there is their output.
-    outputs = changed | {str(parent) for path in changed for parent in Path(path).parents}
+    # A library may read these outside Python.
     for name in {part for text in texts for part in (text, text.partition("=")[2]) if part and "\0" not in part}:
         path = str(cwd / os.path.expanduser(name))
-        if os.path.abspath(path) not in outputs and (os.path.isfile(path) or os.path.isdir(path)):
+        if os.path.isfile(path) or os.path.isdir(path):
             found.setdefault(Input("file" if os.path.isfile(path) else "tree", path), False)
     return found
 

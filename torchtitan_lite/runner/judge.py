@@ -33,13 +33,8 @@ class Verdict:
     evidence: Evidence | None = None
     """Kept for the tests that are compared with this one."""
     passed_despite_xfail: bool = False
-
-
-class RepeatsNeeded(Exception):
-    """The verdict has to wait until the runner has run the jobs of these folders."""
-
-    def __init__(self, evidence: Evidence, folders: Sequence[str]) -> None:
-        self.evidence, self.folders = evidence, folders
+    missing_repeats: Collection[str] = ()
+    """The folders of the repeats that the runner has to run first. Until then the result is not final."""
 
 
 @dataclass(frozen=True)
@@ -56,13 +51,13 @@ def judge(
     references: Mapping[str, Verdict],
     user_checks: UserChecks = stored_outcomes,
     tolerance: Tolerance | None = None,
-    repeats_done: Collection[str] | None = None,
+    can_repeat: bool = False,
 ) -> Verdict:
     """The verdict of the test in `out / folder`. Raises `DamagedEvidence` when the folder cannot be read.
 
     `references` has verdicts by folder, and needs those of the test's references if its jobs finished.
-    The keys that `tolerance` sets win over the test's own. With `repeats_done`, it raises `RepeatsNeeded` for other
-    repeats that a check lacks.
+    The keys that `tolerance` sets win over the test's own. With `can_repeat`, a repeat that a check lacks, and that
+    has no verdict in `references` yet, goes into `missing_repeats`.
     """
     evidence = read_evidence(out, folder)
     manifest = evidence.manifest
@@ -74,16 +69,15 @@ def judge(
     linked: dict[str, Reference] = {link.check: _reference(link, references[link.folder]) for link in links}
     found = list(run_checks(replace(evidence, references=linked)))
     results = sorted(_verdict_results(found, manifest), key=lambda result: result.is_secondary)
-    if repeats_done is not None and (needed := [one for one in _repeats_needed(results) if one not in repeats_done]):
-        raise RepeatsNeeded(evidence, needed)
+    missing = {one for one in _repeats_needed(results) if one not in references} if can_repeat else ()
     advice = [result for result in found if result.kind != "check" and result.passed is False]
-    if manifest.user_checks and evidence.finished:
+    if manifest.user_checks and evidence.finished and not missing:
         so_far = _build_result(evidence, folder, results, advice, _status_of_attempt(evidence, results))
         results += as_results(manifest, user_checks(evidence, so_far))
     attempts = _failed_attempts(out, folder, references, tolerance)
     last = _status_of_attempt(evidence, results)
     result = _build_result(evidence, folder, results, advice, _final_status(last, manifest.xfail, attempts), attempts)
-    return Verdict(result, evidence, passed_despite_xfail=bool(manifest.xfail) and last.status == "passed")
+    return Verdict(result, evidence, bool(manifest.xfail) and last.status == "passed", missing)
 
 
 def _verdict_results(found: Sequence[CheckResult], manifest: Manifest) -> Iterator[CheckResult]:

@@ -1,22 +1,21 @@
-"""Takes each test of a run through execute, judge and tidy, and retries failures."""
+"""Takes each test of a run through execute, judge and tidy, in the order that the plan's graph allows."""
 
 import json
-from collections import Counter, defaultdict, deque
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from torchtitan_lite.checks.user_checks import run_user_checks
 from torchtitan_lite.core import folders
 from torchtitan_lite.core.errors import DamagedEvidence, describe_own_error
-from torchtitan_lite.core.file_access import Access
 from torchtitan_lite.core.manifest import UserCheckOutcomes, save
+from torchtitan_lite.core.outcome import JobOutcome
 from torchtitan_lite.evidence.load import Evidence, read_evidence
 from torchtitan_lite.results.model import FAILURES, TestResult
 from torchtitan_lite.results.output_folder import OwnedFolder
 from torchtitan_lite.runner.execute import Executed, Executor, RunContext
-from torchtitan_lite.runner.judge import RepeatsNeeded, Verdict, judge
+from torchtitan_lite.runner.judge import Verdict, judge
 from torchtitan_lite.runner.plan import PlannedTest, plan_repeat
 from torchtitan_lite.runner.reuse import PassCache, forget_pass
 from torchtitan_lite.runner.store import ResultStore, without_secrets
@@ -34,192 +33,159 @@ def run_tests(
     store: ResultStore,
     pass_cache: PassCache,
 ) -> None:
-    queue = _JudgingQueue(tests)
-    import_times = _ImportTimes()
+    run = _Run(context, store, pass_cache)
     with Executor(context, tests) as executor:
-        for test, stored in cached.items():
-            if queue.is_needed(test):
-                queue.verdicts[test.relative_folder] = _cached_verdict(context.options.out, test, stored)
+        run.load_cached_references(tests, cached)
         for ended in executor:
-            for note in ended.notes:
-                store.warn(note)
-            if ended.holds_gpus:
-                store.warn(f"the run stops, because processes of {ended.test.name} cannot be killed and hold its GPUs")
-            queue.add(ended)
-            while executed := queue.next_ready():
-                test = executed.test
-                accesses = list(executed.accesses)
-                try:
-                    verdict = _judge(executed, queue, context, store, accesses)
-                except RepeatsNeeded as needed:
-                    for repeat in queue.wait_for_repeats(executed, needed):
-                        executor.add(repeat)
-                    continue
-                import_times.add(test, verdict)
-                retry = _should_retry(test, verdict, queue.verdicts, context)
-                result, retry = _tidy(executed, verdict, retry, context, pass_cache, accesses)
-                if retry:
-                    test.retries_used += 1
-                    executor.add(test)
-                    continue
-                queue.settle(test, verdict)
-                store.add(test, result)
-                if context.options.fail_fast and test.is_selected and result.status in FAILURES:
-                    store.warn(f"--fail-fast stopped the run after {test.name}")
-                    context.cancel.set()
-    slow_imports = import_times.worth_preloading()
-    if slow_imports and len(tests) > 1:
-        key = f"preload = {json.dumps(slow_imports)}"
-        store.warn(f"ranks spent seconds importing modules; to import them once for all tests, add {key} to [suite]")
+            run.receive(ended)
+            while executed := run.next_to_judge():
+                verdict = run.judge(executed)
+                if verdict.missing_repeats:
+                    executor.add(run.wait_for_repeats(executed, verdict))
+                elif run.should_retry(executed.test, verdict):
+                    executor.add(run.retry(executed, verdict))
+                else:
+                    run.record(executed.test, verdict, run.tidy(executed, verdict))
+    if len(tests) > 1 and (advice := _preload_advice(run.outcomes)):
+        store.warn(advice)
 
 
-class _ImportTimes:
-    """The CPU time that a run's ranks spent importing modules that were not preloaded."""
+class _Run:
+    """The verdicts so far, and the executed tests that wait for their references or repeats."""
 
-    def __init__(self) -> None:
-        self._seconds: dict[str, float] = defaultdict(float)
-        self._ranks = 0
-
-    def add(self, test: PlannedTest, verdict: Verdict) -> None:
-        for job in verdict.evidence.jobs if verdict.evidence else ():
-            self._ranks += len(job.outcome.exit_codes)
-            for name in job.outcome.import_seconds.keys() - test.definition.preload:
-                self._seconds[name] += job.outcome.import_seconds[name]
-
-    def worth_preloading(self) -> list[str]:
-        slow = max(_SLOW_IMPORT_SECONDS, _SLOW_IMPORT_SECONDS_PER_RANK * self._ranks)
-        return sorted(name for name, seconds in self._seconds.items() if seconds > slow)
-
-
-class _JudgingQueue:
-    """Holds each executed test back until its references, and the repeats that its checks need, have their verdicts."""
-
-    def __init__(self, tests: Sequence[PlannedTest]) -> None:
-        self._unjudged_dependents = Counter(one for test in tests for one in test.references.values())
-        self.verdicts: dict[str, Verdict] = {}
-        """By folder."""
-        self._waiting: dict[PlannedTest, Executed] = {}
-        self._ready: deque[Executed] = deque()
+    def __init__(self, context: RunContext, store: ResultStore, pass_cache: PassCache) -> None:
+        self.outcomes: list[tuple[PlannedTest, JobOutcome]] = []
+        self._context = context
+        self._out = context.options.out
+        self._store = store
+        self._pass_cache = pass_cache
+        self._waiting: list[Executed] = []
+        self._verdicts: dict[str, Verdict] = {}
+        """By folder, as are the repeats."""
         self._repeats: dict[str, PlannedTest] = {}
-        """By folder."""
-        self._needed: dict[PlannedTest, list[PlannedTest]] = defaultdict(list)
-        """The repeats that each test has asked for."""
 
-    def is_needed(self, reference: PlannedTest) -> bool:
-        return self._unjudged_dependents[reference] > 0
+    def load_cached_references(self, tests: Sequence[PlannedTest], cached: Mapping[PlannedTest, TestResult]) -> None:
+        needed = {reference for test in tests for reference in test.references.values()}
+        for test, stored in cached.items():
+            try:
+                verdict = Verdict(stored, read_evidence(self._out, test.relative_folder) if test in needed else None)
+            except DamagedEvidence as error:
+                forget_pass(test.folder)
+                verdict = Verdict(stored.model_copy(update={"status": "failed", "reason": str(error)}))
+            self._verdicts[test.relative_folder] = verdict
 
-    def add(self, executed: Executed) -> None:
-        self._waiting[executed.test] = executed
-        self._release(executed.test)
+    def receive(self, ended: Executed) -> None:
+        for note in ended.notes:
+            self._store.warn(note)
+        if ended.holds_gpus:
+            name = ended.test.name
+            self._store.warn(f"the run stops, because processes of {name} cannot be killed and hold its GPUs")
+        self.outcomes += [(ended.test, outcome) for outcome in ended.outcomes]
+        self._waiting.append(ended)
 
-    def wait_for_repeats(self, executed: Executed, needed: RepeatsNeeded) -> list[PlannedTest]:
-        """Returns those that no other test has asked for yet."""
+    def next_to_judge(self) -> Executed | None:
+        """A test whose jobs did not finish waits for nothing. One that waits for an interrupted job stays unjudged."""
+        for index, executed in enumerate(self._waiting):
+            verdicts = (self._verdicts.get(one.relative_folder) for one in executed.test.waits_for)
+            if not executed.finished or all(one and one.result.status != "interrupted" for one in verdicts):
+                return self._waiting.pop(index)
+        return None
+
+    def judge(self, executed: Executed) -> Verdict:
+        test, error = executed.test, executed.error
+        if not error:
+            user_checks = partial(_run_user_checks, executed)
+            try:
+                return judge(self._out, test.relative_folder, self._verdicts, user_checks, can_repeat=True)
+            except DamagedEvidence as damage:
+                error = str(damage)
+            except Exception as fault:  # A fault of ours in one verdict must not cost the others.
+                error = describe_own_error("check", fault)
+        return Verdict(self._store.failure(test, error))
+
+    def wait_for_repeats(self, executed: Executed, verdict: Verdict) -> list[PlannedTest]:
+        """Adds the repeats of the test and of its references to the graph. Returns those that are new."""
         test, new = executed.test, []
-        sources = [(one, self.verdicts[one.relative_folder].evidence) for one in test.references.values()]
-        for source, evidence in [(test, needed.evidence), *sources]:
+        references = [(one, self._verdicts[one.relative_folder].evidence) for one in test.references.values()]
+        for source, evidence in [(test, verdict.evidence), *references]:
             for kind, folder in evidence.manifest.repeats.items() if evidence else ():
-                if evidence and folder in needed.folders:
-                    if folder not in self._repeats:
-                        new.append(self._repeats.setdefault(folder, plan_repeat(source, evidence, kind)))
-                    self._repeats[folder].dependents.append(test)
-                    self._needed[test].append(self._repeats[folder])
-        self._waiting[test] = executed
+                if evidence and folder in verdict.missing_repeats and folder not in self._repeats:
+                    self._repeats[folder] = plan_repeat(source, evidence, kind)
+                    new.append(self._repeats[folder])
+        test.repeats += [self._repeats[folder] for folder in verdict.missing_repeats]
+        self._waiting.append(executed)
         return new
 
-    def next_ready(self) -> Executed | None:
-        return self._ready.popleft() if self._ready else None
+    def should_retry(self, test: PlannedTest, verdict: Verdict) -> bool:
+        references = filter(None, (self._verdicts.get(one.relative_folder) for one in test.references.values()))
+        has_failed_reference = any(reference.result.status in (*FAILURES, "xfailed") for reference in references)
+        can_pass = not has_failed_reference and not verdict.passed_despite_xfail and not self._context.cancel.is_set()
+        can_retry = test.retries_used < self._context.options.retries and (test.folder / folders.OWNERSHIP).exists()
+        return verdict.result.status in FAILURES and can_pass and can_retry
 
-    def settle(self, test: PlannedTest, verdict: Verdict) -> None:
-        self.verdicts[test.relative_folder] = verdict
-        self._unjudged_dependents.subtract(test.references.values())
+    def retry(self, executed: Executed, verdict: Verdict) -> list[PlannedTest]:
+        """Returns the test for its next attempt. If its folder cannot be cleared, this attempt's verdict stands."""
+        test, result = executed.test, self.tidy(executed, verdict)
+        try:
+            OwnedFolder(self._out, test.relative_folder).keep_attempt(test.retries_used + 1)
+        except OSError as error:
+            result.warnings = [*result.warnings, f"its folder could not be cleared for a retry: {error.strerror}"]
+            self.record(test, verdict, result)
+            return []
+        test.retries_used += 1
+        return [test]
+
+    def tidy(self, executed: Executed, verdict: Verdict) -> TestResult:
+        """Returns the result as it is stored, with the sizes of what stays. A pass is stored for `--changed`."""
+        test = executed.test
+        result = without_secrets(verdict.result, test.definition)
+        folder = OwnedFolder(self._out, test.relative_folder)
+        if not (folder.path / folders.OWNERSHIP).exists():  # The runner failed before it could move its files in.
+            return result
+        try:
+            if executed.isolation:
+                keeps_files = result.status not in ("passed", "flaky") or self._context.options.keep == "all"
+                discard_changes(folder, executed.isolation, keeps_files)
+            if verdict.evidence:
+                result.artifact_bytes = tidy(folder, verdict.evidence.manifest, result.status)
+            if result.status == "passed" and not test.source:
+                self._pass_cache.store(test, result, executed.accesses, folder.users_files())
+            folder.end(folder.written_by(executed.accesses))
+        except OSError as error:
+            result.warnings = [*result.warnings, f"its folder could not be tidied: {error.strerror}"]
+        return result
+
+    def record(self, test: PlannedTest, verdict: Verdict, result: TestResult) -> None:
+        self._verdicts[test.relative_folder] = verdict
         # Evidence is large, so it is dropped once no test is left to compare with it.
         for one in (test, *test.references.values()):
-            if one.relative_folder in self.verdicts and not self.is_needed(one):
-                self.verdicts[one.relative_folder] = replace(self.verdicts[one.relative_folder], evidence=None)
-        for dependent in test.dependents:
-            self._release(dependent)
-
-    def _release(self, test: PlannedTest) -> None:
-        """A test whose jobs did not finish needs no reference. One whose reference was interrupted stays unjudged."""
-        verdicts = [self.verdicts.get(one.relative_folder) for one in (*test.references.values(), *self._needed[test])]
-        can_compare = all(verdict and verdict.result.status != "interrupted" for verdict in verdicts)
-        if test in self._waiting and (can_compare or not self._waiting[test].finished):
-            self._ready.append(self._waiting.pop(test))
+            if all(other.relative_folder in self._verdicts for other in (one, *one.dependents)):
+                self._verdicts[one.relative_folder] = replace(self._verdicts[one.relative_folder], evidence=None)
+        self._store.add(test, result)
+        if self._context.options.fail_fast and test.is_selected and result.status in FAILURES:
+            self._store.warn(f"--fail-fast stopped the run after {test.name}")
+            self._context.cancel.set()
 
 
-def _cached_verdict(out: Path, test: PlannedTest, stored: TestResult) -> Verdict:
-    try:
-        return Verdict(stored, read_evidence(out, test.relative_folder))
-    except DamagedEvidence as error:
-        forget_pass(test.folder)
-        return Verdict(stored.model_copy(update={"status": "failed", "reason": str(error)}))
-
-
-def _judge(
-    executed: Executed, queue: _JudgingQueue, context: RunContext, store: ResultStore, accesses: list[Access]
-) -> Verdict:
-    """Adds to `accesses` what the suite's own checks read and write."""
-    test = executed.test
-    if executed.error:
-        return Verdict(store.failure(test, executed.error))
-    try:
-        out, user_checks = context.options.out, partial(_run_user_checks, executed, accesses)
-        return judge(out, test.relative_folder, queue.verdicts, user_checks, repeats_done=queue.verdicts)
-    except RepeatsNeeded:
-        raise
-    except DamagedEvidence as error:
-        return Verdict(store.failure(test, str(error)))
-    except Exception as error:  # A fault of ours in one verdict must not cost the others.
-        return Verdict(store.failure(test, describe_own_error("check", error)))
-
-
-def _run_user_checks(
-    executed: Executed, accesses: list[Access], evidence: Evidence, result: TestResult
-) -> UserCheckOutcomes:
+def _run_user_checks(executed: Executed, evidence: Evidence, result: TestResult) -> UserCheckOutcomes:
+    """What the suite's own checks read and write joins the test's accesses."""
     definition = executed.test.definition
     isolation = executed.isolation if evidence.jobs[-1].outcome.has_private_files else None
-    called, seen = run_user_checks(definition.checks, str(definition.cwd), result, isolation)
-    accesses += seen
+    called, accesses = run_user_checks(definition.checks, str(definition.cwd), result, isolation)
+    executed.accesses.extend(accesses)
     outcomes = without_secrets(UserCheckOutcomes(by_function=called), definition)
     save(outcomes, evidence.folder / folders.USER_CHECKS)
     return outcomes
 
 
-def _should_retry(test: PlannedTest, verdict: Verdict, verdicts: dict[str, Verdict], context: RunContext) -> bool:
-    references = filter(None, (verdicts.get(reference.relative_folder) for reference in test.references.values()))
-    has_failed_reference = any(reference.result.status in (*FAILURES, "xfailed") for reference in references)
-    can_pass = not has_failed_reference and not verdict.passed_despite_xfail and not context.cancel.is_set()
-    return verdict.result.status in FAILURES and can_pass and test.retries_used < context.options.retries
-
-
-def _tidy(
-    executed: Executed,
-    verdict: Verdict,
-    retry: bool,
-    context: RunContext,
-    pass_cache: PassCache,
-    accesses: list[Access],
-) -> tuple[TestResult, bool]:
-    """The result as it is stored, with the sizes of what stays, and whether the folder is ready for a retry."""
-    test = executed.test
-    result = without_secrets(verdict.result, test.definition)
-    folder = OwnedFolder(context.options.out, test.relative_folder)
-    if not (folder.path / folders.OWNERSHIP).exists():  # The runner failed before it could move its files in.
-        return result, False
-    try:
-        if executed.isolation:
-            keeps_files = result.status not in ("passed", "flaky") or context.options.keep == "all"
-            discard_changes(folder, executed.isolation, keeps_files)
-        if verdict.evidence:
-            sizes = tidy(folder, verdict.evidence.manifest, result.status)
-            result = result.model_copy(update={"artifact_bytes": sizes})
-        if retry:
-            folder.keep_attempt(test.retries_used + 1)
-        else:
-            if result.status == "passed" and not test.source:
-                pass_cache.store(test, result, accesses, folder.users_files())
-            folder.end(folder.written_by(accesses))
-    except OSError as error:
-        warning = f"its folder could not be tidied: {error.strerror}"
-        return result.model_copy(update={"warnings": [*result.warnings, warning]}), False
-    return result, retry
+def _preload_advice(outcomes: Sequence[tuple[PlannedTest, JobOutcome]]) -> str | None:
+    seconds: dict[str, float] = defaultdict(float)
+    for test, outcome in outcomes:
+        for name in outcome.import_seconds.keys() - test.definition.preload:
+            seconds[name] += outcome.import_seconds[name]
+    ranks = sum(len(outcome.exit_codes) for _, outcome in outcomes)
+    limit = max(_SLOW_IMPORT_SECONDS, _SLOW_IMPORT_SECONDS_PER_RANK * ranks)
+    if not (slow := sorted(name for name in seconds if seconds[name] > limit)):
+        return None
+    key = f"preload = {json.dumps(slow)}"
+    return f"ranks spent seconds importing modules; to import them once for all tests, add {key} to [suite]"

@@ -1,4 +1,4 @@
-"""Plan: turns a selection into the tests and references to run, their jobs and their manifests."""
+"""Plan: turns a selection into a graph of tests, references and repeats, with their jobs and manifests."""
 
 import math
 import shlex
@@ -30,11 +30,13 @@ if TYPE_CHECKING:  # It imports numpy, which a run of only reused passes should 
     from torchtitan_lite.evidence.load import Evidence
 
 Device = Literal["cpu", "cuda"]
+Role = Literal["selected", "named", "derived"]
+"""A selected test; one that only `matches` names; or one that the runner made up, which only has to train."""
 
 
 @dataclass(eq=False)
 class PlannedTest:
-    """A selected test or a reference: jobs in a row that share a folder."""
+    """A node of the plan: jobs in a row that share a folder. Its verdict waits for its references and its repeats."""
 
     definition: TestDefinition
     folder: Path
@@ -43,17 +45,14 @@ class PlannedTest:
     trainer: TrainerPlan
     label: str
     """What messages call it when it is a reference."""
-    is_selected: bool
-    is_derived: bool
-    """The runner made it up, so it only has to train."""
+    role: Role
     references: dict[Literal["matches", "resume"], "PlannedTest"] = field(default_factory=dict)
     """By the check that uses each."""
     dependents: list["PlannedTest"] = field(default_factory=list)
     """The tests that it is a reference of."""
+    repeats: list["PlannedTest"] = field(default_factory=list)
+    """Those of itself and of its references that its checks have asked for."""
     why_no_reference: str | None = None
-    checksum_each_step: bool = False
-    is_script_resume: bool = False
-    """Whether several jobs of a script must train the same as a reference of one job."""
     source: "PlannedTest | None" = None
     """The test that it repeats."""
     source_job: str | None = None
@@ -63,15 +62,38 @@ class PlannedTest:
     """How often it has been started again."""
 
     @property
+    def waits_for(self) -> list["PlannedTest"]:
+        return [*self.references.values(), *self.repeats]
+
+    @property
+    def is_selected(self) -> bool:
+        return self.role == "selected"
+
+    @property
+    def is_script_resume(self) -> bool:
+        """Whether several jobs of a script must train the same as a reference of one job."""
+        if self.source:
+            return self.source.is_script_resume
+        has_unknown_steps = len(self.trainer.jobs) > 1 and self.trainer.jobs[0].steps is None
+        return has_unknown_steps and any(len(one.trainer.jobs) == 1 for one in self.references.values())
+
+    @property
+    def record_state(self) -> bool:
+        """Both sides of a resume record their whole state at each step."""
+        test = self.source or self
+        is_unbroken_run = any(one.is_script_resume or one.references.get("resume") is test for one in test.dependents)
+        return is_unbroken_run or test.is_script_resume or "resume" in test.references
+
+    @property
     def owners(self) -> list[TestDefinition]:
         """The tests whose timeouts and resources it has."""
         if self.source:
             return self.source.owners
-        return [dependent.definition for dependent in self.dependents] if self.is_derived else [self.definition]
+        return [one.definition for one in self.dependents] if self.role == "derived" else [self.definition]
 
     @property
-    def repeats(self) -> dict[Repeat, str]:
-        """The folder of each. The built-in trainer is not isolated, so it must save inside the test's folder."""
+    def repeat_folders(self) -> dict[Repeat, str]:
+        """The built-in trainer is not isolated, so it must save inside the test's folder."""
         if self.source or not all(self.folder in path.parents for path in self.trainer.checkpoint_folders):
             return {}
         attempt = f"-{self.retries_used + 1}" if self.retries_used else ""
@@ -96,49 +118,40 @@ def plan_tests(selection: Selection, out: Path, device: Device, most_gpus: int |
     A test runs on the CPU if it, or a test that it is compared with, has more ranks than `most_gpus`.
     """
     definitions = {**selection.references, **{definition.name: definition for definition in selection.tests}}
-    planned: dict[tuple[str, bool, Device], PlannedTest] = {}
+    planned: dict[tuple[str, Device], PlannedTest] = {}
     unlinked: list[PlannedTest] = []
 
-    def add(
-        definition: TestDefinition, label: str, on: Device, is_selected: bool = False, is_derived: bool = False
-    ) -> PlannedTest:
-        key = definition.name, is_derived, on
+    def add(definition: TestDefinition, label: str, on: Device, role: Role) -> PlannedTest:
+        while role == "derived" and definition.name in definitions:  # The two would share a folder.
+            definition = replace(definition, name=f"{definition.name}+")
+        key = definition.name, on
         if key not in planned:
-            if on != device and not is_selected:  # The same reference may run on GPUs too.
+            if on != device and role != "selected":  # The same reference may run on GPUs too.
                 definition = replace(definition, name=f"{definition.name}@{on}")
-            relative = definition.name if is_selected else f"{REFERENCES}/{definition.name}"
+            relative = definition.name if role == "selected" else f"{REFERENCES}/{definition.name}"
             trainer = adapter_for(definition).plan(definition, out / relative, on)
-            planned[key] = PlannedTest(
-                definition, out / relative, relative, on, trainer, label, is_selected, is_derived
-            )
-            if not is_derived:
+            planned[key] = PlannedTest(definition, out / relative, relative, on, trainer, label, role)
+            if role != "derived":
                 unlinked.append(planned[key])
         return planned[key]
 
     for definition in selection.tests:
         if not definition.skip:
             ranks = max(one.ngpu for one in (definition, *matches_chain(definition, definitions)))
-            add(definition, definition.name, "cpu" if most_gpus and ranks > most_gpus else device, is_selected=True)
+            add(definition, definition.name, "cpu" if most_gpus and ranks > most_gpus else device, "selected")
     for test in unlinked:  # The list grows as named references are added.
         definition = test.definition
         if definition.resume_at:
-            unbroken = test.references["resume"] = add(
-                _unbroken(definition), "the unbroken run", test.device, is_derived=True
-            )
-            test.checksum_each_step = unbroken.checksum_each_step = True
+            test.references["resume"] = add(_unbroken(definition), "the unbroken run", test.device, "derived")
         if definition.matches:
-            test.references["matches"] = add(definitions[definition.matches], definition.matches, test.device)
+            test.references["matches"] = add(definitions[definition.matches], definition.matches, test.device, "named")
         elif definition.expect.steps != 0 and not definition.fake_world:
             derived = adapter_for(definition).derive_reference(definition)
             if isinstance(derived, NoReference):
                 test.why_no_reference = derived.why
             else:
-                test.references["matches"] = add(derived, "one rank", test.device, is_derived=True)
-        steps_unknown = len(test.trainer.jobs) > 1 and test.trainer.jobs[0].steps is None
-        test.is_script_resume = steps_unknown and any(len(one.trainer.jobs) == 1 for one in test.references.values())
+                test.references["matches"] = add(derived, "one rank", test.device, "derived")
         for reference in test.references.values():
-            if test.is_script_resume:
-                test.checksum_each_step = reference.checksum_each_step = True
             reference.dependents.append(test)
     return list(planned.values())
 
@@ -159,10 +172,10 @@ def plan_repeat(test: PlannedTest, evidence: "Evidence", kind: Repeat) -> Planne
         folder=evidence.out / relative,
         relative_folder=relative,
         trainer=adapter_for(definition).plan(definition, evidence.out / relative, test.device),
-        is_selected=False,
-        is_derived=True,
+        role="derived",
         references={},
         dependents=[],
+        repeats=[],
         source=test,
         source_job=evidence.jobs[0].outcome.job_id,
         controls=controls,
@@ -208,7 +221,7 @@ def start_priorities(tests: Sequence[PlannedTest]) -> dict[PlannedTest, float]:
     costs = {test: estimated_cost(test.definition) + test.trainer.extra_cost for test in tests}
     middle = median(costs.values())
     compiling = sorted((test for test in tests if test.trainer.compiles != "no"), key=costs.__getitem__)
-    first = [*compiling[-1:], *(test for test in tests if test.is_derived and test.definition.ngpu == 1)]
+    first = [*compiling[-1:], *(test for test in tests if test.role == "derived" and test.definition.ngpu == 1)]
     return costs | {test: min(costs[test], middle) for test in compiling} | dict.fromkeys(first, math.inf)
 
 
@@ -225,7 +238,7 @@ def build_jobs(test: PlannedTest, options: RunOptions, gpus: Sequence[str] = ())
         profile=definition.profile,
         deterministic=definition.deterministic,
         cuda_on_cpu=test.cuda_on_cpu,
-        checksum_each_step=test.checksum_each_step,
+        checksum_each_step=test.record_state,
         record_layers=any("matches" in other.references for other in (compared, *compared.dependents)),
         checksum_around_updates=test.is_script_resume,
         hooks=definition.hooks,
@@ -277,13 +290,13 @@ def build_manifest(test: PlannedTest, jobs: Sequence[Job], options: RunOptions) 
             )
             for plan, job in zip(trainer.jobs, jobs, strict=True)
         ],
-        is_derived=test.is_derived,
+        is_derived=test.role == "derived",
         cuda_on_cpu=test.cuda_on_cpu,
         references=[
             ReferenceLink(check=check, label=reference.label, folder=reference.relative_folder)
             for check, reference in test.references.items()
         ],
-        repeats=test.repeats,
+        repeats=test.repeat_folders,
         repeat_of=test.source_job,
         why_no_reference=test.why_no_reference,
         if_comparable=definition.if_comparable,

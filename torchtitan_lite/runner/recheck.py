@@ -28,6 +28,8 @@ class Recheck:
         if stored.folder_version < FOLDER_VERSION:
             self.notes.append(f"this is a version {stored.folder_version} folder; its stored verdicts are kept")
             return stored
+        if not any(test.jobs for test in stored.tests):  # After a failed start, saving would drop the last verdicts.
+            return stored
         # A test with no jobs was skipped or never judged. Its folder, if any, is from an earlier run.
         tests = [self._judge_again(test) if test.jobs else test for test in stored.tests]
         if self._kept_checks:

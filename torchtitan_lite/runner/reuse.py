@@ -1,4 +1,4 @@
-"""Decides which earlier passes still stand, for `--changed` and `--last-failed`."""
+"""Decides which earlier passes are still valid, for `--changed` and `--last-failed`."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -63,7 +63,7 @@ def earlier_passes(last: RunResult) -> dict[str, str]:
     return {name: last.definitions.get(name, "") for name in (*last.passed_earlier, *passed)}
 
 
-def standing_passes(
+def still_valid_passes(
     last: RunResult, selection: Selection, options: RunOptions, device: Literal["cpu", "cuda"]
 ) -> dict[str, str]:
     """Those earlier passes whose tests are still defined as they were."""
@@ -93,7 +93,7 @@ class StoredPass(BaseModel):
     """What the jobs read or name, also outside those trees: the kind, the path and the digest of each."""
     references: dict[str, str]
     """By folder, the `stamp` of the pass that this one was compared with."""
-    doubt: str | None
+    why_incomplete: str | None
     """Why the inputs are not all known."""
     result: TestResult
 
@@ -103,7 +103,7 @@ class StoredPass(BaseModel):
 
 
 class PassCache:
-    """Stores each pass of a run in its test's folder, and finds those of earlier runs that still stand."""
+    """Stores each pass of a run in its test's folder, and finds those of earlier runs that are still valid."""
 
     def __init__(self, options: RunOptions, environment: Environment, disk: Disk, left_out: Sequence[Path]) -> None:
         """`left_out` are paths that do not count as part of a project."""
@@ -134,32 +134,31 @@ class PassCache:
         for root, before in self._trees.items() if self._stored else ():
             now = before and read_tree(root, self._left_out, self._disk)
             if before and (now is None or (now.digest, now.stamps) != (before.digest, before.stamps)):
+                reason = f"{now.newest if now else root} changed during its last run"
                 for test in (test for test in self._stored if root in project_roots(test.definition)):
                     with suppress(DamagedEvidence, OSError):
                         stored = load(StoredPass, test.folder / folders.REUSE)
                         forget_pass(test.folder)
-                        stored.doubt = _storable(
-                            f"{now.newest if now else root} changed during its last run", _secrets(test)
-                        )
+                        stored.why_incomplete = _storable(reason, _secrets(test))
                         save(stored, test.folder / folders.REUSE)
 
     def store(self, test: PlannedTest, result: TestResult, accesses: Sequence[Access], users: Iterable[str]) -> None:
         """`users` are the user's own files in the test's folder. All else in there is the test's output."""
         definition = test.definition
-        doubts = [access.subject for access in accesses if access.kind == "unseen"]
+        gaps = [access.subject for access in accesses if access.kind == "unseen"]
         if sum(access.kind == "start" for access in accesses) < definition.ngpu * len(test.trainer.jobs):
-            doubts.append("a rank left no list of its files")
+            gaps.append("a rank left no list of its files")
         if definition.remote_cache:
-            doubts.append("it uses a remote cache")
+            gaps.append("it uses a remote cache")
         args = [arg for job in test.trainer.jobs for arg in job.args]
         found = inputs_of(accesses, filled_texts(definition, args), definition.cwd)
         if test.trainer.script:
             found.setdefault(Input("file", str(test.trainer.script)), False)
         if len(found) > MOST_FILES:
             found = {}
-            doubts.append("it reads too many files to compare")
+            gaps.append("it reads too many files to compare")
         projects, secrets = self._projects(test), _secrets(test)
-        doubts += [f"{root} holds too many files to compare" for root, tree in projects.items() if tree is None]
+        gaps += [f"{root} holds too many files to compare" for root, tree in projects.items() if tree is None]
         own_folder, kept = os.path.join(os.path.realpath(test.folder), ""), set(users)
         inputs = []
         for one, is_generated in sorted(found.items()):
@@ -173,10 +172,10 @@ class PassCache:
             try:
                 state = self._disk.state(one)
             except TooManyFiles:
-                doubts.append(f"{one.path} holds too many files to compare")
+                gaps.append(f"{one.path} holds too many files to compare")
                 continue
             if self._disk.changed_during_run(state) and not is_generated:
-                doubts.append(f"{one.path} changed during its last run")
+                gaps.append(f"{one.path} changed during its last run")
             inputs.append((one.kind, _storable(one.path, secrets), state.digest))
         stored = StoredPass(
             settings=self._settings(test),
@@ -185,7 +184,7 @@ class PassCache:
             inputs=inputs,
             projects={_storable(root, secrets): tree.digest for root, tree in projects.items() if tree},
             references={one.relative_folder: self._stamps.get(one, "") for one in test.references.values()},
-            doubt=_storable(doubts[0], secrets) if doubts else None,
+            why_incomplete=_storable(gaps[0], secrets) if gaps else None,
             result=result,
         )
         self._stamps[test] = stored.stamp
@@ -205,11 +204,7 @@ class PassCache:
                     stored = load(StoredPass, place.folder / folders.REUSE)
                     reason = self._change(place, stored)
                     if reason is None and not rerun:
-                        test.folder, test.relative_folder, test.trainer = (
-                            place.folder,
-                            place.relative_folder,
-                            place.trainer,
-                        )
+                        vars(test).update(vars(place))  # The graph's edges lead to `test`.
                         self._stamps[test], self._found[test] = stored.stamp, stored.result
                         self.reasons.pop(test, None)
                         break
@@ -218,7 +213,7 @@ class PassCache:
 
     def _places(self, test: PlannedTest) -> list[PlannedTest]:
         """A reference that this run leaves out may have passed as a selected test, in that test's folder."""
-        if test.is_selected or test.is_derived:
+        if test.role != "named":
             return [test]
         folder = self._options.out / test.name
         trainer = adapter_for(test.definition).plan(test.definition, folder, test.device)
@@ -230,8 +225,8 @@ class PassCache:
             if stored.settings.get(name) != now:
                 hints = set(variable_hints(self._variables).items()) ^ set(stored.variables.items())
                 return f"the variable {min(hints)[0]} changed" if name == "a variable" and hints else f"{name} changed"
-        if stored.doubt:
-            return stored.doubt
+        if stored.why_incomplete:
+            return stored.why_incomplete
         if not set(self._recorded(test)) <= set(stored.recorded):
             return "another test needs more records of it"
         if stored.references != {one.relative_folder: self._stamps.get(one) for one in test.references.values()}:

@@ -24,7 +24,7 @@ def suites_in(config_dir: Path) -> list[Path]:
         files = sorted(file for file in config_dir.iterdir() if file.suffix.lower() == ".toml")
     except OSError as error:
         raise UsageError(f"{config_dir}: cannot list the config folder: {error.strerror}") from None
-    # Editors and macOS leave hidden files with the same suffix.
+    # Editors and archives leave hidden files with the same suffix.
     suites = [file for file in files if not file.name.startswith(".") and file.is_file() and is_suite(file)]
     if not suites:
         raise UsageError(f"{config_dir}: no TOML file here has a [suite] table; name a suite with --suite FILE")

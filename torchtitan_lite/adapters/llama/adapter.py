@@ -6,6 +6,7 @@ from typing import Any
 
 from torchtitan_lite.adapters.base import Adapter, JobPlan, NoReference, TrainerPlan
 from torchtitan_lite.adapters.llama.jobs import LlamaJob, job_overrides, llama_jobs, trainer_args
+from torchtitan_lite.adapters.llama.output_files import read_output_files
 from torchtitan_lite.adapters.llama.reference import one_rank_reference
 from torchtitan_lite.core.errors import DoesNotFit, UsageError
 from torchtitan_lite.suite.model import TestDefinition
@@ -79,11 +80,7 @@ class LlamaAdapter(Adapter):
                     "remove that, or name its step in checkpoint.load_step"
                 )
 
-    # It imports numpy, which listing tests should not wait for.
-
     def read_output_files(self, plan: TrainerPlan) -> list[dict[str, Any]]:
-        from torchtitan_lite.adapters.llama.output_files import read_output_files
-
         return [read_output_files(LlamaJob.from_settings(job.settings)).model_dump() for job in plan.jobs]
 
 
