@@ -107,7 +107,7 @@ class ShrinkTarget:
         theirs = {override for other in self._references[:1] for run in other.runs for override in group_options(run)}
         self.shared = [override for override in own if override in theirs]
         """Overrides that the reference has too. Removing one would make the test differ from its reference."""
-        self.whole = Case(tuple(override for override in own if override not in theirs), test.ngpu)
+        self.original = Case(tuple(override for override in own if override not in theirs), test.ngpu)
 
     def selection(self, case: Case) -> Selection | None:
         """None when the case is no valid test, as when its degrees do not fit its ranks."""
@@ -157,7 +157,7 @@ class Trials:
 
     def run(self) -> bool:
         """Whether the smallest case failed the same way a second time. After Ctrl-C it shows the smallest so far."""
-        smallest, is_confirmed = self._target.whole, False
+        smallest, is_confirmed = self._target.original, False
         with suppress(_Interrupted):
             if not self._fails(smallest):
                 raise UsageError(f"the test {self._outcome}, so there is nothing to shrink")
@@ -191,8 +191,8 @@ class Trials:
             self._screen.say(f"[{event.name} rank {event.rank}] {one_line(event.line)}")
 
     def _conclude(self, smallest: Case, is_confirmed: bool) -> None:
-        whole, result = self._target.whole, self._failures[smallest]
-        lines = ["", f"From {_size(whole)} to {_size(smallest)}: {one_line(wording.cause(result))}"]
+        original, result = self._target.original, self._failures[smallest]
+        lines = ["", f"From {_size(original)} to {_size(smallest)}: {one_line(wording.cause(result))}"]
         if shared := self._target.shared:
             lines.append(f"Kept because its reference has them too: {' '.join(map(_override_text, shared))}")
         if self._runner.interrupted:

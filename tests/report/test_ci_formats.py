@@ -89,7 +89,7 @@ def test_lints_marks_and_the_first_wrong_module_are_reported(render):
     assert text.count("train on the same samples") == 1
     for part in ("same_data at step 2", "docs/lints.md", "the cache was slow", "layers.3.attention"):
         assert part in text
-    assert all(mark in text for mark in ("cached", "dry run", "cuda_on_cpu", "on cuda", "cpu and cuda"))
+    assert all(mark in text for mark in ("cached", "fake world", "cuda_on_cpu", "on cuda", "cpu and cuda"))
 
 
 def test_summary_keeps_text_as_text():

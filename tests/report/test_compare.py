@@ -90,11 +90,11 @@ def test_the_command_exits_1_on_a_regression_and_writes_its_page(tmp_path, capsy
     assert "1 test regressed" in (new / "compare.html").read_text()
 
 
-def test_a_dry_run_is_compared_only_with_another(tmp_path, capsys):
+def test_a_fake_world_is_compared_only_with_another(tmp_path, capsys):
     real = write_output(RunResult(tests=[base("failed")]), tmp_path / "real")
     dry = write_output(RunResult(tests=[base(fake_world=64, steps=[])]), tmp_path / "dry")
     assert main(["compare", str(real), str(dry)]) == main(["compare", str(dry), str(real)]) == 2
-    assert capsys.readouterr().err.count(f"{dry} is a dry run that trained nothing") == 2
+    assert capsys.readouterr().err.count(f"{dry} ran under --fake-world and trained nothing") == 2
     assert main(["compare", str(dry), str(dry)]) == 0
     assert "Both are dry runs" in capsys.readouterr().out
 

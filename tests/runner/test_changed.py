@@ -42,7 +42,7 @@ NEW_TEXTS = {
     "tampered": "out/tampered/records/run1/outcome.json",
 }
 CHANGED = [*EDITED_TEXTS, *NEW_TEXTS, "data", "safe-open", "jit-load", "sqlite", "link-and-parent", "deleted", "old"]
-ALWAYS_RUN = ["edited-meanwhile", "edit-undone", "program", "failing"]
+ALWAYS_RUN = ["edited-meanwhile", "edit-undone", "locks-its-data", "program", "failing"]
 NAMES = [*CHANGED, *ALWAYS_RUN, "follows", "reference", "compared"]
 KEYS = {
     "preloaded": 'preload = ["early"]',
@@ -50,6 +50,7 @@ KEYS = {
     "edit-undone": 'checks = ["code/extras.py:edit_and_undo"]',
     "generated": 'writes = ["outside/generated"]',
     "edited-meanwhile": 'writes = ["outside/edited-meanwhile"]',
+    "locks-its-data": 'writes = ["outside/locks-its-data"]',
     "failing": "expect = { steps = 3 }",
     "follows": 'matches = "config"',
     "compared": 'matches = "reference"',
@@ -103,6 +104,7 @@ def projects(tmp_path_factory):
         (folder / cwd).mkdir(parents=True)
         (folder / "outside" / name).mkdir(parents=True)
         more = f" --model={folder}/outside/argument" if name == "argument" else ""
+        more += f" --data={folder}/outside/{name}" if name == "locks-its-data" else ""
         suite += entry(name, f"{name} {folder}/outs{more}", f'cwd = "{cwd}"', KEYS.get(name, ""))
     for name in [
         *EDITED_TEXTS.values(),

@@ -75,6 +75,12 @@ def test_last_failed_and_changed_still_know_the_passes(folder):
     assert not (folder / "out/results.previous.json").exists()
 
 
+def test_check_after_a_failed_start_keeps_the_last_verdicts(folder):
+    titan_test(*RUN, "--test", "typo", cwd=folder)
+    assert titan_test("check", "out", cwd=folder).returncode == 130
+    assert_says_so(folder / "out", "typo")
+
+
 def test_a_dry_run_a_held_folder_and_a_foreign_one_are_left_alone(folder, tmp_path):
     before = contents(folder / "out")
     assert titan_test("run", "out", "--suite", "bad.toml", "--dry-run", cwd=folder).returncode == 2

@@ -55,13 +55,13 @@ def run(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["experts", "script-mode_ddp", "script-mode_hsdp"])
-def test_a_sound_test_is_reported_as_a_dry_run_with_its_memory(run, name):
+def test_a_sound_test_is_reported_as_a_fake_world_with_its_memory(run, name):
     result = run[name]
     assert result.status == "passed", result.reason
     assert (result.fake_world, result.steps, len(result.jobs[0].exit_codes)) == (16, [], 1)
     assert run.check(name, "trained").passed is None
-    assert float(re.fullmatch(r"dry run on 16 .* about (.+) MiB", result.reason)[1]) > 0
-    assert "a dry run that trained nothing" in run.process.stdout
+    assert float(re.fullmatch(r"fake world of 16 .* about (.+) MiB", result.reason)[1]) > 0
+    assert "a fake world that trained nothing" in run.process.stdout
 
 
 def test_a_shape_that_is_wrong_only_on_that_many_ranks_fails(run):
@@ -77,6 +77,6 @@ def test_a_config_that_does_not_fit_is_refused(run):
     assert process.returncode == 2 and "global_batch_size 8 is not a multiple of 16" in process.stderr
 
 
-def test_a_dry_run_does_not_count_as_a_pass_for_last_failed(run):
+def test_a_fake_world_does_not_count_as_a_pass_for_last_failed(run):
     flags = "--suite", run.out.parent / "suite.toml", "--last-failed", "--dry-run"
     assert "# script-mode_ddp" in titan_test("run", run.out, *flags).stdout

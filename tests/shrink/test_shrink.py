@@ -122,7 +122,7 @@ def test_a_crash_is_the_same_on_other_ranks_but_not_in_another_place():
 def test_a_case_whose_degrees_do_not_fit_is_not_run(load):
     tests = load('[[test]]\nname = "t"\noverrides = ["--training.tensor_parallel_degree 2"]')
     target = ShrinkTarget("t", tests, Criteria())
-    fitting = [ngpu for ngpu in range(1, 5) if target.selection(Case(target.whole.overrides, ngpu))]
+    fitting = [ngpu for ngpu in range(1, 5) if target.selection(Case(target.original.overrides, ngpu))]
     assert fitting == [2, 4]
 
 
@@ -136,7 +136,7 @@ def test_the_entry_loads_as_the_case_that_ran_and_shows_no_secret(load, write):
         matrix = { ngpu = [2, 4] }
     """
     target = ShrinkTarget("m-ngpu_4", load(entry), Criteria())
-    case = Case(target.whole.overrides[:1], 2)
+    case = Case(target.original.overrides[:1], 2)
     [ran], [pasted] = target.selection(case).tests, load(target.entry(case))
     assert (pasted.runs, pasted.ngpu, pasted.expect) == (ran.runs, 2, ran.expect)
     assert ran.runs[1] == ("--model.flavor", "debugmodel")

@@ -43,7 +43,7 @@ class TrainerPlan:
     extra_cost: float = 0.0
     """What `estimated_cost` cannot tell from the overrides."""
     fake_world: int | None = None
-    """The ranks of a dry run, for a trainer that needs the probe to fake its process group."""
+    """The ranks of `--fake-world`, for a trainer that needs the probe to fake its process group."""
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,8 @@ class Adapter(ABC):
     def derive_reference(self, test: TestDefinition) -> TestDefinition | NoReference:
         """The reference of a test that names none. Tests that can share one get equal definitions."""
 
-    def dry_run_jobs(self, test: TestDefinition, ranks: int) -> tuple[tuple[str, ...], ...]:
-        """Each job's overrides in a dry run. By default only the first job runs, since it saves nothing for others."""
+    def fake_world_jobs(self, test: TestDefinition, ranks: int) -> tuple[tuple[str, ...], ...]:
+        """Each job's overrides under `--fake-world`. By default only the first runs, since it saves nothing."""
         return test.runs[:1]
 
     def refuse_stale_files(self, test: TestDefinition, folder: Path) -> None:  # noqa: B027

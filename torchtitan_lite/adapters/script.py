@@ -9,6 +9,7 @@ from typing import Literal
 
 from torchtitan_lite.adapters.base import Adapter, JobPlan, NoReference, TrainerPlan, fill_placeholders
 from torchtitan_lite.suite.model import TestDefinition
+from torchtitan_lite.suite.script_source import parse_script
 
 _COMPILE_OPTION = re.compile(r"(--?)?((torch|use|do)[-_.]?)?compile(=(true|1|yes|on))?", re.IGNORECASE)
 _COMPILER_VARIABLES = re.compile(r"CXX|PATH|TORCH(DYNAMO|_COMPILE)_DISABLE|TORCHDYNAMO_SUPPRESS_ERRORS")
@@ -58,11 +59,7 @@ def _compiles(test: TestDefinition, jobs: list[JobPlan], device: str) -> Literal
 @lru_cache(maxsize=256)
 def _always_compiles(script: Path) -> bool:
     """Whether the script calls `torch.compile` with the default backend, outside any condition."""
-    try:
-        module = ast.parse(script.read_bytes())
-    except (OSError, SyntaxError, ValueError, RecursionError):
-        return False  # The job will report it.
-    return any(map(_calls_compile, module.body))
+    return any(map(_calls_compile, parse_script(script).body))
 
 
 def _calls_compile(node: ast.AST) -> bool:

@@ -6,9 +6,14 @@ import sys
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from torchtitan_lite.cli.report import rewrite_reports, show_result
+from torchtitan_lite.cli.selection import number_or_nan
 from torchtitan_lite.core.errors import UsageError, did_you_mean
 from torchtitan_lite.core.folders import RESULTS
 from torchtitan_lite.core.manifest import Tolerance
+from torchtitan_lite.results.output_folder import hold_output_folder
+from torchtitan_lite.results.storage import load_results
+from torchtitan_lite.runner.recheck import Recheck
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,14 +30,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from torchtitan_lite.report.console import Screen
-    from torchtitan_lite.report.files import write_reports
-    from torchtitan_lite.report.github import publish
-    from torchtitan_lite.report.terminal import print_closing
-    from torchtitan_lite.results.output_folder import hold_output_folder
-    from torchtitan_lite.results.storage import load_results, save_results
-    from torchtitan_lite.runner.recheck import Recheck
-
     out = args.out.parent if args.out.name == RESULTS and args.out.is_file() else args.out
     if not (out / RESULTS).is_file():
         raise UsageError(f"{args.out}: not an output folder, since it has no {RESULTS}")
@@ -42,19 +39,8 @@ def execute(args: argparse.Namespace) -> int:
         _refuse_unknown_keys(dict(args.tolerance), dict.fromkeys([*Tolerance.model_fields, *metrics]))
         recheck = Recheck(out.absolute(), Tolerance(**dict(args.tolerance)))
         result = recheck.run(stored)
-        try:
-            if result is not stored:
-                save_results(result, out)
-        except OSError as error:
-            raise UsageError(f"cannot write {out / RESULTS}: {error.strerror}") from None
-        unwritten = write_reports(result, out)
-
-    screen = Screen()
-    for label, texts in [("warning: ", result.warnings), ("note: ", recheck.notes)]:
-        for text in texts:
-            screen.say(label, " ".join(text.split()))
-    publish(result)
-    print_closing(screen, result, out)
+        unwritten = rewrite_reports(result, out, with_results=result is not stored)
+    show_result(result, out, recheck.notes)
     for problem in unwritten:
         print(f"warning: {problem}", file=sys.stderr)
     return result.exit_code(if_interrupted=130)
@@ -69,10 +55,6 @@ def _refuse_unknown_keys(keys: Iterable[str], known: Collection[str]) -> None:
 
 def _tolerance(text: str) -> tuple[str, float]:
     key, _, value = (part.strip() for part in text.partition("="))
-    try:
-        number = float(value)
-    except ValueError:
-        number = math.nan
-    if not 0 <= number < math.inf:
+    if not 0 <= (number := number_or_nan(value)) < math.inf:
         raise argparse.ArgumentTypeError(f"{text!r} is not {key}=NUMBER with a number of 0 or more")
     return key, number

@@ -4,8 +4,13 @@ import argparse
 import sys
 from pathlib import Path
 
+from torchtitan_lite.compare.runs import compare_runs
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.folders import RESULTS
+from torchtitan_lite.report.comparison import print_comparison, render_comparison
+from torchtitan_lite.report.console import Screen
+from torchtitan_lite.report.files import write_each
+from torchtitan_lite.results.storage import load_results
 
 PAGE = "compare.html"
 
@@ -19,16 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from torchtitan_lite.compare.runs import compare_runs
-    from torchtitan_lite.report.comparison import print_comparison, render_comparison
-    from torchtitan_lite.report.console import Screen
-    from torchtitan_lite.report.files import write_each
-    from torchtitan_lite.results.storage import load_results
-
     old, new = load_results(args.old), load_results(args.new)
     if old.is_dry_run != new.is_dry_run:
-        dry, real = (args.old, args.new) if old.is_dry_run else (args.new, args.old)
-        raise UsageError(f"{dry} is a dry run that trained nothing, and {real} is not; compare two runs of one kind")
+        fake, real = (args.old, args.new) if old.is_dry_run else (args.new, args.old)
+        problem = f"{fake} ran under --fake-world and trained nothing, and {real} did not"
+        raise UsageError(f"{problem}; compare two runs of one kind")
     # A results file under another name is a copy, and the folders beside it may be a later run's.
     outs = [
         path if path.is_dir() else path.parent for path in (args.old, args.new) if path.is_dir() or path.name == RESULTS

@@ -14,6 +14,8 @@ from torchtitan_lite.compile_cost.counts import (
     superlinear_growth,
 )
 from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.text import one_line
+from torchtitan_lite.report.console import Screen
 
 DEFAULT_FILE = Path("compile_cost.json")
 _LONGEST_TIMEOUT = 86_400
@@ -38,9 +40,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from torchtitan_lite.core.text import one_line
-    from torchtitan_lite.report.console import Screen
-
     path = args.expected or DEFAULT_FILE
     _refuse_bad_flags(args, path)
     must_exist = args.expected and not args.update

@@ -7,6 +7,9 @@ from pathlib import Path
 from torchtitan_lite.cli.trace_paths import reading_progress, trace_files, warn
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.folders import COMPILE_TRACE
+from torchtitan_lite.evidence.traces.compile import compile_trace_files, summarize_compile_files
+from torchtitan_lite.report.console import Screen
+from torchtitan_lite.report.traces import print_compile
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,8 +18,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from torchtitan_lite.evidence.traces.compile import compile_trace_files, summarize_compile_files
-
     files = trace_files(args.path, COMPILE_TRACE, compile_trace_files, "TORCH_TRACE dump (.log or .log.gz)")
     with reading_progress(files) as progress:
         summary = summarize_compile_files(files, progress)
@@ -26,8 +27,5 @@ def execute(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(summary.model_dump(), indent=2))
     else:
-        from torchtitan_lite.report.console import Screen
-        from torchtitan_lite.report.traces import print_compile
-
         print_compile(Screen(), summary)
     return 0

@@ -9,7 +9,13 @@ from pathlib import Path
 from torchtitan_lite.cli.run import on_stop_signals
 from torchtitan_lite.core.text import plural, printable
 from torchtitan_lite.doctor import Row, machine
+from torchtitan_lite.doctor.jobs import job_rows, suite_text
+from torchtitan_lite.launch.compile_cache import missing_compiler
+from torchtitan_lite.launch.environment import has_gpu_driver
+from torchtitan_lite.runner.machine import allowed_gpus
 from torchtitan_lite.runner.options import RunOptions
+from torchtitan_lite.runner.run import Runner
+from torchtitan_lite.runner.selection import Criteria, load_tests, select
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,13 +43,6 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _rows(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
-    from torchtitan_lite.doctor.jobs import job_rows, suite_text
-    from torchtitan_lite.launch.compile_cache import missing_compiler
-    from torchtitan_lite.launch.environment import has_gpu_driver
-    from torchtitan_lite.runner.machine import allowed_gpus
-    from torchtitan_lite.runner.run import Runner
-    from torchtitan_lite.runner.selection import Criteria, load_tests, select
-
     yield machine.installation_row()
     torch = machine.ask_torch()
     if isinstance(torch, Row):

@@ -4,7 +4,7 @@ import argparse
 import json
 import os
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torchtitan_lite.cli.selection import (
     add_selection_arguments,
@@ -15,10 +15,9 @@ from torchtitan_lite.cli.selection import (
 )
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.secrets import redact, redact_args
-from torchtitan_lite.suite.model import MAX_SHARDS
-
-if TYPE_CHECKING:
-    from torchtitan_lite.suite.model import Selection, TestDefinition
+from torchtitan_lite.core.text import plural
+from torchtitan_lite.runner.selection import Candidates, load_tests
+from torchtitan_lite.suite.model import MAX_SHARDS, Selection, TestDefinition
 
 LIST_SCHEMA = 1
 
@@ -48,8 +47,6 @@ def execute(args: argparse.Namespace) -> int:
 
 def _matrix_jobs(args: argparse.Namespace) -> list[dict[str, Any]]:
     """Fewer shards than were asked for, when that many would leave one with nothing to run."""
-    from torchtitan_lite.runner.selection import Candidates, load_tests
-
     if args.shard:
         raise UsageError("--github-matrix plans every shard, so it does not take --shard")
     candidates = Candidates(load_tests(args.suite, args.config_dir), criteria_from(args))
@@ -64,7 +61,7 @@ def _matrix_jobs(args: argparse.Namespace) -> list[dict[str, Any]]:
     raise UsageError("every test is skipped; `titan-test list` shows why")
 
 
-def _as_json(test: "TestDefinition") -> dict[str, Any]:
+def _as_json(test: TestDefinition) -> dict[str, Any]:
     """`env` and `remote_cache` stay out: they may hold secrets."""
     program, env = test.program, {**os.environ, **test.env}
 
@@ -91,15 +88,14 @@ def _as_json(test: "TestDefinition") -> dict[str, Any]:
     }
 
 
-def _table(selection: "Selection") -> str:
+def _table(selection: Selection) -> str:
     rows = [("NAME", "RANKS", "TAGS", "DESCRIPTION")]
     rows += [(test.name, str(test.ngpu), _one_line(",".join(test.tags)), _about(test)) for test in selection.tests]
     widths = [max(len(row[column]) for row in rows) for column in range(3)]
     lines = [
         f"{name:{widths[0]}}  {ranks:>{widths[1]}}  {tags:{widths[2]}}  {about}" for name, ranks, tags, about in rows
     ]
-    count = len(selection.tests)
-    total = f"{count} test{'s' * (count != 1)}"
+    total = plural(len(selection.tests), "test")
     if skipped := sum(1 for test in selection.tests if test.skip):
         total += f", {skipped} of them skipped"
     if selection.references:
@@ -107,7 +103,7 @@ def _table(selection: "Selection") -> str:
     return "\n".join([*map(str.rstrip, lines), "", total])
 
 
-def _about(test: "TestDefinition") -> str:
+def _about(test: TestDefinition) -> str:
     notes = {"skipped:": test.skip} if test.skip else {"matches": test.matches, "expected to fail:": test.xfail}
     about = " ".join([test.description, *(f"({label} {text})" for label, text in notes.items() if text)])
     return _one_line(redact(about, test.env, test.all_args))

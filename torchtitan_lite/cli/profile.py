@@ -7,6 +7,9 @@ from pathlib import Path
 from torchtitan_lite.cli.trace_paths import reading_progress, trace_files, warn
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.folders import PROFILE_TRACE
+from torchtitan_lite.evidence.traces.profile import profile_files, summarize_profile_files
+from torchtitan_lite.report.console import Screen
+from torchtitan_lite.report.traces import print_profile
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,8 +25,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from torchtitan_lite.evidence.traces.profile import profile_files, summarize_profile_files
-
     if args.top < 0:
         raise UsageError(f"--top must be 0 or more, not {args.top}")
     files = trace_files(args.trace, PROFILE_TRACE, profile_files, "profiler trace (.json or .json.gz)")
@@ -35,8 +36,5 @@ def execute(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(summary.model_dump(), indent=2))
     else:
-        from torchtitan_lite.report.console import Screen
-        from torchtitan_lite.report.traces import print_profile
-
         print_profile(Screen(), summary, args.top or len(summary.ops))
     return 0

@@ -1,17 +1,20 @@
 """`titan-test report`."""
 
-from __future__ import annotations
-
 import argparse
 import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.folders import RESULTS
-
-if TYPE_CHECKING:
-    from torchtitan_lite.results.model import RunResult
+from torchtitan_lite.report import merge
+from torchtitan_lite.report.console import Screen
+from torchtitan_lite.report.files import write_reports
+from torchtitan_lite.report.github import publish
+from torchtitan_lite.report.terminal import print_closing
+from torchtitan_lite.results.model import RunResult
+from torchtitan_lite.results.output_folder import hold_output_folder
+from torchtitan_lite.results.storage import load_results, save_results
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,14 +24,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from torchtitan_lite.report import merge
-    from torchtitan_lite.report.console import Screen
-    from torchtitan_lite.report.files import write_reports
-    from torchtitan_lite.report.github import publish
-    from torchtitan_lite.report.terminal import print_closing
-    from torchtitan_lite.results.output_folder import hold_output_folder
-    from torchtitan_lite.results.storage import load_results, save_results
-
     if len(args.outs) > 1 and args.into is None:
         raise UsageError("several output folders need --into DIR, the folder to merge them into")
     sources = [merge.Source(out, load_results(out / RESULTS)) for out in map(_output_folder, args.outs)]
@@ -40,22 +35,32 @@ def execute(args: argparse.Namespace) -> int:
     with hold_output_folder(out):
         if args.into is not None:
             result = merge.merge(sources, out)
-            try:
-                save_results(result, out)
-            except OSError as error:
-                raise UsageError(f"cannot write {out / RESULTS}: {error.strerror}") from None
-        unwritten = write_reports(result, out)
-
-    screen = Screen()
-    for warning in result.warnings:
-        screen.say("warning: ", " ".join(warning.split()))
-    publish(result)
-    print_closing(screen, result, out)
+        unwritten = rewrite_reports(result, out, with_results=args.into is not None)
+    show_result(result, out)
     for problem in unwritten:
         print(f"error: {problem}", file=sys.stderr)
     if unwritten:
         return 2
     return _exit_code(result) if args.into is not None and sources[0].result.shard else 0
+
+
+def rewrite_reports(result: RunResult, out: Path, with_results: bool) -> list[str]:
+    """Returns a warning for each report that could not be written."""
+    try:
+        if with_results:
+            save_results(result, out)
+    except OSError as error:
+        raise UsageError(f"cannot write {out / RESULTS}: {error.strerror}") from None
+    return write_reports(result, out)
+
+
+def show_result(result: RunResult, out: Path, notes: Sequence[str] = ()) -> None:
+    screen = Screen()
+    for label, texts in [("warning: ", result.warnings), ("note: ", notes)]:
+        for text in texts:
+            screen.say(label, " ".join(text.split()))
+    publish(result)
+    print_closing(screen, result, out)
 
 
 def _output_folder(path: Path) -> Path:

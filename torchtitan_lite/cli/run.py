@@ -8,26 +8,31 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from torchtitan_lite.cli.selection import (
     add_selection_arguments,
     count_up_to,
     note_unused_suites,
+    number_or_nan,
     select_tests,
     selection_flags,
 )
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.folders import RESULTS
 from torchtitan_lite.core.text import one_line
+from torchtitan_lite.launch.command import torchrun_command
 from torchtitan_lite.launch.launchers import LAUNCHERS
+from torchtitan_lite.report.github import publish
+from torchtitan_lite.report.terminal import TerminalReporter
+from torchtitan_lite.results.model import RunResult
+from torchtitan_lite.results.storage import load_results
 from torchtitan_lite.runner import options as defaults
+from torchtitan_lite.runner.machine import choose_devices, find_gpus
 from torchtitan_lite.runner.options import RunOptions
-
-if TYPE_CHECKING:
-    from torchtitan_lite.results.model import RunResult
-    from torchtitan_lite.runner.run import Runner
-    from torchtitan_lite.suite.model import Selection, TestDefinition
+from torchtitan_lite.runner.plan import build_jobs, plan_tests
+from torchtitan_lite.runner.reuse import earlier_passes, still_valid_passes
+from torchtitan_lite.runner.run import Runner
+from torchtitan_lite.suite.model import Selection, TestDefinition
 
 _REPEATED_IN_A_RERUN = ("device", "launcher", "timeout", "stall_timeout")
 
@@ -110,9 +115,8 @@ def run_options(args: argparse.Namespace, out: Path) -> RunOptions:
 
 
 def execute(args: argparse.Namespace) -> int:
-    options = run_options(args, args.out)
-    options = replace(options, retries=args.retries, fail_fast=args.fail_fast, rerun=_rerun_command(args))
-    options = replace(options, changed=args.changed)
+    of_this_run = {"retries": args.retries, "fail_fast": args.fail_fast, "changed": args.changed}
+    options = replace(run_options(args, args.out), **of_this_run, rerun=_rerun_command(args))
     note_unused_suites(args)
     selection = select_tests(args)
     refuse_empty_run(selection)
@@ -133,17 +137,13 @@ def execute(args: argparse.Namespace) -> int:
     return 1 if _report_skips(unable) and code != 130 else code
 
 
-def _report_skips(tests: "Sequence[TestDefinition]") -> int:
+def _report_skips(tests: Sequence[TestDefinition]) -> int:
     for test in tests:
         print(f"--fail-on-skip: {one_line(f'{test.name} was skipped: {test.skip}')}", file=sys.stderr)
     return 1 if tests else 0
 
 
-def _run(selection: "Selection", options: RunOptions) -> int:
-    from torchtitan_lite.report.github import publish
-    from torchtitan_lite.report.terminal import TerminalReporter
-    from torchtitan_lite.runner.run import Runner
-
+def _run(selection: Selection, options: RunOptions) -> int:
     runner = Runner(options)
     with on_stop_signals(runner.interrupt), runner, TerminalReporter(options.verbose) as reporter:
         result = runner.run(selection, reporter)
@@ -151,16 +151,12 @@ def _run(selection: "Selection", options: RunOptions) -> int:
     return exit_code(runner, result)
 
 
-def exit_code(runner: "Runner", result: "RunResult") -> int:
+def exit_code(runner: Runner, result: RunResult) -> int:
     # The runner also stops by itself, when a process that holds a GPU cannot be killed.
     return 130 if runner.interrupted else result.exit_code(if_interrupted=1)
 
 
-def _print_commands(selection: "Selection", options: RunOptions) -> int:
-    from torchtitan_lite.launch.command import torchrun_command
-    from torchtitan_lite.runner.machine import choose_devices, find_gpus
-    from torchtitan_lite.runner.plan import build_jobs, plan_tests
-
+def _print_commands(selection: Selection, options: RunOptions) -> int:
     devices = choose_devices(options, [] if options.device == "cpu" else find_gpus())
     for test in selection.tests:
         if test.skip:
@@ -172,28 +168,21 @@ def _print_commands(selection: "Selection", options: RunOptions) -> int:
     return 0
 
 
-def refuse_empty_run(selection: "Selection") -> None:
+def refuse_empty_run(selection: Selection) -> None:
     # One shard of many may well be left with nothing.
     if selection.shard is None and all(test.skip for test in selection.tests):
         reasons = "".join(f"\n  {test.name}: {test.skip}" for test in selection.tests[:20])
         raise UsageError(f"no test can run: every selected one is skipped{reasons}")
 
 
-def _still_valid_passes(selection: "Selection", options: RunOptions) -> dict[str, str]:
-    from torchtitan_lite.results.storage import load_results
-    from torchtitan_lite.runner.machine import choose_devices, find_gpus
-    from torchtitan_lite.runner.reuse import still_valid_passes
-
+def _still_valid_passes(selection: Selection, options: RunOptions) -> dict[str, str]:
     if not (options.out / RESULTS).exists():
         return {}
     devices = choose_devices(options, [] if options.device == "cpu" else find_gpus())
     return still_valid_passes(load_results(options.out), selection, options, devices.kind)
 
 
-def _passes_of_other_tests(selection: "Selection", out: Path) -> dict[str, str]:
-    from torchtitan_lite.results.storage import load_results
-    from torchtitan_lite.runner.reuse import earlier_passes
-
+def _passes_of_other_tests(selection: Selection, out: Path) -> dict[str, str]:
     selected = {test.name for test in selection.tests}
     return {name: digest for name, digest in earlier_passes(load_results(out)).items() if name not in selected}
 
@@ -223,11 +212,7 @@ def on_stop_signals(stop: Callable[[], None]) -> Iterator[None]:
 
 
 def _seconds(text: str) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if not 0 < value < math.inf:
+    if not 0 < (value := number_or_nan(text)) < math.inf:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
     return value
 

@@ -1,21 +1,20 @@
 """The flags that choose tests, shared by `run`, `list` and `shrink`."""
 
 import argparse
+import math
 import os
 import re
 import shlex
 import sys
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from torchtitan_lite.core.arguments import split_args
 from torchtitan_lite.core.secrets import redact_args
-from torchtitan_lite.suite.model import DEFAULT_NGPU, MAX_RANKS, MAX_SHARDS
-
-if TYPE_CHECKING:
-    from torchtitan_lite.runner.selection import Criteria
-    from torchtitan_lite.suite.model import Selection
+from torchtitan_lite.runner.selection import Criteria, load_tests, select
+from torchtitan_lite.suite.config_dir import default_config_dir
+from torchtitan_lite.suite.model import DEFAULT_NGPU, MAX_RANKS, MAX_SHARDS, Selection
+from torchtitan_lite.suite.shards import recorded_seconds
 
 
 def add_selection_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,23 +50,19 @@ def add_selection_arguments(parser: argparse.ArgumentParser) -> None:
         "--fake-world",
         type=count_up_to(2**17),
         metavar="N",
-        help="a dry run: one step of each test in one process that simulates N ranks; nothing is trained",
+        help="one step of each test in one process that simulates N ranks; nothing is trained",
     )
     add("--shard", type=_shard, metavar="I/N", help="only part I, from 1, of N parts of about equal cost")
     add("--durations", type=Path, metavar="FILE", help="balance shards by the times in this results.json")
 
 
-def select_tests(args: argparse.Namespace, only: Collection[str] | None = None) -> "Selection":
+def select_tests(args: argparse.Namespace, only: Collection[str] | None = None) -> Selection:
     """`only` narrows the selection by exact names. It, or a shard, may leave nothing."""
-    from torchtitan_lite.runner.selection import load_tests, select
-
     return select(load_tests(args.suite, args.config_dir), criteria_from(args), only)
 
 
 def note_unused_suites(args: argparse.Namespace) -> None:
     """Someone who has just written a suite here expects it to run."""
-    from torchtitan_lite.suite.config_dir import default_config_dir
-
     suites = [] if args.suite or args.config_dir else sorted(Path().glob("*suite*.toml"))
     if suites and default_config_dir() != Path.cwd():
         folder, name = default_config_dir(), shlex.quote(suites[0].name)
@@ -75,10 +70,7 @@ def note_unused_suites(args: argparse.Namespace) -> None:
         print(f"note: with no --suite, this takes {which}, not those in {name}; add --suite {name}", file=sys.stderr)
 
 
-def criteria_from(args: argparse.Namespace) -> "Criteria":
-    from torchtitan_lite.runner.selection import Criteria
-    from torchtitan_lite.suite.shards import recorded_seconds
-
+def criteria_from(args: argparse.Namespace) -> Criteria:
     return Criteria(
         ngpu=args.ngpu,
         min_ngpu=args.min_ngpu,
@@ -115,6 +107,13 @@ def count_up_to(most: int) -> Callable[[str], int]:
         return int(text)
 
     return count
+
+
+def number_or_nan(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
 
 
 def _shard(text: str) -> tuple[int, int]:

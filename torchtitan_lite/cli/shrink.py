@@ -1,18 +1,15 @@
 """`titan-test shrink`."""
 
-from __future__ import annotations
-
 import argparse
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from torchtitan_lite.cli.run import add_run_options, on_stop_signals, run_options
 from torchtitan_lite.cli.selection import add_selection_arguments, criteria_from, note_unused_suites
 from torchtitan_lite.core.errors import UsageError
-
-if TYPE_CHECKING:
-    from torchtitan_lite.shrink import ShrinkTarget
+from torchtitan_lite.runner.run import Runner
+from torchtitan_lite.runner.selection import load_tests, select
+from torchtitan_lite.shrink import ShrinkTarget, Trials
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,9 +29,6 @@ def execute(args: argparse.Namespace) -> int:
     note_unused_suites(args)
     target = _target(args)
 
-    from torchtitan_lite.runner.run import Runner
-    from torchtitan_lite.shrink import Trials
-
     runner = Runner(run_options(args, args.out))
     with on_stop_signals(runner.interrupt), runner:
         is_confirmed = Trials(target, runner, args.verbose).run()
@@ -42,9 +36,6 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _target(args: argparse.Namespace) -> ShrinkTarget:
-    from torchtitan_lite.runner.selection import load_tests, select
-    from torchtitan_lite.shrink import ShrinkTarget
-
     tests, criteria = load_tests(args.suite, args.config_dir), criteria_from(args)
     test, *others = select(tests, replace(criteria, tests=[args.name], shard=None)).tests
     if others:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.folders import RECORDS, RESULTS
+from torchtitan_lite.core.text import one_line
 from torchtitan_lite.evidence.traces.reading import Progress
 
 _QUIET_BELOW_BYTES = 8 << 20
@@ -57,7 +58,5 @@ def reading_progress(files: Sequence[Path]) -> Iterator[Progress | None]:
 
 
 def warn(warnings: Sequence[str]) -> None:
-    from torchtitan_lite.core.text import one_line
-
     for warning in warnings:
         print(f"warning: {one_line(warning)}", file=sys.stderr)

@@ -5,19 +5,23 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from torchtitan_lite.cli.run import add_run_options, exit_code, on_stop_signals, refuse_empty_run, run_options
 from torchtitan_lite.cli.starter_suite import StarterSuite, add_script_arguments
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.core.text import one_line, plural
+from torchtitan_lite.report.console import Screen
+from torchtitan_lite.report.github import publish
+from torchtitan_lite.report.terminal import TerminalReporter
+from torchtitan_lite.results.events import Notice
+from torchtitan_lite.results.model import FAILURES, RunResult, StoredCheck, TestResult
 from torchtitan_lite.results.steps import step_list
+from torchtitan_lite.runner.machine import find_gpus
+from torchtitan_lite.runner.run import Runner
+from torchtitan_lite.runner.selection import Criteria, load_tests, select
+from torchtitan_lite.suite.model import Selection
 from torchtitan_lite.suite.toml_suite import toml_value
-
-if TYPE_CHECKING:
-    from torchtitan_lite.results.model import RunResult, StoredCheck, TestResult
-    from torchtitan_lite.suite.model import Selection
 
 _UNSAVED_SUITE = ".titan-try.toml"
 _CLAIMS = {
@@ -39,12 +43,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from torchtitan_lite.report.github import publish
-    from torchtitan_lite.report.terminal import TerminalReporter
-    from torchtitan_lite.results.events import Notice
-    from torchtitan_lite.runner.machine import find_gpus
-    from torchtitan_lite.runner.run import Runner
-
     starter = StarterSuite.from_arguments(args)
     args.ngpu = starter.ngpu
     file: Path = args.write or args.out / _UNSAVED_SUITE
@@ -77,9 +75,7 @@ def execute(args: argparse.Namespace) -> int:
     return exit_code(runner, result)
 
 
-def _write_and_load(starter: StarterSuite, file: Path, overwrite: bool) -> "Selection":
-    from torchtitan_lite.runner.selection import Criteria, load_tests, select
-
+def _write_and_load(starter: StarterSuite, file: Path, overwrite: bool) -> Selection:
     starter.write(file, overwrite)
     try:
         selection = select(load_tests([file]), Criteria(ngpu=starter.ngpu))
@@ -90,13 +86,13 @@ def _write_and_load(starter: StarterSuite, file: Path, overwrite: bool) -> "Sele
     return selection
 
 
-def _count_ranks(test: "TestResult", out: Path) -> int:
+def _count_ranks(test: TestResult, out: Path) -> int:
     """A script's own workers count as ranks."""
     records = JobFolders(out / (test.folder or test.name), 1).records
     return max(test.ngpu, len({file.name.partition(".")[0] for file in records.glob("rank*")}))
 
 
-def _better_suite(starter: StarterSuite, result: "RunResult", ranks: int) -> tuple[StarterSuite, str] | None:
+def _better_suite(starter: StarterSuite, result: RunResult, ranks: int) -> tuple[StarterSuite, str] | None:
     """Another suite and the reason for it, when the result shows that this one does not fit the script."""
     first, last = result.tests[0], result.tests[-1]
     if starter.tests == "spawning" and ranks == 1 < starter.ngpu:
@@ -107,11 +103,8 @@ def _better_suite(starter: StarterSuite, result: "RunResult", ranks: int) -> tup
 
 
 def _print_conclusion(
-    starter: StarterSuite, result: "RunResult", ranks: int, unproved: list[str], saved_as: str | None
+    starter: StarterSuite, result: RunResult, ranks: int, unproved: list[str], saved_as: str | None
 ) -> None:
-    from torchtitan_lite.report.console import Screen
-    from torchtitan_lite.results.model import FAILURES
-
     test = result.tests[-1]
     steps = {step.step for step in test.steps}
     checks = [check for check in test.checks if check.name in _claims(starter, ranks)]
@@ -145,11 +138,11 @@ def _claims(starter: StarterSuite, ranks: int) -> set[str]:
     return _CLAIMS.keys() - ({"matches"} if starter.tests != "compared" else set())
 
 
-def _claim(check: "StoredCheck", steps: set[int]) -> str:
+def _claim(check: StoredCheck, steps: set[int]) -> str:
     return _CLAIMS[check.name] + (f" ({step_list(steps)})" if steps else "")
 
 
-def _gaps(checks: "list[StoredCheck]", steps: set[int]) -> Iterator[str]:
+def _gaps(checks: list[StoredCheck], steps: set[int]) -> Iterator[str]:
     for check in checks:
         left_out = steps - check.step_numbers if check.steps else set()
         if check.passed is None:
@@ -158,7 +151,7 @@ def _gaps(checks: "list[StoredCheck]", steps: set[int]) -> Iterator[str]:
             yield f"{_claim(check, left_out)}: {check.name} did not cover {'them' if len(left_out) > 1 else 'it'}"
 
 
-def _never_tested(starter: StarterSuite, test: "TestResult", ranks: int) -> Iterator[str]:
+def _never_tested(starter: StarterSuite, test: TestResult, ranks: int) -> Iterator[str]:
     if not test.checks:
         yield "anything about its training: the job did not finish"
         return
@@ -178,7 +171,7 @@ def _never_tested(starter: StarterSuite, test: "TestResult", ranks: int) -> Iter
         yield "it runs on GPUs: the CPU stood in for CUDA (cuda_on_cpu)"
 
 
-def _next_steps(result: "RunResult", saved_as: str | None) -> Iterator[str]:
+def _next_steps(result: RunResult, saved_as: str | None) -> Iterator[str]:
     test = result.tests[-1]
     if result.exit_code() == 3:
         names = dict.fromkeys(check.name for one in result.tests for check in one.unchecked if check.required)

@@ -17,6 +17,7 @@ MOVED = "_moved"
 """Files that were in a test's way, and that may be the user's."""
 PENDING_RESULTS = "results.pending.jsonl"
 PREVIOUS_RESULTS = "results.previous.json"
+"""The last verdicts, while results.json says that a later run did not start."""
 RESERVED_NAMES = frozenset(
     {RESULTS, PENDING_RESULTS, PREVIOUS_RESULTS, EARLIER_FAILURES, JUNIT, SUMMARY, REPORT, "compare.html"}
     | {REFERENCES, RUNNING, MOVED}

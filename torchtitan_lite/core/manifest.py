@@ -70,7 +70,7 @@ class Expect(Table):
     """The coarsest precision of the parameters and activations."""
     accumulation: Count | None = None
     """The backward passes in one optimizer step."""
-    checked_gradients: bool | None = None
+    checked_gradients: bool | None = Field(default=None, repr=False)  # See `reuse.definition_digest`.
     """True: the test is inconclusive unless `replay` or `matches` checked the gradients of each step."""
 
 

@@ -1,4 +1,4 @@
-"""Follows a running job, under any launcher, and decides when to end it. `analysis.diagnosis` assigns the blame."""
+"""Follows a running job, under any launcher, and decides when to end it. `evidence.diagnosis` assigns the blame."""
 
 import os
 import re

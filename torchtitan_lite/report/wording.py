@@ -91,7 +91,7 @@ def marks(test: TestResult, run_device: str) -> dict[str, str]:
     """Short labels that qualify a test's status, each with its explanation."""
     found = {}
     if test.fake_world:
-        found["dry run"] = f"one step on fake tensors and {test.fake_world:,} simulated ranks; nothing was trained"
+        found["fake world"] = f"one step on fake tensors and {test.fake_world:,} simulated ranks; nothing was trained"
     if test.cached:
         found["cached"] = "not run again: nothing that it depends on has changed since it passed"
     if test.device and test.device != run_device:
@@ -153,9 +153,9 @@ def timestamp(iso_8601: str) -> str:
 def headline(result: RunResult) -> str:
     shard = f", shard {result.shard.index}/{result.shard.count}" if result.shard else ""
     cached = f", {count:,} cached" if (count := sum(test.cached for test in result.tests)) else ""
-    dry = ", as a dry run that trained nothing" if result.is_dry_run else ""
+    fake = ", in a fake world that trained nothing" if result.is_dry_run else ""
     unchecked = f"; {text}" if (text := unchecked_count(result.tests)) else ""
-    return f"{tally(result.tests)} in {duration(result.seconds)} on {devices(result)}{shard}{cached}{dry}{unchecked}"
+    return f"{tally(result.tests)} in {duration(result.seconds)} on {devices(result)}{shard}{cached}{fake}{unchecked}"
 
 
 def devices(result: RunResult) -> str:

@@ -342,7 +342,7 @@ class TestResult(Model):
     features: list[str] = []
     """What the test covers, such as "fsdp" or "compile"."""
     fake_world: int | None = None
-    """In a dry run, the number of simulated ranks. Nothing was trained."""
+    """Under `--fake-world`, the number of simulated ranks. Nothing was trained."""
     cuda_on_cpu: bool = False
     """The CPU stood in for the script's CUDA devices."""
     suite_file: str | None = None

@@ -12,8 +12,6 @@ from torchtitan_lite.core.folders import PENDING_RESULTS, PREVIOUS_RESULTS, RESU
 from torchtitan_lite.results.model import SCHEMA, RunResult, TestResult
 
 MAX_RESULTS_BYTES = 1024**3
-"""The last verdicts, while results.json says that a later run did not start."""
-
 # What a verdict adds to the budget for rewriting results.json. That takes a few milliseconds.
 _BYTES_PER_VERDICT = 256 * 1024
 

@@ -125,7 +125,7 @@ def _status_of_attempt(evidence: Evidence, results: Sequence[CheckResult]) -> _S
         failures = [result for result in results if result.passed is False]
         if not failures:
             missing = _missing_evidence(results)
-            return _Status("inconclusive", missing) if missing else _Status("passed", _dry_run_summary(evidence))
+            return _Status("inconclusive", missing) if missing else _Status("passed", _fake_world_summary(evidence))
         # The earliest step is nearest to the cause. A fault that belongs to no step was there from the start.
         first = min(failures, key=lambda one: (one.is_secondary, one.divergence.step if one.divergence else 0))
         primary = [one for one in failures if not one.is_secondary] or failures
@@ -150,13 +150,13 @@ def _missing_evidence(results: Sequence[CheckResult]) -> str:
     return "; ".join(f"{name_list(names, len(names))} could not be checked: {why}" for why, names in by_detail.items())
 
 
-def _dry_run_summary(evidence: Evidence) -> str | None:
+def _fake_world_summary(evidence: Evidence) -> str | None:
     if not (ranks := evidence.manifest.fake_world):
         return None
     reports = (report for job in evidence.jobs for report in job.ranks[0].written(MetricsRecord))
     estimates = [peak for report in reports if (peak := report.values.get("estimated_peak_mib"))]
     peak_mib = max(estimates, default=(evidence.peak_memory_mb or 0) * 1e6 / 2**20)
-    return f"dry run on {ranks} simulated ranks, nothing was trained; a rank needs about {peak_mib:,.1f} MiB"
+    return f"fake world of {ranks} ranks, nothing was trained; a rank needs about {peak_mib:,.1f} MiB"
 
 
 def _final_status(last: _Status, xfail: str | None, attempts: Sequence[Attempt]) -> _Status:

@@ -40,10 +40,12 @@ _NO_EFFECT_ON_A_VERDICT = frozenset({"description", "tags", "matrix", "suite_fil
 
 
 def definition_digest(definition: TestDefinition) -> str:
-    fields = {name: value for name, value in vars(definition).items() if name not in _NO_EFFECT_ON_A_VERDICT}
-    return digest(
-        {name: sorted(value.items()) if isinstance(value, Mapping) else value for name, value in fields.items()}
-    )
+    """A key that is newer than version 2 of the folders counts only when it is set, so their digests still match."""
+    newer = {"allow_unchecked", "writes", "checked_gradients"}
+    fields = {**vars(definition), "checked_gradients": definition.expect.checked_gradients}
+    left_out = _NO_EFFECT_ON_A_VERDICT | {name for name in newer if not fields[name]}
+    kept = ((name, value) for name, value in fields.items() if name not in left_out)
+    return digest({name: sorted(value.items()) if isinstance(value, Mapping) else value for name, value in kept})
 
 
 def definition_digests(selection: Selection, device: str) -> dict[str, str]:

@@ -70,7 +70,7 @@ class Candidates:
         self._criteria = criteria
         self._chosen = [test.name for test in _filtered(tests, criteria)]
         if criteria.fake_world:
-            tests = [_as_dry_run(test, criteria.fake_world) for test in tests]
+            tests = [_in_fake_world(test, criteria.fake_world) for test in tests]
         by_name = {test.name: test for test in tests}
         self._all_names = frozenset(by_name)
         needed = set(self._chosen)
@@ -143,17 +143,17 @@ class Candidates:
         return test.skip or self._missing[test.name]
 
 
-def _as_dry_run(test: TestDefinition, ranks: int) -> TestDefinition:
+def _in_fake_world(test: TestDefinition, ranks: int) -> TestDefinition:
     """One process that simulates the ranks. References, resumes, budgets, hooks and checks need real training."""
     kept = ("description", "tags", "env", "timeout", "stall_timeout", "cuda_on_cpu", "preload", "slurm", "matrix")
     return TestDefinition(
         test.name,
         test.program,
         test.cwd,
-        adapter_for(test).dry_run_jobs(test, ranks),
+        adapter_for(test).fake_world_jobs(test, ranks),
         ngpu=1,
         fake_world=ranks,
-        skip=test.skip or (test.xfail and f"a dry run cannot confirm its xfail: {test.xfail}"),
+        skip=test.skip or (test.xfail and f"--fake-world cannot confirm its xfail: {test.xfail}"),
         expect=Expect(steps=0 if test.expect.steps == 0 else None),
         suite_file=test.suite_file,
         suite_line=test.suite_line,

@@ -97,7 +97,7 @@ class TestDefinition:
     tolerance: Tolerance = field(default_factory=Tolerance)
     slurm: Mapping[str, str | int] = field(default_factory=dict)
     fake_world: int | None = None
-    """In a dry run, the ranks that the test's one process simulates."""
+    """Under `--fake-world`, the ranks that the test's one process simulates."""
     matrix: str | None = None
     """The name of the entry whose matrix made this test."""
     suite_file: Path | None = None

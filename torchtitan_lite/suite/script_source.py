@@ -15,7 +15,7 @@ _SPAWNS = re.compile(r"\b(mp|multiprocessing)\.(spawn|start_processes)$|^(spawn|
 
 def calls_spawn(script: Path) -> bool:
     """Whether the script may start its own workers."""
-    calls = (node for node in ast.walk(_parse(script)) if isinstance(node, ast.Call))
+    calls = (node for node in ast.walk(parse_script(script)) if isinstance(node, ast.Call))
     return any(_SPAWNS.search(ast.unparse(call.func)) for call in calls)
 
 
@@ -35,7 +35,7 @@ def libraries_to_preload(script: Path) -> list[str]:
     return list(libraries)
 
 
-def _parse(file: Path) -> ast.Module:
+def parse_script(file: Path) -> ast.Module:
     try:
         return ast.parse(file.read_bytes())
     except (OSError, SyntaxError, ValueError, RecursionError):
@@ -44,7 +44,7 @@ def _parse(file: Path) -> ast.Module:
 
 def _statements(file: Path, folder: Path, seen: set[str]) -> Iterator[ast.stmt]:
     """The top-level statements in the order that they run, with those of a local module in place of its import."""
-    for statement in _parse(file).body:
+    for statement in parse_script(file).body:
         if isinstance(statement, ast.Import):
             imports: list[tuple[str, ast.stmt]] = [(name.name, ast.Import([name])) for name in statement.names]
         elif isinstance(statement, ast.ImportFrom):

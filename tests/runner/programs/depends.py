@@ -53,6 +53,8 @@ if source == "generated":
     (outside / "generated.txt").read_text()
 if source == "edited-meanwhile":
     (outside / "counter.txt").write_text((outside / "counter.txt").read_text() + "x")
+if source == "locks-its-data":  # As LMDB does, which reads the other files outside Python.
+    (outside / "lock").write_text("")
 if source == "program":
     subprocess.run(["true"], check=True)
 

@@ -39,7 +39,7 @@ class LlamaAdapter(Adapter):
             raise kind("\n".join(job + line for job, error in problems for line in str(error).splitlines()))
         return missing
 
-    def dry_run_jobs(self, test: TestDefinition, ranks: int) -> tuple[tuple[str, ...], ...]:
+    def fake_world_jobs(self, test: TestDefinition, ranks: int) -> tuple[tuple[str, ...], ...]:
         estimate = ("--memory_estimation.enabled", f"--memory_estimation.world_size={ranks}")
         return tuple(run + estimate for run in test.runs)
 

@@ -13,7 +13,7 @@ _OPERATORS_IN_RESULTS = 50
 
 
 def summarize_profiles(test_dir: Path) -> ProfileSummary | None:
-    """None when the test left no profile. The totals cover all operators, and but only the slowest are listed."""
+    """None when the test left no profile. The totals cover all operators, but only the slowest are listed."""
     files = profile_files(test_dir / PROFILE_TRACE)
     if not files:
         return None

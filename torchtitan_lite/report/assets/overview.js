@@ -112,7 +112,7 @@ function coverageGrid(tests, isAll) {
   const featuresOf = (some) => totals(some.flatMap((test) => test.features.map((feature) => [feature, 1])));
   const features = featuresOf(tests).map(([name]) => name);
   if (!features.length) return el("p.muted", "These tests name no features. The built-in trainer's tests take them from their overrides.");
-  const passing = new Map(featuresOf(run.tests.filter((test) => test.status === "passed" && !test.marks["dry run"])));
+  const passing = new Map(featuresOf(run.tests.filter((test) => test.status === "passed" && !test.marks["fake world"])));
   const uncovered = features.filter((feature) => !passing.has(feature));
   const column = (feature) => [
     [el("span", feature), el(`div.${passing.has(feature) ? "" : "bad.toned"}`, passing.get(feature) ?? 0)],

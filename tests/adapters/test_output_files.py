@@ -1,0 +1,24 @@
+"""An export that cannot be read gives its cause, and is not taken for an empty one."""
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+from tests.helpers import DEBUG_MODEL
+from torchtitan_lite.adapters.llama.jobs import llama_jobs
+from torchtitan_lite.adapters.llama.output_files import read_output_files
+from torchtitan_lite.suite import model
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_an_export_is_read_until_it_is_cut_short(tmp_path):
+    overrides = ("--checkpoint.enable_checkpoint", "--checkpoint.model_weights_only")
+    [job] = llama_jobs(model.TestDefinition("export", model.Program(DEBUG_MODEL), tmp_path, (overrides,), 1), tmp_path)
+    folder = job.checkpoint_folder / f"step-{job.last_step}"
+    dcp.save({"weight": torch.ones(3, 2, dtype=torch.bfloat16), "note": "text"}, checkpoint_id=folder, no_dist=True)
+    described = {name: (tensor.shape, tensor.dtype) for name, tensor in read_output_files(job).export.items()}
+    assert described == {"weight": ((3, 2), "bfloat16"), "note": ((), "object")}
+    [data] = folder.glob("*.distcp")
+    data.write_bytes(data.read_bytes()[:100])
+    files = read_output_files(job)
+    assert not files.export and "Error: " in files.export_error
