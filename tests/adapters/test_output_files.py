@@ -21,4 +21,4 @@ def test_an_export_is_read_until_it_is_cut_short(tmp_path):
     [data] = folder.glob("*.distcp")
     data.write_bytes(data.read_bytes()[:100])
     files = read_output_files(job)
-    assert not files.export and "Error: " in files.export_error
+    assert not files.export and "Error" in files.export_error

@@ -21,7 +21,7 @@ def main(folder: str, kind: str) -> str | None:
         print(json.dumps({name: _describe(tensor) for name, tensor in read(Path(folder))}))
     except (Exception, dcp.CheckpointException) as error:
         cause = next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
-        return one_line(f"{type(cause).__name__}: {cause}")
+        return one_line(f"{type(cause).__name__}: {cause}").removesuffix(":")
     return None
 
 
