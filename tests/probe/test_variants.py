@@ -6,13 +6,20 @@ import pytest
 
 from tests.checks.folders import TestFolder
 from tests.helpers import run_suite
+from torchtitan_lite.core.records import LayersRecord
+from torchtitan_lite.evidence.batches import compare_batches
+from torchtitan_lite.evidence.load import read_evidence
 
 SCRIPT = Path(__file__).parent / "programs" / "variants.py"
 
 ONE_RANK = ["plain", "clip", "average", "snapshot", "scaler", "batch_norm", "warm_up", "saliency", "listed", "keyed"]
 ONE_RANK += ["zero_loss", "scaler nan_at_3", "scaler nan_from_3", "clip nan_at_3", "clip nan_from_3"]
 ONE_RANK += ["guard_loss nan_at_3", "guard_loss nan_from_3", "reentrant", "compile recompute bfloat16 accumulate"]
+ONE_RANK[:0] = ["catches error_at_3", "catches error_from_3", "kept_trial_batch"]
 SAME_AS_ONE_RANK = {
+    "ddp engine": "plain",
+    "ddp trial_batch": "plain",
+    "fsdp2 trial_batch in_place": "plain",
     "fsdp1 clip": "clip",
     "fsdp1 original clip": "clip",
     "ddp wrappers": "plain",
@@ -50,6 +57,7 @@ def run(tmp_path_factory):
     ]
     entries += [
         entry("batch_norm spoil_statistics", 1, keys="matches = 'batch_norm'"),
+        entry("engine no_zero_grad", 1, keys="replay = true"),
         entry("snapshot", 1, "no_average", "matches = 'average'"),
         entry("own_head", 2, keys="replicas = ['first.*', 'second.*']"),
     ]
@@ -64,7 +72,7 @@ def judged_with(run, test, change, *references):
     return folder.judge(*references)
 
 
-@pytest.mark.parametrize("name", SAME_AS_ONE_RANK)
+@pytest.mark.parametrize("name", [name for name in SAME_AS_ONE_RANK if name != "reduce_copies"])
 def test_two_ranks_match_one_under_the_models_own_names(run, name):
     assert run[name].status == "passed", run[name].reason
     assert run.check(name, "matches").passed and run.check(name, "exchange").passed and len(run[name].steps) == 6
@@ -77,6 +85,7 @@ def test_one_wrong_gradient_is_named(run, name):
 
 
 def test_gradients_that_are_reduced_in_copies_are_not_checked(run):
+    assert run["reduce_copies"].status == "inconclusive" and "6 steps match plain" in run["reduce_copies"].reason
     recording = run.check("reduce_copies", "recording")
     assert recording.passed is None and "the optimizer reduces them" in recording.detail
     assert "recording" not in [check.name for check in run["reduce_in_place"].checks]
@@ -96,6 +105,42 @@ def test_tables_in_a_temporary_file_give_the_same_result(run, monkeypatch):
 
 def test_a_first_step_with_a_zero_rate_still_counts(run):
     assert [step.lr for step in run["warm_up"].steps] == [0, *[0.05] * 5]
+
+
+def first_job(run, name):
+    return read_evidence(run.out, run[name].folder).jobs[0]
+
+
+def test_the_loss_is_seen_when_the_engine_is_called_directly(run):
+    assert [step.loss for step in run["ddp engine"].steps] == pytest.approx([step.loss for step in run["plain"].steps])
+
+
+@pytest.mark.parametrize("name", ["ddp trial_batch", "fsdp2 trial_batch in_place"])
+def test_a_discarded_batch_is_no_part_of_the_first_step(run, name):
+    ours, plain = first_job(run, name), first_job(run, "plain")
+    assert run[name].steps[0].loss == pytest.approx(run["plain"].steps[0].loss)
+    assert compare_batches(ours.batches.batch(1), plain.batches.batch(1)) == "same"
+    assert ours.batches.forwards[0][1].calls == 1
+    [record], [expected] = ours.ranks[0].all(LayersRecord), plain.ranks[0].all(LayersRecord)
+    assert [2 * layer.output.sums[0] for layer in record.layers] == [layer.output.sums[0] for layer in expected.layers]
+
+
+def test_a_batch_whose_gradients_are_kept_is_part_of_the_first_step(run):
+    assert first_job(run, "kept_trial_batch").batches.forwards[0][1].calls == 2
+    assert run["kept_trial_batch"].steps[0].loss > run["plain"].steps[0].loss
+
+
+@pytest.mark.parametrize(
+    "name, is_wrapped, groups",
+    [
+        *((name, True, [[0, 1]]) for name in ("ddp wrappers", "fsdp1 clip", "fsdp1 original clip", "fsdp2 allocate")),
+        ("reduce_copies", False, [[0, 1]]),
+        ("own_head", False, [[0], [1]]),
+    ],
+)
+def test_the_grid_has_the_groups_that_reduce_the_gradients(run, name, is_wrapped, groups):
+    grid = first_job(run, name).batches.grid
+    assert (grid.data_parallel, bool(grid.wrapper_reductions)) == (groups, is_wrapped)
 
 
 def test_join_lets_ranks_take_different_numbers_of_steps(run):
@@ -122,6 +167,8 @@ def test_ranks_that_exchange_nothing_fail_unless_they_are_meant_to(run):
         ("scaler nan_from_3", 3, "the loss scaler skipped every update"),
         ("clip nan_from_3", 3, "the script skipped every update"),
         ("guard_loss nan_from_3", 3, "the script skipped every update"),
+        ("catches error_from_3", 3, "4 in a row; the model raised RuntimeError"),
+        ("engine no_zero_grad", 2, "call zero_grad()"),
         ("fsdp2 forward_first", 1, "the optimizer holds stale tensors for second.norm.weight"),
         ("batch_norm spoil_statistics nan", 4, "first.norm.running_var is not finite"),
         ("batch_norm spoil_statistics", 4, "first.norm.running_var differs"),
@@ -135,7 +182,7 @@ def test_a_silent_fault_fails_at_its_step(run, name, step, reason):
 
 @pytest.mark.parametrize(
     "name",
-    ["scaler nan_at_3", "clip nan_at_3", "guard_loss nan_at_3", "saliency", "batch_norm"]
+    ["scaler nan_at_3", "clip nan_at_3", "guard_loss nan_at_3", "catches error_at_3", "saliency", "batch_norm"]
     + [f"resume {variants}" for variants in RESUMES if "lose" not in variants],
 )
 def test_its_correct_twin_passes(run, name):

@@ -238,9 +238,8 @@ def build_jobs(test: PlannedTest, options: RunOptions, gpus: Sequence[str] = ())
         profile=definition.profile,
         deterministic=definition.deterministic,
         cuda_on_cpu=test.cuda_on_cpu,
-        checksum_each_step=test.record_state,
+        record_state=test.record_state,
         record_layers=any("matches" in other.references for other in (compared, *compared.dependents)),
-        checksum_around_updates=test.is_script_resume,
         hooks=definition.hooks,
     )
     controls = replace(test.controls, fake_world=test.trainer.fake_world)
