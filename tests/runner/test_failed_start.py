@@ -71,7 +71,8 @@ def test_last_failed_and_changed_still_know_the_passes(folder):
     assert statuses(load_results(folder / "out")) == {"fine": "passed"}
     assert 'errors="0"' in (folder / "out/junit.xml").read_text()
     titan_test(*RUN, "--test", "typo", cwd=folder)
-    assert run_tests(folder / "out", "--suite", "suite.toml", "--test", "fine", "--changed", cwd=folder)["fine"].cached
+    run = run_tests(folder / "out", "--suite", "suite.toml", "--test", "fine", "--changed", cwd=folder)
+    assert run["fine"].cached, run.process.stdout
     assert not (folder / "out/results.previous.json").exists()
 
 

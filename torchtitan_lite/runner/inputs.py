@@ -20,7 +20,7 @@ folder's files in formats that libraries read outside Python."""
 MOST_FILES = 10_000
 """Every passed test pays for its digests, so a larger data set means that the test is never reused."""
 LARGEST_HASHED = 2 * 2**20
-_CLOCK_TICK_NS = 20_000_000
+_CLOCK_TICK_SECONDS = 0.02
 _NATIVE_SUFFIXES = (
     ".safetensors",
     ".parquet",
@@ -95,7 +95,8 @@ class Disk:
 
     def __init__(self, out: Path) -> None:
         self._out = os.path.realpath(out)
-        self._started_ns = time.time_ns() - _CLOCK_TICK_NS
+        self._started_ns = time.time_ns()
+        time.sleep(_CLOCK_TICK_SECONDS)  # Times of files lag by up to a tick. After it, a change is surely later.
         self._trees: dict[Input, State | None] = {}
         self._contents: dict[tuple[int, ...], str] = {}
 
