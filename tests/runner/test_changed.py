@@ -19,7 +19,7 @@ from safetensors.torch import save_file
 from tests.helpers import run_tests
 from tests.runner.tiny_suite import entry, statuses
 from torchtitan_lite.results.storage import load_results
-from torchtitan_lite.runner.inputs import MOST_FILES
+from torchtitan_lite.runner.inputs import MOST_FILES, Disk, Input
 
 EDITED_TEXTS = {
     "module": "outside/module/helper.py",
@@ -211,3 +211,12 @@ def test_a_variable_is_noticed_and_so_is_a_reference_that_ran_without_its_test(p
         assert started == {test} and f"the variable {variable} changed" in run.process.stdout
     run, started = projects.run("--changed", "--test", "compared")
     assert started == {"reference", "compared"} and run["compared"].status == "passed"
+
+
+def test_a_file_saved_just_before_a_run_did_not_change_during_it(tmp_path):
+    file = Input("file", str(tmp_path / "train.py"))
+    Path(file.path).write_text("before")
+    disk = Disk(tmp_path / "out")
+    assert not disk.changed_during_run(disk.state(file))
+    Path(file.path).write_text("during")
+    assert disk.changed_during_run(disk.state(file))
