@@ -19,7 +19,7 @@ from safetensors.torch import save_file
 from tests.helpers import run_tests
 from tests.runner.tiny_suite import entry, statuses
 from torchtitan_lite.results.storage import load_results
-from torchtitan_lite.runner.inputs import MOST_FILES
+from torchtitan_lite.runner.inputs import MOST_FILES, Disk, Input
 
 EDITED_TEXTS = {
     "module": "outside/module/helper.py",
@@ -42,7 +42,7 @@ NEW_TEXTS = {
     "tampered": "out/tampered/records/run1/outcome.json",
 }
 CHANGED = [*EDITED_TEXTS, *NEW_TEXTS, "data", "safe-open", "jit-load", "sqlite", "link-and-parent", "deleted", "old"]
-ALWAYS_RUN = ["edited-meanwhile", "edit-undone", "program", "failing"]
+ALWAYS_RUN = ["edited-meanwhile", "edit-undone", "locks-its-data", "program", "failing"]
 NAMES = [*CHANGED, *ALWAYS_RUN, "follows", "reference", "compared"]
 KEYS = {
     "preloaded": 'preload = ["early"]',
@@ -50,6 +50,7 @@ KEYS = {
     "edit-undone": 'checks = ["code/extras.py:edit_and_undo"]',
     "generated": 'writes = ["outside/generated"]',
     "edited-meanwhile": 'writes = ["outside/edited-meanwhile"]',
+    "locks-its-data": 'writes = ["outside/locks-its-data"]',
     "failing": "expect = { steps = 3 }",
     "follows": 'matches = "config"',
     "compared": 'matches = "reference"',
@@ -103,6 +104,7 @@ def projects(tmp_path_factory):
         (folder / cwd).mkdir(parents=True)
         (folder / "outside" / name).mkdir(parents=True)
         more = f" --model={folder}/outside/argument" if name == "argument" else ""
+        more += f" --data={folder}/outside/{name}" if name == "locks-its-data" else ""
         suite += entry(name, f"{name} {folder}/outs{more}", f'cwd = "{cwd}"', KEYS.get(name, ""))
     for name in [
         *EDITED_TEXTS.values(),
@@ -209,3 +211,12 @@ def test_a_variable_is_noticed_and_so_is_a_reference_that_ran_without_its_test(p
         assert started == {test} and f"the variable {variable} changed" in run.process.stdout
     run, started = projects.run("--changed", "--test", "compared")
     assert started == {"reference", "compared"} and run["compared"].status == "passed"
+
+
+def test_a_file_saved_just_before_a_run_did_not_change_during_it(tmp_path):
+    file = Input("file", str(tmp_path / "train.py"))
+    Path(file.path).write_text("before")
+    disk = Disk(tmp_path / "out")
+    assert not disk.changed_during_run(disk.state(file))
+    Path(file.path).write_text("during")
+    assert disk.changed_during_run(disk.state(file))

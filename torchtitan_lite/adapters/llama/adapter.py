@@ -6,6 +6,7 @@ from typing import Any
 
 from torchtitan_lite.adapters.base import Adapter, JobPlan, NoReference, TrainerPlan
 from torchtitan_lite.adapters.llama.jobs import LlamaJob, job_overrides, llama_jobs, trainer_args
+from torchtitan_lite.adapters.llama.output_files import read_output_files
 from torchtitan_lite.adapters.llama.reference import one_rank_reference
 from torchtitan_lite.core.errors import DoesNotFit, UsageError
 from torchtitan_lite.suite.model import TestDefinition
@@ -38,7 +39,7 @@ class LlamaAdapter(Adapter):
             raise kind("\n".join(job + line for job, error in problems for line in str(error).splitlines()))
         return missing
 
-    def dry_run_jobs(self, test: TestDefinition, ranks: int) -> tuple[tuple[str, ...], ...]:
+    def fake_world_jobs(self, test: TestDefinition, ranks: int) -> tuple[tuple[str, ...], ...]:
         estimate = ("--memory_estimation.enabled", f"--memory_estimation.world_size={ranks}")
         return tuple(run + estimate for run in test.runs)
 
@@ -79,11 +80,7 @@ class LlamaAdapter(Adapter):
                     "remove that, or name its step in checkpoint.load_step"
                 )
 
-    # It imports numpy, which listing tests should not wait for.
-
     def read_output_files(self, plan: TrainerPlan) -> list[dict[str, Any]]:
-        from torchtitan_lite.adapters.llama.output_files import read_output_files
-
         return [read_output_files(LlamaJob.from_settings(job.settings)).model_dump() for job in plan.jobs]
 
 
