@@ -54,6 +54,7 @@ REASONS = {
     "weights_changed": "the weights changed between the forward pass and the backward pass",
     "autograd_grad": _BUT + "the script also takes gradients with torch.autograd.grad",
     "communication_hook": _BUT + "DDP's communication hook {} may compress the gradients",
+    "cudnn_draws": _BUT + "cuDNN draws a recurrent layer's dropout masks from a state of its own",
     "compiled_draws": _BUT + "compiled code draws other random numbers than the twin, as for dropout masks",
     "depends_on_split": _BUT + "the model's own code depends on how its weights are split",
     "factor_by_optimizer": _BUT + "each optimizer's gradients are the twin's times a factor of their own",

@@ -9,11 +9,14 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchtitan_lite.compat.interception import replaced
 
 _METHOD_STEMS = ("allreduce", "allgather", "all_gather", "alltoall", "all_to_all", "reduce", "broadcast", "barrier")
 _OTHER_METHODS = ("gather", "scatter", "send", "recv", "recv_anysource")
+# NCCL takes any shapes for these, as long as the elements add up. gloo compares the shapes.
+_COUNT_ELEMENTS = ("allgather", "all_gather", "reduce_scatter")
 _FUNCTIONAL = (
     "all_reduce",
     "all_reduce_coalesced",
@@ -49,13 +52,30 @@ def gloo_group(store: dist.Store, name: str, rank: int, size: int, timeout: time
 
 @contextmanager
 def redirected_collectives(redirect: Redirect) -> Iterator[None]:
+    """GPU tensors pass through the CPU, since gloo has no CUDA path for some collectives, and crashes in them."""
+
     def method(group: Any, name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return original(redirect(group, name, args), *args, **kwargs)
+        copy = redirect(group, name, args)
+        if copy is group or not (on_gpu := _gpu_tensors(args)):
+            return original(copy, *args, **kwargs)
+        on_cpu = {id(tensor): tensor.detach().cpu() for tensor in on_gpu}
+        staged = tree_map_only(torch.Tensor, lambda tensor: on_cpu.get(id(tensor), tensor), args)
+        if name.lstrip("_").startswith(_COUNT_ELEMENTS) and isinstance(args[0], torch.Tensor):
+            staged = tree_map_only(torch.Tensor, lambda tensor: tensor.view(-1), staged)
+        work = original(copy, *staged, **kwargs)
+        work.wait()
+        for output in _gpu_tensors(args[0]):
+            output.data.copy_(on_cpu[id(output)])
+        return work
 
     def functional(name: str, original: Callable[..., Any], *args: Any, **options: Any) -> Any:
         *rest, group = args
         group = _distributed_c10d._resolve_process_group(cast(Any, group)) if isinstance(group, str) else group
-        return original(*rest, redirect(group, name, tuple(rest)).group_name, **options)
+        copy = redirect(group, name, tuple(rest))
+        if copy is group or not (on_gpu := _gpu_tensors(rest)):
+            return original(*rest, copy.group_name, **options)
+        outputs = original(*tree_map_only(torch.Tensor, torch.Tensor.cpu, rest), copy.group_name, **options)
+        return tree_map_only(torch.Tensor, lambda output: operators.wait_tensor(output).to(on_gpu[0].device), outputs)
 
     names = [name for name in vars(dist.ProcessGroup) if name.lstrip("_").startswith(_METHOD_STEMS)]
     operators = torch.ops._c10d_functional
@@ -66,6 +86,10 @@ def redirected_collectives(redirect: Redirect) -> Iterator[None]:
         for name in (*_FUNCTIONAL, *(name for name in _LATER_FUNCTIONAL if hasattr(operators, name))):
             stack.enter_context(replaced(operators, name, _Operator(name, getattr(operators, name), functional)))
         yield
+
+
+def _gpu_tensors(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor) and leaf.is_cuda]
 
 
 class _Operator:

@@ -22,6 +22,7 @@ from torchtitan_lite.core.records import (
     StartingBuffersRecord,
 )
 from torchtitan_lite.probe.context import Instrument, LayerWatcher, Original, ProbeContext
+from torchtitan_lite.probe.hardware import random_states
 from torchtitan_lite.probe.samples import copy_input, tensors_in
 from torchtitan_lite.probe.step import BackwardPass, ModelCall
 
@@ -51,13 +52,6 @@ def call_site() -> int:
     return site
 
 
-def _random_state(device: str) -> int:
-    """A hash of torch's generator, which is the GPU's once the program uses one."""
-    on_gpu = device == "cuda" and torch.cuda.is_initialized()
-    state = torch.cuda.get_rng_state() if on_gpu else torch.default_generator.get_state()
-    return zlib.crc32(state.numpy().data)
-
-
 class CallTracker(Instrument):
     """It does not see calls inside compiled code, or on other threads."""
 
@@ -71,6 +65,7 @@ class CallTracker(Instrument):
         self._call: ModelCall | None = None
         self._models: dict[int, CalledModel] = {}
         self._new_batches = 0
+        self._random_states: list[torch.Tensor] = []
         self._enter, self._leave = hidden_from_dynamo(self._before), hidden_from_dynamo(self._after)
 
     def on_next_batch(self, original: Original, batches: Any) -> Any:
@@ -123,7 +118,7 @@ class CallTracker(Instrument):
             self._new_batches = 0
         if call.has_gradients:
             tensors = dict(tensors_in(arguments))
-            call.site, call.random_state = call_site(), _random_state(self.context.device)
+            call.site, self._random_states = call_site(), random_states()
             call.samples = {
                 name: copy for name, t in tensors.items() if not t.requires_grad and (copy := copy_input(t))
             }
@@ -134,7 +129,12 @@ class CallTracker(Instrument):
 
     def _end_call(self, call: ModelCall) -> None:
         call.nodes = range(call.nodes.start, next_node_number())
-        call.draws = _random_state(self.context.device) != call.random_state
+        # Only the generators that it drew from, so that ranks on different GPUs can have the same hash.
+        used = [
+            old for old, new in zip(self._random_states, random_states(), strict=False) if not torch.equal(old, new)
+        ]
+        call.draws = bool(used)
+        call.random_state = zlib.crc32(b"".join(state.numpy().data for state in used or self._random_states))
         if call.nodes:
             self.context.step.call_count += 1
             self.context.step.calls.append(call)
@@ -157,8 +157,6 @@ class CallTracker(Instrument):
                 continue
             seen.add(node)
             number = node_number(node)
-            if number < unreached[0].nodes.start:
-                continue
             call = next((call for call in unreached if number in call.nodes), None)
             if call is not None:
                 call.is_reached = True

@@ -11,6 +11,7 @@ from typing import Any, TextIO
 
 import wrapt
 
+from torchtitan_lite import simulated_gpu
 from torchtitan_lite.compat import compiler, inductor_cache
 from torchtitan_lite.core.records import CacheCallRecord, CacheCountersRecord, CacheWaitRecord
 from torchtitan_lite.core.secrets import hide, secret_values
@@ -67,7 +68,8 @@ class CompileRecorder(Instrument):
         super().__init__(context)
         inductor_cache.adopt_environment()
         inductor_cache.repair_damaged_entries()
-        if context.device == "cpu":  # On GPUs a graph names its device, so ranks seldom share one.
+        # On GPUs a graph names its device, so ranks seldom share one.
+        if context.device == "cpu" or simulated_gpu.is_on():
             inductor_cache.compile_each_graph_once()
         wrapt.register_post_import_hook(lambda _: compiler.add_trace_handler(_TraceFile(context)), "torch._dynamo")
         self._remote_calls = 0

@@ -11,6 +11,7 @@ import torch
 from torchtitan_lite.compat.autograd import autograd_nodes, in_backward, node_outputs
 from torchtitan_lite.core.records import DeviceRecord, EffectsRecord, GraphRecord, OptimizerRecord, SaveRecord
 from torchtitan_lite.probe.context import Instrument, Original, ProbeContext
+from torchtitan_lite.probe.hardware import allowed_tf32
 from torchtitan_lite.probe.step import BackwardPass, Step, Update
 
 _MAX_SHAPES = 64
@@ -93,7 +94,7 @@ class EffectRecorder(Instrument):
                 shapes=sorted(self._shapes),
                 stages=sorted(self._stages),
                 schedules=sorted(self._schedules),
-                tf32=_allowed_tf32() if self.context.device == "cuda" else [],
+                tf32=allowed_tf32(torch.device("cuda" if "cuda" in self._devices else "cpu")),
             )
             self.context.write(graph)
             self.context.write(DeviceRecord(sorted(self._devices)))
@@ -112,10 +113,3 @@ class EffectRecorder(Instrument):
                 self._dtypes.add(str(dtype).removeprefix("torch."))
                 if len(shape) == 3 and len(self._shapes) < _MAX_SHAPES:
                     self._shapes.add(shape)
-
-
-def _allowed_tf32() -> list[str]:
-    """The kinds of operator that may use TF32. cuDNN's operators do by default."""
-    backends: Any = torch.backends
-    settings = {"matmul": backends.cuda.matmul, "conv": backends.cudnn.conv, "rnn": backends.cudnn.rnn}
-    return [kind for kind, setting in settings.items() if setting.fp32_precision == "tf32"]

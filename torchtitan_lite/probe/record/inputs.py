@@ -53,8 +53,8 @@ class InputRecorder(Instrument):
             for name, copy in call.samples.items():
                 inputs[f"{number}{name}"].append(copy)
         found = [fingerprint_input(name, copies) for name, copies in inputs.items()]
-        draws = any(call.draws for call in calls)
-        record = ForwardRecord(step.number, found, calls[0].random_state, draws, step.call_count, step.batch_count)
+        first = next((call for call in calls if call.draws), calls[0])
+        record = ForwardRecord(step.number, found, first.random_state, first.draws, step.call_count, step.batch_count)
         self.context.write(record)
 
 

@@ -17,7 +17,8 @@ class MemoryRecorder(Instrument):
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
-        self._used_and_peak = _cuda_bytes if context.device == "cuda" else _ResidentGauge().used_and_peak_bytes
+        self._resident = _ResidentGauge()
+        self._is_on_gpu: bool | None = None
         self._peak = 0
 
     def step_ended(self, step: Step) -> None:
@@ -28,7 +29,9 @@ class MemoryRecorder(Instrument):
         self._sample()
 
     def _sample(self) -> int:
-        used, peak = self._used_and_peak()
+        if self._is_on_gpu is None:  # A script that is given GPUs may be written for the CPU.
+            self._is_on_gpu = _cuda_bytes()[0] > 0
+        used, peak = _cuda_bytes() if self._is_on_gpu else self._resident.used_and_peak_bytes()
         if peak > self._peak:
             self._peak = peak
             self.context.write(MemoryRecord(peak))

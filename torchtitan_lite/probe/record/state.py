@@ -13,6 +13,7 @@ import torch
 from torchtitan_lite.core.live import LiveFolder
 from torchtitan_lite.core.records import ResumeRecord, StateRecord
 from torchtitan_lite.probe.context import Instrument, Unreadable
+from torchtitan_lite.probe.hardware import generators
 from torchtitan_lite.probe.step import Update
 from torchtitan_lite.probe.tensors import dense_values, hash_of
 
@@ -34,8 +35,9 @@ class StateRecorder(Instrument):
 
     def after_update(self, update: Update) -> None:
         state = self._read(update, is_after=True)
-        generators = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
-        state.other["random_state"] = hash_of(torch.cat(generators))
+        on_cpu, *on_gpus = generators()
+        used = [on_cpu, *(generator for generator in on_gpus if generator.get_offset())]  # Nobody saves the others.
+        state.other["random_state"] = hash_of(torch.cat([generator.get_state() for generator in used]))
         if self.context.tracker and (scalers := [scaler.state_dict() for scaler in self.context.tracker.scalers]):
             state.other["loss_scale"] = zlib.crc32(repr(scalers).encode())
         self.context.write(replace(state, step=(self._steps_before or 0) + state.step))

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from torchtitan_lite.compat.function_modes import function_modes
+from torchtitan_lite.probe.hardware import generators, random_states
 
 Restore = Callable[[], object]
 _LARGEST_GLOBAL = 1 << 20
@@ -28,10 +29,9 @@ class AmbientState:
         self._devices = ["cpu", "cuda"] if torch.cuda.is_initialized() else ["cpu"]
         self.autocast = {d: torch.get_autocast_dtype(d) for d in self._devices if torch.is_autocast_enabled(d)}
         self._modes = function_modes()
-        self._torch_random = self._torch_random_states()
+        self._torch_random = random_states()
         self._restores: list[Restore] = [
-            functools.partial(torch.set_rng_state, self._torch_random[0]),
-            *(functools.partial(torch.cuda.set_rng_state, state) for state in self._torch_random[1:]),
+            *(functools.partial(one.set_state, one.get_state()) for one in generators()),
             functools.partial(random.setstate, random.getstate()),
             functools.partial(np.random.set_state, np.random.get_state()),
         ]
@@ -53,7 +53,7 @@ class AmbientState:
         return {(key, n, repr(v)) for key, table in tables.items() for n, v in table.items() if type(v) in _NUMBERS}
 
     def torch_drew_since(self) -> bool:
-        return not all(map(torch.equal, self._torch_random, self._torch_random_states()))
+        return not all(map(torch.equal, self._torch_random, random_states()))
 
     @contextmanager
     def restored(self) -> Iterator[None]:
@@ -80,9 +80,6 @@ class AmbientState:
     def _restore(self) -> None:
         for restore in self._restores:
             restore()
-
-    def _torch_random_states(self) -> list[torch.Tensor]:
-        return [torch.get_rng_state(), *(torch.cuda.get_rng_state() for _ in self._devices[1:])]
 
 
 def _contents(value: Any) -> list[Restore]:

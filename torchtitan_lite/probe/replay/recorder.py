@@ -55,6 +55,8 @@ class ReplayRecorder(Instrument):
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
         context.layer_watchers += (self,)
+        # Calls are told apart by the numbers of their autograd nodes, and a GPU's backward thread counts by itself.
+        torch.autograd.set_multithreading_enabled(False)
         self._is_on = True
         self._groups = TwinGroups()
         self._twin = Twin(self._groups)

@@ -21,6 +21,7 @@ from torchtitan_lite.compat.autograd import leaf_of
 from torchtitan_lite.compat.tensors import is_dtensor
 from torchtitan_lite.core.fingerprints import Floats
 from torchtitan_lite.core.records import Deviation, Reason, ReplayedLayer
+from torchtitan_lite.probe.hardware import allowed_tf32, free_gpu_bytes, is_real_gpu
 from torchtitan_lite.probe.replay.calls import Call, buffers_of
 from torchtitan_lite.probe.replay.copies import Copier, script_hooks
 from torchtitan_lite.probe.replay.groups import TwinGroups, full_tensor, full_tensors
@@ -30,6 +31,7 @@ from torchtitan_lite.probe.tensors import hash_of
 
 # Both signs, so that an activation which rounding can flip is flipped in one of the passes.
 PERTURBATIONS = (1, -1)
+_CUDNN_NODES = {"ConvolutionBackward0": "conv", "CudnnRnnBackward0": "rnn"}
 _COUNT_OF_HEADS = re.compile(r"heads?(_per_\w+)?$")
 
 
@@ -98,9 +100,7 @@ class Twin:
 def check_memory(needed: int, device: torch.device) -> None:
     """Leaves half of what is free to the job."""
     ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    free = (
-        torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available / ranks_here
-    )
+    free = free_gpu_bytes(device) if device.type == "cuda" else psutil.virtual_memory().available / ranks_here
     if needed > free / 2:
         raise NotReplayable("memory", needed / 1e9, free / 1e9)
 
@@ -128,6 +128,8 @@ class CallReplay:
         self._input_dim: int | None = None
         self._twin_groups: set[tuple[int, ...]] = set()
         self._kept: dict[int, Tensor] = {}
+        self._operator_kinds = {"matmul"}
+        """Those that the model uses, of the kinds that may compute in TF32."""
 
     def keep_weights(self, keys: set[int]) -> None:
         """An optimizer is about to update these inside the backward pass."""
@@ -144,13 +146,13 @@ class CallReplay:
             self._input_dim = self._twin.input_dims[id(self.call.module)]
         plain = self._pass(entering)
         self._precision = coarsest({self._precision, *plain.trace.dtypes, *(w.dtype for w in self._weights.values())})
-        on_cpu = all(weight.is_cpu for weight in self._weights.values())  # GPU kernels may add in any order.
-        is_exact = on_cpu and not is_compiled and not self._meshes and _are_equal(self.call.trace, plain.trace)
+        repeats = not any(is_real_gpu(weight.device) for weight in self._weights.values())
+        is_exact = repeats and not is_compiled and not self._meshes and _are_equal(self.call.trace, plain.trace)
         # Where the model communicates, every rank must make the same passes.
         signs = () if is_exact and not self._twin_groups else PERTURBATIONS
         perturbed = [self._pass(entering, sign) for sign in signs]
         if signs and _differ(
-            plain, self._pass(entering), torch.finfo(torch.float32 if on_cpu else self._precision).eps
+            plain, self._pass(entering), torch.finfo(torch.float32 if repeats else self._precision).eps
         ):
             raise NotReplayable("twins_differ")
         perturbed = [] if is_exact else perturbed
@@ -170,6 +172,8 @@ class CallReplay:
         output = layers[-1].deviations.get("output")
         if output is not None and output.error <= 4 * output.noise:
             return None
+        if "rnn" in self._operator_kinds and any(isinstance(m, nn.RNNBase) and m.dropout for m in call.trace.names):
+            return Reason("cudnn_draws")
         if call.is_random and (is_compiled or self._meshes):
             return Reason("compiled_draws" if is_compiled else "tensor_parallel_draws")
         if self._meshes and (self._mesh is None or tuple(self._mesh.mesh.tolist()) in self._twin_groups):
@@ -194,6 +198,7 @@ class CallReplay:
             given = [self._widen(gradient, trace.tensors[place][1]) for place, gradient in entering.items()]
             given = [self._perturbed(gradient, sign, generator) for gradient in given]
             edges = list(edges_below(starts))
+            self._operator_kinds.update(filter(None, (_CUDNN_NODES.get(type(edge.source).__name__) for edge in edges)))
             reached = {id(leaf): leaf for edge in edges if (leaf := leaf_of(edge.target)) is not None}
             if not reached.keys().isdisjoint(self._weights):
                 raise NotReplayable("global_parameter")
@@ -260,7 +265,7 @@ class CallReplay:
         if not sign or not tensor.is_floating_point() or tensor.layout != torch.strided:
             return tensor.clone()
         precision = self._precision
-        if precision == torch.float32 and tensor.is_cuda and _may_use_tf32():
+        if precision == torch.float32 and self._operator_kinds.intersection(allowed_tf32(tensor.device)):
             precision = torch.float16  # It has TF32's mantissa.
         size = torch.finfo(precision).eps * (8 if precision == torch.float32 else 0.5)
         direction = torch.randint(-1, 2, tensor.shape, generator=generator, device="cpu", dtype=torch.int8)
@@ -342,11 +347,6 @@ def _differ(first: TwinPass, second: TwinPass, rounding: float) -> bool:
     """Two twins that start alike differ only if the model reads state that they do not get back."""
     gaps = [math.hypot(*(gradient - second.gradients.get(key, 0.0))) for key, gradient in first.gradients.items()]
     return math.hypot(*gaps) > 8 * rounding * math.hypot(*first.norms.values())
-
-
-def _may_use_tf32() -> bool:
-    backends: Any = torch.backends
-    return "tf32" in (backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision)
 
 
 def _same(first: Tensor, second: Tensor) -> bool:
