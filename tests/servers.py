@@ -5,6 +5,7 @@ import io
 import os
 import subprocess
 import sys
+import time
 from contextlib import redirect_stderr, redirect_stdout
 
 import pytest
@@ -40,6 +41,7 @@ def _shared_launcher(settings):
 
 def titan_test_in_process(*words, cwd=None):
     """Like `helpers.titan_test`, without the seconds that a new command and its servers take to start."""
+    time.sleep(0.05)  # `--changed` distrusts a file that was written within a clock tick of the run's start.
     arguments = [str(word) for word in words]
     stdout, stderr = io.StringIO(), io.StringIO()
     with pytest.MonkeyPatch.context() as patch, redirect_stdout(stdout), redirect_stderr(stderr):

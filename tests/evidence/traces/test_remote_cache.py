@@ -71,7 +71,9 @@ def test_waits_agree_with_torchs_own_counters(run):
 @pytest.mark.parametrize(("name", "error"), [("stopped", "ConnectionError"), ("frozen", "TimeoutError")])
 def test_a_dead_cache_is_reported(run, name, error):
     test = run[name]
-    assert (test.status, test.jobs[0].exit_codes) == ("failed", [0])
+    # torch goes on after a refused connection, but lets a timeout end the job.
+    assert (test.status, test.jobs[0].exit_codes) == ("failed", [int(name == "frozen")])
+    assert ("Timeout" in test.reason) == (name == "frozen"), test.reason
     assert test.cache_waits and all(wait.errors == wait.count for wait in test.cache_waits)
     assert any("the remote cache is dead" in warning and error in warning for warning in test.warnings)
 
