@@ -76,12 +76,12 @@ class GradientSum:
 class Findings:
     reason: Reason | None = None
     """Why the step is not checked."""
+    error: str = ""
     doubts: list[Reason] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     """Those that a backward pass may still reach."""
     updated: dict[int, GradientSum] = field(default_factory=dict)
     clips: list[Clip] = field(default_factory=list)
-    optimizers: int = 0
     is_exact: bool = True
     compute_dtypes: set[torch.dtype] = field(default_factory=set)
     sum_dtypes: set[torch.dtype] = field(default_factory=set)
