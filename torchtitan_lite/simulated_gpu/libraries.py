@@ -3,6 +3,7 @@
 import ctypes
 import os
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -35,6 +36,9 @@ def install() -> None:
     intercept(("triton.runtime.jit", "KernelInterface.__getitem__"), _triton_kernel)
     intercept(("torch.utils.cpp_extension", "load"), _load_extension)
     intercept(("torch.utils.cpp_extension", "load_inline"), _load_inline_extension)
+    intercept(("deepspeed.ops.op_builder.builder", "CUDAOpBuilder.load"), _load_deepspeed_extension)
+    intercept(("kernels", "has_kernel"), lambda *_, **__: False)  # Trainers then fall back on torch's own attention.
+    intercept(("kernels", "get_kernel"), _hub_kernel)
 
 
 def _tensor_type(kind: str) -> type:
@@ -108,3 +112,26 @@ def _load_inline_extension(
     if cuda_sources:
         raise needs_gpu(f"the CUDA extension {name}")
     return original(name, cpp_sources, cuda_sources, *args, **kwargs)
+
+
+def _hub_kernel(original: Original, repo_id: str, *_: Any, **__: Any) -> NoReturn:
+    raise needs_gpu(f"the Hub kernel {repo_id}")
+
+
+def _load_deepspeed_extension(original: Original, builder: Any, *args: Any, **kwargs: Any) -> Any:
+    """DeepSpeed would look for nvcc. `FusedAdam` is what its configs get for "Adam" and "AdamW"."""
+    if builder.name == "fused_adam":
+        return SimpleNamespace(multi_tensor_adam=_multi_tensor_adam)
+    if any(source.endswith(".cu") for source in builder.sources()):
+        raise needs_gpu(f"DeepSpeed's CUDA extension {builder.name}")
+    return original(builder, *args, **kwargs)
+
+
+@torch.no_grad()
+def _multi_tensor_adam(_chunk_size: int, _skip: torch.Tensor, lists: list[list[torch.Tensor]], *settings: Any) -> None:
+    lr, beta1, beta2, eps, step, decoupled, corrects_bias, decay = settings
+    gradients, weights, means, squares = lists
+    steps = [torch.full((), float(step if corrects_bias else "inf"), device=weight.device) for weight in weights]
+    update = torch._fused_adamw_ if decoupled else torch._fused_adam_
+    options = {"lr": float(lr), "beta1": beta1, "beta2": beta2, "weight_decay": decay, "eps": eps}
+    update(weights, gradients, means, squares, [], steps, **options, amsgrad=False, maximize=False)

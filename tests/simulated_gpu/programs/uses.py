@@ -408,6 +408,36 @@ def compiled_dropout_is_recomputed():
     assert torch.equal(leaf.grad, 2 * output)
 
 
+def deepspeed_adam():
+    from deepspeed.ops.adam import FusedAdam
+
+    for decoupled, own in ((True, torch.optim.AdamW), (False, torch.optim.Adam)):
+        weights = [torch.arange(3.0, device=GPU).requires_grad_() for _ in range(2)]
+        for weight, make in zip(weights, (partial(FusedAdam, adam_w_mode=decoupled), own), strict=True):
+            optimizer = make([weight], lr=0.1, betas=(0.8, 0.9), weight_decay=0.3)
+            for _ in range(3):
+                weight.grad = weight.detach().cos()
+                optimizer.step()
+        torch.testing.assert_close(*weights)
+    weight = torch.zeros(1, device=GPU, requires_grad=True)
+    weight.grad = torch.ones(1, device=GPU)
+    FusedAdam([weight], lr=1, betas=(0.9, 0.96), bias_correction=False).step()
+    torch.testing.assert_close(weight.item(), -0.1 / 0.04**0.5)
+
+
+def deepspeed_extension():
+    from deepspeed.ops.lamb import FusedLamb
+
+    FusedLamb([torch.ones(1, device=GPU)])
+
+
+def hub_kernel():
+    import kernels
+
+    assert not kernels.has_kernel("kernels-community/flash-attn3")
+    kernels.get_kernel("kernels-community/flash-attn3")
+
+
 def cuda_graph():
     torch.cuda.CUDAGraph()
 
