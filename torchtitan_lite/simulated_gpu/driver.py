@@ -155,7 +155,7 @@ def properties(device: int) -> SimpleNamespace:
         name=NAME,
         major=CAPABILITY[0],
         minor=CAPABILITY[1],
-        total_memory=torch._C._accelerator_getMemoryInfo(device)[1],
+        total_memory=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE"),
         uuid=uuid.UUID(int=device),
         gcnArchName=NAME,
         multi_processor_count=1,

@@ -27,6 +27,7 @@ def install() -> None:
         torch.version.cuda = "12.8"
         vars(torch.cuda).update({f"{kind}Tensor": _tensor_type(kind) for kind in _TENSOR_TYPES})
         intercept(("torch", "set_default_tensor_type"), _set_default_tensor_type)
+    intercept(("torch.cuda", "get_device_properties"), _device_properties)
     torch.UntypedStorage.__new__ = _new_storage  # type: ignore[assignment]
     intercept(("torch", "UntypedStorage.resize_"), _resize_storage)
     intercept(("torch.autograd.profiler", "profile.__init__"), _profile_the_host)
@@ -60,6 +61,13 @@ def _set_default_tensor_type(original: Original, t: Any) -> None:
     found = torch._utils._import_dotted_name(t) if isinstance(t, str) else t
     torch.set_default_device("cuda" if found.is_cuda else None)
     torch.set_default_dtype(found.dtype)
+
+
+def _device_properties(original: Original, device: Any = None) -> Any:
+    """A warm server sets this variable while it imports. torchao, and so transformers, asks for the capability then."""
+    if torch.cuda.is_initialized() or os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK") != "1":
+        return original(device)
+    return driver.properties(0)
 
 
 def _new_storage(cls: type, *args: Any, device: Any = None, **options: Any) -> Any:

@@ -2,4 +2,4 @@
 
 import torch
 
-HAS_GPU = torch.cuda.is_available()
+HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
