@@ -23,9 +23,12 @@ class _KeptLauncher(local.WarmLauncher):
 
     def __init__(self, settings):
         super().__init__(settings)
-        # Only the first server has the imports, so the others can serve every launcher with these variables.
-        self._servers[1:] = _other_servers.setdefault(frozenset(self._env.items()), self._servers[1:])
         atexit.register(super().close)
+
+    def _server(self, device_library, number):
+        """Only the first server has the imports, so the others can serve every launcher with these variables."""
+        own = super()._server(device_library, number)
+        return _other_servers.setdefault((frozenset(self._env.items()), device_library, number), own) if number else own
 
     def close(self):
         pass

@@ -1,28 +1,65 @@
-"""DDP with dropout, autocast and a loss scaler, on the device and backend that the args name."""
+"""Trains on GPUs. Each arg turns on one habit or fault."""
 
 import os
 import sys
+from pathlib import Path
 
 import asks_for_a_gpu
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
-kind, backend = sys.argv[1:]
-assert backend == "gloo" or asks_for_a_gpu.HAS_GPU
-rank = int(os.environ["LOCAL_RANK"])
-device = rank if kind == "cuda" else "cpu"
-dist.init_process_group(backend)
-torch.manual_seed(rank)
-net = nn.Sequential(nn.Linear(8, 16), nn.Dropout(0.2), nn.Linear(16, 1)).to(device)
-model = nn.parallel.DistributedDataParallel(net, device_ids=[rank] if kind == "cuda" else None)
+on = set(sys.argv[2:])
+assert asks_for_a_gpu.HAS_GPU
+rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+device = torch.device("cuda", rank)
+if "no_set_device" not in on:
+    torch.cuda.set_device(device)
+dist.init_process_group("nccl")
+torch.manual_seed(0)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(8, 16, bias=False), nn.Linear(16, 8)
+        self.norm = nn.SyncBatchNorm(16) if "sync_norm" in on else nn.Identity()
+        self.dropout = nn.Dropout(0.2 if "dropout" in on else 0)
+
+    def forward(self, x):
+        x = self.dropout(self.norm(self.first(x)).tanh())
+        return self.last(x + torch.randn(x.shape).to(device) if "cpu_noise" in on else x)
+
+
+net = Net().to(device)
+model = fully_shard(net) if "fsdp" in on else nn.parallel.DistributedDataParallel(net, device_ids=[rank])
 optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-scaler = torch.amp.GradScaler(kind, init_scale=64)
-for _ in range(3):
-    with torch.autocast(kind, torch.float16):
-        loss = model(torch.randn(4, 8, device=device)).float().square().mean()
-    torch.autograd.backward(scaler.scale(loss))
+scaler = torch.amp.GradScaler(init_scale=64, enabled="amp" in on)
+torch.manual_seed(1 + rank)
+checkpoint, start = Path(sys.argv[1], f"{rank}.pt"), 0
+if checkpoint.exists():
+    start, weights, moments, random_state = torch.load(checkpoint)
+    model.load_state_dict(weights)
+    optimizer.load_state_dict(moments)
+    if "loses_random_state" not in on:
+        torch.cuda.set_rng_state(random_state, device)
+
+for step in range(start, 4):
+    x = torch.randn(16, 8, generator=torch.Generator().manual_seed(step))[rank::world]
+    x = (x if "batch_on_cpu" in on else x.to(device)).requires_grad_("penalty" in on)
+    with torch.autocast("cuda", enabled="amp" in on):
+        output = (net if "unreduced" in on or "batch_on_cpu" in on else model)(x)
+        loss = nn.functional.mse_loss(output, x.detach())
+    if "penalty" in on:
+        loss = loss + torch.autograd.grad(output.sum(), x, create_graph=True)[0].square().mean()
+    scaler.scale(loss).backward()
+    scaler.unscale_(optimizer)
+    nn.utils.clip_grad_norm_(model.parameters(), 0.1)
     scaler.step(optimizer)
     scaler.update()
-    optimizer.zero_grad()
+    if "never_cleared" not in on:
+        optimizer.zero_grad()
+    if "saves" in on:
+        torch.save([step + 1, model.state_dict(), optimizer.state_dict(), torch.cuda.get_rng_state(device)], checkpoint)
 dist.destroy_process_group()
