@@ -14,6 +14,7 @@ from torchtitan_lite.runner.selection import load_tests
 
 PROGRAMS = Path(__file__).parent / "programs"
 COMPARED = "global_batch"
+EDITED = "divided_again"
 NOT_COMPARED = {
     "": "2 ranks saw 16 samples a step and the reference 8",
     "global_batch dropout": "dropout",
@@ -45,7 +46,7 @@ def initialized(tmp_path_factory):
     folder, flags = tmp_path_factory.mktemp("init"), []
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        for number, args in enumerate([COMPARED, *NOT_COMPARED, *FAULTS]):
+        for number, args in enumerate([COMPARED, *NOT_COMPARED, *FAULTS, EDITED]):
             assert main(["init", str(PROGRAMS / "train.py"), "--steps", "4", "--", *args.split()]) == 0
             suite = Path("train_suite.toml").rename(f"{number}.toml")
             suite.write_text(re.sub(r'^((?:name|matches) = ")', rf"\1{args}+", suite.read_text(), flags=re.MULTILINE))
@@ -70,6 +71,11 @@ def test_a_sound_script_that_cannot_be_compared_passes_and_is_told_why(initializ
 def test_a_fault_fails_whether_or_not_the_tests_are_comparable(initialized, args):
     test = initialized[f"{args}+two_ranks"]
     assert test.status == "failed" and FAULTS[args] in test.reason, test.reason
+
+
+def test_an_edit_after_the_reduction_that_no_reference_judged_is_not_green(initialized):
+    test = initialized[f"{EDITED}+two_ranks"]
+    assert test.status == "inconclusive" and "cannot judge the edit at train.py" in test.reason, test.reason
 
 
 def test_try_fails_a_script_that_forgot_its_sampler(tmp_path):

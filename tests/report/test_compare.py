@@ -96,7 +96,7 @@ def test_a_fake_world_is_compared_only_with_another(tmp_path, capsys):
     assert main(["compare", str(real), str(dry)]) == main(["compare", str(dry), str(real)]) == 2
     assert capsys.readouterr().err.count(f"{dry} ran under --fake-world and trained nothing") == 2
     assert main(["compare", str(dry), str(dry)]) == 0
-    assert "Both are dry runs" in capsys.readouterr().out
+    assert "Both ran in a fake world" in capsys.readouterr().out
 
 
 def test_runs_with_nothing_to_compare_are_refused(tmp_path, capsys):

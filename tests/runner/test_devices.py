@@ -64,7 +64,7 @@ def test_what_does_not_fit_runs_on_the_cpu_with_its_references(one_gpu):
 
 def test_the_device_is_the_one_that_the_ranks_used(one_gpu, tmp_path):
     out, result = one_gpu
-    assert (result.tests[0].device, headline(result)[-7:]) == ("cpu", " on cpu")
+    assert (result.tests[0].device, headline(result).partition(";")[0][-7:]) == ("cpu", " on cpu")
     assert [check.passed for check in result.tests[0].checks if check.name == "device"] == [None]
 
     folder = TestFolder(shutil.copytree(out, tmp_path / "out"), "one")
@@ -73,7 +73,7 @@ def test_the_device_is_the_one_that_the_ranks_used(one_gpu, tmp_path):
     folder.edit_records("device", lambda record: record.update(types=["cpu", "cuda"]))
     on_gpu = folder.judge()
     assert (on_gpu.status, on_gpu.device) == ("passed", "cuda")
-    assert headline(result.model_copy(update={"tests": [on_gpu, result.tests[1]]})).endswith("on cuda and cpu")
+    assert "on cuda and cpu;" in headline(result.model_copy(update={"tests": [on_gpu, result.tests[1]]}))
 
 
 def test_tf32_is_named_when_it_widens_the_tolerances(one_gpu, tmp_path):

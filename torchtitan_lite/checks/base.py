@@ -1,7 +1,7 @@
 """The registry of checks, lints and warnings, their one type of result, and the loop that runs them."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Literal
 
@@ -36,6 +36,8 @@ class CheckResult:
     """The test's steps that it found right. A check that was not made for every step may still list some."""
     gradient_factor: float | None = None
     """A factor on every gradient that the check accepted, since only a reference can judge it."""
+    edits: Mapping[int, str] = field(default_factory=dict)
+    """By step, a line that changed gradients after they were reduced over ranks. Only a reference can judge it."""
     waits_for: tuple[str, ...] = ()
     """The folders of repeats that would give a better result, and that the runner has yet to run."""
 

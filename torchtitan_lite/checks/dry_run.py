@@ -8,7 +8,7 @@ from torchtitan_lite.evidence.load import Evidence
 
 def dry_run(evidence: Evidence) -> Iterator[CheckResult]:
     manifest = evidence.manifest
-    yield not_checked("trained", "a dry run trains nothing")
+    yield not_checked("trained", "a fake world trains nothing")
     # A trainer whose steps the adapter knows runs on fake tensors, which the probe does not record.
     expects_a_step = manifest.expect.steps != 0 and manifest.jobs[0].steps is None
     if expects_a_step and not evidence.training.steps:

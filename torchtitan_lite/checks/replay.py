@@ -100,6 +100,7 @@ def replay(evidence: Evidence) -> Iterator[CheckResult]:
         result,
         detail="; ".join([result.detail, *_edit_notes(steps)]),
         steps=tuple(step.number for step in agreed),
+        edits={step.number: step.edits[0][0] for step in agreed if step.edits and step.ranks > 1},
         gradient_factor=next((step.factor for step in agreed if step.factor != 1), None),
     )
     yield from (replace(failed(NAME, note), kind="warning") for note in _edit_notes(steps))

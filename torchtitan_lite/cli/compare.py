@@ -25,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     old, new = load_results(args.old), load_results(args.new)
-    if old.is_dry_run != new.is_dry_run:
-        fake, real = (args.old, args.new) if old.is_dry_run else (args.new, args.old)
+    if old.is_fake_world != new.is_fake_world:
+        fake, real = (args.old, args.new) if old.is_fake_world else (args.new, args.old)
         problem = f"{fake} ran under --fake-world and trained nothing, and {real} did not"
         raise UsageError(f"{problem}; compare two runs of one kind")
     # A results file under another name is a copy, and the folders beside it may be a later run's.

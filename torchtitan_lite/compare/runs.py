@@ -80,8 +80,8 @@ def compare_runs(old: RunResult, new: RunResult, folders: tuple[Path, Path] | No
 
 def _caveats(old: RunResult, new: RunResult) -> Iterator[str]:
     before, after = old.environment, new.environment
-    if old.is_dry_run and new.is_dry_run:
-        yield "Both are dry runs on simulated ranks. Nothing was trained."
+    if old.is_fake_world and new.is_fake_world:
+        yield "Both ran in a fake world. Nothing was trained."
     if names := [test.name for test in new.tests if test.status == "inconclusive"]:
         yield f"Inconclusive in the later run, so a regression may be unseen: {name_list(names)}."
     if before.torch != after.torch:

@@ -79,7 +79,7 @@ def _facts(result: RunResult) -> list[str | None]:
     devices, cached = wording.devices(result), sum(test.cached for test in result.tests)
     return [
         duration(result.seconds),
-        "a fake world that trained nothing" if result.is_dry_run else None,
+        "a fake world that trained nothing" if result.is_fake_world else None,
         f"{cached:,} cached" if cached else None,
         wording.unchecked_count(result.tests) or None,
         f"shard {result.shard.index} of {result.shard.count}" if result.shard else None,

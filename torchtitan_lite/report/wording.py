@@ -153,7 +153,7 @@ def timestamp(iso_8601: str) -> str:
 def headline(result: RunResult) -> str:
     shard = f", shard {result.shard.index}/{result.shard.count}" if result.shard else ""
     cached = f", {count:,} cached" if (count := sum(test.cached for test in result.tests)) else ""
-    fake = ", in a fake world that trained nothing" if result.is_dry_run else ""
+    fake = ", in a fake world that trained nothing" if result.is_fake_world else ""
     unchecked = f"; {text}" if (text := unchecked_count(result.tests)) else ""
     return f"{tally(result.tests)} in {duration(result.seconds)} on {devices(result)}{shard}{cached}{fake}{unchecked}"
 

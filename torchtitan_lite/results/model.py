@@ -424,7 +424,7 @@ class RunResult(Model):
     warnings: list[str] = []
 
     @property
-    def is_dry_run(self) -> bool:
+    def is_fake_world(self) -> bool:
         return any(test.fake_world for test in self.tests)
 
     def exit_code(self, if_interrupted: int = 1) -> int:

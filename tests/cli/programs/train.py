@@ -32,6 +32,9 @@ def train(rank, world_size):
             if "never_cleared" not in on:
                 optimizer.zero_grad()
             nn.functional.mse_loss(model(inputs.cuda()), inputs[:, :2].cuda()).backward()
+            if "divided_again" in on:
+                for parameter in model.parameters():
+                    parameter.grad /= world_size
             optimizer.step()
 
 
