@@ -34,6 +34,15 @@ def test_an_unknown_backend_gives_no_count_rather_than_zero(tracker, tmp_path, m
     assert tracker.describe(with_history=True).counts["0/gloo"] == 1, "a hang is still diagnosed"
 
 
+def test_a_fake_group_beside_real_ones_hides_no_count(tracker, tmp_path):
+    import torch.testing._internal.distributed.fake_pg
+
+    dist.new_group(backend="fake")
+    dist.all_reduce(torch.ones(1))
+    tracker.step_ended(Step(1))
+    assert [record.count for record in read_job_records(JobFolders(tmp_path))[0].all(CollectivesRecord)] == [1]
+
+
 def test_a_send_that_blocks_is_already_known(tracker):
     during_the_call = []
 

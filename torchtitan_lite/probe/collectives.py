@@ -10,6 +10,7 @@ from collections import Counter, defaultdict, deque
 from functools import partialmethod
 from typing import Any
 
+from torch.distributed import get_backend
 from torch.optim import Optimizer
 
 from torchtitan_lite.compat import c10d
@@ -94,6 +95,8 @@ class CollectiveCounter(Instrument):
                 self._forget(name)
             self._members[name] = members
             for backend, count in c10d.counters(group).items():
+                if backend == "fake" and get_backend() != "fake":
+                    continue  # It exchanges nothing. torchtitan gives it to each mesh axis that is not in use.
                 channel = f"{name}/{backend}"
                 self._backends.add(backend)
                 if count is None:
