@@ -7,11 +7,10 @@ import pytest
 from tests.helpers import run_suite, run_tests
 
 PROGRAMS = Path(__file__).parent / "programs"
-SOUND = ["fsdp", "sync_norm", "penalty", "cpu_noise", "amp dropout", "no_set_device dropout"]
+SOUND = ["fsdp", "sync_norm", "cpu_noise", "amp dropout", "no_set_device dropout"]
 FAULTS = {
     "no_set_device dropout never_cleared": "zero_grad",
     "fsdp never_cleared": "zero_grad",
-    "penalty unreduced": "reduced",
     "batch_on_cpu": "same device",
 }
 BUILT_IN = ["2d_eager", "pp_dp_1f1b", "full_checkpoint"]
@@ -51,7 +50,7 @@ def name_of(args):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     entries = [
-        f'[[test]]\nname = "{name_of(args)}"\noverrides = ["{args}"]\nreplay = 3\n' for args in [*SOUND, *FAULTS]
+        f'[[test]]\nname = "{name_of(args)}"\noverrides = ["{args}"]\nreplay = 3\n' for args in [*SOUND, *FAULTS, "penalty"]
     ]
     return run_suite(tmp_path_factory.mktemp("checks"), "\n".join([SUITE, *entries]))
 
@@ -67,6 +66,10 @@ def test_replay_passes_a_sound_script(run, args):
 def test_a_fault_fails(run, args):
     test = run[name_of(args)]
     assert test.status == "failed" and FAULTS[args] in test.reason, test.reason
+
+
+def test_a_gradient_penalty_is_named_although_its_backward_pass_has_a_thread_of_its_own(run):
+    assert run["penalty"].status == "inconclusive" and "gradient penalty" in run["penalty"].reason
 
 
 def test_two_gpus_match_one(run):

@@ -49,7 +49,7 @@ for step in range(start, 4):
     x = torch.randn(16, 8, generator=torch.Generator().manual_seed(step))[rank::world]
     x = (x if "batch_on_cpu" in on else x.to(device)).requires_grad_("penalty" in on)
     with torch.autocast("cuda", enabled="amp" in on):
-        output = (net if "unreduced" in on or "batch_on_cpu" in on else model)(x)
+        output = (net if "batch_on_cpu" in on else model)(x)
         loss = nn.functional.mse_loss(output, x.detach())
     if "penalty" in on:
         loss = loss + torch.autograd.grad(output.sum(), x, create_graph=True)[0].square().mean()
