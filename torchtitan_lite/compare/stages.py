@@ -114,7 +114,10 @@ def optimizer_settings(ours: Side, theirs: Side) -> Iterator[Cause]:
 def samples(step: WrongStep) -> Iterator[Cause]:
     batch, expected = step.ours.batch, step.theirs.batch
     difference = compare_batches(batch, expected)
-    if not step.inputs_may_differ or batch is None or expected is None or difference == "same":
+    may_differ = step.inputs_may_differ or (
+        step.gradients_differ and step.gradient_factor is None and step.ours.loss_ignores_samples
+    )
+    if not may_differ or batch is None or expected is None or difference == "same":
         return
     if (same := step.ours.job.batches.same_samples) and same.in_order and not step.theirs.job.batches.same_samples:
         fix = "give each rank its own share, as DistributedSampler does"

@@ -48,6 +48,15 @@ class Side:
         return [by_step[self.number] for by_step in self.job.batches.forwards.values() if self.number in by_step]
 
     @property
+    def loss_ignores_samples(self) -> bool:
+        """Ranks with different samples have one loss, as in DPO's first step, whose loss is always log 2."""
+        losses = [record.loss for record in self.step.tables.records.values() if record.loss is not None]
+        has_shares = any(
+            len(self.job.batches.with_equal_inputs(group)) > 1 for group in self.job.batches.reading_groups
+        )
+        return has_shares and len(losses) > 1 and relative(min(losses), max(losses)) <= 1e-6
+
+    @property
     def draws(self) -> list[tuple[int, list[int]]]:
         """For each rank whose forward pass drew random numbers: the generator's state, and the count of calls."""
         return [(one.random_state, [held.calls for held in one.inputs[:1]]) for one in self.forwards if one.draws]

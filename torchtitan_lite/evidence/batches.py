@@ -61,7 +61,7 @@ class JobBatches:
     @cached_property
     def same_samples(self) -> SameSamples | None:
         for group in self.reading_groups:
-            for ranks in self._with_equal_inputs(group):
+            for ranks in self.with_equal_inputs(group):
                 if len(ranks) > 1 and self._ranks_duplicate_batch(ranks):
                     return SameSamples(ranks, min(self.forwards[ranks[0]]), in_order=True)
             if found := self._same_in_another_order(group):
@@ -104,13 +104,13 @@ class JobBatches:
         return [
             [
                 rank
-                for ranks in self._with_equal_inputs(group)
+                for ranks in self.with_equal_inputs(group)
                 for rank in (ranks if self._ranks_duplicate_batch(ranks) else ranks[:1])
             ]
             for group in self.reading_groups
         ]
 
-    def _with_equal_inputs(self, group: Sequence[int]) -> list[list[int]]:
+    def with_equal_inputs(self, group: Sequence[int]) -> list[list[int]]:
         by_inputs = defaultdict(list)
         for rank in group:
             by_inputs[tuple(held.row_hash for r in self.forwards[rank].values() for held in r.inputs)].append(rank)

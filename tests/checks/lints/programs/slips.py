@@ -100,6 +100,8 @@ for epoch in range(2):
         noise = torch.randn(len(tokens), 8, 16) if "noise" in on else 0.0
         logits = model(tokens, mask, noise).float()
         loss = nn.functional.cross_entropy(logits.flatten(0, 1), tokens.flip(1).flatten())
+        if "margin" in on:  # As in DPO, the first loss is the same for any samples.
+            loss = nn.functional.softplus(loss - loss.detach())
         if "critic" in on:
             loss = loss + critic(net.head.weight.T.detach()).square().mean()
         if "history" in on:
