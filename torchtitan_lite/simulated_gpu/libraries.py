@@ -1,6 +1,7 @@
 """The places where torch's Python code, or another library, would go past the device to a real driver."""
 
 import ctypes
+import logging
 import os
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -25,6 +26,7 @@ def install() -> None:
     vars(torch.cuda.nccl).update(is_available=lambda tensors: False)  # `nn.DataParallel` then adds by itself.
     if not torch.version.cuda:
         torch.version.cuda = "12.8"
+        logging.getLogger("torch.utils.flop_counter").setLevel(logging.ERROR)  # It would warn that Triton is missing.
         vars(torch.cuda).update({f"{kind}Tensor": _tensor_type(kind) for kind in _TENSOR_TYPES})
         intercept(("torch", "set_default_tensor_type"), _set_default_tensor_type)
     intercept(("torch.cuda", "get_device_properties"), _device_properties)
@@ -32,8 +34,6 @@ def install() -> None:
     intercept(("torch", "UntypedStorage.resize_"), _resize_storage)
     intercept(("torch.autograd.profiler", "profile.__init__"), _profile_the_host)
     intercept(("torch._inductor.compile_fx", "compile_fx"), _compile_without_triton)
-    for name in ("get_gpu_dram_gbps", "get_device_tflops"):  # The compiler asks Triton, to order work on streams.
-        intercept(("torch._inductor.utils", name), lambda *_: 100)
     intercept(("triton.runtime.jit", "KernelInterface.__getitem__"), _triton_kernel)
     intercept(("torch.utils.cpp_extension", "load"), _load_extension)
     intercept(("torch.utils.cpp_extension", "load_inline"), _load_inline_extension)
@@ -98,8 +98,18 @@ def _compile_without_triton(original: Original, graph: Any, inputs: Any, *args: 
 
     values = [inputs, [node.meta.get("example_value", node.meta.get("val")) for node in graph.graph.nodes]]
     if torch.utils._pytree.tree_any_only(torch.Tensor, lambda tensor: tensor.is_cuda, values):
-        return aot_eager(graph, inputs)
+        return aot_eager(_on_one_stream(graph), inputs)
     return original(graph, inputs, *args, **options)
+
+
+def _on_one_stream(graph: Any) -> Any:
+    """The compiler would ask Triton for the GPU's speed, in order to place the waits between streams."""
+    for node in list(graph.graph.nodes):
+        node.meta.get("custom", {}).pop("stream", None)
+        if str(node.target).startswith("streams.") and not node.users:
+            graph.graph.erase_node(node)
+    graph.recompile()
+    return graph
 
 
 def _triton_kernel(original: Original, kernel: Any, *_: Any, **__: Any) -> NoReturn:

@@ -386,7 +386,7 @@ def sync_batch_norm():
 def compiled_in_one_graph():
     def function(x):
         device = "cuda" if torch.cuda.is_available() else "meta"
-        with torch.autocast("cuda", torch.bfloat16):
+        with torch.autocast("cuda", torch.bfloat16), torch.cuda.stream(torch.cuda.Stream()):
             x = x.cuda() @ torch.eye(2, device=device).to(torch.cuda.current_device())
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             x = F.scaled_dot_product_attention(*[x[None, None]] * 3)[0, 0]
