@@ -1,4 +1,4 @@
-"""What the runner costs besides the jobs: `python -m benchmarks.overheads [start|probe|replay|commands|memory]...`."""
+"""What the runner costs besides the jobs: `python -m benchmarks.overheads [MEASURE]...`."""
 
 import contextlib
 import os
@@ -12,6 +12,7 @@ import psutil
 
 from benchmarks.speed import spread
 from benchmarks.time_spent import cpu_seconds_by_rank
+from torchtitan_lite.evidence.load import read_evidence
 from torchtitan_lite.results.storage import load_results
 
 COMMAND = [sys.executable, "-m", "torchtitan_lite"]
@@ -74,11 +75,26 @@ def replay(folder: Path) -> None:
         _timed([*COMMAND, "run", "out", "--suite", "suite.toml", "--jobs", "1", "--device", "cpu"], folder)
         plain, replayed = load_results(folder / "out").tests
         assert any(check.name == "replay" and check.passed for check in replayed.checks), replayed.checks
-        [(before, _)], [(after, _)] = (cpu_seconds_by_rank(folder / "out" / test.name) for test in (plain, replayed))
+        jobs = [plain.name, f"_references/{replayed.name}@replay"]
+        [(before, _)], [(after, _)] = (cpu_seconds_by_rank(folder / "out" / job) for job in jobs)
         times.append(after / before)
-        memory.append((plain.peak_memory_mb or 0, replayed.peak_memory_mb or 0))
+        memory.append([read_evidence(folder / "out", job).peak_memory_mb or 0 for job in jobs])
     plain_mb, replayed_mb = (spread(values, 0) for values in zip(*memory, strict=True))
     print(f"A replayed step takes {spread(times, 1)} times the CPU time. Peak MB: {replayed_mb} against {plain_mb}")
+
+
+def simulated(folder: Path) -> None:
+    """The same script on the CPU and on a simulated GPU, in turns. The narrow model's time is mostly dispatch."""
+    suite, timings = folder / "suite.toml", folder / "step_seconds"
+    for width in (16, 192):
+        suite.write_text(f"[[test]]\nname = 't'\nngpu = 1\nscript = '{TIMED_STEPS}'\nargs = ['{timings} {width}']\n")
+        seconds: dict[str, list[float]] = {"cpu": [], "simulated": []}
+        for device in ROUNDS * list(seconds):
+            _timed([*COMMAND, "run", "out", "--suite", "suite.toml", "--device", device], folder)
+            seconds[device].append(float(timings.read_text().split()[0]))
+        ratios = [slow / fast for fast, slow in zip(*seconds.values(), strict=True)]
+        on_cpu = spread([1000 * step for step in seconds["cpu"]], 0)
+        print(f"A step of {on_cpu} ms takes {spread(ratios, 2)} times as long on a simulated GPU")
 
 
 def commands(folder: Path) -> None:
@@ -109,7 +125,14 @@ def _pss(process: psutil.Process) -> int:
 
 
 if __name__ == "__main__":
-    measures = {"start": start, "probe": probe, "replay": replay, "commands": commands, "memory": memory}
+    measures = {
+        "start": start,
+        "probe": probe,
+        "replay": replay,
+        "simulated": simulated,
+        "commands": commands,
+        "memory": memory,
+    }
     for name in sys.argv[1:] or measures:
         with tempfile.TemporaryDirectory() as scratch:
             measures[name](Path(scratch))

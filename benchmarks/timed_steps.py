@@ -1,6 +1,7 @@
 """Trains a transformer of 1.8 million parameters, and writes two medians into the file that it is given.
 
-They are a step's time in seconds, and its ratio to the time of the step's forward pass.
+They are a step's time in seconds, and its ratio to the time of the step's forward pass. A second argument is
+another width for the model.
 """
 
 import sys
@@ -11,10 +12,13 @@ from statistics import median
 import torch
 from torch import nn
 
+width = int(sys.argv[2]) if sys.argv[2:] else 192
+device = "cuda" if torch.cuda.is_available() else "cpu"
 torch.manual_seed(0)
-model = nn.TransformerEncoder(nn.TransformerEncoderLayer(192, 4, 768, 0.0, batch_first=True), num_layers=4)
+model = nn.TransformerEncoder(nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, batch_first=True), num_layers=4)
+model.to(device)
 optimizer = torch.optim.AdamW(model.parameters())
-inputs = torch.randn(8, 96, 192)
+inputs = torch.randn(8, width // 2, width, device=device)
 seconds, in_forward_passes = [], []
 for _ in range(40):
     start = time.perf_counter()
