@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from typing import Literal
 
 from torchtitan_lite.core.errors import MissingEvidence
@@ -58,15 +57,17 @@ class Check:
 
     def run(self, evidence: Evidence) -> list[CheckResult]:
         is_required = self.is_required(evidence)
+        results: list[CheckResult] = []
         try:
             if self.reads_training and evidence.why_unknown:
                 # The required checks give the reason. The others would only repeat it.
                 results = [not_checked(self.name, evidence.why_unknown)] if is_required else []
             else:
-                results = list(self.function(evidence))
+                results.extend(self.function(evidence))
         except MissingEvidence as missing:
             folders = missing.folders if isinstance(missing, NotRepeated) else ()
-            results = [replace(not_checked(self.name, str(missing)), waits_for=folders)]
+            failures = [result for result in results if result.passed is False]
+            results = [*failures, replace(not_checked(self.name, str(missing)), waits_for=folders)]
         allowed = evidence.manifest.allow_unchecked
         return [
             replace(
@@ -118,8 +119,10 @@ def lint(reports_all: bool = False, in_every_test: bool = True) -> Callable[[Che
         def results(evidence: Evidence) -> Iterator[CheckResult]:
             if not evidence.training.steps:
                 raise MissingEvidence("the test took no step")
-            slips = list(islice(function(evidence), None if reports_all else 1))
-            yield from slips or [replace(passed(name, "not found"), steps=evidence.step_numbers)]
+            slips = iter(function(evidence))
+            yield next(slips, None) or replace(passed(name, "not found"), steps=evidence.step_numbers)
+            if reports_all:
+                yield from slips
 
         REGISTRY.append(Check(name, results, "lint", applies, is_required))
         return function

@@ -4,6 +4,7 @@ Where rounding could hide a fault or mimic one, both sides are repeated in float
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -11,17 +12,20 @@ from torchtitan_lite.checks.base import CheckResult, check, failed, not_checked,
 from torchtitan_lite.checks.recording import unread_values
 from torchtitan_lite.compare.comparer import Compared, compare, follows_exact_resume, observed_losses
 from torchtitan_lite.compare.differences import distance
-from torchtitan_lite.compare.tolerances import EXACT, extra_precision, tolerances_for
-from torchtitan_lite.core.errors import MissingEvidence
+from torchtitan_lite.compare.steps import WrongStep
+from torchtitan_lite.compare.tolerances import DEFAULTS, EXACT, extra_precision, tolerances_for
+from torchtitan_lite.core.errors import DamagedEvidence, MissingEvidence
 from torchtitan_lite.core.manifest import ReferenceLink
 from torchtitan_lite.core.text import name_list
-from torchtitan_lite.evidence.load import Evidence, NotRepeated, Reference
+from torchtitan_lite.evidence.load import Evidence, NotRepeated, Reference, read_evidence
 
 # From equal weights, no rounding changes all gradients together by this share. float64 must not excuse it, since the
 # fault may be in code that only low precision runs.
 _NEVER_ROUNDING = 0.4
 # In float64 a sound pair agrees to about 1e-14. Past this share of the tolerance, chaos is carrying the two apart.
 _DRIFTING = 1e-3
+# A fault that the repeat shows is in the test's own jobs too, at no less than this share of its size.
+_SHOWN_IN_BOTH = 0.1
 _NARROW = ("float32", "float16", "bfloat16", "complex64")
 
 
@@ -62,6 +66,11 @@ def _against(evidence: Evidence, reference: Reference, exact: bool) -> Iterator[
             result = _result_in_float64(own, decisive, link)
         except MissingEvidence as missing:
             result = _result_without_float64(own, link, missing)
+        if result.passed is not False and own.wrong_step and own.tolerances.given:
+            # A default tolerance was exceeded first, which must not hide a later step beyond the test's own.
+            given = compare(evidence, other, own.tolerances, link.label, only_given=True)
+            if given.wrong_step:
+                decisive, result = given, _result(given, link)
     if link.check == "matches" and evidence.manifest.if_comparable and decisive.why_incomparable:
         why = f"it cannot be compared with {link.label}: {decisive.why_incomparable}"
         yield replace(not_checked(link.check, why), is_allowed=True, waits_for=result.waits_for)
@@ -87,7 +96,8 @@ def _is_final(own: Compared) -> bool:
     if tolerances.precision is None:
         return True
     if divergence is None:
-        is_identical = own.exact_steps == len(own.evidence.training.steps)
+        others = (error for quantity in ("buffers", "loss") for error in own.errors[quantity].values())
+        is_identical = own.exact_steps == len(own.evidence.training.steps) and not any(others)
         is_sensitive = tolerances.precision == "float32" and not own.settings_differ
         return is_identical or is_sensitive or tolerances.expects_a_difference
     # A loss scaler skips other batches on another layout, which shifts the samples, the schedule and the last step.
@@ -96,12 +106,16 @@ def _is_final(own: Compared) -> bool:
         return divergence.stage == "start" or not may_skip
     if any(tolerances.is_given(found.quantity) for found in step.too_large) or follows_exact_resume(own, step.number):
         return True
-    if extra_precision(own.evidence, tolerances) and not tolerances.expects_a_difference:
+    if extra_precision(own.evidence, own.reference, tolerances) and not tolerances.expects_a_difference:
         return True
     if step.number > 1:
         return False
     if own.why_incomparable or step.differs_in("lr"):
         return divergence.stage == "start" or not may_skip
+    return _is_beyond_rounding(step)
+
+
+def _is_beyond_rounding(step: WrongStep) -> bool:
     ours, theirs = step.ours.step.gradients, step.theirs.step.gradients
     gaps = (distance(ours[name], row) if name in ours else row[0] for name, row in theirs.items())
     return math.hypot(*gaps) > _NEVER_ROUNDING * step.theirs.step.grad_norm
@@ -116,6 +130,10 @@ def _in_float64(own: Compared, evidence: Evidence, reference: Evidence) -> Compa
             repeat.training.precision = "float64"
             if narrow := sorted(repeat.training.dtypes.intersection(_NARROW)):
                 problems.append(f"{whose} in float64 still computed in {name_list(narrow)}")
+            elif Counter(side.training.shapes.values()) - Counter(repeat.training.shapes.values()):
+                problems.append(f"{whose} in float64 trained other parameters")
+            elif gap := unread_values(repeat):
+                problems.append(f"{whose} in float64 is incomplete: {gap}")
         except MissingEvidence as missing:
             problems.append(f"{whose} in float64 {missing}")
             folders += missing.folders if isinstance(missing, NotRepeated) else ()
@@ -126,32 +144,64 @@ def _in_float64(own: Compared, evidence: Evidence, reference: Evidence) -> Compa
     starts_apart = wide.divergence and wide.divergence.step == 1 and wide.why_incomparable
     if starts_apart and not compare(evidence, reference, tolerances, own.label).why_incomparable:
         raise MissingEvidence(f"only in float64 are the two given different inputs: {wide.why_incomparable}")
+    if (first := wide.divergence) and first.quantity == "gradient" and first.step in own.agreeing_steps:
+        # A script that picks tensors by their dtype may leave out the reduction only in float64.
+        error, own_error = (side.errors["gradient"][first.step] for side in (wide, own))
+        if error > own.tolerances.of("gradient") and own_error < _SHOWN_IN_BOTH * error:
+            raise MissingEvidence(f"the script does something else only in float64, where {wide.description}")
     return wide
 
 
 def _result_in_float64(own: Compared, wide: Compared, link: ReferenceLink) -> CheckResult:
     if wide.divergence is None:
+        if _jumps(own):
+            why = f"{own.description}; that is too large for rounding, though float64 does not show it"
+            advice = "look for code that depends on the dtype or on timing, or use replay"
+            return replace(not_checked(link.check, f"{why}; {advice}"), steps=own.agreeing_steps)
         rounding = f"; rounding alone separates them from step {own.divergence.step} on" if own.divergence else ""
         return replace(passed(link.check, f"in float64, {wide.summary}{rounding}"), steps=own.evidence.step_numbers)
     step, errors = wide.divergence.step, wide.errors["gradient"]
     is_drifting = errors.get(step - 1, 0.0) > _DRIFTING * wide.tolerances.of("gradient")
     if is_drifting and wide.wrong_step and wide.divergence.stage not in ("settings", "samples"):
-        if own.divergence is None:
+        # What stays in float32 in a repeat, such as numpy's data, rounds as float32 does.
+        in_float32 = replace(wide.tolerances, precision="float32")
+        if not own.divergence and not compare(wide.evidence, wide.reference, in_float32, wide.label).divergence:
             return _result(own, link)
         why = f"even in float64 it drifts away from {link.label} by step {step}; take fewer steps, or use replay"
         return replace(not_checked(link.check, why), steps=wide.agreeing_steps)
     return failed(link.check, f"{wide.description}; this is from a repeat in float64", wide.divergence)
 
 
+def _jumps(own: Compared) -> bool:
+    """Whether the gradients are far apart, right after a step that left almost the same weights."""
+    if not (step := own.wrong_step) or own.why_incomparable:
+        return False
+    weights_before = own.errors["weights"].get(step.number - 1, math.inf)
+    return weights_before <= DEFAULTS["float32"]["weights"] and _is_beyond_rounding(step)
+
+
 def _result_without_float64(own: Compared, link: ReferenceLink, missing: MissingEvidence) -> CheckResult:
     """The fixed tolerances are for equal weights, so only a difference at the first step is surely a fault."""
     result = _result(own, link)
-    if own.divergence is None:
+    folders = missing.folders if isinstance(missing, NotRepeated) else ()
+    if own.divergence is None and not all(_was_tried(own, folder) for folder in folders):
+        result = not_checked(link.check, f"{missing}; otherwise {result.detail}")
+    elif own.divergence is None:
         result = replace(result, detail=f"{result.detail}; {missing}")
     elif own.divergence.step > 1:
         why = f"{own.description}; rounding may be the cause, and {missing}"
         result = replace(not_checked(link.check, why), steps=own.agreeing_steps, divergence=own.divergence)
-    return replace(result, waits_for=missing.folders if isinstance(missing, NotRepeated) else ())
+    return replace(result, waits_for=folders)
+
+
+def _was_tried(own: Compared, folder: str) -> bool:
+    """Whether the repeat failed by itself. One that is lost or was cut off does not show that the job cannot run."""
+    try:
+        repeat = read_evidence(own.evidence.out, folder)
+    except DamagedEvidence:
+        return False
+    is_theirs = repeat.manifest.repeat_of in [side.jobs[0].outcome.job_id for side in (own.evidence, own.reference)]
+    return is_theirs and repeat.diagnosis is not None and repeat.diagnosis.kind != "infrastructure"
 
 
 def _observed_loss(compared: Compared) -> Iterator[CheckResult]:

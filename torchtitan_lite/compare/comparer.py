@@ -96,8 +96,10 @@ class Compared:
         )
 
 
-def compare(evidence: Evidence, reference: Evidence, tolerances: Tolerances, label: str) -> Compared:
-    """`label` is what messages call the reference."""
+def compare(
+    evidence: Evidence, reference: Evidence, tolerances: Tolerances, label: str, only_given: bool = False
+) -> Compared:
+    """`label` is what messages call the reference. With `only_given`, no default tolerance counts."""
     ours, theirs = comparable(evidence.training, reference.training)
     result = Compared(replace(evidence, training=ours), replace(reference, training=theirs), label, tolerances)
     if problem := _different_model(ours, theirs):
@@ -108,7 +110,7 @@ def compare(evidence: Evidence, reference: Evidence, tolerances: Tolerances, lab
         return result
     result.left_out = driven_by_rounding(theirs, tolerances.of("gradient"))
     for step in compare_steps(ours, theirs, result.left_out, exact=tolerances.precision is None):
-        _add_step(result, step)
+        _add_step(result, step, only_given)
     if not result.divergence and (len(ours.steps) != len(theirs.steps) or not ours.steps):
         result.description = f"it took {len(ours.steps)} steps, and {label} took {len(theirs.steps)}"
         first_missing = min(len(ours.steps), len(theirs.steps)) + 1
@@ -126,7 +128,7 @@ def _different_model(training: Training, reference: Training) -> tuple[str, str]
     return None
 
 
-def _add_step(result: Compared, step: StepComparison) -> None:
+def _add_step(result: Compared, step: StepComparison, only_given: bool) -> None:
     number, differences, tolerances = step.ours.number, dict(step.differences), result.tolerances
     was_exact = result.exact_steps == number - 1
     if result.evidence.manifest.is_script_resume and step.ours.job > 1:
@@ -140,7 +142,8 @@ def _add_step(result: Compared, step: StepComparison) -> None:
         result.errors[quantity][number] = difference.error
     if result.divergence:
         return
-    if too_large := [found for found in differences.values() if found.error > tolerances.of(found.quantity)]:
+    counted = [found for found in differences.values() if not only_given or tolerances.is_given(found.quantity)]
+    if too_large := [found for found in counted if found.error > tolerances.of(found.quantity)]:
         sides = Side(result.evidence, step.ours), Side(result.reference, step.theirs)
         _explain(result, WrongStep(*sides, step, tolerances, too_large))
         result.peaks.clear()  # Errors before the first bad step are only rounding.
@@ -176,8 +179,8 @@ def _explain(result: Compared, step: WrongStep) -> None:
     if step.ours.is_resume:
         notes.append(f"this is the first step of job {step.ours.job.number}")
     notes.append(_not_restored(result, step, quantity))
-    if precision := extra_precision(result.evidence, result.tolerances):
-        notes.append(f"it computes in {precision}, and the reference does not; if that is meant, set a tolerance")
+    if extra := extra_precision(result.evidence, result.reference, result.tolerances):
+        notes.append(f"it {extra}, and the reference does not; if that is meant, set a tolerance")
     result.wrong_step = step
     result.why_incomparable = next((str(cause) for _, cause in found if cause.is_input), None)
     result.divergence = divergence = Divergence(

@@ -58,12 +58,21 @@ def tolerances_for(evidence: Evidence, reference: Evidence) -> Tolerances:
     return Tolerances(max(seen, key=list(DEFAULTS).index), evidence.manifest.tolerance.model_dump(exclude_none=True))
 
 
-def extra_precision(evidence: Evidence, tolerances: Tolerances) -> str | None:
-    """A precision that the test computes in, and that is coarser than its reference's."""
+def extra_precision(evidence: Evidence, reference: Evidence, tolerances: Tolerances) -> str | None:
+    """How the test is less precise than its reference, which a repeat in float64 would hide."""
     if tolerances.precision in (None, "float64"):
         return None
     ours, theirs = _coarsest(evidence), str(tolerances.precision)
-    return ours if DEFAULTS[ours]["gradient"] > DEFAULTS[theirs]["gradient"] else None
+    if DEFAULTS[ours]["gradient"] > DEFAULTS[theirs]["gradient"]:
+        return f"computes in {ours}"
+    narrow = sorted(_weight_dtypes(evidence) & {"float16", "bfloat16"})
+    return f"updates weights in {narrow[0]}" if narrow and _weight_dtypes(reference) == {"float32"} else None
+
+
+def _weight_dtypes(evidence: Evidence) -> set[str]:
+    """FSDP1 and ZeRO are left out, since they update other tensors than the model's own."""
+    shards = (shard for records in evidence.jobs[0].ranks.values() for shard in records.parameters)
+    return {shard.dtype for shard in shards if shard.source in ("plain", "dtensor")}
 
 
 def _coarsest(evidence: Evidence) -> str:
