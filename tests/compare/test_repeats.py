@@ -25,7 +25,7 @@ TESTS = {
         "tolerance = { gradient = 0.01 }",
     ),
 }
-BUFFER = "net.register_buffer(\\\"mean\\\", torch.full([4], {}))"
+BUFFER = 'net.register_buffer(\\"mean\\", torch.full([4], {}))'
 
 
 @pytest.fixture(scope="module")
