@@ -16,6 +16,14 @@ NAMED_IN_THE_ERROR = {
     "cuda_extension": "the CUDA extension fast_norm",
     "driver_call": "torch._C._cuda_cudaCachingAllocator_raw_alloc",
     "triton_kernel": "the Triton kernel add_kernel",
+    "deepspeed_extension": "DeepSpeed's CUDA extension fused_lamb",
+    "hub_kernel": "the Hub kernel kernels-community/flash-attn3",
+}
+OPTIONAL_PACKAGES = {
+    "triton_kernel": "triton",  # It comes only with a CUDA build of torch.
+    "deepspeed_adam": "deepspeed",
+    "deepspeed_extension": "deepspeed",
+    "hub_kernel": "kernels",
 }
 FUNCTIONS = [node.name for node in ast.parse(USES.read_text()).body if isinstance(node, ast.FunctionDef)]
 SUPPORTED = [name for name in FUNCTIONS if name not in (*NAMED_IN_THE_ERROR, "raises", "same_as_on_the_cpu")]
@@ -46,6 +54,8 @@ def run(tmp_path_factory):
 
 
 def outcomes(run, use):
+    if use in OPTIONAL_PACKAGES and not find_spec(OPTIONAL_PACKAGES[use]):
+        pytest.skip(f"{OPTIONAL_PACKAGES[use]} is not installed")
     return [json.loads((run.out / "uses" / f"rank{rank}.json").read_text())[use] for rank in range(2)]
 
 
@@ -56,8 +66,6 @@ def test_a_use_of_cuda_works_as_on_a_gpu(run, use):
 
 @pytest.mark.parametrize("use", NAMED_IN_THE_ERROR)
 def test_what_has_no_cpu_meaning_is_named(run, use):
-    if use == "triton_kernel" and not find_spec("triton"):
-        pytest.skip("Triton comes only with a CUDA build of torch")
     assert outcomes(run, use)[0].startswith(f"NotImplementedError: {NAMED_IN_THE_ERROR[use]} needs a real GPU")
 
 
