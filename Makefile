@@ -8,7 +8,10 @@ WORKERS ?= 3
 # A version such as 2.11.0. Left empty, it is the newest, or without a GPU the newest CPU build that pip offers.
 TORCH ?=
 
-.PHONY: install run test lint
+# For gpu-check: cuda, or simulated.
+DEVICE ?= cuda
+
+.PHONY: install run test lint gpu-check
 
 install: $(VENV)/.installed
 
@@ -17,6 +20,9 @@ run: install
 
 test: install
 	$(VENV)/bin/python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
+
+gpu-check: install
+	$(VENV)/bin/python scripts/gpu_check.py $(OUT)/gpu-check --device $(DEVICE) $(ARGS)
 
 lint: install
 	$(VENV)/bin/ruff check .

@@ -22,10 +22,16 @@ class _KeptLauncher(local.WarmLauncher):
     """Its servers outlive a run."""
 
     def __init__(self, settings):
-        super().__init__(settings)
         # Only the first server has the imports, so the others can serve every launcher with these variables.
-        self._servers[1:] = _other_servers.setdefault(frozenset(self._env.items()), self._servers[1:])
+        self._others = _other_servers.setdefault(frozenset(base_environment(settings.env).items()), {})
+        super().__init__(settings)
         atexit.register(super().close)
+
+    def _server(self, device_library, number):
+        key = device_library, number
+        own = super()._server(*key)
+        self._servers[key] = self._others.setdefault(key, own) if number else own
+        return self._servers[key]
 
     def close(self):
         pass

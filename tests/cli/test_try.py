@@ -89,7 +89,7 @@ def test_try_tests_a_script_that_refuses_one_rank_on_several_only(tmp_path):
     )
     assert "gradients are right" in section(run, "Proved") and "factor 2" in section(run, "Inconclusive")
     assert all(
-        text in section(run, "Not proved") for text in ("needs two GPUs", "2 times the twins", "resumes", "cuda_on_cpu")
+        text in section(run, "Not proved") for text in ("needs two GPUs", "2 times the twins", "resumes", "real GPUs")
     )
 
 
@@ -115,9 +115,20 @@ def test_a_comparison_with_one_rank_stands_in_for_replay(tmp_path):
 
 
 def test_try_takes_spawned_workers_as_the_ranks(tmp_path):
-    run = try_script(tmp_path, "spawns.py")
+    run = try_script(tmp_path, "spawns.py", "--write", "suite.toml", "--", COMPARED)
     assert run.process.returncode == 0, run.process.stdout
-    assert "same weights" in section(run, "Proved, for 4 steps on 2 ranks")
+    assert all(text in section(run, "Proved, for 4 steps on 2 ranks") for text in ("same weights", "as on one rank"))
+    suite = tmp_path / "suite.toml"
+    tests, _, resume = suite.read_text().rpartition("# [[test]]")
+    suite.write_text(f"{tests}[[test]]{resume.replace('# ', '')}")
+    assert [(test.name, test.gpus) for test in load_tests([suite])] == [("one_rank", 1), ("workers", 2), ("resume", 2)]
+
+
+def test_try_gives_a_fixed_number_of_workers_their_gpus_and_compares_nothing(tmp_path):
+    run = try_script(tmp_path, "spawns.py", "--", "three_workers")
+    assert run.process.returncode == 0, run.process.stdout
+    assert "same weights" in section(run, "Proved, for 4 steps on 3 ranks")
+    assert "its own number of workers" in section(run, "Not proved")
 
 
 @pytest.mark.parametrize(("file", "error"), [("mine.toml", "exists already"), ("train.py", "must end in .toml")])

@@ -5,6 +5,7 @@ import pytest
 
 from tests.helpers import titan_test
 from torchtitan_lite.doctor import jobs, machine
+from torchtitan_lite.launch.simulated import device_library
 from torchtitan_lite.results.storage import load_results
 
 CUDA_BUILD = machine.Torch("2.13.0+cu130", "CUDA 13.0", True, [], "")
@@ -14,6 +15,7 @@ CUDA_BUILD = machine.Torch("2.13.0+cu130", "CUDA 13.0", True, [], "")
 def no_compiler(tmp_path_factory):
     """A machine whose only problem is the compiler, which also spares this test a compile."""
     folder = tmp_path_factory.mktemp("doctor")
+    device_library(None, print)  # Once built, simulated GPUs need no compiler.
     process = titan_test(
         "doctor", "--device", "cpu", cwd=folder, env={"CXX": "no-such-compiler", "TMPDIR": str(folder)}
     )
@@ -35,6 +37,7 @@ def test_each_known_job_gets_its_verdict_and_a_problem_gets_a_fix(no_compiler):
         "flight recorder",
         "a wrong job",
         "a hung job",
+        "simulated GPUs",
     ):
         assert re.search(rf"^ok +{subject} ", process.stdout, re.MULTILINE)
     assert re.search(
@@ -75,6 +78,15 @@ def test_a_wrong_verdict_is_a_problem(no_compiler, test, change, subjects):
 def test_a_gpu_that_torch_cannot_use_is_a_problem(torch, device, has_driver, status, text):
     row = machine.gpu_row(torch, device, has_driver, are_hidden=False)
     assert row.status == status and text in row.detail and bool(row.fix) == (status == "problem")
+
+
+def test_simulated_gpus_that_cannot_be_built_are_a_problem(tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(machine, "ask_torch", lambda: CUDA_BUILD)
+    code, table = command("doctor", "--device", "simulated")
+    assert code == 1 and re.search(r"^problem +simulated GPUs .*apt install g\+\+", table, re.MULTILINE)
 
 
 def test_an_old_torch_and_missing_shared_memory_are_problems(tmp_path):

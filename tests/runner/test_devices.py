@@ -16,7 +16,7 @@ from torchtitan_lite.report.wording import headline
 from torchtitan_lite.results.storage import load_results
 from torchtitan_lite.runner.machine import choose_devices
 from torchtitan_lite.runner.options import RunOptions
-from torchtitan_lite.runner.plan import plan_tests
+from torchtitan_lite.runner.plan import build_jobs, plan_tests, refuse_what_cannot_run
 from torchtitan_lite.runner.run import Runner
 from torchtitan_lite.runner.selection import Criteria, load_tests, select
 
@@ -90,6 +90,21 @@ def test_the_built_in_trainer_gets_a_reference_on_each_device(tmp_path):
     assert [(test.device, test.gpus_needed) for test in (fits, too_large)] == [("cuda", 2), ("cpu", 0)]
     assert [test.references["matches"].device for test in (fits, too_large)] == ["cuda", "cpu"]
     assert len({reference.folder for reference in references}) == 2
+
+
+def test_the_variable_decides_how_many_real_gpus_a_job_gets(load):
+    entries = "".join(f'[[test]]\nname = "{n}"\nngpu = 1\nenv.TITAN_TEST_CUDA_DEVICES = {n}\n' for n in (2, 3))
+    tests = plan_tests(select(load(entries, 'script = "train.py"'), Criteria()), OUT.absolute(), "cuda", 2)
+    assert [(test.device, test.gpus_needed) for test in tests] == [("cuda", 2), ("cpu", 0)]
+    assert build_jobs(tests[0], RunOptions(OUT))[0].gpus_per_node == 2
+    with pytest.raises(UsageError, match="needs 3 GPUs, and --ngpu is 2"):
+        refuse_what_cannot_run(tests, RunOptions(OUT.absolute(), ngpu=2, device="cuda"))
+
+
+@pytest.mark.parametrize("value", ["0", '"0,1"', '""', "1.5", "9999"])
+def test_the_variable_must_be_a_number_of_gpus(load, value):
+    with pytest.raises(UsageError, match="TITAN_TEST_CUDA_DEVICES is the number of GPUs"):
+        load(f'[[test]]\nname = "t"\nenv.TITAN_TEST_CUDA_DEVICES = {value}', 'script = "train.py"')
 
 
 @pytest.mark.parametrize(("device", "gpus", "visible"), [("cuda", ("3",), "3"), ("cpu", (), "-1")])

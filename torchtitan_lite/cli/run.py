@@ -17,7 +17,7 @@ from torchtitan_lite.cli.selection import (
     select_tests,
     selection_flags,
 )
-from torchtitan_lite.core.devices import DEVICE_CHOICES
+from torchtitan_lite.core.devices import DEVICE_CHOICES, DEVICE_HELP
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.folders import RESULTS
 from torchtitan_lite.core.text import one_line
@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("running tests").add_argument
-    add("--device", type=str.lower, choices=DEVICE_CHOICES, default="auto", help="auto: GPUs if there are any")
+    add("--device", type=str.lower, choices=DEVICE_CHOICES, default="auto", help=DEVICE_HELP)
     add(
         "--launcher",
         type=str.lower,

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from torchtitan_lite.cli.selection import count_up_to
 from torchtitan_lite.cli.settings import parse_settings, with_paths_below
@@ -26,7 +26,7 @@ _COMMENTS = {
     "args": "Given to every job. {output_dir} becomes the test's own folder, and {ngpu} its number of ranks.",
     "max_steps": "The runner ends each job after this many optimizer steps, so the script keeps its own schedule.",
     "timeout": "The deadline of each test, in seconds.",
-    "cuda_on_cpu": 'On CPU ranks, the script\'s "cuda" and "nccl" mean the CPU and gloo. It has no effect on GPUs.',
+    "cuda_on_cpu": "Where a test gets no real GPUs, its ranks get simulated ones.",
     "replay": "Checks the gradients of this many steps against a plain copy of the model.",
     "fail_on": "Lints that fail a test. The others only warn.",
     "allow_unchecked": "Checks that may lack evidence without making a test inconclusive.",
@@ -40,13 +40,16 @@ _COMMENTS = {
 _OF_THE_LAST_TEST = {"matches", "if_comparable", "expect", "xfail", "nnodes", "resume_at", "resume_args"} | (
     Entry.model_fields.keys() - SuiteTable.model_fields.keys()
 )
+_SPAWNS = f"""\
+# The script starts its own workers, which are the ranks. {COUNT_VARIABLE} is the number of GPUs that it sees.
+# Compare it with one worker only if it starts a worker for each GPU.
+"""
 _RESUME = """
 # Stops the job after step {stop}, starts it again with resume_args, and compares with an unbroken run.
 # Put in your script's own flags.
 # [[test]]
 # name = "resume"
-# ngpu = {ngpu}
-# overrides = ["--checkpoint-dir {{output_dir}}/checkpoint"]
+{ranks}# overrides = ["--checkpoint-dir {{output_dir}}/checkpoint"]
 # resume_at = [{stop}]
 # resume_args = ["--resume"]
 """
@@ -58,10 +61,13 @@ class StarterSuite:
     args: list[str]
     ngpu: int
     steps: int
-    tests: Literal["compared", "alone", "spawning"]
-    """Several ranks compared with one; `ngpu` ranks alone; or one process that spawns the ranks."""
+    spawns: bool
+    """Whether the script is started once, and starts the ranks itself."""
     settings: dict[str, Any]
     """From `--set`."""
+    is_compared: bool = True
+    """With a test on one rank."""
+    simulates_gpus: bool = True
 
     @staticmethod
     def from_arguments(args: argparse.Namespace) -> "StarterSuite":
@@ -71,9 +77,8 @@ class StarterSuite:
             nearby = [str(file) for file in script.parent.glob("*.py")] if os.path.isdir(script.parent) else []
             raise UsageError(f"there is no script {script}{did_you_mean(str(script), nearby)}")
         ngpu, steps = settings.pop("ngpu", args.ngpu), settings.pop("max_steps", args.steps)
-        tests: Literal["compared", "spawning"] = "spawning" if calls_spawn(script) else "compared"
         arguments, settings = _with_variables(args.arguments, settings)
-        return StarterSuite(script, arguments, ngpu, steps, tests, settings)
+        return StarterSuite(script, arguments, ngpu, steps, calls_spawn(script), settings)
 
     def text(self, folder: Path) -> str:
         """For a file in `folder`. The ranks start in today's working directory."""
@@ -91,14 +96,13 @@ class StarterSuite:
         ]
         if test.get("matches") == ONE_RANK:
             header = "# The reference of the next test, whose verdict says whether enough was checked.\n[[test]]"
-            blocks.append(_table(header, {"name": ONE_RANK, "ngpu": 1, "allow_unchecked": "all"}, {}))
-        if self.tests == "spawning":
-            header = (
-                f"# The script starts its own workers, which are the ranks. Without a GPU it is told of {self.ngpu}"
-            )
-            return "\n".join([*blocks, _table(f"{header} devices.\n[[test]]", test, _COMMENTS)])
-        blocks.append(_table("[[test]]", test, _COMMENTS))
-        return "\n".join(blocks) + _RESUME.format(ngpu=self.ngpu, stop=max(self.steps // 2, 1))
+            blocks.append(_table(header, {"name": ONE_RANK, **self._ranks(1), "allow_unchecked": "all"}, {}))
+        blocks.append(_table(f"{_SPAWNS if self.spawns else ''}[[test]]", test, _COMMENTS))
+        ranks = "".join(f"# {key} = {toml_value(value)}\n" for key, value in self._ranks(self.ngpu).items())
+        return "\n".join(blocks) + _RESUME.format(ranks=ranks, stop=max(self.steps // 2, 1))
+
+    def _ranks(self, count: int) -> dict[str, Any]:
+        return {"ngpu": 1, "env": {COUNT_VARIABLE: str(count)}} if self.spawns else {"ngpu": count}
 
     def _defaults(self, cwd: Path) -> dict[str, Any]:
         return {
@@ -107,7 +111,7 @@ class StarterSuite:
             "args": override_strings(self.args),
             "max_steps": self.steps,
             "timeout": 600,
-            "cuda_on_cpu": True,
+            **({"cuda_on_cpu": True} if self.simulates_gpus else {}),
             "replay": self.steps,
             "fail_on": ["same_data"],
             "allow_unchecked": ["replay", "matches", "lint:same_data"],
@@ -116,10 +120,8 @@ class StarterSuite:
 
     def _last_test(self) -> dict[str, Any]:
         name = {1: ONE_RANK, 2: "two_ranks", 4: "four_ranks"}.get(self.ngpu, f"{self.ngpu}_ranks")
-        test: dict[str, Any] = {"name": name, "ngpu": self.ngpu}
-        if self.tests == "spawning":
-            test = {"name": "workers", "ngpu": 1, "env": {COUNT_VARIABLE: str(self.ngpu)}}
-        elif self.tests == "compared" and self.ngpu > 1:
+        test: dict[str, Any] = {"name": "workers" if self.spawns else name, **self._ranks(self.ngpu)}
+        if self.is_compared and self.ngpu > 1:
             test |= {"matches": ONE_RANK, "if_comparable": True}
         return test | {"expect": {"checked_gradients": True}}
 

@@ -8,22 +8,26 @@ from pathlib import Path
 
 from torchtitan_lite.cli.run import add_run_options, exit_code, on_stop_signals, refuse_empty_run, run_options
 from torchtitan_lite.cli.starter_suite import StarterSuite, add_script_arguments
-from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.errors import DamagedEvidence, UsageError
 from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.core.text import one_line, plural
+from torchtitan_lite.evidence.records import gpu_requests, read_job_records
+from torchtitan_lite.launch.simulated import needs_real_gpu
 from torchtitan_lite.report.console import Screen
 from torchtitan_lite.report.github import publish
 from torchtitan_lite.report.terminal import TerminalReporter
 from torchtitan_lite.results.events import Notice
-from torchtitan_lite.results.model import FAILURES, RunResult, StoredCheck, TestResult
+from torchtitan_lite.results.model import FAILURES, PROBLEMS, RunResult, StoredCheck, TestResult
 from torchtitan_lite.results.steps import step_list
 from torchtitan_lite.runner.machine import find_gpus
 from torchtitan_lite.runner.run import Runner
 from torchtitan_lite.runner.selection import Criteria, load_tests, select
+from torchtitan_lite.simulated_gpu.build import BuildError
 from torchtitan_lite.suite.model import Selection
 from torchtitan_lite.suite.toml_suite import toml_value
 
 _UNSAVED_SUITE = ".titan-try.toml"
+_ON_GPUS = "it runs on real GPUs"
 _CLAIMS = {
     "trained": "it trains",
     "replay": "its gradients are right for its inputs",
@@ -54,24 +58,39 @@ def execute(args: argparse.Namespace) -> int:
     command: tuple[str, ...] = ("titan-test", "run", str(args.out), "--suite", str(file), "--ngpu", str(args.ngpu))
     command += () if args.device == "auto" else ("--device", args.device)
     runner = Runner(replace(run_options(args, args.out), rerun=command))
-    unproved: list[str] = []
+    unproved: dict[str, str] = {}
     with on_stop_signals(runner.interrupt), runner:
         selection = _write_and_load(starter, file, overwrite=not args.write)
         while True:
+            may_use_cpu = (
+                starter.simulates_gpus and args.device != "simulated" and "cuda_on_cpu" not in starter.settings
+            )
             with TerminalReporter(args.verbose) as reporter:
                 if has_too_few_gpus:
-                    reporter(Notice(f"There are fewer GPUs than the {args.ngpu} ranks, so the ranks run on the CPU."))
-                result = runner.run(selection, reporter)
-                ranks = _count_ranks(result.tests[-1], args.out)
-                if runner.interrupted or not (change := _better_suite(starter, result, ranks)):
-                    break
-                starter, why = change
-                reporter(Notice(f"Trying again, because {why}."))
-            unproved = [f"{_CLAIMS['matches']}: {why}"] if starter.tests == "alone" else []
+                    where = "get simulated ones" if selection.tests[-1].cuda_on_cpu else "run on the CPU"
+                    reporter(Notice(f"There are fewer GPUs than the {args.ngpu} ranks, so the ranks {where}."))
+                try:
+                    result = runner.run(selection, reporter)
+                except BuildError as error:
+                    if not may_use_cpu:
+                        raise
+                    better, why = replace(starter, simulates_gpus=False), str(error)
+                else:
+                    if runner.interrupted or not (change := _better_suite(starter, result, args.out, may_use_cpu)):
+                        break
+                    better, why = change
+                leaves_gpus = starter.simulates_gpus and not better.simulates_gpus
+                reporter(Notice(f"Trying {'plain CPU ranks' if leaves_gpus else 'again'}, because {why.rstrip('.')}."))
+            if leaves_gpus:
+                unproved[_ON_GPUS] = why
+            elif not better.is_compared:
+                unproved[_CLAIMS["matches"]] = why
+            starter = better
             selection = _write_and_load(starter, file, overwrite=True)
     publish(result)
     if not runner.interrupted:
-        _print_conclusion(starter, result, ranks, unproved, shlex.join(command) if args.write else None)
+        ranks, gaps = _count_ranks(result.tests[-1], args.out), [f"{claim}: {why}" for claim, why in unproved.items()]
+        _print_conclusion(starter, result, ranks, gaps, shlex.join(command) if args.write else None)
     return exit_code(runner, result)
 
 
@@ -86,20 +105,50 @@ def _write_and_load(starter: StarterSuite, file: Path, overwrite: bool) -> Selec
     return selection
 
 
+def _first_job(test: TestResult, out: Path) -> JobFolders:
+    return JobFolders(out / (test.folder or test.name), 1)
+
+
 def _count_ranks(test: TestResult, out: Path) -> int:
-    """A script's own workers count as ranks."""
-    records = JobFolders(out / (test.folder or test.name), 1).records
-    return max(test.ngpu, len({file.name.partition(".")[0] for file in records.glob("rank*")}))
+    """A script's own workers count as ranks. One that was ended early has an exit code, but no records."""
+    recorded = {file.name.partition(".")[0] for file in _first_job(test, out).records.glob("rank*")}
+    return max(test.ngpu, len(recorded), *(len(job.exit_codes) for job in test.jobs))
 
 
-def _better_suite(starter: StarterSuite, result: RunResult, ranks: int) -> tuple[StarterSuite, str] | None:
+def _better_suite(
+    starter: StarterSuite, result: RunResult, out: Path, may_use_cpu: bool
+) -> tuple[StarterSuite, str] | None:
     """Another suite and the reason for it, when the result shows that this one does not fit the script."""
     first, last = result.tests[0], result.tests[-1]
-    if starter.tests == "spawning" and ranks == 1 < starter.ngpu:
-        return replace(starter, tests="compared"), "the script did not start several workers of its own"
+    if may_use_cpu and (test := _spoiled_by_default_gpu(result, out)):
+        why = f"the script asks for no GPU, and did not pass where torch chose one by default ({test.reason})"
+        return replace(starter, simulates_gpus=False), why
+    if starter.spawns:
+        workers = _count_ranks(last, out)
+        if workers == 1 < starter.ngpu and not needs_real_gpu(last.diagnosis):
+            return replace(starter, spawns=False), "the script did not start several workers of its own"
+        if workers > starter.ngpu or (first is not last and _count_ranks(first, out) > 1):
+            why = "the script chooses its own number of workers"
+            if starter.is_compared:  # Only once, since a script may start two workers for each GPU.
+                return replace(starter, is_compared=False, ngpu=max(workers, starter.ngpu)), why
     if first is not last and first.status == "failed" and not first.steps and last.steps:
-        return replace(starter, tests="alone"), f"the script does not train on one rank ({first.reason})"
+        return replace(starter, is_compared=False), f"the script does not train on one rank ({first.reason})"
     return None
+
+
+def _spoiled_by_default_gpu(result: RunResult, out: Path) -> TestResult | None:
+    """A test that did not pass on simulated GPUs, which only torch's defaults turned to."""
+    if not (problems := [test for test in result.tests if test.status in PROBLEMS]):
+        return None
+    try:
+        requests = gpu_requests(read_job_records(_first_job(test, out)) for test in result.tests)
+    except DamagedEvidence:
+        return None
+    if not requests or "program" in requests:
+        return None
+    # torch's default backend refuses the CPU's tensors, also after steps that trained on the CPU.
+    refuses = "default_backend" in requests
+    return next((test for test in problems if test.device == "simulated" or (refuses and test.diagnosis)), None)
 
 
 def _print_conclusion(
@@ -135,7 +184,7 @@ def _claims(starter: StarterSuite, ranks: int) -> set[str]:
     """One rank proves nothing about ranks, and only one kind of suite has a one-rank test to compare with."""
     if ranks == 1:
         return {"trained", "replay", "resume"}
-    return _CLAIMS.keys() - ({"matches"} if starter.tests != "compared" else set())
+    return _CLAIMS.keys() - ({"matches"} if not starter.is_compared else set())
 
 
 def _claim(check: StoredCheck, steps: set[int]) -> str:
@@ -157,8 +206,6 @@ def _never_tested(starter: StarterSuite, test: TestResult, ranks: int) -> Iterat
         return
     if ranks == 1:
         yield "anything about several ranks: it ran on one"
-    elif starter.tests == "spawning":
-        yield f"{_CLAIMS['matches']}: the script chooses its own number of workers"
     checks = {check.name: check for check in test.checks}
     # Replay accepts one factor on every gradient, such as a sum over the ranks in place of a mean.
     factor = checks["replay"].gradient_factor if "replay" in checks else None
@@ -168,12 +215,14 @@ def _never_tested(starter: StarterSuite, test: TestResult, ranks: int) -> Iterat
     if "resume_at" not in starter.settings:
         yield f"{_CLAIMS['resume']}: that needs the script's own flags"
     if test.cuda_on_cpu:
-        yield "it runs on GPUs: the CPU stood in for CUDA (cuda_on_cpu)"
+        yield f"{_ON_GPUS}: simulated ones cannot show stream races, kernels' numerics or memory limits"
 
 
 def _next_steps(result: RunResult, saved_as: str | None) -> Iterator[str]:
     test = result.tests[-1]
-    if result.exit_code() == 3:
+    if any(needs_real_gpu(one.diagnosis) for one in result.tests):
+        yield "turn off what needs a real GPU, or try on a machine that has GPUs"
+    elif result.exit_code() == 3:
         names = dict.fromkeys(check.name for one in result.tests for check in one.unchecked if check.required)
         accept = shlex.quote(f"allow_unchecked={toml_value(list(names))}")
         yield f"remove the cause of what could not be checked; to pass without that evidence, add --set {accept}"

@@ -86,8 +86,13 @@ def _caveats(old: RunResult, new: RunResult) -> Iterator[str]:
         yield f"Inconclusive in the later run, so a regression may be unseen: {name_list(names)}."
     if before.torch != after.torch:
         yield f"The torch version differs: {before.torch or 'unknown'}, then {after.torch or 'unknown'}."
+    devices = {test.name: test.device for test in old.tests}
     if old.device != new.device:
         yield f"The device differs: {old.device}, then {new.device}. Only status changes count as regressions."
+    elif moved := [
+        test.name for test in new.tests if test.device and devices.get(test.name) not in (None, test.device)
+    ]:
+        yield f"The device differs for {name_list(moved)}, where only status changes count as regressions."
     elif before.device_name != after.device_name:
         yield f"The device differs: {before.device_name or 'unknown'}, then {after.device_name or 'unknown'}."
 

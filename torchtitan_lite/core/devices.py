@@ -4,3 +4,4 @@ from typing import Literal
 
 Device = Literal["cpu", "cuda", "simulated"]
 DEVICE_CHOICES = ("auto", "cpu", "cuda", "simulated")
+DEVICE_HELP = "auto: GPUs if there are any, or else the CPU; simulated: GPUs that the CPU simulates"

@@ -141,6 +141,7 @@ class Manifest(BaseModel):
     is_derived: bool = False
     """A reference that the runner made up, which only has to train."""
     cuda_on_cpu: bool = False
+    """Only in folders from before `device` could be "simulated"."""
     fake_world: int | None = None
 
     references: list[ReferenceLink] = []

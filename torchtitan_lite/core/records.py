@@ -601,6 +601,17 @@ class DeviceRecord(Record, kind="device"):
     """The device types of its losses and parameters, such as "cuda"."""
 
 
+GpuRequest = Literal["program", "default_device", "default_backend"]
+"""The program or a library asked for a GPU, or about one; or torch took the GPU, or NCCL, for lack of a choice."""
+
+
+@dataclass
+class GpuRequestsRecord(Record, kind="gpu_requests"):
+    """Who has turned to the simulated GPUs so far."""
+
+    requests: list[GpuRequest]
+
+
 @dataclass
 class MemoryRecord(Record, kind="memory"):
     """A new peak of this rank's memory."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from torchtitan_lite.core.text import one_line, plural
 from torchtitan_lite.doctor import Row, ok, problem
+from torchtitan_lite.report.wording import device_name
 from torchtitan_lite.results.model import RunResult, TestResult
 
 # These describe the faults in `program`, which the runner's process cannot import.
@@ -43,6 +44,13 @@ def job_rows(result: RunResult, no_compiler: str | None) -> Iterator[Row]:
     yield _hung(tests["hung"])
 
 
+def simulated_row(result: RunResult) -> Row:
+    test = next(test for test in result.tests if test.name == "correct")
+    if test.status == "passed":
+        return ok("simulated GPUs", f"{plural(test.ngpu, 'rank')} trained on them as one rank does")
+    return problem("simulated GPUs", _verdict(test), _REPORT_IT)
+
+
 def _verdict(test: TestResult) -> str:
     return test.status + (f": {one_line(test.reason, 300)}" if test.reason else "")
 
@@ -51,12 +59,12 @@ def _launcher(test: TestResult) -> Row:
     launcher = test.jobs[0].launcher if test.jobs else "warm"
     subject = "warm fork" if launcher == "warm" else launcher
     if test.status == "passed":
-        return ok(subject, f"one rank trained on {test.device} in {test.seconds:.1f} s")
+        return ok(subject, f"one rank trained on {device_name(test.device or 'cpu')} in {test.seconds:.1f} s")
     return problem(subject, _verdict(test), "try --launcher torchrun" if launcher == "warm" else "read the job's log")
 
 
 def _backend(test: TestResult) -> Row:
-    backend = "nccl" if test.device == "cuda" else "gloo"
+    backend = {"cuda": "nccl", "simulated": "simulated nccl"}.get(test.device or "", "gloo")
     if test.diagnosis:
         return problem("backend", f"{backend} {_verdict(test)}", "run again with NCCL_DEBUG=INFO, and read the logs")
     if not test.collectives_per_step:
@@ -72,7 +80,8 @@ def _compiler(test: TestResult) -> Row:
         return problem("compiler", _verdict(test), "check the C++ compiler, Python's headers and, on a GPU, Triton")
     if not test.compile:
         return problem("compiler", "no compile was traced", "unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE")
-    return ok("compiler", f"a compiled model matches the eager one; it compiled in {test.compile.seconds:.1f} s")
+    how = " without Triton" if test.device == "simulated" else ""
+    return ok("compiler", f"a compiled model matches the eager one; it compiled{how} in {test.compile.seconds:.1f} s")
 
 
 def _profiler(test: TestResult) -> Row:

@@ -90,7 +90,7 @@ def gpu_row(torch: Torch, device: str, has_driver: bool, are_hidden: bool) -> Ro
     if torch.gpus:
         names = ", ".join(f"{torch.gpus.count(name)} x {name}" for name in dict.fromkeys(torch.gpus))
         return ok("GPUs", names + _driver_version())
-    if device == "cpu" or (device == "auto" and (are_hidden or not has_driver)):
+    if device in ("cpu", "simulated") or (device == "auto" and (are_hidden or not has_driver)):
         return ok("GPUs", "none in use, so ranks run on the CPU")
     if are_hidden:
         return problem("GPUs", "CUDA_VISIBLE_DEVICES hides every GPU", "unset it, or use --device cpu")

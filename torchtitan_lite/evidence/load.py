@@ -15,7 +15,7 @@ from torchtitan_lite.core.records import CollectivesRecord, DeviceRecord, Memory
 from torchtitan_lite.core.text import plural, rank_list
 from torchtitan_lite.evidence.batches import JobBatches
 from torchtitan_lite.evidence.diagnosis import diagnose
-from torchtitan_lite.evidence.records import JobRecords, R, read_job_records
+from torchtitan_lite.evidence.records import JobRecords, R, gpu_requests, read_job_records
 from torchtitan_lite.evidence.resumes import follow_rollbacks
 from torchtitan_lite.evidence.traces.cache_waits import summarize_cache_waits
 from torchtitan_lite.evidence.traces.compile import summarize_compile
@@ -136,9 +136,13 @@ class Evidence:
 
     @property
     def device(self) -> str:
-        """What the ranks trained on. For a test that took no step, what they were given."""
+        """What the ranks trained on. If they took no step, what they were given, unless it was simulated and unused."""
         ranks = (records for job in self.jobs for records in job.ranks.values())
         types = {kind for records in ranks for record in records.written(DeviceRecord) for kind in record.types}
+        if not types and self.manifest.device == "simulated":
+            return (
+                "simulated" if self.manifest.requires_device or gpu_requests(job.ranks for job in self.jobs) else "cpu"
+            )
         used = min(types - {"cpu"}, default="cpu") if types else self.manifest.device
         return "simulated" if used == "cuda" and self.manifest.device == "simulated" else used
 

@@ -18,6 +18,8 @@ from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.core.records import (
     RECORD_KINDS,
     RECORDS_VERSION,
+    GpuRequest,
+    GpuRequestsRecord,
     NotRecordedRecord,
     ParameterShard,
     ParametersRecord,
@@ -77,6 +79,11 @@ def read_job_records(folders: JobFolders) -> JobRecords:
     paths = sorted(folders.records.glob("rank*"), reverse=True)  # A plain file comes after its compressed copy.
     files = {int(match[1]): path for path in paths if (match := _FILE_NAME.fullmatch(path.name))}
     return {rank: RankRecords(_read_file(files[rank])) for rank in sorted(files)}
+
+
+def gpu_requests(jobs: Iterable[JobRecords]) -> set[GpuRequest]:
+    records = (record for job in jobs for rank in job.values() for record in rank.written(GpuRequestsRecord))
+    return {request for record in records for request in record.requests}
 
 
 def _read_file(path: Path) -> Iterator[Record]:

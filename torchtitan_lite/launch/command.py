@@ -26,7 +26,8 @@ def torchrun_command(job: Job) -> str:
     program = ["-m", job.module] if job.module else [str(job.script)]
     args = [*torchrun, "--standalone", "--nproc_per_node", str(job.ngpu), *program, *job.args]
     command = " ".join(map(_quoted, redact_args(args, known)))
-    return " ".join(["cd", shlex.quote(str(job.cwd)), "&&", *settings, command])
+    note = ["# torchrun has no simulated GPUs: this uses real ones, if any"] if job.device == "simulated" else []
+    return " ".join(["cd", shlex.quote(str(job.cwd)), "&&", *settings, command, *note])
 
 
 def _is_shell_name(name: str) -> bool:

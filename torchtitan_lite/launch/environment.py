@@ -29,8 +29,12 @@ def job_environment(job: Job) -> dict[str, str]:
     """What a job on this machine adds to the base."""
     env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", **job.env, **job.runner_env}
     if job.device == "simulated":
-        count = int(env.setdefault(COUNT_VARIABLE, str(job.ngpu // job.nnodes)))
-        env |= {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(count))), **simulated_environment(job.device_library)}
+        visible = ",".join(map(str, range(job.gpus_per_node)))
+        env |= {
+            COUNT_VARIABLE: str(job.gpus_per_node),
+            "CUDA_VISIBLE_DEVICES": visible,
+            **simulated_environment(job.device_library),
+        }
     elif job.device == "cpu" or job.gpus:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(job.gpus)
         # On ROCm either of these overrides it. HIP's numbers count within ROCR's list, which stays as it is.

@@ -14,6 +14,7 @@ from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.core.live import LiveFolder
 from torchtitan_lite.launch.isolation.policy import Policy
 from torchtitan_lite.probe.context import ProbeSettings
+from torchtitan_lite.simulated_gpu import COUNT_VARIABLE
 
 if TYPE_CHECKING:  # Ranks import this module, and may not have pydantic.
     from torchtitan_lite.core.outcome import JobOutcome
@@ -59,6 +60,10 @@ class Job:
     """Modules that such a server imports first. One that forks cannot share is left out, with a warning."""
     plain_fork: bool = False
     """For a program that depends neither on the seed of `hash` nor on how Python exits: the cheapest launch will do."""
+
+    @property
+    def gpus_per_node(self) -> int:
+        return int(self.env.get(COUNT_VARIABLE, self.ngpu // self.nnodes))
 
 
 @dataclass(frozen=True)

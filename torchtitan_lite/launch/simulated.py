@@ -1,4 +1,4 @@
-"""Gets the simulated GPU ready for the interpreters that a run uses."""
+"""The runner's side of simulated GPUs: their build for each interpreter, and their refusals."""
 
 import os
 import subprocess
@@ -7,9 +7,15 @@ from collections.abc import Callable
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.launch.compile_cache import cache_home
 from torchtitan_lite.launch.job import BOOT, LIBRARIES_VARIABLE
+from torchtitan_lite.results.model import Diagnosis
 from torchtitan_lite.simulated_gpu import build
 
 _BUILDING = "Building the simulated GPU for this torch, which takes about 20 s and is done once."
+
+
+def needs_real_gpu(diagnosis: Diagnosis | None) -> bool:
+    """Whether the job ended at something that has no meaning on the CPU. The device's Python and C++ both say this."""
+    return diagnosis is not None and "needs a real GPU, and this rank has a simulated one" in diagnosis.summary
 
 
 def device_library(python: str | None, notify: Callable[[str], None]) -> str:

@@ -128,7 +128,6 @@ class SlurmLauncher:
 
     def _job_flags(self, job: Job, spec: JobSpec) -> dict[str, str | int]:
         asked = {**sbatch_options(job.slurm, job.name), **self._resources}
-        per_node = job.ngpu // job.nnodes
         flags: dict[str, str | int] = {
             "job-name": f"titan-test-{re.sub(r'[^A-Za-z0-9_.-]', '_', job.name)[:60]}-{spec.job_id[:8]}",
             "ntasks-per-node": 1,
@@ -136,9 +135,9 @@ class SlurmLauncher:
             "no-requeue": True,
         }
         if "cpus-per-gpu" not in asked:
-            flags["cpus-per-task"] = per_node
+            flags["cpus-per-task"] = max(job.ngpu // job.nnodes, job.gpus_per_node)
         if job.device == "cuda" and not any(name == "gres" or name.startswith("gpus") for name in asked):
-            flags["gpus-per-node"] = per_node
+            flags["gpus-per-node"] = job.gpus_per_node
         # submitit writes its own flags with underscores, and these replace them.
         return {name.replace("-", "_"): value for name, value in {**flags, **asked}.items() if value is not False}
 

@@ -37,6 +37,7 @@ INSTRUMENTS = [
     "record.state:StateRecorder",
     "replay.recorder:ReplayRecorder",
     "record.profiler:Profiler",
+    "record.gpu_requests:GpuRequestRecorder",
     # These change the job. They come last, so that everything is recorded before one of them ends it.
     "control.precision:Float64",
     "control.stop:Stop",

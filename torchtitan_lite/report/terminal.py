@@ -187,7 +187,9 @@ class TerminalReporter:
     def _start(self, event: events.RunStarted) -> None:
         self._total, self._device = event.tests, event.device
         self._started = time.monotonic()
-        self._say("run", "bold", f"{plural(event.tests, 'test')} on {event.device}, into {event.out}")
+        self._say(
+            "run", "bold", f"{plural(event.tests, 'test')} on {wording.device_name(event.device)}, into {event.out}"
+        )
         if self._screen.can_redraw:
             self._live = Live(
                 console=self._screen, get_renderable=self._progress, transient=True, redirect_stderr=False

@@ -95,8 +95,11 @@ def marks(test: TestResult, run_device: str) -> dict[str, str]:
     if test.cached:
         found["cached"] = "not run again: nothing that it depends on has changed since it passed"
     if test.device and test.device != run_device:
-        found[f"on {test.device}"] = f"ran on {test.device}, not on {run_device}"
-    if test.cuda_on_cpu:
+        own = device_name(test.device)
+        found[f"on {own}"] = (
+            f"ran on {own}, not on {'real ones' if test.device == 'simulated' else device_name(run_device)}"
+        )
+    if test.cuda_on_cpu and test.device != "simulated":  # A result of an earlier release.
         found["cuda_on_cpu"] = "the script's CUDA calls ran on the CPU, so no GPU was tested"
     return found
 
@@ -159,7 +162,12 @@ def headline(result: RunResult) -> str:
 
 
 def devices(result: RunResult) -> str:
-    return " and ".join(dict.fromkeys(test.device or result.device for test in result.tests)) or result.device
+    used = dict.fromkeys(test.device for test in result.tests if test.device) or [result.device]
+    return " and ".join(map(device_name, used))
+
+
+def device_name(device: str) -> str:
+    return "simulated GPUs" if device == "simulated" else device
 
 
 def worst_first(tests: Sequence[TestResult]) -> list[TestResult]:

@@ -335,7 +335,7 @@ class TestResult(Model):
     cached: bool = False
     """Whether `--changed` reused the result of an earlier run."""
     device: str | None = None
-    """What its ranks trained on, which may differ from the run's `device`. Null for a test that did not run."""
+    """What its ranks trained on: "cpu", "cuda" or "simulated". It may differ from the run's. Null if not run."""
 
     description: str = ""
     tags: list[str] = []
@@ -344,7 +344,7 @@ class TestResult(Model):
     fake_world: int | None = None
     """Under `--fake-world`, the number of simulated ranks. Nothing was trained."""
     cuda_on_cpu: bool = False
-    """The CPU stood in for the script's CUDA devices."""
+    """The CPU stood in for the script's GPUs. True whenever `device` is "simulated"."""
     suite_file: str | None = None
     suite_line: int | None = None
     folder: str | None = None

@@ -20,11 +20,14 @@ from torchtitan_lite.core.records import MetricsRecord, UnfollowedRecord
 from torchtitan_lite.core.text import name_list
 from torchtitan_lite.evidence.load import Evidence, Reference, read_evidence
 from torchtitan_lite.evidence.observed import observe
+from torchtitan_lite.launch.simulated import needs_real_gpu
 from torchtitan_lite.results.model import FAILURES, Attempt, JobResult, Lint, Status, StoredCheck, TestResult
 from torchtitan_lite.results.steps import step_ranges
 
 UserChecks = Callable[[Evidence, TestResult], UserCheckOutcomes]
 """Given the result of all other checks, the outcomes of the suite's own."""
+
+_WITHOUT_TRITON = "on simulated GPUs the compiled graphs ran without Triton, so no generated kernel was tested"
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,9 @@ def _repeats_needed(results: Sequence[CheckResult]) -> Iterator[str]:
 
 
 def _reference(link: ReferenceLink, verdict: Verdict) -> Reference:
-    is_usable = verdict.result.status in ("passed", "flaky", "inconclusive")
+    is_usable = verdict.result.status in ("passed", "flaky", "inconclusive") and not needs_real_gpu(
+        verdict.result.diagnosis
+    )
     return Reference(link, verdict.evidence if is_usable else None, verdict.result.reason)
 
 
@@ -136,6 +141,11 @@ def _status_of_attempt(evidence: Evidence, results: Sequence[CheckResult]) -> _S
         return _Status("interrupted", f"{where}it was stopped before it ended")
     if last.outcome.ending == "stall" and any(rank.written(UnfollowedRecord) for rank in last.ranks.values()):
         return _Status("inconclusive", f"{where}{evidence.why_unknown}; its progress could not be seen")
+    if needs_real_gpu(diagnosis):
+        return _Status(
+            "inconclusive",
+            f"it cannot run on simulated GPUs, which is no fault of the script: {where}{diagnosis.summary}",
+        )
     is_own_fault = diagnosis.kind != "infrastructure"
     timed_out = is_own_fault and last.outcome.ending in ("stall", "deadline")
     return _Status("timeout" if timed_out else "failed", where + diagnosis.summary, is_own_fault)
@@ -198,6 +208,7 @@ def _build_result(
         for one in advice
         if one.kind == "lint"
     ]
+    without_triton = [_WITHOUT_TRITON] if evidence.compile and evidence.device == "simulated" else []
     copied: dict[str, Any] = manifest.model_dump(
         include={"name", "ngpu", "description", "tags", "features", "suite_file", "suite_line", "rerun"}
     )
@@ -207,11 +218,11 @@ def _build_result(
         reason=status.reason,
         folder=folder,
         device=evidence.device,
-        cuda_on_cpu=manifest.cuda_on_cpu,
+        cuda_on_cpu=evidence.device == "simulated" or manifest.cuda_on_cpu,
         fake_world=manifest.fake_world,
         started=evidence.jobs[0].outcome.started,
         seconds=sum(job.outcome.seconds for job in evidence.jobs),
-        warnings=list(dict.fromkeys([*evidence.warnings, *(result.detail for result in advice)])),
+        warnings=list(dict.fromkeys([*evidence.warnings, *without_triton, *(result.detail for result in advice)])),
         lints=lints,
         steps=[step.as_result() for step in evidence.training.steps if not manifest.fake_world],
         checks=[_as_stored(result) for result in results],

@@ -29,7 +29,7 @@ class Devices:
 
     @property
     def most_gpus(self) -> int | None:
-        """A test with more ranks than this runs on the CPU."""
+        """A test that needs more than this runs on the CPU."""
         return len(self.pool) if self.pool else None
 
 
@@ -41,7 +41,7 @@ def choose_devices(options: RunOptions, gpu_names: list[str]) -> Devices:
     if not gpu_names:
         if options.device == "cuda":
             raise UsageError("--device cuda, but torch sees no GPU; use --device cpu")
-        return Devices("cpu", name=_cpu_name(), notice="No GPU found: the ranks run on the CPU, over gloo.")
+        return Devices("cpu", name=_cpu_name(), notice="No GPU found: the ranks run on the CPU.")
     count, notice = len(gpu_names), None
     if count < options.ngpu:
         seen = f"--ngpu is {options.ngpu}, but torch sees {plural(count, 'GPU')}"

@@ -35,3 +35,7 @@ class RunOptions:
     """Reuse the passes whose inputs have not changed."""
     rerun: tuple[str, ...] = ()
     """The command that, followed by `--test NAME`, runs one test again."""
+
+    @property
+    def requires_gpus(self) -> bool:
+        return self.device in ("cuda", "simulated")

@@ -106,17 +106,13 @@ class PlannedTest:
 
     @property
     def gpus_needed(self) -> int:
-        return self.definition.ngpu if self.device == "cuda" else 0
-
-    @property
-    def cuda_on_cpu(self) -> bool:
-        return self.definition.cuda_on_cpu and self.device == "simulated"
+        return self.definition.gpus if self.device == "cuda" else 0
 
 
 def plan_tests(selection: Selection, out: Path, device: Device, most_gpus: int | None = None) -> list[PlannedTest]:
     """The selected tests that are not skipped, in order, and then their references.
 
-    A test runs on the CPU if it, or a test that it is compared with, has more ranks than `most_gpus`.
+    A test runs on the CPU if it, or a test that it is compared with, needs more GPUs than `most_gpus`.
     """
     definitions = {**selection.references, **{definition.name: definition for definition in selection.tests}}
     planned: dict[tuple[str, Device], PlannedTest] = {}
@@ -139,8 +135,8 @@ def plan_tests(selection: Selection, out: Path, device: Device, most_gpus: int |
 
     for definition in selection.tests:
         if not definition.skip:
-            ranks = max(one.ngpu for one in (definition, *matches_chain(definition, definitions)))
-            add(definition, definition.name, "cpu" if most_gpus and ranks > most_gpus else device, "selected")
+            gpus = max(one.gpus for one in (definition, *matches_chain(definition, definitions)))
+            add(definition, definition.name, "cpu" if most_gpus and gpus > most_gpus else device, "selected")
     for test in unlinked:  # The list grows as named references are added.
         definition = test.definition
         on = "cpu" if test.device == "simulated" != device else test.device  # A reference has its own `cuda_on_cpu`.
@@ -206,6 +202,8 @@ def refuse_what_cannot_run(tests: Sequence[PlannedTest], options: RunOptions) ->
         adapter_for(definition).refuse_stale_files(definition, test.folder)
         if is_local and definition.nnodes > 1:
             raise UsageError(f"test {test.name!r} spans {definition.nnodes} nodes, and needs --launcher slurm")
+        if options.device == "cuda" and test.device != "cuda" and definition.gpus > options.ngpu:
+            raise UsageError(f"test {test.name!r} needs {definition.gpus} GPUs, and --ngpu is {options.ngpu}; raise it")
         if definition.remote_cache and not definition.program.python and (problem := missing_redis()):
             raise UsageError(f"{definition.origin}: {problem}")
         if not is_local:
@@ -279,7 +277,7 @@ def build_manifest(test: PlannedTest, jobs: Sequence[Job], options: RunOptions) 
         adapter=adapter_for(definition).name,
         ngpu=definition.ngpu,
         device=test.device,
-        requires_device=options.device == "cuda",
+        requires_device=options.requires_gpus,
         jobs=[
             JobManifest(
                 overrides=list(plan.overrides),
@@ -290,7 +288,6 @@ def build_manifest(test: PlannedTest, jobs: Sequence[Job], options: RunOptions) 
             for plan, job in zip(trainer.jobs, jobs, strict=True)
         ],
         is_derived=test.role == "derived",
-        cuda_on_cpu=test.cuda_on_cpu,
         references=[
             ReferenceLink(check=check, label=reference.label, folder=reference.relative_folder)
             for check, reference in test.references.items()

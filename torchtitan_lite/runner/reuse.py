@@ -246,7 +246,7 @@ class PassCache:
 
     def _settings(self, test: PlannedTest) -> dict[str, str]:
         options, environment, definition = self._options, self._environment, test.definition
-        flags = options.launcher, options.device == "cuda", options.timeout, options.stall_timeout, options.keep
+        flags = options.launcher, options.requires_gpus, options.timeout, options.stall_timeout, options.keep
         return {
             "its definition": digest(definition_digest(definition), definition.description, definition.tags),
             "its command": digest([job.args for job in test.trainer.jobs]),

@@ -72,7 +72,7 @@ class Runner:
         _build_simulated_gpus(to_run, listener)
         launcher = self._open_launcher(to_run) if to_run else None
         store = ResultStore(options, selection, tests, devices.kind, environment, listener)
-        self._begin(selection, store, listener)
+        self._begin(selection, tests, store, listener)
         try:
             for test, stored in cached.items():
                 store.add_cached(test, stored)
@@ -111,12 +111,16 @@ class Runner:
             self._resources.enter_context(closing(self._launcher))
         return self._launcher
 
-    def _begin(self, selection: Selection, store: ResultStore, listener: Listener) -> None:
+    def _begin(
+        self, selection: Selection, tests: Sequence[PlannedTest], store: ResultStore, listener: Listener
+    ) -> None:
         """Announce the run, and store every test as skipped or not yet run."""
         devices = self._devices
         listener(RunStarted(self._options.out, devices.kind, len(selection.tests)))
         if devices.notice:
-            listener(Notice(devices.notice))
+            simulated = {test.device == "simulated" for test in tests if test.device != "cuda"}
+            who = "Those of tests with cuda_on_cpu" if False in simulated else "They"
+            listener(Notice(devices.notice + (f" {who} get simulated GPUs." if True in simulated else "")))
         for warning in self._cache.warnings:
             store.warn(warning)
         try:

@@ -78,6 +78,6 @@ def _run(command: list[str], cwd: Path) -> str:
         lines = done.stderr.splitlines()
         errors = "\n".join([line for line in lines if "error" in line.lower()][:5] or lines[-5:])
         raise BuildError(
-            f"the simulated GPU did not build, which needs a compiler with C++20; use --device cpu\n{errors}"
+            f"the simulated GPU did not build, which needs a compiler with C++20; name one in CXX\n{errors}"
         )
     return done.stdout

@@ -1,16 +1,18 @@
 """From an entry and the suite's defaults to test definitions."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torchtitan_lite.core.arguments import split_args
 from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.simulated_gpu import COUNT_VARIABLE
 from torchtitan_lite.suite.config_dir import packaged_config_dir
 from torchtitan_lite.suite.entries import Entry, Settings
 from torchtitan_lite.suite.matrix import expand_matrix
-from torchtitan_lite.suite.model import MAX_TESTS, Expect, Program, TestDefinition, Tolerance, place
+from torchtitan_lite.suite.model import MAX_RANKS, MAX_TESTS, Expect, Program, TestDefinition, Tolerance, place
 from torchtitan_lite.suite.names import check_name
 from torchtitan_lite.suite.validation import ValidateForTrainer
 
@@ -169,3 +171,6 @@ def _check_env(env: dict[str, str]) -> None:
             raise UsageError(f"env: {name!r} is not a variable's name")
         if name in _SET_BY_THE_RUNNER:
             raise UsageError(f"env: the runner sets {name} for each job")
+    count = env.get(COUNT_VARIABLE, "1")
+    if not re.fullmatch(r"[1-9][0-9]{0,3}", count) or int(count) > MAX_RANKS:
+        raise UsageError(f"env: {COUNT_VARIABLE} is the number of GPUs on each node, from 1 to {MAX_RANKS}")

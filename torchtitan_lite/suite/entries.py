@@ -149,7 +149,7 @@ class Settings(Table):
     tags: Names | None = None
     """Labels for `--tag`. A test's tags add to the suite's."""
     env: dict[Text, Scalar] | None = None
-    """Environment variables of the ranks."""
+    """Environment variables of the ranks. TITAN_TEST_CUDA_DEVICES is the number of GPUs that each node is given."""
     timeout: Seconds | None = None
     """The deadline, in seconds."""
     stall_timeout: Seconds | None = None
@@ -179,7 +179,7 @@ class Settings(Table):
     deterministic: bool | None = None
     """Run a script with deterministic kernels and without TF32."""
     cuda_on_cpu: bool | None = None
-    """On CPU ranks, the script's "cuda" and "nccl" mean the CPU and gloo. It has no effect on GPUs."""
+    """Where the test gets no real GPUs, its ranks get simulated ones."""
     cold_compile_cache: bool | None = None
     """Start from an empty compile cache."""
     remote_cache: Filled | None = None

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torchtitan_lite.core.manifest import Expect, Tolerance
+from torchtitan_lite.simulated_gpu import COUNT_VARIABLE
 from torchtitan_lite.suite.definitions import DEFAULT_NGPU
 
 DEFAULT_REPLAY_STEPS = 3
@@ -108,6 +109,11 @@ class TestDefinition:
     @property
     def replay_steps(self) -> int:
         return DEFAULT_REPLAY_STEPS if self.replay is True else int(self.replay)
+
+    @property
+    def gpus(self) -> int:
+        """Over all nodes. A script that starts its own workers needs more than its one rank."""
+        return int(self.env[COUNT_VARIABLE]) * self.nnodes if COUNT_VARIABLE in self.env else self.ngpu
 
     @property
     def all_args(self) -> tuple[str, ...]:

@@ -58,7 +58,7 @@ function testFacts(entry, { jobs, peak_memory_mb: memory, collectives_per_step: 
     meta(
       plural(entry.ngpu, "rank"),
       entry.seconds > 0 && wallTime(entry.seconds),
-      memory > 0 && `peak memory ${size(memory * 1e6)} (${entry.device === "cpu" ? "without torch's import" : "allocated on the GPU"})`,
+      memory > 0 && `peak memory ${size(memory * 1e6)} (${entry.device === "cpu" ? "without torch's import" : `allocated on the ${entry.device === "simulated" ? "simulated " : ""}GPU`})`,
       collectives > 0 && `${plural(collectives, "collective")} a step`,
       entry.source,
       [...new Set([...entry.features, ...entry.tags])].join(", ")),
