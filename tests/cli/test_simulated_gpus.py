@@ -22,7 +22,8 @@ SUITE = f'[suite]\nscript = "{PROGRAMS / "defaults.py"}"\nngpu = 1\n'
 def run(tmp_path_factory):
     names = ("plain", *ASKS, *LEAVES_IT_TO_TORCH, *NEEDS_A_GPU)
     entries = "".join(f'[[test]]\nname = "{name}"\nargs = ["{name}"]\n' for name in names)
-    entries += f'[[test]]\nname = "sound"\nscript = "{PROGRAMS / "train.py"}"\nmax_steps = 2\n'
+    for name in ("sound", "compiled"):
+        entries += f'[[test]]\nname = "{name}"\nscript = "{PROGRAMS / "train.py"}"\nargs = ["{name}"]\nmax_steps = 2\n'
     return run_suite(tmp_path_factory.mktemp("simulated"), f"{SUITE}cuda_on_cpu = true\n{entries}")
 
 
@@ -38,6 +39,11 @@ def test_only_a_script_that_used_its_simulated_gpus_is_marked(run):
     assert lines["sound"].endswith(" s, on simulated GPUs)") and "simulated" not in lines["plain"]
     assert "device" not in [check.name for check in run["plain"].checks]
     assert run["sound"].jobs[0].command.endswith("# torchrun has no simulated GPUs: this uses real ones, if any")
+
+
+def test_a_result_says_that_its_graphs_ran_without_triton(run):
+    assert run["compiled"].status == "passed", run["compiled"].reason
+    assert ["without Triton" in "".join(run[name].warnings) for name in ("compiled", "sound")] == [True, False]
 
 
 @pytest.mark.parametrize("name", [*ASKS, *LEAVES_IT_TO_TORCH])

@@ -162,8 +162,8 @@ def headline(result: RunResult) -> str:
 
 
 def devices(result: RunResult) -> str:
-    used = dict.fromkeys(test.device for test in result.tests if test.device) or [result.device]
-    return " and ".join(map(device_name, used))
+    used = dict.fromkeys(test.device or result.device for test in result.tests if test.status != "skipped")
+    return " and ".join(map(device_name, used or [result.device]))
 
 
 def device_name(device: str) -> str:

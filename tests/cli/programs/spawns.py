@@ -5,5 +5,8 @@ import torch.multiprocessing as mp
 from train import on, train
 
 if __name__ == "__main__":
-    gpus = 3 if "three_workers" in on else torch.cuda.device_count()
-    mp.start_processes(train, args=(gpus,), nprocs=gpus, start_method="fork")
+    if "three_workers" in on:
+        mp.start_processes(train, args=(3,), nprocs=3, start_method="fork")
+    else:
+        gpus = torch.cuda.device_count()
+        mp.spawn(train, args=(gpus,), nprocs=gpus)

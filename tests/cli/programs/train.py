@@ -13,6 +13,7 @@ on = set(sys.argv[1:])
 
 
 def train(rank, world_size):
+    torch.cuda.set_device(rank)
     dist.init_process_group("nccl", rank=rank, world_size=world_size)
     torch.manual_seed(world_size if "seed_by_size" in on else 0)
     samples = torch.randn(20 if "short_epoch" in on else 256, 8)
@@ -25,6 +26,8 @@ def train(rank, world_size):
     batch_size = 8 // world_size if "global_batch" in on else 8
     loader = DataLoader(samples, batch_size, sampler=sampler, pin_memory=True)
     torch.manual_seed(rank)
+    if "compiled" in on:
+        model = torch.compile(model)
     for epoch in itertools.count():
         if sampler:
             sampler.set_epoch(epoch * world_size)  # From the second epoch on, the order depends on the layout.
