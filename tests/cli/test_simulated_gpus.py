@@ -1,5 +1,8 @@
 """What `run` and `try` make of simulated GPUs, and of a machine that cannot build them."""
 
+import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +10,7 @@ import pytest
 
 from tests.cli.test_try import PROGRAMS, section, try_script
 from tests.helpers import run_suite, run_tests
+from torchtitan_lite.compare.runs import compare_runs
 from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.evidence.records import gpu_requests, read_job_records
 from torchtitan_lite.launch import simulated
@@ -102,3 +106,15 @@ def test_two_runners_share_one_build_and_neither_sees_half_of_it(tmp_path, monke
         found = pool.map(lambda _: build.library(tmp_path, both_need_it.wait).read_text(), range(2))
         assert list(found) == ["whole", "whole"]
     assert (tmp_path / "builds").read_text() == "\n"
+
+
+def test_a_baseline_on_the_cpu_is_no_baseline_for_simulated_gpus(run):
+    tests = [test.model_copy(update={"device": "cpu"}) for test in run.result.tests if test.name == "sound"]
+    [caveat] = compare_runs(run.result.model_copy(update={"tests": tests}), run.result).caveats[-1:]
+    assert "The device differs for sound" in caveat
+
+
+def test_gpu_check_without_a_gpu_says_so_and_fails(tmp_path):
+    command = [sys.executable, PROGRAMS.parents[2] / "scripts/gpu_check.py", tmp_path]
+    process = subprocess.run(command, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True)
+    assert process.returncode == 1 and "torch sees no GPU" in process.stderr

@@ -50,7 +50,8 @@ def name_of(args):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     entries = [
-        f'[[test]]\nname = "{name_of(args)}"\noverrides = ["{args}"]\nreplay = 3\n' for args in [*SOUND, *FAULTS, "penalty"]
+        f'[[test]]\nname = "{name_of(args)}"\noverrides = ["{args}"]\nreplay = 3\n'
+        for args in [*SOUND, *FAULTS, "penalty"]
     ]
     return run_suite(tmp_path_factory.mktemp("checks"), "\n".join([SUITE, *entries]))
 
