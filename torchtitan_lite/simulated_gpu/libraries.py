@@ -1,8 +1,10 @@
 """The places where torch's Python code, or another library, would go past the device to a real driver."""
 
 import ctypes
+import logging
 import os
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -24,17 +26,20 @@ def install() -> None:
     vars(torch.cuda.nccl).update(is_available=lambda tensors: False)  # `nn.DataParallel` then adds by itself.
     if not torch.version.cuda:
         torch.version.cuda = "12.8"
+        logging.getLogger("torch.utils.flop_counter").setLevel(logging.ERROR)  # It would warn that Triton is missing.
         vars(torch.cuda).update({f"{kind}Tensor": _tensor_type(kind) for kind in _TENSOR_TYPES})
         intercept(("torch", "set_default_tensor_type"), _set_default_tensor_type)
+    intercept(("torch.cuda", "get_device_properties"), _device_properties)
     torch.UntypedStorage.__new__ = _new_storage  # type: ignore[assignment]
     intercept(("torch", "UntypedStorage.resize_"), _resize_storage)
     intercept(("torch.autograd.profiler", "profile.__init__"), _profile_the_host)
     intercept(("torch._inductor.compile_fx", "compile_fx"), _compile_without_triton)
-    for name in ("get_gpu_dram_gbps", "get_device_tflops"):  # The compiler asks Triton, to order work on streams.
-        intercept(("torch._inductor.utils", name), lambda *_: 100)
     intercept(("triton.runtime.jit", "KernelInterface.__getitem__"), _triton_kernel)
     intercept(("torch.utils.cpp_extension", "load"), _load_extension)
     intercept(("torch.utils.cpp_extension", "load_inline"), _load_inline_extension)
+    intercept(("deepspeed.ops.op_builder.builder", "CUDAOpBuilder.load"), _load_deepspeed_extension)
+    intercept(("kernels", "has_kernel"), lambda *_, **__: False)  # Trainers then fall back on torch's own attention.
+    intercept(("kernels", "get_kernel"), _hub_kernel)
 
 
 def _tensor_type(kind: str) -> type:
@@ -56,6 +61,13 @@ def _set_default_tensor_type(original: Original, t: Any) -> None:
     found = torch._utils._import_dotted_name(t) if isinstance(t, str) else t
     torch.set_default_device("cuda" if found.is_cuda else None)
     torch.set_default_dtype(found.dtype)
+
+
+def _device_properties(original: Original, device: Any = None) -> Any:
+    """A warm server sets this variable while it imports. torchao, and so transformers, asks for the capability then."""
+    if torch.cuda.is_initialized() or os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK") != "1":
+        return original(device)
+    return driver.properties(0)
 
 
 def _new_storage(cls: type, *args: Any, device: Any = None, **options: Any) -> Any:
@@ -86,8 +98,18 @@ def _compile_without_triton(original: Original, graph: Any, inputs: Any, *args: 
 
     values = [inputs, [node.meta.get("example_value", node.meta.get("val")) for node in graph.graph.nodes]]
     if torch.utils._pytree.tree_any_only(torch.Tensor, lambda tensor: tensor.is_cuda, values):
-        return aot_eager(graph, inputs)
+        return aot_eager(_on_one_stream(graph), inputs)
     return original(graph, inputs, *args, **options)
+
+
+def _on_one_stream(graph: Any) -> Any:
+    """The compiler would ask Triton for the GPU's speed, in order to place the waits between streams."""
+    for node in list(graph.graph.nodes):
+        node.meta.get("custom", {}).pop("stream", None)
+        if str(node.target).startswith("streams.") and not node.users:
+            graph.graph.erase_node(node)
+    graph.recompile()
+    return graph
 
 
 def _triton_kernel(original: Original, kernel: Any, *_: Any, **__: Any) -> NoReturn:
@@ -108,3 +130,26 @@ def _load_inline_extension(
     if cuda_sources:
         raise needs_gpu(f"the CUDA extension {name}")
     return original(name, cpp_sources, cuda_sources, *args, **kwargs)
+
+
+def _hub_kernel(original: Original, repo_id: str, *_: Any, **__: Any) -> NoReturn:
+    raise needs_gpu(f"the Hub kernel {repo_id}")
+
+
+def _load_deepspeed_extension(original: Original, builder: Any, *args: Any, **kwargs: Any) -> Any:
+    """DeepSpeed would look for nvcc. `FusedAdam` is what its configs get for "Adam" and "AdamW"."""
+    if builder.name == "fused_adam":
+        return SimpleNamespace(multi_tensor_adam=_multi_tensor_adam)
+    if any(source.endswith(".cu") for source in builder.sources()):
+        raise needs_gpu(f"DeepSpeed's CUDA extension {builder.name}")
+    return original(builder, *args, **kwargs)
+
+
+@torch.no_grad()
+def _multi_tensor_adam(_chunk_size: int, _skip: torch.Tensor, lists: list[list[torch.Tensor]], *settings: Any) -> None:
+    lr, beta1, beta2, eps, step, decoupled, corrects_bias, decay = settings
+    gradients, weights, means, squares = lists
+    steps = [torch.full((), float(step if corrects_bias else "inf"), device=weight.device) for weight in weights]
+    update = torch._fused_adamw_ if decoupled else torch._fused_adam_
+    options = {"lr": float(lr), "beta1": beta1, "beta2": beta2, "weight_decay": decay, "eps": eps}
+    update(weights, gradients, means, squares, [], steps, **options, amsgrad=False, maximize=False)
