@@ -7,7 +7,7 @@ import pytest
 from tests.helpers import run_suite, run_tests
 
 PROGRAMS = Path(__file__).parent / "programs"
-SOUND = ["fsdp", "sync_norm", "cpu_noise", "amp dropout", "no_set_device dropout"]
+SOUND = ["fsdp", "sync_norm", "cpu_noise", "counts_flops", "amp dropout", "no_set_device dropout"]
 FAULTS = {
     "no_set_device dropout never_cleared": "zero_grad",
     "fsdp never_cleared": "zero_grad",

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.utils.flop_counter import FlopCounterMode
 
 on = set(sys.argv[2:])
 assert asks_for_a_gpu.HAS_GPU
@@ -44,6 +45,10 @@ if checkpoint.exists():
     optimizer.load_state_dict(moments)
     if "loses_random_state" not in on:
         torch.cuda.set_rng_state(random_state, device)
+
+if "counts_flops" in on:
+    with torch.device("meta"), FlopCounterMode(display=False):
+        Net()(torch.ones(2, 8)).sum().backward()
 
 for step in range(start, 4):
     x = torch.randn(16, 8, generator=torch.Generator().manual_seed(step))[rank::world]

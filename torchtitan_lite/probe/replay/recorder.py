@@ -35,6 +35,7 @@ from torchtitan_lite.probe.replay.groups import TwinGroups, full_tensor, full_te
 from torchtitan_lite.probe.replay.twin import CallReplay, ReplayedCall, Twin, check_memory
 from torchtitan_lite.probe.replay.values import SKETCH_WIDTH, NotReplayable, norm, norm_error, sketch
 from torchtitan_lite.probe.replay.writes import GradientWrites, script_line
+from torchtitan_lite.probe.samples import tensors_in
 from torchtitan_lite.probe.step import BackwardPass, Clipping, ModelCall, Step, Update
 
 _MOST_CALLS = 2000
@@ -156,6 +157,8 @@ class ReplayRecorder(Instrument):
                         self._found.calls.append(call)
 
     def _start_call(self, module: nn.Module, inputs: Any) -> None:
+        if (tensors := dict(tensors_in(inputs))) and all(map(holds_no_values, tensors.values())):
+            return  # A copy of the model on the meta device, which counts FLOPs.
         if dist.is_available() and dist.is_initialized() and dist.get_backend() == "fake":
             raise NotReplayable("fake_group")
         if len(self._found.calls) >= _MOST_CALLS:
