@@ -4,11 +4,12 @@ import ctypes
 import logging
 import os
 from collections.abc import Callable
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
 
+from torchtitan_lite.compat.compiler import never_trace
 from torchtitan_lite.compat.interception import intercept
 from torchtitan_lite.simulated_gpu import driver, needs_gpu
 
@@ -24,6 +25,9 @@ def install() -> None:
     vars(torch.cuda).update(dict.fromkeys(_FROM_NVML, lambda device=None: 0))
     vars(torch.backends.cudnn).update(is_acceptable=lambda tensor: False)
     vars(torch.cuda.nccl).update(is_available=lambda tensors: False)  # `nn.DataParallel` then adds by itself.
+    for binding in (*vars(torch._C).values(), torch._C._CudaStreamBase.__new__, torch._C._CudaEventBase.__new__):
+        if isinstance(binding, FunctionType) and binding.__module__ == driver.__name__:
+            never_trace(binding)  # The real ones have no Python frames for dynamo to compile.
     if not torch.version.cuda:
         torch.version.cuda = "12.8"
         logging.getLogger("torch.utils.flop_counter").setLevel(logging.ERROR)  # It would warn that Triton is missing.

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchtitan_lite.compat.compiler import never_trace
 from torchtitan_lite.compat.interception import intercept
 from torchtitan_lite.simulated_gpu.driver import native
 
@@ -39,8 +40,18 @@ def install() -> None:
     _serve(torch._C._dispatch_get_all_op_names())
     for name, (function, keys) in _WRITTEN_HERE.items():
         for key in keys:
-            _library.impl(name, function, key, allow_override=True)
+            _library.impl(name, _untraced(function), key, allow_override=True)
     intercept(("torch", "ops.load_library"), _load_library)
+
+
+def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo would compile a kernel's frame when code that it skips, such as FSDP's, calls the operator."""
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    never_trace(kernel)
+    return kernel
 
 
 def _load_library(original: Callable[[str], None], path: str) -> None:

@@ -398,6 +398,18 @@ def compiled_in_one_graph():
         torch.testing.assert_close(compiled(leaf), torch.full((2, 2), 2, dtype=torch.bfloat16, device=GPU))
 
 
+def kernels_are_not_compiled():
+    graphs = []
+
+    @torch.compiler.disable(recursive=False)
+    def skipped(x):
+        x.record_stream(torch.cuda.current_stream())
+        return x.softmax(0)
+
+    compiled = torch.compile(lambda x: skipped(x), backend=lambda graph, _: graphs.append(graph) or graph)
+    assert compiled(torch.ones(2, device=GPU)).tolist() == [0.5, 0.5] and not graphs
+
+
 def compiled_dropout_is_recomputed():
     def block(x):
         return checkpoint(lambda x: F.dropout(x).square(), x, use_reentrant=False)
