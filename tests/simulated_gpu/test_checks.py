@@ -32,6 +32,11 @@ name = "compared"
 matches = "one_rank"
 
 [[test]]
+name = "aliased"
+overrides = ["fsdp1_under_two_names"]
+matches = "one_rank"
+
+[[test]]
 name = "resumed"
 overrides = ["saves dropout no_set_device"]
 resume_at = [2]
@@ -75,6 +80,10 @@ def test_a_gradient_penalty_is_named_although_its_backward_pass_has_a_thread_of_
 
 def test_two_gpus_match_one(run):
     assert run.check("compared", "matches").passed, run["compared"].reason
+
+
+def test_an_fsdp1_module_under_two_names_is_recorded_once(run):
+    assert run.check("aliased", "matches").passed, run["aliased"].reason
 
 
 def test_a_resume_needs_the_random_state_of_the_gpu_that_draws(run):

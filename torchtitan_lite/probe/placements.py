@@ -98,7 +98,7 @@ class Placements:
         modules = list(named_modules(model))
         prefixes = {id(module): prefix for prefix, module in reversed(modules)}
         parts = []
-        for _, wrapper in modules:
+        for wrapper in nn.Module.modules(model):  # Each once: Lightning's Fabric holds a model under two names.
             for module, name, found in flat_parameters.fsdp1_slices(wrapper, tensor):
                 if found is None:
                     raise Unreadable("fsdp1_with_tensor_parallel")

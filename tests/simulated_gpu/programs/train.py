@@ -8,7 +8,7 @@ import asks_for_a_gpu
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.utils.flop_counter import FlopCounterMode
 
 on = set(sys.argv[2:])
@@ -34,7 +34,12 @@ class Net(nn.Module):
 
 
 net = Net().to(device)
-model = fully_shard(net) if "fsdp" in on else nn.parallel.DistributedDataParallel(net, device_ids=[rank])
+if "fsdp1_under_two_names" in on:
+    net.first = FullyShardedDataParallel(net.first)
+    net.aliases = nn.ModuleList([net.first])
+    model = FullyShardedDataParallel(net)
+else:
+    model = fully_shard(net) if "fsdp" in on else nn.parallel.DistributedDataParallel(net, device_ids=[rank])
 optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 scaler = torch.amp.GradScaler(init_scale=64, enabled="amp" in on)
 torch.manual_seed(1 + rank)
@@ -60,7 +65,10 @@ for step in range(start, 4):
         loss = loss + torch.autograd.grad(output.sum(), x, create_graph=True)[0].square().mean()
     scaler.scale(loss).backward()
     scaler.unscale_(optimizer)
-    nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    if isinstance(model, FullyShardedDataParallel):
+        model.clip_grad_norm_(0.1)
+    else:
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
     scaler.step(optimizer)
     scaler.update()
     if "never_cleared" not in on:
