@@ -75,7 +75,7 @@ def test_a_fault_fails_whether_or_not_the_tests_are_comparable(initialized, args
 
 def test_an_edit_after_the_reduction_that_no_reference_judged_is_not_green(initialized):
     test = initialized[f"{EDITED}+two_ranks"]
-    assert test.status == "inconclusive" and "cannot judge the edit at train.py" in test.reason, test.reason
+    assert test.status == "inconclusive" and re.search(r"judge the edit at \S*train.py:\d", test.reason), test.reason
 
 
 def test_try_fails_a_script_that_forgot_its_sampler(tmp_path):

@@ -9,8 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from torchtitan_lite.core.devices import DEVICE_CHOICES, DEVICE_HELP
-
 if TYPE_CHECKING:
     from torchtitan_lite.results.model import TestResult
 
@@ -23,7 +21,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("titan-test", "distributed training tests").addoption
     add("--titan-out", type=Path, metavar="DIR", help="the folder for logs and reports (default: a temporary one)")
     add("--titan-ngpu", type=int, metavar="N", help="the most ranks a test may have, as for `titan-test run`")
-    add("--titan-device", choices=DEVICE_CHOICES, default="auto", help=DEVICE_HELP)
+    add("--titan-device", choices=["auto", "cpu", "cuda", "simulated"], default="auto", help="see `titan-test run`")
     add(
         "--titan-launcher",
         type=_launcher,
