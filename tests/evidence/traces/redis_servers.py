@@ -23,7 +23,8 @@ def redis_server(folder):
         free.bind((LOOPBACK, 0))
         port = free.getsockname()[1]
     command = ["redis-server", "--bind", LOOPBACK, "--port", str(port), "--requirepass", PASSWORD, "--save", ""]
-    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
+    # In a session of its own, so that a SIGCONT for the tests' process group does not wake a frozen server.
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True, start_new_session=True) as process:
         try:
             assert any("ready to accept" in line.lower() for line in process.stdout), "redis-server did not start"
             yield process, port
