@@ -17,6 +17,7 @@ from torchtitan_lite.results.storage import load_results
 
 COMMAND = [sys.executable, "-m", "torchtitan_lite"]
 TIMED_STEPS = Path(__file__).with_name("timed_steps.py")
+TIMED_SUITE = f"[[test]]\nname = 'timed'\nngpu = 1\nscript = '{TIMED_STEPS}'\nargs = ['{{output_dir}}/step_seconds']\n"
 ROUNDS = 5
 EMPTY_JOBS = 20
 EMPTY_JOB = "import torch.distributed as dist\ndist.init_process_group('gloo')\ndist.destroy_process_group()\n"
@@ -46,6 +47,10 @@ def _timed(command: list[str], folder: Path) -> float:
     return time.perf_counter() - began
 
 
+def _timings(folder: Path) -> list[float]:
+    return [float(text) for text in (folder / "out/timed/step_seconds").read_text().split()]
+
+
 def probe(folder: Path) -> None:
     """The same script with and without the probe, in turns.
 
@@ -53,14 +58,14 @@ def probe(folder: Path) -> None:
     pass, in which the probe has no hook.
     """
     suite, timings = folder / "suite.toml", folder / "step_seconds"
-    suite.write_text(f"[suite]\nscript = '{TIMED_STEPS}'\nargs = ['{timings}']\n[[test]]\nname = 'timed'\nngpu = 1\n")
+    suite.write_text(TIMED_SUITE)
     plain, probed = [], []
     for _ in range(ROUNDS):
         subprocess.run([sys.executable, TIMED_STEPS, timings], check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
         plain.append([float(text) for text in timings.read_text().split()])
         args = ["run", folder / "out", "--suite", suite, "--launcher", "torchrun"]  # A new interpreter on both sides.
         subprocess.run([*COMMAND, *args], check=True, capture_output=True)
-        probed.append([float(text) for text in timings.read_text().split()])
+        probed.append(_timings(folder))
     added = [100 * (after[1] / before[1] - 1) for before, after in zip(plain, probed, strict=True)]
     print(f"The probe adds {spread(added, 1)} % to steps of {spread([1000 * step for step, _ in plain], 0)} ms")
 
@@ -85,13 +90,12 @@ def replay(folder: Path) -> None:
 
 def simulated(folder: Path) -> None:
     """The same script on the CPU and on a simulated GPU, in turns. The narrow model's time is mostly dispatch."""
-    suite, timings = folder / "suite.toml", folder / "step_seconds"
     for width in (16, 192):
-        suite.write_text(f"[[test]]\nname = 't'\nngpu = 1\nscript = '{TIMED_STEPS}'\nargs = ['{timings} {width}']\n")
+        (folder / "suite.toml").write_text(f"{TIMED_SUITE}overrides = ['{width}']\n")
         seconds: dict[str, list[float]] = {"cpu": [], "simulated": []}
         for device in ROUNDS * list(seconds):
             _timed([*COMMAND, "run", "out", "--suite", "suite.toml", "--device", device], folder)
-            seconds[device].append(float(timings.read_text().split()[0]))
+            seconds[device].append(_timings(folder)[0])
         ratios = [slow / fast for fast, slow in zip(*seconds.values(), strict=True)]
         on_cpu = spread([1000 * step for step in seconds["cpu"]], 0)
         print(f"A step of {on_cpu} ms takes {spread(ratios, 2)} times as long on a simulated GPU")

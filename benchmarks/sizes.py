@@ -50,7 +50,8 @@ def probe(folder: Path) -> None:
         args = [json.dumps(shape, separators=(",", ":")), str(peak)]
         subprocess.run([sys.executable, "train.py", *args], cwd=folder, check=True)
         plain = int(peak.read_text())
-        _run(folder, f"args = {json.dumps(args)}\n[[test]]\nname = 'one'\n", "--launcher", "torchrun")
+        suite = f"args = {json.dumps(args)}\nwrites = ['{peak.name}']\n[[test]]\nname = 'one'\n"
+        _run(folder, suite, "--launcher", "torchrun")
         added = _megabytes(int(peak.read_text()) - plain)
         print(f"The probe adds {added:.0f} MB to a parameter of {4 * math.prod(shape) / 1e6:.0f} MB, shape {shape}")
 
