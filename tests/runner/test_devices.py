@@ -43,7 +43,7 @@ def one_gpu(tmp_path_factory):
         f'[suite]\nmodule = "torchtitan_lite.doctor.program"\nargs = ["correct"]\n{entries}'
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("torchtitan_lite.runner.run.find_gpus", lambda: ["H100"])
+        patch.setattr("torchtitan_lite.runner.machine.find_gpus", lambda: ["H100"])
         patch.setenv("CUDA_VISIBLE_DEVICES", "1023")
         with Runner(RunOptions(folder / "out")) as runner:
             return folder / "out", runner.run(select(load_tests([folder / "suite.toml"]), Criteria()))

@@ -28,7 +28,7 @@ from torchtitan_lite.report.terminal import TerminalReporter
 from torchtitan_lite.results.model import RunResult
 from torchtitan_lite.results.storage import load_results
 from torchtitan_lite.runner import options as defaults
-from torchtitan_lite.runner.machine import choose_devices, find_gpus
+from torchtitan_lite.runner.machine import find_devices
 from torchtitan_lite.runner.options import RunOptions
 from torchtitan_lite.runner.plan import build_jobs, plan_tests
 from torchtitan_lite.runner.reuse import earlier_passes, still_valid_passes
@@ -158,7 +158,7 @@ def exit_code(runner: Runner, result: RunResult) -> int:
 
 
 def _print_commands(selection: Selection, options: RunOptions) -> int:
-    devices = choose_devices(options, [] if options.device in ("cpu", "simulated") else find_gpus())
+    devices = find_devices(options)
     for test in selection.tests:
         if test.skip:
             print(f"# {test.name} is skipped: {' '.join(test.skip.split())}")
@@ -179,7 +179,7 @@ def refuse_empty_run(selection: Selection) -> None:
 def _still_valid_passes(selection: Selection, options: RunOptions) -> dict[str, str]:
     if not (options.out / RESULTS).exists():
         return {}
-    devices = choose_devices(options, [] if options.device in ("cpu", "simulated") else find_gpus())
+    devices = find_devices(options)
     return still_valid_passes(load_results(options.out), selection, options, devices.kind)
 
 

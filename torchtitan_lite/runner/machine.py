@@ -33,6 +33,10 @@ class Devices:
         return len(self.pool) if self.pool else None
 
 
+def find_devices(options: RunOptions) -> Devices:
+    return choose_devices(options, [] if options.device in ("cpu", "simulated") else find_gpus())
+
+
 def choose_devices(options: RunOptions, gpu_names: list[str]) -> Devices:
     if options.device == "cpu" or options.device == "simulated":
         return Devices(options.device, name=_cpu_name())

@@ -19,7 +19,7 @@ from torchtitan_lite.results.earlier_failures import keep_earlier_failures
 from torchtitan_lite.results.events import Event, Listener, Notice, RunFinished, RunStarted, TestJudged
 from torchtitan_lite.results.model import RunResult
 from torchtitan_lite.runner.inputs import Disk
-from torchtitan_lite.runner.machine import choose_devices, describe_environment, find_gpus
+from torchtitan_lite.runner.machine import describe_environment, find_devices
 from torchtitan_lite.runner.options import RunOptions
 from torchtitan_lite.runner.plan import PlannedTest, plan_tests, refuse_what_cannot_run
 from torchtitan_lite.runner.reuse import PassCache
@@ -33,7 +33,7 @@ class Runner:
 
     def __init__(self, options: RunOptions) -> None:
         self._options = replace(options, out=options.out.absolute())
-        self._devices = choose_devices(options, [] if options.device in ("cpu", "simulated") else find_gpus())
+        self._devices = find_devices(options)
         self._cache = CompileCache(options.compile_cache_dir, options.compile_cache, options.compile_cache_mb)
         self._resources = ExitStack()
         self._launcher: Launcher | None = None
