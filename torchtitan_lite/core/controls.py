@@ -9,6 +9,8 @@ Repeat = Literal["replay", "float64"]
 
 @dataclass(frozen=True)
 class Controls:
+    seed: int | None = None
+    """Each rank of each job derives its generators' first state from it."""
     stop: int | None = None
     """The step after which the job ends. In a script's resume, the earlier jobs' steps count too."""
     float64: bool = False

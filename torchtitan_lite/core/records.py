@@ -77,6 +77,28 @@ class UnfollowedRecord(Record, kind="unfollowed"):
     step: int
 
 
+@dataclass
+class Option:
+    """One option that the program's parser declares."""
+
+    flag: str
+    """As on a command line: `--batch-size`, or Hydra's `data.batch_size`."""
+    value: bool | int | float | str | None
+    """What it was parsed to. None for any other type, and for text that is not one of `choices`."""
+    form: Literal["value", "switch", "assignment"]
+    """`FLAG VALUE`, `FLAG` alone, or `FLAG=VALUE`."""
+    type: str = ""
+    """Such as "int" or "str", where the parser or the value tells."""
+    choices: list[str] = field(default_factory=list)
+
+
+@dataclass
+class OptionsRecord(Record, kind="options"):
+    """Rank 0 parsed its command line. A later record's options replace those with the same flag."""
+
+    options: list[Option]
+
+
 # What was trained
 
 

@@ -27,6 +27,7 @@ from torchtitan_lite.launch.job import LIBRARIES_VARIABLE, JobSpec
 from torchtitan_lite.launch.preload import rebind_torch_functions
 from torchtitan_lite.probe import liveness
 from torchtitan_lite.probe.context import ProbeContext
+from torchtitan_lite.probe.control.seed import seed_generators
 
 _LONGEST_ERROR = 20_000
 
@@ -58,7 +59,10 @@ class RankProcess:
 
     def run_as_worker(self, rank: int, function: Callable[[], None]) -> None:
         """`multiprocessing` prints a worker's error, and ends its process."""
+        is_fork = self.context.rank >= 0  # A fork inherits torch's generator, also without the runner.
         self._start(rank, f"worker{rank}")
+        if not is_fork:
+            seed_generators(self.context)
         self._reporter.report()
         self.context.is_muted = False  # The probe mutes itself in a fork.
         self.context.add(self._reporter)
@@ -95,6 +99,7 @@ class RankProcess:
             follow_restarts(self, libraries)
             rebind_torch_functions()
             _forget_shadowed_modules()
+            seed_generators(self.context)
         self._reporter.report()
         _run_main(spec.script, spec.module)
 

@@ -10,7 +10,12 @@ from torchtitan_lite.probe.context import Instrument, ProbeContext
 from torchtitan_lite.probe.control.fake_world import set_world_size
 from torchtitan_lite.probe.patches import apply_patches
 
-EARLY_INSTRUMENTS = ["record.files:FileJournal", "record.compiler:CompileRecorder", "record.memory:MemoryRecorder"]
+EARLY_INSTRUMENTS = [
+    "record.files:FileJournal",
+    "record.compiler:CompileRecorder",
+    "record.memory:MemoryRecorder",
+    "record.options:OptionRecorder",
+]
 """These watch the import of torch too. The others start after it. All hear each event in the order of these lists."""
 
 INSTRUMENTS = [

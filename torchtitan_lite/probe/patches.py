@@ -78,6 +78,9 @@ PATCHES: dict[str, list[Target]] = {
     "on_stage_backward": _in(_STAGE, "_PipelineStageBase.backward_one_chunk"),
     "on_stage_weight_chunk": _in(_STAGE, "_PipelineStageBase.backward_weight_one_chunk"),
     "on_profiler_start": _in("torch.autograd.profiler", "profile._prepare_trace"),
+    # `record/options.py`
+    "on_parse_arguments": _in("argparse", "ArgumentParser.parse_known_args"),
+    "on_compose_config": _in("hydra._internal.hydra", "Hydra.compose_config"),
     # `record/loaders.py`
     "on_fetch": _in("torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch"),
     "on_distributed_epoch": _in("torch.utils.data.distributed", "DistributedSampler.__iter__"),

@@ -239,7 +239,7 @@ def build_jobs(test: PlannedTest, options: RunOptions, gpus: Sequence[str] = ())
         record_layers=any("matches" in other.references for other in (compared, *compared.dependents)),
         hooks=definition.hooks,
     )
-    controls = replace(test.controls, fake_world=test.trainer.fake_world)
+    controls = replace(test.controls, seed=definition.seed, fake_world=test.trainer.fake_world)
     return [
         Job(
             name=test.name,

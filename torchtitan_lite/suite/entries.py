@@ -164,6 +164,8 @@ class Settings(Table):
     """Arguments added to each job that `resume_at` starts again."""
     max_steps: Annotated[int, Field(ge=1)] | None = None
     """The runner ends the ranks after this many optimizer steps."""
+    seed: Annotated[int, Field(ge=0)] | None = None
+    """Seeds Python, numpy and torch before a script's first line, differently on each rank; 0 by default."""
     reference: bool | None = None
     """False turns off the one-rank job that the built-in trainer is compared with."""
     replicas: bool | list[str] | None = None

@@ -67,6 +67,7 @@ class TestDefinition:
     resume_at: tuple[int, ...] = ()
     resume_args: tuple[str, ...] = ()
     max_steps: int | None = None
+    seed: int = 0
     reference: bool = True
     replicas: bool | tuple[str, ...] = True
     """False when parameters of one name on several ranks are not meant to be copies, or globs of those that are."""
