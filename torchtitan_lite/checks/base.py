@@ -36,7 +36,9 @@ class CheckResult:
     gradient_factor: float | None = None
     """A factor on every gradient that the check accepted, since only a reference can judge it."""
     edits: Mapping[int, str] = field(default_factory=dict)
-    """By step, a line that changed gradients after they were reduced over ranks. Only a reference can judge it."""
+    """By step, what only a reference can judge, such as a line that changed gradients after their reduction."""
+    disputes_reference: bool = False
+    """It found a doubtful gradient in code that a reference runs too."""
     waits_for: tuple[str, ...] = ()
     """The folders of repeats that would give a better result, and that the runner has yet to run."""
 

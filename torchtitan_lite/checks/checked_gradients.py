@@ -17,6 +17,7 @@ def checked_gradients(evidence: Evidence, results: Sequence[CheckResult]) -> Ite
         return
     # A factor on every gradient may be a fault, such as a sum over the ranks in place of a mean.
     steps, conclusive = evidence.step_numbers, [source for source in sources if source.gradient_factor is None]
+    conclusive = [] if any(source.disputes_reference for source in sources) else conclusive
     checked = {step for source in conclusive for step in source.steps if step not in source.edits}
     missing = set(steps) - checked
     if steps and not missing:
@@ -25,7 +26,7 @@ def checked_gradients(evidence: Evidence, results: Sequence[CheckResult]) -> Ite
         gaps = [f"{one.name}: {one.detail.removeprefix('not checked: ')}" for one in sources if one.passed is None]
         gaps += [f"replay cannot judge the factor {one.gradient_factor:.4g}" for one in sources if one.gradient_factor]
         lines = sorted({line for one in sources for step, line in one.edits.items() if step in missing})
-        gaps += [f"replay cannot judge the edit at {line}" for line in lines]
+        gaps += [f"replay cannot judge {line}" for line in lines]
         why = "; ".join(gaps) or f"set replay = {len(steps)}"
         result = not_checked(NAME, f"neither replay nor a reference checked {step_list(missing)} ({why})")
     else:

@@ -11,6 +11,7 @@ from torchtitan_lite.compare.replay import NOISE_MARGIN, ReplayedStep, replayed_
 from torchtitan_lite.compare.steps import which_parameters
 from torchtitan_lite.core.errors import MissingEvidence
 from torchtitan_lite.core.records import Reason
+from torchtitan_lite.core.text import name_list
 from torchtitan_lite.evidence.load import Evidence
 from torchtitan_lite.results.model import Comparison, Divergence, ErrorSeries, ParameterError
 
@@ -24,10 +25,13 @@ REASONS = {
     "backward_in_forward": "the model runs a backward pass inside its forward pass",
     "backward_raised": "the backward pass raised",
     "data_parallel": "nn.DataParallel runs copies of the model in threads",
+    "communicating_backward": "{} communicates and has a hand-written backward pass, which the twin would only repeat",
+    "custom_backward": "{} has a hand-written backward pass, which the twin repeats and autograd cannot confirm",
     "deepspeed": "DeepSpeed keeps the gradients in buffers of its own",
     "fake_group": "the collectives of a fake process group move no data",
     "foreign_module": "the forward pass calls a {} that is not part of the model",
     "fsdp1": "FSDP1 keeps the weights in flat buffers, from which no twin is built",
+    "fsdp1_with_tensor_parallel": "FSDP1 on top of tensor parallel hides the parameters' shapes",
     "global_parameter": "the forward pass reaches a parameter through a global, which the twin cannot copy",
     "inner_tensor": "the loss uses a tensor from inside {} that is neither a module's output nor an attribute, "
     "as a gradient penalty does",
@@ -43,8 +47,11 @@ REASONS = {
     "peer_stopped": "rank {} did not replay the step",
     "peers_late": "the other ranks' twins did not join a collective within {} s",
     "point_to_point": "the model sends or receives tensors inside its forward pass",
+    "reduced_in_optimizer": "the ranks' gradients of {} still differ when the optimizer gets them, so replay saw no "
+    "reduction",
     "reentrant_model": "reentrant checkpointing calls the model inside the backward pass",
     "rounding": "rounding alone may change the gradients by {:.0%}",
+    "sharded_in_loss": "the loss uses a parameter that FSDP1 or ZeRO has sharded",
     "shards_changed": "sharded weights changed between two backward passes of the step",
     "too_many_calls": "more than {} calls of the model wait for a backward pass",
     "too_many_objects": "the model refers to too many Python objects to be copied",
@@ -52,11 +59,13 @@ REASONS = {
     "twin_raised": "the twin raised {} in {}",
     "twins_differ": "two twins differ from each other, so the model reads state that a twin cannot get back",
     "weights_changed": "the weights changed between the forward pass and the backward pass",
+    "wrong_backward": "the hand-written backward pass of {} is {:.1e} away from the derivative of its forward pass",
     "autograd_grad": _BUT + "the script also takes gradients with torch.autograd.grad",
     "communication_hook": _BUT + "DDP's communication hook {} may compress the gradients",
     "cudnn_draws": _BUT + "cuDNN draws a recurrent layer's dropout masks from a state of its own",
     "compiled_draws": _BUT + "compiled code draws other random numbers than the twin, as for dropout masks",
     "depends_on_split": _BUT + "the model's own code depends on how its weights are split",
+    "edited_shards": _BUT + "the script changed the sharded gradients after the backward pass",
     "factor_by_optimizer": _BUT + "each optimizer's gradients are the twin's times a factor of their own",
     "forward_changes_weights": _BUT + "the forward pass changes the weights",
     "local_heads": _BUT + "the attribute {} may count only this rank's heads, and the twin has all of them",
@@ -70,6 +79,7 @@ REASONS = {
     "changed_between_passes": _BUT_GRADIENT + "it was clipped or edited between two backward passes",
     "cleared_between_passes": _BUT_GRADIENT + "it was cleared between two backward passes",
     "gradient_hook": _BUT_GRADIENT + "the script's hook {} may change it, and the twin runs without hooks",
+    "master_gradient": _BUT_GRADIENT + "the script may have edited it on its way to the master weights",
     "scaled_once": _BUT_GRADIENT + "one step cannot show whether {} clips it or scales it by a constant",
     "unseen_backward": _BUT_GRADIENT + "it had a gradient from a backward pass that was not replayed",
 }
@@ -99,12 +109,23 @@ def replay(evidence: Evidence) -> Iterator[CheckResult]:
         result = not_checked(NAME, "the test took no step")
     yield replace(
         result,
-        detail="; ".join([result.detail, *_edit_notes(steps)]),
+        detail="; ".join([result.detail, *_edit_notes(steps), *_function_notes(agreed)]),
         steps=tuple(step.number for step in agreed),
-        edits={step.number: step.edits[0][0] for step in agreed if step.edits and step.ranks > 1},
+        edits={step.number: what for step in agreed if step.ranks > 1 and (what := _left_to_matches(step))},
+        disputes_reference=any(step.not_checked and step.not_checked.code == "wrong_backward" for step in steps),
         gradient_factor=next((step.factor for step in agreed if step.factor != 1), None),
     )
     yield from (replace(failed(NAME, note), kind="warning") for note in _edit_notes(steps))
+
+
+def _left_to_matches(step: ReplayedStep) -> str | None:
+    edits = (f"the edit at {line}" for line, _ in step.edits)
+    return next(edits, None) or next((f"the backward pass of {name}" for name in step.outside_functions), None)
+
+
+def _function_notes(steps: Iterable[ReplayedStep]) -> Iterator[str]:
+    if names := list(dict.fromkeys(name for step in steps for name in step.outside_functions)):
+        yield f"the hand-written backward pass of {name_list(names)} is outside the model, and was not replayed"
 
 
 def _edit_notes(steps: Iterable[ReplayedStep]) -> Iterator[str]:

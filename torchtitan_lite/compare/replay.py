@@ -14,7 +14,9 @@ from torchtitan_lite.compare.layers import FirstWrongLayer, Layer, Measured, fir
 from torchtitan_lite.core.fingerprints import Floats, pack, unpack
 from torchtitan_lite.core.records import Deviation, Reading, Reason, ReplayedParameter, ReplayRecord, StepRecord
 from torchtitan_lite.core.text import rank_list
+from torchtitan_lite.evidence.copies import Copies
 from torchtitan_lite.evidence.load import Evidence, JobEvidence
+from torchtitan_lite.evidence.step_tables import unreduced_gradients
 from torchtitan_lite.evidence.training import TrainedStep
 
 # How many times the measured noise an error may be. docs/replay.md has the measurements behind it.
@@ -46,6 +48,8 @@ class ReplayedStep:
     """Whether the copies of a wrong gradient differ between ranks."""
     edits: list[tuple[str, str]] = field(default_factory=list)
     """The script's line and the parameter, for each change of a gradient after its reduction."""
+    outside_functions: list[str] = field(default_factory=list)
+    """Hand-written backward passes that no twin ran."""
     clipping: tuple[Measured, str] | None = None
     """The error of the clipping factor, and what happened."""
     buffers: dict[str, Measured] = field(default_factory=dict)
@@ -91,8 +95,28 @@ def replayed_steps(evidence: Evidence) -> Iterator[ReplayedStep]:
             for record in own.all(ReplayRecord):
                 if record.step <= len(steps):
                     records[record.step - 1][rank] = replace(record, parameters=list(map(replace, record.parameters)))
+        for by_rank in records:
+            _name_and_join_slices(by_rank, evidence.training.copies)
         for step, by_rank, edits in zip(steps, records, _keep_reduced_readings(records), strict=True):
             yield replace(_compare_step(evidence, job, step, by_rank), edits=edits)
+
+
+def _name_and_join_slices(records: Mapping[int, ReplayRecord], copies: Copies) -> None:
+    """Each piece of a split by hand gets its own name, and a rank with slices of a gradient gets all of it."""
+    sliced: dict[str, dict[str, list[ReplayedParameter]]] = defaultdict(lambda: defaultdict(list))
+    for rank, record in records.items():
+        for parameter in record.parameters:
+            if part := copies.parts.get((rank, parameter.name)):
+                parameter.name = f"{part.whole} (piece {part.piece})" if part.piece else part.whole
+            if parameter.slices is not None:
+                sliced[parameter.name][parameter.slices].append(parameter)
+    for by_slices in sliced.values():
+        read = [[(unpack(p.readings[0].sketch), p.norm) for p in holders] for holders in by_slices.values()]
+        for holders in by_slices.values():
+            for copy, parameter in enumerate(holders):  # Under hybrid sharding each slice has several holders.
+                parts = [own[copy % len(own)] for own in read]
+                parameter.readings = [Reading(pack(np.sum([values for values, _ in parts], axis=0)), None)]
+                parameter.norm = math.hypot(*(norm for _, norm in parts))
 
 
 def _keep_reduced_readings(steps: Sequence[Mapping[int, ReplayRecord]]) -> list[list[tuple[str, str]]]:
@@ -158,6 +182,7 @@ def _compare_step(
         return ReplayedStep(step.number, Reason("no_call"))
     _set_tolerances(groups, records, evidence.manifest.tolerance.gradient)
     result = ReplayedStep(step.number, ranks=len(records))
+    result.outside_functions = sorted({name for record in records.values() for name in record.outside_functions})
     result.is_exact = all(record.is_exact for record in records.values())
     result.has_stale_gradient = any(member.has_stale_gradient for group in groups for member in group.members.values())
     result.factor = 1.0 if result.has_stale_gradient else _best_factor(groups)
@@ -184,7 +209,18 @@ def _compare_step(
         return ReplayedStep(step.number, Reason("rounding", (typical,)))
     if left_out and not differs:
         return ReplayedStep(step.number, Reason("left_out", (left_out[0], len(left_out))))
-    return result
+    untested = [reason for record in records.values() for reason in record.untested]
+    untested = sorted(untested, key=lambda reason: reason.code != "wrong_backward")
+    untested += _unseen_reductions([group for group in groups if is_copy(group.name)], step)
+    return ReplayedStep(step.number, untested[0]) if untested and not differs else result
+
+
+def _unseen_reductions(groups: Sequence[_Group], step: TrainedStep) -> list[Reason]:
+    """Copies whose gradients were still local. Only the gradients that the optimizer leaves can show a reduction."""
+    local = [name for name, count in Counter(group.name for group in groups).items() if count > 1]
+    if any(record.gradients_after_update for record in step.tables.records.values()):
+        local = sorted(unreduced_gradients(step.tables).intersection(local))
+    return [Reason("reduced_in_optimizer", (name,)) for name in local[:1]]
 
 
 def _groups(

@@ -1,6 +1,6 @@
 """Where FSDP1 and DeepSpeed ZeRO keep each of a model's parameters within their flat buffers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,53 @@ class FlatSlice:
     """The process groups that reduce its gradient."""
 
 
+@dataclass(frozen=True)
+class ShardedWeight:
+    """A parameter that is whole only while its module runs."""
+
+    key: Hashable
+    places: Sequence[tuple[torch.nn.Module, str]]
+    part: FlatSlice
+    """Of the model's own values, and not of master weights."""
+    device: torch.device
+    compute_dtype: torch.dtype
+    reduce_dtype: torch.dtype
+    is_trained: bool
+
+
+def sharded_weights(module: Any) -> list[ShardedWeight] | None:
+    """Those that an FSDP1 wrapper holds, or a module's own under ZeRO 3. None for FSDP1 over tensor parallel."""
+    weights = []
+    for name, own in dict.items(module._parameters):  # ZeRO's dictionary gathers what is looked up.
+        if own is not None and (part := zero3_frozen_slice(own)):
+            dtype = part.buffer.dtype
+            weights.append(ShardedWeight(id(own), [(module, name)], part, own.device, dtype, dtype, own.requires_grad))
+    handle = vars(module).get("_handle")
+    if (flat := getattr(handle, "flat_param", None)) is None:
+        return weights
+    buffer = getattr(flat, "_local_shard", flat)  # FSDP1 sets it at the first call.
+    dtypes = module._handle._fwd_bwd_param_dtype, module._handle._reduce_dtype
+    for index, (place, held) in enumerate(zip(flat._param_infos, flat._shard_param_infos, strict=True)):
+        if flat._param_extensions[index] is not None:
+            return None
+        own = place.module, place.param_name
+        tied = [(s.module, s.param_name) for s in flat._shared_param_infos if (s.prim_module, s.prim_param_name) == own]
+        part = _fsdp1_slice(module, index, buffer, held.offset_in_shard or 0)
+        is_trained = (flat._params[index] if flat._params else flat).requires_grad
+        key = id(place.module), place.param_name
+        weights.append(ShardedWeight(key, [own, *tied], part, module.compute_device, *dtypes, is_trained))
+    return weights
+
+
+def fsdp1_buffer_places(module: Any) -> list[tuple[torch.nn.Module, str]]:
+    return [(module.module, "_flat_param")] if vars(module).get("_handle") is not None else []
+
+
+def is_sharded_leaf(tensor: torch.Tensor) -> bool:
+    """Whether the tensor gets the gradient of a `ShardedWeight`."""
+    return is_fsdp1_flattened(tensor) or hasattr(tensor, "ds_tensor")
+
+
 def is_fsdp1_flattened(tensor: torch.Tensor) -> bool:
     return getattr(tensor, "_fsdp_flattened", False)
 
@@ -36,14 +83,20 @@ def fsdp1_slices(module: Any, tensor: torch.Tensor) -> Iterator[tuple[torch.nn.M
     handle = vars(module).get("_handle")
     if (flat := getattr(handle, "flat_param", None)) is None:
         return
-    pieces = module.world_size if module._handle.uses_sharded_strategy else 1
-    groups = [group for group in (module.process_group, getattr(module, "_inter_node_pg", None)) if group]
     for index, (place, held) in enumerate(zip(flat._param_infos, flat._shard_param_infos, strict=True)):
-        elements = range(held.intra_param_start_idx, held.intra_param_end_idx + 1) if held.in_shard else range(0)
         buffer, offset = (flat._params[index], 0) if flat._params else (flat, held.offset_in_shard or 0)
         if buffer is tensor:
-            found = FlatSlice(buffer, offset, tuple(flat._shapes[index]), elements, pieces, groups)
+            found = _fsdp1_slice(module, index, buffer, offset)
             yield place.module, place.param_name, None if flat._param_extensions[index] is not None else found
+
+
+def _fsdp1_slice(module: Any, index: int, buffer: torch.Tensor, offset: int) -> FlatSlice:
+    flat = module._handle.flat_param
+    held = flat._shard_param_infos[index]
+    elements = range(held.intra_param_start_idx, held.intra_param_end_idx + 1) if held.in_shard else range(0)
+    pieces = module.world_size if module._handle.uses_sharded_strategy else 1
+    groups = [group for group in (module.process_group, getattr(module, "_inter_node_pg", None)) if group]
+    return FlatSlice(buffer, offset, tuple(flat._shapes[index]), elements, pieces, groups)
 
 
 def zero_stage(optimizer: Any) -> int:

@@ -11,6 +11,7 @@ from torch import nn
 
 from torchtitan_lite.compat.interception import replaced
 from torchtitan_lite.compat.tensors import is_dtensor
+from torchtitan_lite.compat.training_loop import WRAPPER_CHILDREN, data_parallel_wrapper
 
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 HOOKS_WITH_KWARGS = "_forward_pre_hooks_with_kwargs"
@@ -20,11 +21,11 @@ MODULE_CONTENTS = frozenset({"training", "_parameters", "_buffers", "_modules", 
 
 
 def wrapped_module(module: nn.Module) -> nn.Module | None:
-    """The module inside a wrapper of torch.compile, activation checkpointing or DDP."""
+    """The module inside a wrapper of torch.compile, activation checkpointing, FSDP1 or DDP."""
     children = module._modules
     if isinstance(module, nn.parallel.DistributedDataParallel):
         return children["module"]
-    return children.get("_orig_mod", children.get("_checkpoint_wrapped_module"))
+    return next((children[name] for name in WRAPPER_CHILDREN if name in children), None)
 
 
 def plain_class(module: nn.Module) -> type[nn.Module]:
@@ -37,6 +38,12 @@ def plain_class(module: nn.Module) -> type[nn.Module]:
 
 def global_call_hooks() -> list[Callable[..., Any]]:
     return [hook for name in CALL_HOOKS for hook in getattr(nn.modules.module, f"_global{name}").values()]
+
+
+def has_dtensor_hooks(module: nn.Module) -> bool:
+    """`distribute_module` and the parallel styles add them, to move inputs between ranks."""
+    homes = (getattr(hook, "__module__", None) or "" for hook in module._forward_pre_hooks.values())
+    return any(home.startswith("torch.distributed.tensor") for home in homes)
 
 
 def gradient_hooks(tensor: torch.Tensor) -> dict[int, Callable[..., Any]]:
@@ -80,7 +87,12 @@ def describe_parameter(tensor: torch.Tensor, fsdp: dict[int, ShardedParameter]) 
 
 
 def fsdp_casts(module: nn.Module) -> tuple[torch.dtype | None, torch.dtype | None]:
-    """The dtypes to which FSDP2 casts this module's inputs and outputs."""
+    """The dtypes to which FSDP casts this module's inputs and outputs."""
+    if data_parallel_wrapper(type(module)) == "fsdp1":
+        precision: Any = module.mixed_precision
+        is_root = vars(module).get("_is_root") is not False
+        casts = precision.cast_forward_inputs or (is_root and precision.cast_root_forward_inputs)
+        return precision.param_dtype if casts else None, None
     for hook in module._forward_pre_hooks.values():
         cells = [cell.cell_contents for cell in getattr(hook, "__closure__", None) or ()]
         # A list of modules that is sharded as one has the state's method in a closure.
@@ -106,6 +118,37 @@ def plain_execution() -> Iterator[None]:
         stack.enter_context(replaced(checkpoint, generator, no_checkpoint))
         stack.enter_context(replaced(checkpoint.CheckpointFunction, "apply", lambda run, _, *args: run(*args)))
         yield
+
+
+@contextmanager
+def watched_functions(on_apply: Callable[[Any, Callable[..., Any], tuple[Any, ...]], Any]) -> Iterator[None]:
+    """Each `autograd.Function` goes through `on_apply(function, apply, args)`, also by a name bound to its `apply`."""
+    base: Any = torch.autograd.function._SingleLevelFunction
+
+    def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+        original = super(base, function).apply
+        return original(*args, **kwargs) if kwargs else on_apply(function, original, args)
+
+    with replaced(base, "apply", classmethod(apply)):
+        yield
+
+
+def differentiable_forward(function: Any) -> Callable[..., Any]:
+    """The `forward` of an `autograd.Function`, as plain operators that autograd follows."""
+
+    def forward(*args: Any) -> Any:
+        if function.setup_context is not torch.autograd.function._SingleLevelFunction.setup_context:
+            return function.forward(*args)
+        context: Any = torch.autograd.function.FunctionCtx()
+        context.needs_input_grad = tuple(isinstance(arg, torch.Tensor) and arg.requires_grad for arg in args)
+        return function.forward(context, *args)
+
+    return forward
+
+
+def function_of(node: Any) -> type | None:
+    """The `autograd.Function` that made a node of the graph."""
+    return getattr(node, "_forward_cls", None)
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -26,7 +26,7 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = re.compile(r"(.*/(?:site|dist)-packages)(?:/([^/]+)|$)")
 _CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 _NEW_INTERPRETERS = ("multiprocessing.popen_spawn_posix", "multiprocessing.popen_forkserver")
-_JOURNALS = f"{RECORDS}/run*/accesses.*"
+_JOURNALS = f"{RECORDS}/**/run*/accesses.*"
 
 
 class Access(NamedTuple):

@@ -24,6 +24,8 @@ RESERVED_NAMES = frozenset(
 )
 
 LOGS = "logs"
+SETUP = "setup"
+"""In `records`, before a number: the logs and records of the jobs of a test's `setup`."""
 RECORDS = "records"
 COMPILE_TRACE = "compile_trace"
 PROFILE_TRACE = "profile_trace"

@@ -14,6 +14,7 @@ from torchtitan_lite.core.controls import Repeat
 from torchtitan_lite.core.devices import Device
 from torchtitan_lite.core.errors import DamagedEvidence, UsageError
 from torchtitan_lite.core.files import write_atomically
+from torchtitan_lite.core.records import DeclaredLayout
 
 Count = Annotated[int, Field(ge=0)]
 Amount = Annotated[float, Field(ge=0)]
@@ -27,6 +28,7 @@ LintId = Literal[
     "memory_growth",
     "tie_lost",
     "saved_weights",
+    "equal_shards",
     "scaled_clipping",
     "metric_differs",
 ]
@@ -152,6 +154,7 @@ class Manifest(BaseModel):
     why_no_reference: str | None = None
     if_comparable: bool = False
     replicas: bool | Sequence[str] = True
+    shards: dict[str, DeclaredLayout] = {}
     replay_steps: int = 0
     """How many of each job's first steps were to be replayed."""
     resume_at: list[int] = []

@@ -115,6 +115,19 @@ class ModelRecord(Record, kind="model"):
 
 
 @dataclass
+class DeclaredLayout:
+    """What a framework or a suite says about a parameter that may be split by hand."""
+
+    dim: int | None
+    """None if the tensor is not split."""
+    fused: list[int]
+    """The relative sizes of the projections that lie side by side along `dim`. Each is split by itself."""
+    is_tied: bool = False
+    """Whether another pipeline stage has a copy."""
+    is_expert: bool = False
+
+
+@dataclass
 class ParameterShard:
     name: str
     shape: tuple[int, ...]
@@ -129,7 +142,10 @@ class ParameterShard:
     dtype: str
     device: str
     source: str = "plain"
-    """Or "dtensor", "fsdp1", "zero1" to "zero3". In a `buffers` record: "buffer", or "copy1", "copy2" and so on."""
+    """Or "dtensor", "fsdp1", "zero1" to "zero3", "master". In a `buffers` record: "buffer", "copy1", "copy2", ..."""
+    declared: DeclaredLayout | None = None
+    piece: int = 0
+    """From 1, in a one-rank job that reads a parameter in the pieces into which the ranks split it by hand."""
 
 
 @dataclass
@@ -152,6 +168,51 @@ class ReductionRecord(Record, kind="reduction"):
 
     ranks: list[int]
     parameters: list[str]
+
+
+@dataclass
+class ModelParallelRecord(Record, kind="model_parallel"):
+    """In the first step, this rank's model needed other ranks."""
+
+    groups: list[list[int]]
+    """The ranks of each group that communicated inside a forward or a backward pass."""
+    previous_stage: int | None
+    """The rank that it received a message from before its first forward pass."""
+
+
+@dataclass
+class Part:
+    """What one rank's tensor is of a parameter that is split by hand, or has another name on that rank."""
+
+    rank: int
+    name: str
+    whole: str
+    """The parameter's name."""
+    piece: int = 0
+    """From 1 if it is split. Ranks with one piece hold copies."""
+    is_padded: bool = False
+
+
+@dataclass
+class GuessedSplit:
+    """Neither a declaration nor the starting values settle how the ranks split this parameter."""
+
+    name: str
+    dim: int | None
+    """None if the ranks share out a list of modules."""
+    fused: int = 1
+    """How many projections it may hold."""
+    padded_size: int | None = None
+
+
+@dataclass
+class SplitsRecord(Record, kind="splits"):
+    """Where a one-rank job found the ranks' tensors in its own model. It leaves out those that are plain copies."""
+
+    parts: list[Part]
+    guesses: list[GuessedSplit]
+    equal_shards: list[str]
+    """Parameters whose pieces all start with the same values, other than constants."""
 
 
 @dataclass
@@ -212,6 +273,8 @@ class StepRecord(Record, kind="step"):
     """Only if the optimizer communicated, since it may have reduced the gradients itself."""
     checksums_before: ParameterTable | None = None
     """Of the weights before the update. Only if the script changed them since the last one."""
+    model_weights: ParameterTable | None = None
+    """For master weights, before the update: a hash of the model's own parameter, and the share that is stale."""
 
 
 @dataclass
@@ -313,6 +376,8 @@ class ReplayedParameter:
     clip: int | None
     """The position of the call that clipped it."""
     optimizer: int | None
+    slices: str | None = None
+    """The ranges that `readings` and `norm` cover, if the optimizer holds flat buffers or master weights."""
 
 
 @dataclass
@@ -344,6 +409,10 @@ class ReplayRecord(Record, kind="replay"):
     buffers: dict[str, Deviation] = field(default_factory=dict)
     error: str = ""
     """The message of what the twin raised. Secrets are masked in a record's own fields, and not in a reason's."""
+    untested: list[Reason] = field(default_factory=list)
+    """Why agreement with the twin would prove nothing."""
+    outside_functions: list[str] = field(default_factory=list)
+    """The `autograd.Function`s of the script's that ran outside the model, where no twin runs."""
 
 
 @dataclass

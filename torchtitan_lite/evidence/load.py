@@ -172,7 +172,7 @@ def read_evidence(out: Path, relative: str) -> Evidence:
         if not outcomes[-1].finished:
             break
         _require_every_rank(records[-1], manifest.ngpu, job_folders)
-    training = read_training(records, manifest.replicas)
+    training = read_training(records, manifest.replicas, manifest.shards)
     steps = [training.steps_of_job(number) for number in range(1, len(records) + 1)]
     if manifest.is_script_resume and manifest.resume_at:
         follow_rollbacks(training, records)

@@ -4,16 +4,16 @@ The tables stay packed as the probe wrote them, and are unpacked when a check as
 ten times the memory of its table.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 
 import numpy as np
 from cachetools import LRUCache, cached
 
-from torchtitan_lite.core.fingerprints import WIDTH, Floats, Indices, unpack
-from torchtitan_lite.core.records import ParameterShard, ParameterTable, StepRecord
+from torchtitan_lite.core.fingerprints import WIDTH, Floats, Indices, tile_entries, unpack
+from torchtitan_lite.core.records import ParameterShard, ParameterTable, Part, StepRecord
 
 Fingerprints = dict[str, Floats]
 """By parameter: the norm of the whole tensor, then its projections."""
@@ -22,6 +22,7 @@ Fingerprints = dict[str, Floats]
 _SAME_GRADIENT = 1e-6
 _REDUCED_GRADIENT = 2e-2
 _CACHED_ROWS = 64_000
+_PIECE_SALT = 5
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class ShardId:
 
     name: str
     ranges: str
+    piece: int = 0
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,15 @@ class Replica:
     rank: int
     fingerprint: Floats
     checksum: int
+
+
+@dataclass(frozen=True)
+class ModelWeight:
+    rank: int
+    checksum: float
+    """Of the whole local tensor. It is 0 for a DTensor's, whose copies the master weights show."""
+    stale: float
+    """The share of the values that differ from this rank's master weights."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,20 +63,30 @@ class Layout:
     """None for an empty shard."""
     shard_of_number: dict[int, Indices]
     """By rank."""
+    piece_of_shard: Indices
+    """From 1 for a parameter that is split by hand."""
+    padded_shards: Indices
+    """Their weights are left out, since one rank lacks the padding."""
 
     @staticmethod
-    def of(by_rank: Mapping[int, Sequence[ParameterShard]], name_of: Callable[[int, ParameterShard], str]) -> "Layout":
+    def of(by_rank: Mapping[int, Sequence[ParameterShard]], part_of: Callable[[int, ParameterShard], Part]) -> "Layout":
         names: dict[str | None, int] = {}
-        shards: dict[tuple[int, str | None], int] = {}
-        numbers = {}
-        for rank, described in by_rank.items():
-            keys = [
-                (names.setdefault(name_of(rank, shard), len(names)), str(shard.ranges) if all(shard.ranges) else None)
-                for shard in described
-            ]
-            numbers[rank] = np.array([shards.setdefault(key, len(shards)) for key in keys], np.int64)
+        shards: dict[tuple[int, str | None, int], int] = {}
+        numbers: dict[int, list[int]] = {rank: [] for rank in by_rank}
+        padded = set()
+        for rank, shard in ((rank, shard) for rank, described in by_rank.items() for shard in described):
+            part, ranges = part_of(rank, shard), str(shard.ranges) if all(shard.ranges) else None
+            key = names.setdefault(part.whole, len(names)), ranges, part.piece
+            numbers[rank].append(shards.setdefault(key, len(shards)))
+            padded |= {shards[key]} if part.is_padded else set()
+        indices = partial(np.fromiter, dtype=np.int64)
         return Layout(
-            list(names), np.array([name for name, _ in shards], np.int64), [key[1] for key in shards], numbers
+            list(names),
+            indices(name for name, _, _ in shards),
+            [ranges for _, ranges, _ in shards],
+            {rank: indices(own) for rank, own in numbers.items()},
+            indices(piece for _, _, piece in shards),
+            indices(padded),
         )
 
     def renamed(self, new_name: Callable[[str], str | None]) -> "Layout":
@@ -90,6 +111,8 @@ class StepTables:
     lagging_ranks: frozenset[int] = frozenset()
     """Ranks that missed steps under `join()`, so that their optimizer state is not the others'."""
     without_gradient: frozenset[str] = frozenset()
+    given_gradients: Fingerprints = field(default_factory=dict)
+    """They stand in for gradients that an optimizer reduced out of sight."""
 
     def rows(self, table: str) -> Rows:
         layout = self.buffers if table == "buffer_values" else self.parameters
@@ -115,6 +138,10 @@ def full_fingerprints(tables: StepTables, table: str) -> Fingerprints:
     shards, first = np.unique(rows.shards, return_index=True)
     values = rows.values[first, :WIDTH]
     values[:, 0] **= 2
+    if (pieces := layout.piece_of_shard[shards]).any():
+        # Each piece was projected by itself. Without weights, two that swapped places would add up as before.
+        values[:, 1:] *= np.where(pieces[:, None], tile_entries(pieces, _PIECE_SALT), 1.0)[:, : values.shape[1] - 1]
+        values[np.isin(shards, layout.padded_shards) & table.endswith("weights")] = 0
     present, of_row = np.unique(layout.name_of_shard[shards], return_inverse=True)
     totals = np.zeros((len(present), values.shape[1]))
     with np.errstate(invalid="ignore"):
@@ -122,7 +149,8 @@ def full_fingerprints(tables: StepTables, table: str) -> Fingerprints:
     totals[:, 0] **= 0.5
     left_out = tables.without_gradient if table in ("gradients", "clipped_norms") else ()
     named = zip((layout.names[index] for index in present.tolist()), totals, strict=True)
-    return {name: row for name, row in named if name and name not in left_out}
+    found = {name: row for name, row in named if name and name not in left_out}
+    return found | tables.given_gradients if table == "gradients" else found
 
 
 @lru_cache(maxsize=4)
@@ -135,8 +163,30 @@ def replicas(tables: StepTables) -> dict[ShardId, list[Replica]]:
     ):
         name, ranges = layout.names[layout.name_of_shard[shard]], layout.ranges_of_shard[shard]
         if name and ranges and rank not in tables.lagging_ranks:
-            found[ShardId(name, ranges)].append(Replica(rank, row, int(checksum)))
+            found[ShardId(name, ranges, int(layout.piece_of_shard[shard]))].append(Replica(rank, row, int(checksum)))
     return dict(found)
+
+
+def model_weights(tables: StepTables) -> dict[ShardId, list[ModelWeight]]:
+    """The models' own copies of the parameters that have master weights, as the step's passes used them."""
+    rows, layout = tables.rows("model_weights"), tables.parameters
+    found = defaultdict(list)
+    for rank, shard, (checksum, stale) in zip(
+        rows.ranks.tolist(), rows.shards, rows.values[:, :2].tolist(), strict=True
+    ):
+        if (name := layout.names[layout.name_of_shard[shard]]) and rank not in tables.lagging_ranks:
+            found[ShardId(name, "", int(layout.piece_of_shard[shard]))].append(ModelWeight(rank, checksum, stale))
+    return dict(found)
+
+
+def local_gradients(tables: StepTables, names: Collection[str]) -> dict[str, Floats]:
+    """For each of these parameters, a row for each rank's gradient."""
+    rows, layout = tables.rows("gradients"), tables.parameters
+    found = defaultdict(list)
+    for index, row in zip(layout.name_of_shard[rows.shards].tolist(), rows.values, strict=True):
+        found[layout.names[index]].append(row)
+    is_whole = Counter(layout.names[index] for index in layout.name_of_shard.tolist())
+    return {name: np.array(found[name]) for name in names if name in found and is_whole[name] == 1}
 
 
 def unequal_copies(tables: StepTables, table: str) -> list[str]:

@@ -4,11 +4,10 @@ import math
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
-from itertools import pairwise
 from statistics import fmean
 
 import numpy as np
@@ -16,16 +15,20 @@ import numpy as np
 from torchtitan_lite.core.fingerprints import Floats
 from torchtitan_lite.core.records import (
     BuffersRecord,
+    DeclaredLayout,
     GraphRecord,
     JoinRecord,
     MetricsRecord,
     ModelRecord,
     NotRecordedRecord,
     ParameterShard,
+    Part,
+    SplitsRecord,
     StateRecord,
     StepRecord,
 )
 from torchtitan_lite.evidence import step_tables
+from torchtitan_lite.evidence.copies import Copies, find_copies
 from torchtitan_lite.evidence.records import JobRecords, RankRecords
 from torchtitan_lite.evidence.step_tables import Fingerprints, Layout, Replica, ShardId, StepTables
 from torchtitan_lite.results.model import Step
@@ -36,7 +39,6 @@ __all__ = [
     "ShardId",
     "TrainedStep",
     "Training",
-    "comparable",
     "global_norm",
     "read_training",
 ]
@@ -123,6 +125,15 @@ class Training:
     """Parameters whose gradient over all ranks could not be read at some step."""
     recorder_error: str | None = None
     """An error of the probe's own, after which the steps' values are incomplete."""
+    parameters: list[dict[int, list[ParameterShard]]] = field(default_factory=list)
+    """For each job, by rank."""
+    copies: Copies = field(default_factory=Copies)
+    splits: SplitsRecord | None = None
+    """Of a one-rank job that started from the ranks' weights."""
+
+    @property
+    def split_by_hand(self) -> set[str]:
+        return {name for part in self.copies.parts.values() if part.piece for name in (part.name, part.whole)}
 
     def steps_of_job(self, job: int) -> list[TrainedStep]:
         return [step for step in self.steps if step.job == job]
@@ -132,30 +143,39 @@ def global_norm(fingerprints: Fingerprints) -> float:
     return math.hypot(*(row[0] for row in fingerprints.values()))
 
 
-def read_training(jobs: Sequence[JobRecords], replicas: bool | Sequence[str] = True) -> Training:
-    """Parameters of one name on different ranks are one parameter, if `replicas` is true or has a glob for it."""
+def read_training(
+    jobs: Sequence[JobRecords],
+    replicas: bool | Sequence[str] = True,
+    shards: Mapping[str, DeclaredLayout] | None = None,
+) -> Training:
+    """Unless `replicas` is true, parameters of one name on different ranks are one only if it has a glob for them."""
+    copies = find_copies(jobs[0], shards or {}) if replicas is True and jobs else Copies()
 
-    def name_of(rank: int, shard: ParameterShard) -> str:
-        is_copy = replicas if isinstance(replicas, bool) else any(fnmatchcase(shard.name, glob) for glob in replicas)
-        return shard.name if is_copy else f"rank{rank}.{shard.name}"
+    def part_of(rank: int, shard: ParameterShard) -> Part:
+        if replicas is True or (replicas and any(fnmatchcase(shard.name, glob) for glob in replicas)):
+            return copies.part(rank, shard)
+        return Part(rank, shard.name, f"rank{rank}.{shard.name}", shard.piece)
 
     ranks = [records for job in jobs for records in job.values()]
     dtypes = {dtype for records in ranks for graph in records.written(GraphRecord) for dtype in graph.dtypes}
     dtypes |= {parameter.dtype for records in ranks for parameter in records.parameters}
-    training = Training(precision=_precision(ranks, dtypes), dtypes=dtypes)
+    training = Training(precision=_precision(ranks, dtypes), dtypes=dtypes, copies=copies)
+    training.splits = next((found for records in ranks for found in records.written(SplitsRecord)), None)
     for job_number, job in enumerate(jobs, 1):
         parameters = {rank: records.parameters for rank, records in job.items()}
         buffers = {
             rank: [b for new in records.written(BuffersRecord) for b in new.buffers] for rank, records in job.items()
         }
-        training.shapes |= {name_of(rank, shard): shard.shape for rank in job for shard in parameters[rank]}
-        training.buffer_shapes |= {_buffer_name(rank, shard): shard.shape for rank in job for shard in buffers[rank]}
-        _add_steps(training, job_number, job, Layout.of(parameters, name_of), Layout.of(buffers, _buffer_name))
+        training.parameters.append(parameters)
+        training.shapes |= shapes_of(parameters, part_of)
+        training.buffer_shapes |= shapes_of(buffers, _buffer_part)
+        _add_steps(training, job_number, job, Layout.of(parameters, part_of), Layout.of(buffers, _buffer_part))
     _keep_moving_averages(training)
 
-    stepped = {parameter.name for records in ranks for parameter in records.parameters}
+    stepped = {parameter.name for records in ranks for parameter in records.parameters if _is_held(parameter)}
     gaps = [gap for records in ranks for gap in records.written(NotRecordedRecord)]
     others = {name for records in ranks for model in records.written(ModelRecord) for name in model.not_in_an_optimizer}
+    others |= {parameter.name for records in ranks for parameter in records.parameters}
     training.never_stepped = sorted(others - stepped)
     training.unknown_gradients = {
         name for step in training.steps for name in step_tables.unreduced_gradients(step.tables)
@@ -164,6 +184,17 @@ def read_training(jobs: Sequence[JobRecords], replicas: bool | Sequence[str] = T
     errors = (gap for gap in gaps if gap.error_traceback and (StepRecord.kind in gap.kinds or not gap.kinds))
     training.recorder_error = next((gap.detail for gap in errors), None)
     return training
+
+
+def _is_held(shard: ParameterShard) -> bool:
+    """Beside master weights, a rank lists the parameters that it has no part of, whether or not another rank has."""
+    return shard.source != "master" or all(shard.ranges)
+
+
+def shapes_of(
+    by_rank: Mapping[int, Sequence[ParameterShard]], part_of: Callable[[int, ParameterShard], Part]
+) -> dict[str, tuple[int, ...]]:
+    return {part_of(rank, s).whole: s.shape for rank, shards in by_rank.items() for s in shards if _is_held(s)}
 
 
 def _add_steps(training: Training, job_number: int, job: JobRecords, parameters: Layout, buffers: Layout) -> None:
@@ -240,8 +271,8 @@ def _merge_ranks(
     )
 
 
-def _buffer_name(rank: int, shard: ParameterShard) -> str:
-    return shard.name if shard.source == "buffer" else f"{shard.source}/{shard.name}"
+def _buffer_part(rank: int, shard: ParameterShard) -> Part:
+    return Part(rank, shard.name, shard.name if shard.source == "buffer" else f"{shard.source}/{shard.name}")
 
 
 def _keep_moving_averages(training: Training) -> None:
@@ -304,58 +335,6 @@ def _lags_of_averages(training: Training) -> dict[tuple[int, str], float]:
 
 def _summed_projections(rows: Iterable[Floats]) -> Floats:
     return np.sum([row[1:] for row in rows], axis=0)
-
-
-def comparable(training: Training, reference: Training) -> tuple[Training, Training]:
-    """The two with equal names where only wrappers make them differ, and without gradients that either lacks."""
-    if training.shapes.keys() != reference.shapes.keys():
-        ours, theirs = _without_wrappers(training.shapes), _without_wrappers(reference.shapes)
-        if sorted(map(ours, training.shapes)) == sorted(map(theirs, reference.shapes)):
-            parameters = {theirs(name): name for name in reference.shapes}
-            buffers = {theirs(name): name for name in reference.buffer_shapes}
-            training = _renamed(training, lambda name: parameters.get(ours(name)) or buffers.get(ours(name), name))
-    if unknown := frozenset(training.unknown_gradients | reference.unknown_gradients):
-        training, reference = (
-            replace(side, steps=[replace(s, tables=replace(s.tables, without_gradient=unknown)) for s in side.steps])
-            for side in (training, reference)
-        )
-    return training, reference
-
-
-def _without_wrappers(names: Iterable[str]) -> Callable[[str], str]:
-    """A function that drops from a name each module that holds all of its parent's parameters."""
-    children: dict[str, set[str]] = defaultdict(set)
-    for name in names:
-        for parent, child in _path_segments(name):
-            children[parent].add(child)
-
-    def shorten(name: str) -> str:
-        prefix = match[0] if (match := AVERAGE_PREFIX.match(name)) else ""
-        *modules, (_, attribute) = _path_segments(name.removeprefix(prefix))
-        return prefix + ".".join([*(child for parent, child in modules if children.get(parent) != {child}), attribute])
-
-    return shorten
-
-
-def _path_segments(name: str) -> Iterator[tuple[str, str]]:
-    """Each part of a dotted name, after the text that precedes it."""
-    starts = [0, *(dot.end() for dot in re.finditer(r"\.", name)), len(name) + 1]
-    return ((name[:start], name[start : stop - 1]) for start, stop in pairwise(starts))
-
-
-def _renamed(training: Training, new_name: Callable[[str], str]) -> Training:
-    layouts = {layout for step in training.steps for layout in (step.tables.parameters, step.tables.buffers)}
-    new = {layout: layout.renamed(new_name) for layout in layouts}
-    return replace(
-        training,
-        steps=[
-            replace(s, tables=replace(s.tables, parameters=new[s.tables.parameters], buffers=new[s.tables.buffers]))
-            for s in training.steps
-        ],
-        shapes={new_name(name): shape for name, shape in training.shapes.items()},
-        buffer_shapes={new_name(name): shape for name, shape in training.buffer_shapes.items()},
-        unknown_gradients=set(map(new_name, training.unknown_gradients)),
-    )
 
 
 def _mean(values: Sequence[float]) -> float:

@@ -12,6 +12,7 @@ from torchtitan_lite.core.controls import Controls
 from torchtitan_lite.core.devices import Device
 from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.core.live import LiveFolder
+from torchtitan_lite.core.records import DeclaredLayout
 from torchtitan_lite.launch.isolation.policy import Policy
 from torchtitan_lite.probe.context import ProbeSettings
 from torchtitan_lite.simulated_gpu import COUNT_VARIABLE
@@ -142,4 +143,5 @@ class JobSpec:
     def settings(self) -> ProbeSettings:
         fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in self.probe.items()}
         fields["controls"] = Controls(**fields["controls"])
+        fields["shards"] = {glob: DeclaredLayout(**layout) for glob, layout in fields["shards"].items()}
         return ProbeSettings(**fields)

@@ -107,6 +107,7 @@ class CallTracker(Instrument):
             elif call.has_gradients:
                 with self.guard():
                     self._end_call(call)
+                self.context.notify(Instrument.after_call, call)
 
     def _start_call(self, module: nn.Module, arguments: list[Any]) -> ModelCall | None:
         model = self._model_of(module)

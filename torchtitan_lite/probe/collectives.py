@@ -119,6 +119,20 @@ class CollectiveCounter(Instrument):
             self._refresh()
         return self._in_destroyed_groups + sum(self._counts.values()) + sum(self._messages.values())
 
+    def by_members(self) -> Counter[tuple[int, ...]]:
+        """The collectives so far, by the ranks that took part."""
+        self.total()
+        counts: Counter[tuple[int, ...]] = Counter()
+        for channel, count in self._counts.items():
+            counts[tuple(self._members[channel.rpartition("/")[0]])] += count
+        return counts
+
+    def first_sender(self) -> int | None:
+        """The rank of the first message that this rank has asked for."""
+        self.total()
+        received = (key for key in self._messages if key[1] == "recv" and key[2] != ANY_PEER)
+        return next((self._members[group][peer] for group, _, peer in received if group in self._members), None)
+
     def optimizer_created(self, optimizer: Optimizer) -> None:
         self._restart_first_step()
 

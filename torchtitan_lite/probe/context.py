@@ -17,7 +17,15 @@ from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, ParamSpec, Protoco
 from torchtitan_lite.compat.compiler import span_if_profiling
 from torchtitan_lite.core.controls import Controls
 from torchtitan_lite.core.folders import JobFolders
-from torchtitan_lite.core.records import PROBE_SPAN, RECORDS_VERSION, GapReason, NotRecordedRecord, Record, StartRecord
+from torchtitan_lite.core.records import (
+    PROBE_SPAN,
+    RECORDS_VERSION,
+    DeclaredLayout,
+    GapReason,
+    NotRecordedRecord,
+    Record,
+    StartRecord,
+)
 from torchtitan_lite.probe.step import BackwardPass, Clipping, ModelCall, Step, Update
 
 if TYPE_CHECKING:
@@ -27,6 +35,7 @@ if TYPE_CHECKING:
     from torchtitan_lite.probe.collectives import CollectiveCounter
     from torchtitan_lite.probe.loop import Tracker
     from torchtitan_lite.probe.model import ParameterRegistry
+    from torchtitan_lite.probe.record.layout import LayoutRecorder
 
 P = ParamSpec("P")
 Original = Callable[..., Any]
@@ -50,6 +59,8 @@ class ProbeSettings:
     """Summarize the modules' outputs in the first step, for a comparison with another test."""
     controls: Controls = field(default_factory=Controls)
     hooks: tuple[str, ...] = ()
+    shards: dict[str, DeclaredLayout] = field(default_factory=dict)
+    """By glob: how the suite says that parameters are split by hand."""
     job_id: str = ""
     """Ties the records to the job's outcome."""
 
@@ -76,6 +87,9 @@ class Instrument:
     def optimizer_created(self, optimizer: Optimizer) -> None: ...
 
     def before_call(self, call: ModelCall) -> None: ...
+
+    def after_call(self, call: ModelCall) -> None:
+        """A call with gradients on has returned."""
 
     def call_raised(self, call: ModelCall, error: BaseException) -> None: ...
 
@@ -125,6 +139,7 @@ class ProbeContext:
     tracker: Tracker | None = None
     collectives: CollectiveCounter | None = None
     parameters: ParameterRegistry
+    layout: LayoutRecorder
 
     def __init__(
         self, settings: ProbeSettings, folders: JobFolders, device: str, mask: Callable[[Record], Record] | None = None

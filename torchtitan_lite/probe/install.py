@@ -26,6 +26,7 @@ INSTRUMENTS = [
     "loop:Tracker",
     # These write records.
     "record.weights:WeightRecorder",
+    "record.layout:LayoutRecorder",
     "record.hooks:MetricsRecorder",
     "record.effects:EffectRecorder",
     "record.progress:SkipRecorder",

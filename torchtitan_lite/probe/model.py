@@ -1,6 +1,7 @@
 """The parameters that this rank's records refer to, under names that no wrapper changes."""
 
 import gc
+import math
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from torchtitan_lite.compat.megatron import declared_layout
 from torchtitan_lite.compat.tensors import holds_no_values, local_tensor
 from torchtitan_lite.compat.training_loop import data_parallel_wrapper
 from torchtitan_lite.core.records import (
@@ -56,6 +58,10 @@ class ParameterRegistry(Instrument):
         self._owners = self.placements.owners
         self._owners_are_stale = True
         self._numbers = count()
+        self._model_names: dict[int, str] = {}
+        """By id, the names of the parameters of models that have master weights."""
+        self.without_master: list[TrackedParameter] = []
+        """Those of them that no optimizer of this rank has a part of."""
 
     def on_new_fsdp_group(self, original: Original, group: Any, *args: Any, **kwargs: Any) -> None:
         original(group, *args, **kwargs)
@@ -75,20 +81,31 @@ class ParameterRegistry(Instrument):
 
     def held_ids(self) -> set[int]:
         """The tensors that optimizers update. DeepSpeed hands its optimizer one buffer at a time."""
-        held = {id(parameter) for optimizer in self.optimizers for parameter in parameters_of(optimizer)}
-        return held | self.placements.zero_slices.keys()
+        return set(map(id, self.held())) | self.placements.zero_slices.keys()
 
     def optimized_ids(self) -> set[int]:
         """`held_ids`, and the model's parameters that they stand for."""
         originals = {id(parameter) for slices in self.placements.zero_slices.values() for _, parameter, _ in slices}
-        return self.held_ids() | originals
+        return self.held_ids() | originals | self._model_names.keys()
+
+    def held(self) -> list[torch.Tensor]:
+        return [parameter for optimizer in self.optimizers for parameter in parameters_of(optimizer)]
+
+    def called_models(self) -> list[nn.Module]:
+        """The root modules that the first step has called so far, in that order, and then the others."""
+        calls = self.context.layout.first_calls
+
+        def first_call(root: nn.Module) -> float:
+            return min(calls.get(id(module), math.inf) for module in nn.Module.modules(root))
+
+        return sorted(self.placements.roots.values(), key=first_call)
 
     def name_of(self, tensor: torch.Tensor) -> str | None:
         """The name that records use for a parameter. None if no optimizer or known model holds it."""
         if len(tracked := self._by_id.get(id(tensor), [])) == 1:
             return tracked[0].name
         owner = self._owners.get(id(tensor))
-        return owner.path if owner else None
+        return self._model_names.get(id(tensor)) or (owner.path if owner else None)
 
     def prefix_of(self, module: nn.Module) -> str | None:
         """What records put before a path in this module. None if they name none of its parameters."""
@@ -114,16 +131,40 @@ class ParameterRegistry(Instrument):
     def track(self, tensors: Sequence[torch.Tensor]) -> list[TrackedParameter]:
         """The parameters that these tensors hold. One that has no shape yet, or cannot be read, is left out."""
         if new := [tensor for tensor in tensors if self._is_new(tensor)]:
-            in_models = [
-                own for tensor in new if id(tensor) not in self._by_id for own in self.placements.model_tensors(tensor)
-            ]
-            if self._owners_are_stale or any(id(tensor) not in self._owners for tensor in in_models):
+            unseen = [tensor for tensor in new if id(tensor) not in self._by_id]
+            if self._owners_are_stale or not self._owners.keys() >= set(map(id, self._in_models(unseen))):
                 self.placements.find_owners()
                 self._owners_are_stale = False
+                self._link_masters()
+            in_models = self._in_models(unseen)
             self._register(new)
             self._adopt_models(in_models)
             self._record_stale(new)
         return [tracked for tensor in tensors for tracked in self._by_id.get(id(tensor), ())]
+
+    def _in_models(self, tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        return [own for tensor in tensors for own in self.placements.model_tensors(tensor)]
+
+    def _link_masters(self) -> None:
+        """Every rank names all of such a model's parameters, whichever slices it holds, so that the names agree."""
+        held = [tensor for tensor in self.held() if id(tensor) in self._owners or id(tensor) not in self._by_id]
+        if self._owners.keys() | self.placements.zero_slices.keys() >= set(map(id, held)):
+            return
+        models = self.called_models()
+        self.placements.masters |= self.placements.find_masters(held, models)
+        linked = {id(part.parameter) for slices in self.placements.masters.values() for part in slices}
+        called, taken = self.context.layout.first_calls.keys(), self.held_ids()
+        names, parts = set(self._model_names.values()), []
+        for model in models if linked else ():
+            trainable = [p for p in nn.Module.parameters(model) if p.requires_grad and id(p) not in self._model_names]
+            if linked.isdisjoint(map(id, trainable)) and called.isdisjoint(map(id, nn.Module.modules(model))):
+                continue
+            for parameter in (p for p in trainable if id(p) not in self._by_id and id(p) not in self._model_names):
+                name = free_name(self._owners[id(parameter)].path, lambda name: name in names or name in self.by_name)
+                names.add(self._model_names.setdefault(id(parameter), name))
+                if id(parameter) not in linked and id(parameter) not in taken:
+                    parts.append(self.placements.without_master(parameter))
+        self.without_master += self._add(parts)
 
     def _is_new(self, tensor: torch.Tensor) -> bool:
         """A parameter that was resized in place gets a new number."""
@@ -161,28 +202,29 @@ class ParameterRegistry(Instrument):
             self.context.write(StaleParametersRecord(names))
 
     def _register(self, tensors: Sequence[torch.Tensor]) -> None:
-        added = []
+        parts: list[LocalParameter] = []
         for tensor in tensors:
             for resized in self._by_id.pop(id(tensor), ()):
                 del self.by_name[resized.name]
+            self._by_id[id(tensor)] = []
             try:
-                parts = self.placements.split(tensor)
+                parts += self.placements.split(tensor)
             except Unreadable as error:
                 self.context.not_recorded(self.name_of(tensor) or "a parameter", [StepRecord], error.reason)
-                parts = []
-            tracked = []
-            for part in parts:
-                number = next(self._numbers)
-                name = self._free_name(part.owner.path if part.owner else f"parameter{number}")
-                self.by_name[name] = TrackedParameter(**vars(part), number=number, name=name)
-                tracked.append(self.by_name[name])
-            self._by_id[id(tensor)] = tracked
-            added += tracked
+        for tracked in self._add(parts):
+            self._by_id[id(tracked.tensor)].append(tracked)
+
+    def _add(self, parts: Iterable[LocalParameter]) -> list[TrackedParameter]:
+        added = []
+        for part in parts:
+            number = next(self._numbers)
+            name = self._model_names.get(id(part.in_model))
+            name = name or self._free_name(part.owner.path if part.owner else f"parameter{number}")
+            self.by_name[name] = TrackedParameter(**vars(part), number=number, name=name)
+            added.append(self.by_name[name])
         if added:
-            shards = [
-                describe(t.name, t.tensor if t.original is None else t.original, t.shard, t.source) for t in added
-            ]
-            self.context.write(ParametersRecord(shards))
+            self.context.write(ParametersRecord([describe(t.name, t.in_model, t.shard, t.source) for t in added]))
+        return added
 
     def step_ended(self, step: Step) -> None:
         if step.number > 1:
@@ -190,7 +232,7 @@ class ParameterRegistry(Instrument):
         with self.context.guard("reductions", [ReductionRecord]):
             by_wrapper, names = self.placements.wrapper_groups(), defaultdict(list)
             for name, tracked in self.by_name.items():
-                for ranks in tracked.groups or by_wrapper.get(id(tracked.tensor), ()):
+                for ranks in tracked.groups or by_wrapper.get(id(tracked.in_model), ()):
                     names[tuple(ranks)].append(name)
             for members, parameters in names.items():
                 self.context.write(ReductionRecord(list(members), parameters))
@@ -219,4 +261,5 @@ def describe(name: str, tensor: torch.Tensor, shard: Shard, source: str) -> Para
         dtype=str(tensor.dtype).removeprefix("torch."),
         device=local_tensor(tensor).device.type,
         source=source,
+        declared=declared_layout(tensor),
     )

@@ -45,7 +45,9 @@ PATCHES: dict[str, list[Target]] = {
     "on_stage_weight_backward": _in(_STAGE, "stage_backward_weight"),
     "on_scale": _scalers("scale"),
     "on_scaler_update": _scalers("update"),
-    "on_clip": _in("torch.nn.utils", *_CLIPPERS, "clip_grads_with_norm_") + _in("torch.nn.utils.clip_grad", *_CLIPPERS),
+    "on_clip": _in("torch.nn.utils", *_CLIPPERS, "clip_grads_with_norm_")
+    + _in("torch.nn.utils.clip_grad", *_CLIPPERS)
+    + _in("megatron.core.optimizer.clip_grads", "clip_grad_by_total_norm_fp32"),
     "on_fsdp1_clip": _in("torch.distributed.fsdp", "FullyShardedDataParallel.clip_grad_norm_"),
     "on_deepspeed_clip": _in("deepspeed.runtime.engine", "DeepSpeedEngine.clip_fp32_gradients"),
     "on_zero_clip": _zero_optimizers("unscale_and_clip_grads"),
@@ -98,6 +100,7 @@ PATCHES: dict[str, list[Target]] = {
     # `replay/`
     "on_unscale": _scalers("unscale_"),
     "on_communication_hook": _in("torch.nn.parallel", "DistributedDataParallel.register_comm_hook"),
+    "on_to_local": _in("torch.distributed.tensor", "DTensor.to_local"),
     "on_device_mode_exit": _in("torch.utils._device", "DeviceContext.__exit__"),
     # `control/`
     "on_new_process": _in("multiprocessing.process", "BaseProcess.__init__"),

@@ -1,12 +1,13 @@
 """Turns a tensor that an optimizer updates into the model's own parameters, whichever way they are sharded.
 
-A plain tensor or a DTensor is one parameter. A flat buffer of FSDP1 or DeepSpeed ZeRO holds slices of many.
+A plain tensor or a DTensor is one parameter. A flat buffer of FSDP1 or DeepSpeed ZeRO holds slices of many. A script's
+own master weights may be either.
 """
 
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torchtitan_lite.compat import c10d, flat_parameters
 from torchtitan_lite.compat.flat_parameters import FlatSlice
 from torchtitan_lite.compat.tensors import is_dtensor
 from torchtitan_lite.probe.context import Unreadable
+from torchtitan_lite.probe.masters import MasterSlice, find_masters
 from torchtitan_lite.probe.names import ParameterOwner, find_owners, named_modules
 from torchtitan_lite.probe.tensors import Shard, dense_values, flat_shard, gradient_of, shard_of
 
@@ -35,6 +37,14 @@ class LocalParameter:
     """The model's parameter, if the optimizer holds a master copy."""
     groups: Sequence[list[int]] = ()
     """For a slice of a flat buffer: the ranks of each group that reduces the gradient."""
+    master: MasterSlice | None = None
+    """For a script's own master weights: the part of `original` that they stand for."""
+    slot: tuple[int, str] | None = None
+    """Under FSDP1, which may leave the model no such tensor: the id of the parameter's module, and its name there."""
+
+    @property
+    def in_model(self) -> torch.Tensor:
+        return self.tensor if self.original is None else self.original
 
     def values(self) -> torch.Tensor:
         return self._part(self.tensor)
@@ -58,7 +68,9 @@ class Placements:
         self.fsdp_groups: weakref.WeakSet[Any] = weakref.WeakSet()
         self.zero_slices: dict[int, list[tuple[str, torch.Tensor, FlatSlice]]] = defaultdict(list)
         """By the id of a flat buffer: the source's name, the model's parameter, and its slice."""
-        self._providers = [self._from_zero, self._from_fsdp1, self._from_tensor]
+        self.masters: dict[int, list[MasterSlice]] = {}
+        """By the id of a script's own master weights."""
+        self._providers = [self._from_zero, self._from_masters, self._from_fsdp1, self._from_tensor]
 
     def find_owners(self) -> None:
         roots, owners = find_owners()
@@ -72,7 +84,21 @@ class Placements:
 
     def model_tensors(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         """The tensors of a model that this one stands for."""
-        return [parameter for _, parameter, _ in self.zero_slices.get(id(tensor), ())] or [tensor]
+        originals = [parameter for _, parameter, _ in self.zero_slices.get(id(tensor), ())]
+        return originals or [part.parameter for part in self.masters.get(id(tensor), ())] or [tensor]
+
+    def find_masters(self, held: Sequence[torch.Tensor], models: Sequence[nn.Module]) -> dict[int, list[MasterSlice]]:
+        """Of the tensors that optimizers hold, those that belong to no model and stand for a model's parameters."""
+        known = self.owners.keys() | self.zero_slices.keys() | self.masters.keys()
+        taken = {id(own) for tensor in held for own in self.model_tensors(tensor)}
+        free = {id(p): p for model in models for p in nn.Module.parameters(model) if p.requires_grad}
+        outside = {id(tensor): tensor for tensor in held if id(tensor) not in known}
+        return find_masters(outside.values(), (p for key, p in free.items() if key not in taken)) if outside else {}
+
+    def without_master(self, parameter: torch.Tensor) -> LocalParameter:
+        """A parameter of the model whose master weights are all on other ranks."""
+        shard = flat_shard(tuple(parameter.shape), range(0), 1)
+        return LocalParameter("master", self.owners.get(id(parameter)), parameter, shard, 0, parameter)
 
     def split(self, tensor: torch.Tensor) -> list[LocalParameter]:
         """From the first provider that knows the tensor. Raises `Unreadable`."""
@@ -91,6 +117,14 @@ class Placements:
             slices = [("zero3", tensor, frozen)]
         return [_sliced(source, self.owners.get(id(own)), found, own) for source, own, found in slices]
 
+    def _from_masters(self, tensor: torch.Tensor) -> list[LocalParameter]:
+        parts = []
+        for part in self.masters.get(id(tensor), ()):
+            own = part.parameter
+            shard = shard_of(own) if is_dtensor(own) else flat_shard(tuple(own.shape), part.elements, 1)
+            parts.append(LocalParameter("master", self.owners.get(id(own)), tensor, shard, part.offset, own, (), part))
+        return parts
+
     def _from_fsdp1(self, tensor: torch.Tensor) -> list[LocalParameter]:
         owner = self.owners.get(id(tensor))
         if not flat_parameters.is_fsdp1_flattened(tensor) or owner is None or (model := owner.model()) is None:
@@ -102,7 +136,8 @@ class Placements:
             for module, name, found in flat_parameters.fsdp1_slices(wrapper, tensor):
                 if found is None:
                     raise Unreadable("fsdp1_with_tensor_parallel")
-                parts.append(_sliced("fsdp1", ParameterOwner(prefixes[id(module)] + name, owner.model), found))
+                part = _sliced("fsdp1", ParameterOwner(prefixes[id(module)] + name, owner.model), found)
+                parts.append(replace(part, slot=(id(module), name)))
         return parts
 
     def _from_tensor(self, tensor: torch.Tensor) -> list[LocalParameter]:

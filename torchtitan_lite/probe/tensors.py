@@ -264,9 +264,17 @@ def has_gradient(parameter: torch.Tensor) -> bool:
     return True
 
 
+def stored_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
+    """Megatron and its like add gradients up in `main_grad`, and hand some optimizers a `decoupled_grad`."""
+    if parameter.grad is not None:
+        return parameter.grad
+    others = map(vars(parameter).get, ("decoupled_grad", "main_grad"))
+    return next((one for one in others if isinstance(one, torch.Tensor) and one.shape == parameter.shape), None)
+
+
 def gradient_of(parameter: torch.Tensor) -> torch.Tensor | None:
     """The gradient, laid out like its parameter."""
-    gradient = cast(Any, parameter.grad)
+    gradient = cast(Any, stored_gradient(parameter))
     if gradient is None:
         return None
     if is_dtensor(gradient) and gradient.placements != cast(Any, parameter).placements:

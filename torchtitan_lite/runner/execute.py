@@ -33,6 +33,7 @@ from torchtitan_lite.results.output_folder import LOCK, MARKER, OwnedFolder, rem
 from torchtitan_lite.runner.machine import Devices, default_jobs
 from torchtitan_lite.runner.options import RunOptions
 from torchtitan_lite.runner.plan import PlannedTest, build_jobs, build_manifest, start_priorities
+from torchtitan_lite.runner.setups import run_setups
 from torchtitan_lite.runner.store import without_secrets
 from torchtitan_lite.runner.tidy import artifact_sizes
 
@@ -159,7 +160,10 @@ def execute(
     isolation = None if jobs[0].plain_fork else _isolate(test, jobs, folder, context.options.out, folder_names)
     try:
         save(manifest, folder.staging / folders.MANIFEST)
-        for job in jobs:
+        error = run_setups(
+            test, context.options, gpus, lambda j: _run_job(test, replace(j, isolation=isolation), context)
+        )
+        for job in [] if error else jobs:
             folder.show_logs(job.folders.run, job.ngpu)
             seconds_left = max(job.timeout - sum(outcome.seconds for outcome in outcomes), 0.001)
             outcomes.append(_run_job(test, replace(job, timeout=seconds_left, isolation=isolation), context))
@@ -172,6 +176,8 @@ def execute(
             changes.publish(isolation)
     finally:
         accesses = folder.collect()
+    if error:
+        return Executed(test, error=error, accesses=accesses, isolation=isolation)
     _record_files(test, folder, manifest)
     accesses = changes.with_real_paths(isolation, accesses) if isolation else accesses
     holds_gpus = outcomes[-1].unkillable and bool(gpus)
@@ -194,7 +200,7 @@ def _isolate(test: PlannedTest, jobs: Sequence[Job], folder: OwnedFolder, out: P
         staging=real(folder.staging),
         store=real(folder.store),
         hidden=sorted(name for name in hidden if os.path.dirname(name) not in hidden),
-        writes=[real(path) for path in jobs[0].writes],
+        writes=[real(path) for one in (test.definition, *test.definition.setup_tests) for path in one.writes],
         named=sorted({real(cwd / os.path.expanduser(name)) for name in named}),
         shared=[],
     )

@@ -106,7 +106,7 @@ class PlannedTest:
 
     @property
     def gpus_needed(self) -> int:
-        return self.definition.gpus if self.device == "cuda" else 0
+        return max(one.gpus for one in (self.definition, *self.definition.setup_tests)) if self.device == "cuda" else 0
 
 
 def plan_tests(selection: Selection, out: Path, device: Device, most_gpus: int | None = None) -> list[PlannedTest]:
@@ -135,7 +135,8 @@ def plan_tests(selection: Selection, out: Path, device: Device, most_gpus: int |
 
     for definition in selection.tests:
         if not definition.skip:
-            gpus = max(one.gpus for one in (definition, *matches_chain(definition, definitions)))
+            chain = (definition, *matches_chain(definition, definitions))
+            gpus = max(one.gpus for test in chain for one in (test, *test.setup_tests))
             add(definition, definition.name, "cpu" if most_gpus and gpus > most_gpus else device, "selected")
     for test in unlinked:  # The list grows as named references are added.
         definition = test.definition
@@ -238,6 +239,7 @@ def build_jobs(test: PlannedTest, options: RunOptions, gpus: Sequence[str] = ())
         record_state=test.record_state,
         record_layers=any("matches" in other.references for other in (compared, *compared.dependents)),
         hooks=definition.hooks,
+        shards=dict(definition.shards),
     )
     controls = replace(test.controls, seed=definition.seed, fake_world=test.trainer.fake_world)
     return [
@@ -299,6 +301,7 @@ def build_manifest(test: PlannedTest, jobs: Sequence[Job], options: RunOptions) 
         resume_at=list(definition.resume_at),
         is_script_resume=test.is_script_resume,
         replicas=definition.replicas,
+        shards=dict(definition.shards),
         replay_steps=definition.replay_steps,
         expect=definition.expect,
         tolerance=definition.tolerance,

@@ -44,6 +44,7 @@ def definition_digest(definition: TestDefinition) -> str:
     """A key that is newer than version 2 of the folders counts only when it is set, so their digests still match."""
     newer = {"allow_unchecked", "writes", "checked_gradients", "seed"}
     fields = {**vars(definition), "checked_gradients": definition.expect.checked_gradients}
+    newer |= {"shards", "setup", "setup_tests"}
     left_out = _NO_EFFECT_ON_A_VERDICT | {name for name in newer if not fields[name]}
     kept = ((name, value) for name, value in fields.items() if name not in left_out)
     return digest({name: sorted(value.items()) if isinstance(value, Mapping) else value for name, value in kept})

@@ -101,7 +101,11 @@ class Candidates:
     def ranks_needed(self, selection: Selection) -> list[int]:
         """For each test that can run within `--ngpu`, given the right packages: its ranks, or its references'."""
         chains = ([self._tests[test.name], *matches_chain(test, self._tests)] for test in selection.tests)
-        needs = (max(test.ngpu for test in chain) for chain in chains if not any(test.skip for test in chain))
+        needs = (
+            max(one.ngpu for test in chain for one in (test, *test.setup_tests))
+            for chain in chains
+            if not any(test.skip for test in chain)
+        )
         return [ranks for ranks in needs if ranks <= self._criteria.ngpu]
 
     def _validate(self, tests: Iterable[TestDefinition]) -> None:
@@ -109,7 +113,10 @@ class Candidates:
         problems: dict[str, str] = {}
         for test in tests:
             try:
-                overridden = replace(test, runs=tuple(run + added for run in test.runs))
+                *setups, overridden = (
+                    replace(one, runs=tuple(run + added for run in one.runs)) for one in (*test.setup_tests, test)
+                )
+                overridden = replace(overridden, setup_tests=tuple(setups))
                 self._tests[test.name], self._missing[test.name] = validated(overridden, _validate)
             except UsageError as error:
                 # One bad --override or job config would otherwise be reported for every test.
@@ -140,12 +147,26 @@ class Candidates:
     def _why_skipped(self, test: TestDefinition) -> str | None:
         if not test.skip and test.ngpu > self._criteria.ngpu:
             return f"needs {test.ngpu} ranks, and --ngpu is {self._criteria.ngpu}"
+        for setup in () if test.skip else test.setup_tests:
+            if setup.skip or setup.ngpu > self._criteria.ngpu:
+                return f"its setup {setup.name!r} cannot run: {setup.skip or self._why_skipped(setup)}"
         return test.skip or self._missing[test.name]
 
 
 def _in_fake_world(test: TestDefinition, ranks: int) -> TestDefinition:
     """One process that simulates the ranks. References, resumes, budgets, hooks and checks need real training."""
-    kept = ("description", "tags", "env", "timeout", "stall_timeout", "cuda_on_cpu", "preload", "slurm", "matrix")
+    kept: tuple[str, ...] = (
+        "description",
+        "tags",
+        "env",
+        "timeout",
+        "stall_timeout",
+        "cuda_on_cpu",
+        "preload",
+        "slurm",
+        "matrix",
+    )
+    kept += ("setup", "setup_tests")
     return TestDefinition(
         test.name,
         test.program,

@@ -25,7 +25,7 @@ NOT_RUN = "the run ended before this test did"
 # Programs look things up by these fields, or checks read them back, so they are never masked.
 _IDENTIFIERS = frozenset(
     {"name", "folder", "logs", "adapter", "device", "user_checks", "cwd", "checkpoint_folders", "hidden_precisions"}
-    | {"replicas", "expect", "tolerance", "fail_on", "ignore", "allow_unchecked", "id", "quantity"}
+    | {"shards", "replicas", "expect", "tolerance", "fail_on", "ignore", "allow_unchecked", "id", "quantity"}
 )
 # An adapter's other settings are choices, which its checks parse.
 _FREE_TEXT_SETTINGS = ("description", "path", "folder", "file", "url")

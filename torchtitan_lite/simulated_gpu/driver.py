@@ -7,6 +7,7 @@ import sys
 import uuid
 from collections.abc import Callable
 from datetime import timedelta
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
@@ -29,9 +30,10 @@ _DO_NOTHING = (
 
 def install(bindings: Any) -> None:
     native.simulated_install()
-    for name in [name for name in vars(bindings) if _is_from_the_driver(name) or name == "_cudnn"]:
+    removed = frozenset(name for name in vars(bindings) if _is_from_the_driver(name) or name == "_cudnn")
+    for name in removed:
         delattr(bindings, name)
-    bindings.__getattr__ = _missing_binding
+    bindings.__getattr__ = functools.partial(_missing_binding, removed)
     vars(bindings).update({f"_cuda_{name}": _returns(None) for name in _DO_NOTHING.split()})
     vars(bindings).update({f"_cuda_{name}": function for name, function in _functions(bindings).items()})
     ranges = ("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA", "deviceRangeStart", "deviceRangeEnd")
@@ -62,8 +64,16 @@ def _is_from_the_driver(name: str) -> bool:
 
 
 @functools.cache
-def _missing_binding(name: str) -> Callable[..., NoReturn]:
-    if not _is_from_the_driver(name):
+def _names_in_torch() -> str:
+    """A CPU build lacks the driver's bindings, and still declares them and calls them."""
+    folder = Path(torch.__file__).parent
+    return "".join(path.read_text("utf-8") for path in [*folder.glob("_C/__init__.pyi"), *folder.glob("cuda/*.py")])
+
+
+@functools.cache
+def _missing_binding(removed: frozenset[str], name: str) -> Callable[..., NoReturn]:
+    """Libraries look for bindings of older releases, so one that no build has must stay absent."""
+    if not _is_from_the_driver(name) or (name not in removed and name not in _names_in_torch()):
         raise AttributeError(f"module 'torch._C' has no attribute '{name}'")
     return _refuse(f"torch._C.{name}")
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from torchtitan_lite.core.arguments import split_args
 from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.records import DeclaredLayout
 from torchtitan_lite.simulated_gpu import COUNT_VARIABLE
 from torchtitan_lite.suite.config_dir import packaged_config_dir
 from torchtitan_lite.suite.entries import Entry, Settings
@@ -62,6 +63,8 @@ def _merged(entry: Entry, defaults: Settings) -> dict[str, Any]:
         keys = {key: value for key, value in keys.items() if key not in PROGRAM_KEYS}
     if keys.get("matches") == entry.name:
         del keys["matches"]
+    if keys.get("setup") == entry.name:
+        del keys["setup"]
     # A lint that the test itself fails on is not ignored for the suite's sake.
     keys["ignore"] = [lint for lint in keys.get("ignore", []) if lint not in own.get("fail_on", [])]
     for key, value in own.items():
@@ -94,6 +97,7 @@ def _definition(entry: Entry, keys: dict[str, Any], source: Source) -> TestDefin
         tags=_tags(keys.pop("tags", [])),
         resume_at=tuple(keys.pop("resume_at", ())),
         resume_args=split_args(keys.pop("resume_args", ())),
+        shards={glob: _declared_layout(layout) for glob, layout in keys.pop("shards", {}).items()},
         preload=tuple(dict.fromkeys(keys.pop("preload", ()))),
         hooks=tuple(_function(text, source) for text in keys.pop("hooks", ())),
         checks=tuple(_function(text, source) for text in keys.pop("checks", ())),
@@ -126,6 +130,13 @@ def _program(keys: dict[str, Any], source: Source) -> Program:
         args=split_args(keys.pop("args", ())),
         python=str(source.path(python)) if python and os.sep in python else python,
     )
+
+
+def _declared_layout(written: int | str | dict[str, Any]) -> DeclaredLayout:
+    if isinstance(written, dict):
+        fused = written["fused"]
+        return DeclaredLayout(written["dim"], [1] * fused if isinstance(fused, int) else fused)
+    return DeclaredLayout(written, [1]) if isinstance(written, int) else DeclaredLayout(None, [1], is_expert=True)
 
 
 def _working_directory(written: str | None, source: Source) -> Path:

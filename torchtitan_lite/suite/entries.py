@@ -98,6 +98,7 @@ _CHECK_NAMES = (
     *("learning", "trained", "device", "exchange", "buffers", "restored", "replay", "resume", "matches", "loss"),
     *(
         "replicas",
+        "master_weights",
         "recording",
         "metrics",
         "expectations",
@@ -121,6 +122,25 @@ def _check_names(names: list[str]) -> list[str]:
             listed = f"; the checks are {', '.join(_CHECK_NAMES)}, lint:ID, metric:NAME and feature:NAME"
             raise ValueError(f"names the unknown check {name!r}{did_you_mean(name, known) or listed}")
     return checks
+
+
+class FusedShards(Table):
+    """A parameter that holds several projections side by side, each of which is split by itself."""
+
+    dim: int
+    """The dimension that is split."""
+    fused: Annotated[int, Field(ge=1, le=64)] | Annotated[list[Annotated[int, Field(ge=1)]], Field(min_length=1)] = 1
+    """The number of projections, or their relative sizes."""
+
+
+def _shards(value: Any) -> Any:
+    for glob, layout in value.items() if isinstance(value, dict) else ():
+        if isinstance(layout, dict) and not {"dim"} <= layout.keys() <= FusedShards.model_fields.keys():
+            example = '"*.qkv.weight" = { dim = 0, fused = 3 }'
+            raise ValueError(f"takes only 'dim' and 'fused' for {glob!r}; put a glob in quotes, as in {example}")
+        if type(layout) not in (int, dict) and layout != "modules":
+            raise ValueError(f'takes a dimension, a table with dim and fused, or "modules" for {glob!r}')
+    return value
 
 
 class Settings(Table):
@@ -170,6 +190,10 @@ class Settings(Table):
     """False turns off the one-rank job that the built-in trainer is compared with."""
     replicas: bool | list[str] | None = None
     """False when parameters of one name on several ranks are not meant to be copies, or globs of those that are."""
+    shards: Annotated[dict[Filled, int | Literal["modules"] | FusedShards], BeforeValidator(_shards)] | None = None
+    """By a glob of parameters: the dimension along which the script splits them, where that cannot be found."""
+    setup: Filled | None = None
+    """The name of a test whose files this one starts from, such as a seed checkpoint."""
     replay: bool | Annotated[int, Field(ge=1)] | None = None
     """Checks each job's first steps against a plain twin of the model. True is 3 steps; a number sets how many."""
     skip: Reason | None = None

@@ -10,6 +10,7 @@ from torchtitan_lite.suite.config_dir import default_config_dir, suites_in
 from torchtitan_lite.suite.model import MAX_MATCHES_CHAIN, TestDefinition
 from torchtitan_lite.suite.names import check_unique
 from torchtitan_lite.suite.python_suite import load_python_suite
+from torchtitan_lite.suite.setups import with_setups
 from torchtitan_lite.suite.toml_suite import load_toml_suite
 from torchtitan_lite.suite.validation import ValidateForTrainer
 
@@ -30,7 +31,7 @@ def load_suites(suites: Sequence[Path], config_dir: Path | None, validate: Valid
         tests += load(Source(file, folder, validate))
         check_count(len(tests), file)
     check_together(tests)
-    return tests
+    return with_setups(tests)
 
 
 def check_together(tests: Sequence[TestDefinition]) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torchtitan_lite.core.manifest import Expect, Tolerance
+from torchtitan_lite.core.records import DeclaredLayout
 from torchtitan_lite.simulated_gpu import COUNT_VARIABLE
 from torchtitan_lite.suite.definitions import DEFAULT_NGPU
 
@@ -71,8 +72,13 @@ class TestDefinition:
     reference: bool = True
     replicas: bool | tuple[str, ...] = True
     """False when parameters of one name on several ranks are not meant to be copies, or globs of those that are."""
+    shards: Mapping[str, DeclaredLayout] = field(default_factory=dict)
+    """By glob: how parameters are split by hand."""
     replay: bool | int = False
     """True, or the number of steps to replay at the start of each job."""
+    setup: str | None = None
+    setup_tests: tuple["TestDefinition", ...] = ()
+    """The test that `setup` names, after those that it needs itself."""
     skip: str | None = None
     xfail: str | None = None
     profile: bool = False

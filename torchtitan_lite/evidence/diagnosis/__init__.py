@@ -72,7 +72,10 @@ def _explain_failure(folders: JobFolders, ranks: list[Rank]) -> Cause:
             return crash
         # The backend ends the rank that notices a mismatch, which need not be the rank that caused it.
         cause = collective_mismatch(ranks, read_job_records(folders)) or message_mismatch(ranks)
-        return replace(cause or Cause("mismatch", f"{crash.summary}; {NO_CULPRIT}"), first_error=crash.first_error)
+        if cause is None:
+            return Cause("mismatch", f"{crash.summary}; {NO_CULPRIT}", [], crash.first_error)
+        said = f"; {crash.summary}" if "gloo::" in crash.summary else ""
+        return replace(cause, summary=cause.summary + said, first_error=crash.first_error)
     if cause := _explain_disagreement(folders, ranks):
         return cause
     if exited := [rank.rank for rank in ranks if rank.exit_code == 0 and rank.phase != TEARDOWN]:

@@ -13,6 +13,10 @@ _OUT_OF_MEMORY = re.compile(
     r"^(\w+\.)*\w*MemoryError|(CUDA|HIP|CUDA error:|Cuda failure .*) ?'?out of memory|can't allocate memory"
     r"|Cannot allocate memory|std::bad_alloc|CUBLAS_STATUS_ALLOC_FAILED"
 )
+_UNCAUGHT = re.compile(
+    r"terminate called after throwing an instance of '(?P<type>.*)'\n(?:.*\n)??.*what\(\): +"
+    r"(?:\[enforce fail at [^]]*\] )?(?P<message>.*)"
+)
 _LOG_NOISE = re.compile(r"torchtitan_lite/(launch|probe)/|^Extension modules:")
 
 
@@ -27,6 +31,10 @@ def explain_crash(failed: list[Rank], folders: JobFolders) -> Cause:
         # A line that ends in a colon only introduces the next line.
         headline = re.sub(r":\n\s*", ": ", text.strip()).partition("\n")[0]
         what = f"raised {exception.splitlines()[0]}{first.at}" + (f": {headline[:500]}" if headline else "")
+    elif first.exit_code == -signal.SIGABRT and (thrown := _uncaught_exception(folders, first.rank)):
+        # One of the backend's threads threw it, so the line at which Python waited says nothing.
+        detail = f"{thrown[0]}\n{_log_tail(folders, first.rank).rpartition(thrown[0])[2].strip()}".strip()
+        what = f"was aborted by {thrown['type']}: {one_line(thrown['message'], 500)}"
     else:
         detail = _log_tail(folders, first.rank)
         what = _describe_exit(first, detail)
@@ -47,6 +55,11 @@ def explain_refusal(cause: Cause, folders: JobFolders, level: str) -> str:
         return ""
     quoted = "" if lines[-1].partition(": ")[2] in cause.summary else f" ({one_line(lines[-1], 400)})"
     return f"; a write was refused{quoted}: list the path under the test's key `writes` to let the job change it"
+
+
+def _uncaught_exception(folders: JobFolders, rank: int) -> re.Match[str] | None:
+    """The stacks of all threads follow it in the log, and may be long."""
+    return _UNCAUGHT.search(end_of_log(folders, rank, 20 * _TAIL_BYTES).decode("utf-8", "replace"))
 
 
 def _signature(rank: Rank) -> object:

@@ -5,22 +5,26 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import torch
 
+from torchtitan_lite.compat.tensors import is_dtensor
 from torchtitan_lite.core.fingerprints import Floats, pack
 from torchtitan_lite.core.records import BuffersRecord, ParameterTable, StepRecord
 from torchtitan_lite.probe import tensors
 from torchtitan_lite.probe.context import Instrument, ProbeContext, Unreadable
+from torchtitan_lite.probe.masters import stale_share
 from torchtitan_lite.probe.model import TrackedParameter
 from torchtitan_lite.probe.record.buffers import BufferReader
 from torchtitan_lite.probe.step import BackwardPass, Clipping, Step, Update
 
 Rows = dict[int, Any]
 """By parameter number."""
+_DTYPES = {"checksums": "<u4", "checksums_before": "<u4", "model_weights": "<f8"}
 
 
 class WeightRecorder(Instrument):
@@ -57,6 +61,11 @@ class WeightRecorder(Instrument):
         self._tables["starting_weights"] |= {number: row for number, (row, _) in rows.items()}
         self._started.update(rows)
         self._record_gradients("gradients", tracked, update.gradient_scale)
+        is_first = update is self.context.step.updates[0]
+        for entry in [*tracked, *(self._registry.without_master if is_first else ())]:
+            if entry.source == "master":
+                with suppress(Unreadable):  # A script may free the model's weights between passes.
+                    self._tables["model_weights"][entry.number] = _model_weights(entry)
 
     def after_update(self, update: Update) -> None:
         tracked = self._registry.track(update.parameters)
@@ -72,7 +81,7 @@ class WeightRecorder(Instrument):
             self._tables["buffer_values"] = self._buffers.rows()
         tables, self._tables = self._tables, defaultdict(dict)
         floats = "<f8" if self.context.settings.controls.float64 else "<f4"
-        packed = {name: _table(rows, "<u4" if "checksums" in name else floats) for name, rows in tables.items() if rows}
+        packed = {name: _table(rows, _DTYPES.get(name, floats)) for name, rows in tables.items() if rows}
         cpu_seconds = round(time.process_time() + sum(os.times()[2:4]), 4)
         in_backward = any(update.in_backward for update in step.updates)
         self.context.write(StepRecord(step.number, cpu_seconds, step.loss, step.rates, in_backward, **packed))
@@ -115,7 +124,7 @@ class WeightRecorder(Instrument):
             self._tables["checksums_before"] |= self._read(tracked, _hashes)
 
     def _record_gradients(self, table: str, tracked: list[TrackedParameter], scale: float) -> None:
-        with_gradient = [entry for entry in tracked if entry.tensor.grad is not None]
+        with_gradient = [entry for entry in tracked if tensors.stored_gradient(entry.tensor) is not None]
         clipped = [entry for entry in with_gradient if entry.number in self._unclipped]
         found = self._read_gradients([entry for entry in with_gradient if entry.number not in self._unclipped])
         found |= {entry.number: self._unclipped.pop(entry.number) for entry in clipped}
@@ -127,6 +136,13 @@ class WeightRecorder(Instrument):
         for number, (row, found) in self._read(tracked, self._weights).items():
             self._tables["weights"][number] = row
             self._tables["checksums"][number] = self._last_hashes[number] = found
+
+
+def _model_weights(entry: TrackedParameter) -> tuple[int, float]:
+    """It is read before an update, since a script may gather the last one's result as late as the forward pass."""
+    values = tensors.dense_values(entry.in_model)
+    stale = stale_share(entry.values(), entry.master.of_parameter(values)) if entry.master else 0.0
+    return 0 if is_dtensor(entry.in_model) else tensors.hash_of(values), stale
 
 
 def _hashes(tracked: list[TrackedParameter]) -> list[int]:

@@ -17,11 +17,14 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from torchtitan_lite.compat import twins
 from torchtitan_lite.compat.autograd import implied_gradient, leaf_of, next_node_number, node_number
+from torchtitan_lite.compat.flat_parameters import is_sharded_leaf
 from torchtitan_lite.compat.tensors import finished_values, hidden_from_dynamo, holds_no_values, is_dtensor, unobserved
 from torchtitan_lite.compat.training_loop import data_parallel_wrapper
 from torchtitan_lite.probe.names import named_buffers
 from torchtitan_lite.probe.replay.ambient import AmbientState
 from torchtitan_lite.probe.replay.copies import Copier, script_hooks, snapshot_tensor
+from torchtitan_lite.probe.replay.flat import Slots
+from torchtitan_lite.probe.replay.functions import is_hand_written
 from torchtitan_lite.probe.replay.traces import Edge, GradientSlot, TensorKey, Trace, edges_below, on_gradient, slot_at
 from torchtitan_lite.probe.replay.values import NotReplayable
 from torchtitan_lite.probe.tensors import hash_of
@@ -30,25 +33,29 @@ from torchtitan_lite.probe.tensors import hash_of
 def refuse_unsupported(module: nn.Module) -> None:
     if isinstance(module, nn.DataParallel):
         raise NotReplayable("data_parallel")
-    if (wrapper := data_parallel_wrapper(type(module))) in ("fsdp1", "deepspeed"):
-        raise NotReplayable(wrapper)
 
 
 class Call:
     """One call of an outermost module, with a copy of everything that it started from except the weights."""
 
-    def __init__(self, module: nn.Module, inputs: Any, fsdp: dict[int, twins.ShardedParameter]) -> None:
+    def __init__(self, module: nn.Module, inputs: Any, fsdp: dict[int, twins.ShardedParameter], slots: Slots) -> None:
         self.module = module
+        self.local_uses: dict[int, Tensor] = {}
+        """By parameter id: the DTensors on which the model's own code called `to_local()`."""
         self.parameters: dict[int, Tensor] = {}
         """By id: the tensors that the optimizer updates, and frozen ones."""
         self.held_bytes = 0
         self.trace = Trace(module)
         for submodule in self.trace.names:
             refuse_unsupported(submodule)
-        copier = Copier(partial(self._note_parameter, fsdp), self._hold)
+        copier = Copier(partial(self._note_parameter, fsdp), self._hold, slots)
         with unobserved():
             self.snapshot = copier.copy((module, inputs))
             self.ambient = AmbientState(map(type, self.trace.names))
+        hooked = (module for module in self.trace.names if twins.has_dtensor_hooks(module))
+        self.distributed_by_hooks = {
+            id(twins.describe_parameter(own, fsdp).parameter) for module in hooked for own in module.parameters()
+        }
         self.script_hooks = [*copier.script_hooks, *script_hooks(twins.global_call_hooks())]
         self.nodes = range(next_node_number(), 0)
         self.is_random = False
@@ -107,6 +114,8 @@ class PassWatcher:
         self.parameters: dict[int, Tensor] = {}
         """Every leaf that the pass reaches."""
         self.compiled: set[Call] = set()
+        self.outside_functions: set[str] = set()
+        """Those with a hand-written backward pass that lie outside every call, as in a loss."""
         self.error: Exception | None = None
         self._calls, self._fsdp = calls, fsdp
         self._starts = [call.nodes.start for call in calls]
@@ -137,6 +146,8 @@ class PassWatcher:
         source = self.call_of(edge.source)
         if source is not None and type(edge.source).__name__ == "CompiledFunctionBackward":
             self.compiled.add(source)
+        if source is None and (function := twins.function_of(edge.source)) and is_hand_written(function):
+            self.outside_functions.add(function.__name__)
         if _cast_parameter(edge.source) is not None and not self._is_exit(edge.source):
             return None  # The edges into the cast have been counted.
         return self._sink(source, edge.target, edge.slot)
@@ -146,6 +157,10 @@ class PassWatcher:
         leaf = leaf_of(node)
         if leaf is None and not self._is_exit(node):
             leaf = _cast_parameter(node)  # Autocast shares one cast of a weight between calls.
+        if leaf is not None and is_sharded_leaf(leaf):
+            if source is None:
+                raise NotReplayable("sharded_in_loss")
+            return None
         if leaf is not None:
             parameter = twins.describe_parameter(leaf, self._fsdp).parameter
             self.parameters[id(parameter)] = parameter

@@ -16,24 +16,37 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._pytree import tree_map_only
 
 from torchtitan_lite.compat import twins
 from torchtitan_lite.compat.tensors import finished_values, is_compiled_function, is_dtensor
-from torchtitan_lite.probe.replay.values import NotReplayable
+from torchtitan_lite.probe.replay.flat import Slots
+from torchtitan_lite.probe.replay.values import LIBRARIES, NotReplayable
 
 # How many objects deep a model's attributes are copied. Beyond that the twin shares them with the script.
 _OBJECT_DEPTH = 3
 _MOST_OBJECTS = 500_000
 _ATOMS = (type(None), bool, int, float, str, bytes, type, enum.Enum, types.ModuleType, torch.dtype, torch.device)
-_SHARED_PACKAGES = frozenset({"torch", "logging", "threading", "queue", "multiprocessing", "concurrent", "weakref"})
+_SHARED_PACKAGES = frozenset(
+    {"torch", "deepspeed", "logging", "threading", "queue", "multiprocessing", "concurrent", "weakref"}
+)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
 
 class Copier:
     """Modules lose their wrappers and hooks. The two functions give the copies of parameters and of other tensors."""
 
-    def __init__(self, parameter: Callable[[Tensor], Tensor], tensor: Callable[[Tensor], Tensor]) -> None:
+    def __init__(
+        self,
+        parameter: Callable[[Tensor], Tensor],
+        tensor: Callable[[Tensor], Tensor],
+        slots: Slots | None = None,
+        unparallelize: bool = False,
+    ) -> None:
+        """With `unparallelize`, modules also lose their process groups, and any `forward` but their class's."""
+        self._slots, self._unparallelize = slots or {}, unparallelize
         self.script_hooks: list[str] = []
         """The names of the script's hooks that were left out."""
         self.module_ids: set[int] = set()
@@ -91,14 +104,23 @@ class Copier:
     def _module(self, module: nn.Module) -> nn.Module:
         if (inner := twins.wrapped_module(module)) is not None:
             self.script_hooks += script_hooks(hook for name in twins.CALL_HOOKS for hook in vars(module)[name].values())
-            return self.copy(inner)
+            _add_casts(twin := self.copy(inner), module)
+            return twin
         if isinstance(module, torch.jit.ScriptModule):
             raise NotReplayable("torchscript")
         twin = self._remember(module, object.__new__(twins.plain_class(module)))
         self.module_ids.add(id(twin))
         nn.Module.__init__(twin)
+        slots = self._slots.get(id(module), {})
         for name, value in list(vars(module).items()):
-            if name in twins.MODULE_CONTENTS or name not in twins.MODULE_INTERNALS:
+            if name in slots or (self._unparallelize and name == "forward"):
+                continue
+            if self._unparallelize and isinstance(value, ProcessGroup | DeviceMesh):
+                vars(twin)[name] = None
+            elif name == "_parameters":
+                held = dict(dict.items(value)) | slots
+                vars(twin)[name] = {key: self.copy(item) for key, item in held.items() if slots.get(key, 0) is not None}
+            elif name in twins.MODULE_CONTENTS or name not in twins.MODULE_INTERNALS:
                 vars(twin)[name] = self.copy(value)
             elif name in twins.CALL_HOOKS:
                 vars(twin)[name].update({key: hook for key, hook in value.items() if _is_part_of_the_model(hook)})
@@ -149,7 +171,7 @@ def script_hooks(hooks: Any) -> Iterator[str]:
     """The names of the hooks that neither torch nor the probe registered."""
     for hook in hooks:
         function = getattr(hook, "func", hook)
-        if not (getattr(function, "__module__", None) or "").startswith(("torch.", "torchao.", "torchtitan_lite.")):
+        if not (getattr(function, "__module__", None) or "").startswith(LIBRARIES):
             yield getattr(function, "__name__", type(function).__name__)
 
 

@@ -22,7 +22,7 @@ from torchtitan_lite.core.records import (
     ReplayedParameter,
     ReplayRecord,
 )
-from torchtitan_lite.probe.model import ParameterRegistry
+from torchtitan_lite.probe.model import ParameterRegistry, TrackedParameter
 from torchtitan_lite.probe.replay.calls import Call
 from torchtitan_lite.probe.replay.twin import PERTURBATIONS, ReplayedBuffer
 from torchtitan_lite.probe.replay.values import SKETCH_WIDTH, coarsest, dtype_name, sketch
@@ -54,6 +54,8 @@ class GradientSum:
     norm: float = 0.0
     clip: int | None = None
     optimizer: int | None = None
+    slices: list[TrackedParameter] = field(default_factory=list)
+    """Where the optimizer holds flat buffers or master weights. `readings` and `norm` are then of these alone."""
 
     def scale(self, factor: float) -> None:
         self.twin, self.noise = self.twin * factor, self.noise * factor
@@ -78,6 +80,8 @@ class Findings:
     """Why the step is not checked."""
     error: str = ""
     doubts: list[Reason] = field(default_factory=list)
+    untested: list[Reason] = field(default_factory=list)
+    outside_functions: set[str] = field(default_factory=set)
     calls: list[Call] = field(default_factory=list)
     """Those that a backward pass may still reach."""
     updated: dict[int, GradientSum] = field(default_factory=dict)
@@ -107,7 +111,9 @@ class Findings:
             compute_dtype=dtype_name(coarsest(self.compute_dtypes)),
             sum_dtype=dtype_name(coarsest(self.sum_dtypes)),
             clips=self.clips,
-            parameters=[_describe(name, total) for total in sums if (name := registry.name_of(total.parameter))],
+            parameters=[_describe(name, total) for total in sums if (name := _name_of(total, registry))],
+            untested=list(dict.fromkeys(self.untested)),
+            outside_functions=sorted(self.outside_functions),
             layers=layers,
             buffers=buffers,
         )
@@ -142,6 +148,10 @@ def reduced_dtypes() -> set[torch.dtype]:
     return {dtype for name, dtype in _WIRE_DTYPES.items() if name in names}
 
 
+def _name_of(total: GradientSum, registry: ParameterRegistry) -> str | None:
+    return total.slices[0].name if total.slices else registry.name_of(total.parameter)
+
+
 def _describe(name: str, total: GradientSum) -> ReplayedParameter:
     found = [Reading(pack(value), line) for value, line in total.readings if not isinstance(value, Tensor)]
     return ReplayedParameter(
@@ -160,6 +170,7 @@ def _describe(name: str, total: GradientSum) -> ReplayedParameter:
         norm=total.norm,
         clip=total.clip,
         optimizer=total.optimizer,
+        slices=str([entry.shard.ranges for entry in total.slices if entry.shard.size]) if total.slices else None,
     )
 
 

@@ -37,6 +37,7 @@ class TwinGroups:
     def __init__(self) -> None:
         self.used: set[Members] = set()
         """The groups of the collectives since this was last cleared."""
+        self.collectives = 0
         self.timed_out = False
         self._step = 1
         self._counts: Counter[Members] = Counter()
@@ -75,6 +76,7 @@ class TwinGroups:
         members = next(copied, None) or tuple(dist.get_process_group_ranks(group))
         sizes = [] if operation.startswith(_UNEVEN) else [(t.numel(), t.dtype) for t in tensors_in(args, 0)]
         self.used.add(members)
+        self.collectives += len(members) > 1
         self._agree(members, f"{operation} {sizes}")
         if members not in self._copies:
             name = f"replay-{_label(members)}"

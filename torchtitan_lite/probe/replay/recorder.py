@@ -1,7 +1,9 @@
 """Follows the training loop, adds up the twin's gradients over a step, and records them beside the real ones."""
 
 import math
+import sys
 import traceback
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,11 +18,13 @@ from torch.optim import Optimizer
 
 from torchtitan_lite.compat import twins
 from torchtitan_lite.compat.autograd import in_backward, leaf_of, running_node
+from torchtitan_lite.compat.flat_parameters import is_fsdp1_flattened
 from torchtitan_lite.compat.tensors import holds_no_values, is_being_traced, is_compiled_function, is_dtensor
 from torchtitan_lite.compat.training_loop import data_parallel_wrapper
 from torchtitan_lite.core.records import Clip, Reason, ReplayRecord
+from torchtitan_lite.probe.calls import PLUMBING
 from torchtitan_lite.probe.context import Instrument, Original, ProbeContext
-from torchtitan_lite.probe.model import parameters_of
+from torchtitan_lite.probe.model import TrackedParameter, parameters_of
 from torchtitan_lite.probe.replay.calls import Call, PassWatcher, refuse_unsupported
 from torchtitan_lite.probe.replay.copies import script_hooks
 from torchtitan_lite.probe.replay.findings import (
@@ -31,12 +35,14 @@ from torchtitan_lite.probe.replay.findings import (
     gradient_state,
     reduced_dtypes,
 )
+from torchtitan_lite.probe.replay.flat import StandIns, read_slices
 from torchtitan_lite.probe.replay.groups import TwinGroups, full_tensor, full_tensors
 from torchtitan_lite.probe.replay.twin import CallReplay, ReplayedCall, Twin, check_memory
 from torchtitan_lite.probe.replay.values import SKETCH_WIDTH, NotReplayable, norm, norm_error, sketch
 from torchtitan_lite.probe.replay.writes import GradientWrites, script_line
 from torchtitan_lite.probe.samples import tensors_in
 from torchtitan_lite.probe.step import BackwardPass, Clipping, ModelCall, Step, Update
+from torchtitan_lite.probe.tensors import hash_of
 
 _MOST_CALLS = 2000
 
@@ -61,6 +67,9 @@ class ReplayRecorder(Instrument):
         self._is_on = True
         self._groups = TwinGroups()
         self._twin = Twin(self._groups)
+        self._stand_ins = StandIns()
+        self._flat_gradients: dict[int, int] = {}
+        """By the id of each of FSDP1's tensors, a hash of the gradient that the last backward pass left."""
         self._found = Findings()
         self._sums: dict[int, GradientSum] = {}
         self._should_be_cleared: set[int] = set()
@@ -126,6 +135,14 @@ class ReplayRecorder(Instrument):
         finally:
             self._writes.resume(watched_writes)
 
+    def on_to_local(self, original: Original, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and self._call is not None and isinstance(tensor, nn.Parameter):
+            caller = sys._getframe(2).f_globals.get("__name__", "")
+            if not caller.startswith(PLUMBING):
+                parameter = twins.describe_parameter(tensor, self._fsdp_parameters()).parameter
+                self._call.local_uses[id(parameter)] = tensor
+        return original(tensor, *args, **kwargs)
+
     def _enter(self, module: nn.Module, inputs: tuple[Any, Any]) -> Any:
         if (trace := self._twin.trace) is not None:
             if id(module) not in self._twin.module_ids and module.state_dict(keep_vars=True):
@@ -137,7 +154,7 @@ class ReplayRecorder(Instrument):
             self._found.settle_buffers()
             if data_parallel_wrapper(type(module)):
                 self._wrapped.update(map(id, module.parameters()))
-            if self._call is None and torch.is_grad_enabled() and _is_replayed_as_a_whole(module):
+            if self._call is None and torch.is_grad_enabled() and self._is_replayed_as_a_whole(module):
                 self._start_call(module, inputs)
             if self._call is not None and (layer := self._call.trace.enter(module, inputs)):
                 return self._call.trace, layer, inputs
@@ -156,6 +173,24 @@ class ReplayRecorder(Instrument):
                         call.finish()
                         self._found.calls.append(call)
 
+    def _is_replayed_as_a_whole(self, module: nn.Module) -> bool:
+        """Otherwise its children are. Lightning and Accelerate put code of their own in place of a model's `forward`.
+
+        So does torchtitan's tensor parallel, in every module, and the twin does without it.
+        """
+        refuse_unsupported(module)
+        if (
+            isinstance(module, nn.parallel.DistributedDataParallel)
+            or data_parallel_wrapper(type(module)) == "deepspeed"
+        ):
+            return False
+        if (forward := vars(module).get("forward")) and not is_compiled_function(forward):
+            fsdp, leaves = self._fsdp_parameters(), [inner for inner in module.modules() if not any(inner.children())]
+            own = (p for inner in leaves if "forward" in vars(inner) for p in inner.parameters())
+            if not any(twins.describe_parameter(parameter, fsdp).split_over is not None for parameter in own):
+                return False
+        return any(parameter.requires_grad for parameter in module.parameters())
+
     def _start_call(self, module: nn.Module, inputs: Any) -> None:
         if (tensors := dict(tensors_in(inputs))) and all(map(holds_no_values, tensors.values())):
             return  # A copy of the model on the meta device, which counts FLOPs.
@@ -163,7 +198,9 @@ class ReplayRecorder(Instrument):
             raise NotReplayable("fake_group")
         if len(self._found.calls) >= _MOST_CALLS:
             raise NotReplayable("too_many_calls", _MOST_CALLS)
-        call = Call(module, inputs, self._fsdp_parameters())
+        with self.context.muted(), torch.no_grad(), self._groups.in_use():
+            slots = self._stand_ins.slots(module)
+        call = Call(module, inputs, self._fsdp_parameters(), slots)
         held = sum(earlier.held_bytes for earlier in self._found.calls) + 2 * call.held_bytes
         check_memory(held, next(iter(call.parameters.values())).device)
         self._call = call
@@ -240,6 +277,7 @@ class ReplayRecorder(Instrument):
         if not self._found.reason:
             with self._working():
                 self._replay(opened)
+            self._note_flat_gradients()
         if self._found.ended:
             self._write_step(self._found.ended)
         self._watch_writes()
@@ -252,6 +290,9 @@ class ReplayRecorder(Instrument):
         for replay in backward.replays:
             if entering := watcher.entering[replay.call]:
                 self._add(replay, replay.run(entering, replay.call in watcher.compiled), backward.sums)
+        found.outside_functions |= watcher.outside_functions
+        found.untested += self._twin.functions.untested
+        self._twin.functions.untested = []
         users = [*watcher.direct, *(key for call in watcher.entering for key in call.parameters)]
         if len(set(users)) < len(users):  # Within one pass, autograd adds in the dtype that the model computes with.
             found.sum_dtypes |= found.compute_dtypes
@@ -280,7 +321,7 @@ class ReplayRecorder(Instrument):
                     total.noise[row] += other.gradients.get(key, 0.0) - gradient
         found.is_exact &= not result.perturbed
         found.compute_dtypes.add(result.precision)
-        found.sum_dtypes |= replay.reduce_dtypes
+        found.sum_dtypes |= replay.reduce_dtypes | self._stand_ins.reduce_dtypes
         found.doubts += [result.doubt] if result.doubt else []
         found.replays.append((replay.call, result.layers, result.buffers))
         found.unsettled += result.buffers.values()
@@ -291,8 +332,38 @@ class ReplayRecorder(Instrument):
         original(scaler, optimizer)
         if not torch.compiler.is_compiling() and self._is_recording() and scaler.is_enabled():
             with self._or_not_checked():
-                for key in self._sums.keys() & map(id, parameters_of(optimizer)):
+                plain, sliced = self._by_parameter(parameters_of(optimizer))
+                for key in self._sums.keys() & map(id, [*plain, *(parameter for parameter, _ in sliced)]):
                     self._sums[key].scale(1 / scaler.get_scale())
+                self._note_flat_gradients()
+
+    def _by_parameter(self, tensors: list[Tensor]) -> tuple[list[Tensor], list[tuple[Tensor, list[TrackedParameter]]]]:
+        """The tensors that are a model's parameters, and the parameters of which the others hold slices."""
+        registry = self.context.parameters
+        held = registry.held_ids()
+        entries = [entry for entry in registry.track([t for t in tensors if id(t) in held]) if entry.offset is not None]
+        flat, slices = {id(entry.tensor) for entry in entries}, defaultdict(list)
+        for entry in entries + (registry.without_master if entries else []):
+            slices[id(self._stand_ins.of(entry))].append(entry)
+        sliced = [(self._stand_ins.of(own[0]), own) for own in slices.values()]
+        return [tensor for tensor in tensors if id(tensor) not in flat], sliced
+
+    def _note_flat_gradients(self) -> None:
+        flat = (t for t in self.context.parameters.held() if is_fsdp1_flattened(t) and t.grad is not None)
+        with self._or_not_checked():
+            self._flat_gradients = {id(tensor): hash_of(tensor.grad) for tensor in flat}  # type: ignore[arg-type]
+
+    def _read_slices(self, total: GradientSum, slices: list[TrackedParameter]) -> None:
+        """Only the first reading counts, which is before any clipping. Writes to flat buffers are not followed."""
+        if total.slices or any(is_dtensor(entry.in_model) for entry in slices):
+            return
+        values, total.norm = read_slices(slices, total.parameter.numel())
+        total.slices, total.readings, total.is_wrapped = slices, [(values, None)], slices[0].source != "master"
+        before, gradient = self._flat_gradients.pop(id(slices[0].tensor), None), slices[0].tensor.grad
+        if slices[0].source == "master":
+            total.doubt = Reason("master_gradient")
+        elif before is not None and gradient is not None and before != hash_of(gradient):
+            self._found.doubts.append(Reason("edited_shards"))
 
     def on_communication_hook(self, original: Original, model: nn.Module, state: Any, hook: Any) -> None:
         original(model, state, hook)
@@ -305,7 +376,12 @@ class ReplayRecorder(Instrument):
             return
         self._writes.pause()
         with self._working():
-            given = [parameter for parameter in clipping.parameters if parameter.grad is not None]
+            plain, sliced = self._by_parameter(clipping.parameters)
+            for parameter, slices in sliced:
+                self._read_slices(total := self._sums.setdefault(id(parameter), GradientSum(parameter)), slices)
+                total.scale(1 / clipping.loss_scale)
+                total.clip = len(self._found.clips) if slices[0].source == "fsdp1" else None
+            given = [parameter for parameter in plain if parameter.grad is not None]
             sums = [self._sums.setdefault(id(parameter), GradientSum(parameter)) for parameter in given]
             self._norm_error = math.hypot(
                 *(norm_error(parameter.grad) for parameter in given if parameter.grad is not None)
@@ -325,7 +401,9 @@ class ReplayRecorder(Instrument):
             clipped = [total for total in self._sums.values() if total.clip == len(clips)]
             largest = max(clipped, key=lambda total: total.norm, default=None)
             factor = None
-            if largest and largest.norm and largest.parameter.grad is not None:
+            if largest and largest.norm and largest.slices:
+                factor = read_slices(largest.slices, largest.parameter.numel())[1] / largest.norm
+            elif largest and largest.norm and largest.parameter.grad is not None:
                 factor = norm(full_tensor(largest.parameter.grad)) / largest.norm
             is_euclidean = factor is not None and float(arguments.get("norm_type", 2)) == 2
             clips.append(Clip(float(arguments["max_norm"]) if is_euclidean else None, factor, self._norm_error))
@@ -339,11 +417,18 @@ class ReplayRecorder(Instrument):
         self._should_be_cleared |= set(map(id, parameters))
         for parameter in parameters:
             self._twin.gathered.pop(id(parameter), None)
+        self._stand_ins.forget_values()
         if found.reason:
             return
         with self._working():
             for replay in self._backward.replays if self._backward else ():
                 replay.keep_weights(set(map(id, parameters)))
+            parameters, sliced = self._by_parameter(parameters)
+            for parameter, slices in sliced:
+                total = found.updated.setdefault(id(parameter), self._sums.pop(id(parameter), GradientSum(parameter)))
+                total.optimizer = 0  # DeepSpeed steps its one optimizer for each buffer.
+                self._should_be_cleared.add(id(parameter))
+                self._read_slices(total, slices)
             sums = [self._sums.pop(id(parameter), GradientSum(parameter)) for parameter in parameters]
             sums = [total for total in sums if found.updated.setdefault(id(total.parameter), total) is total]
             for total in sums:
@@ -388,15 +473,6 @@ class ReplayRecorder(Instrument):
             found.sum_dtypes |= self._wire_dtypes
             found.doubts += self._lasting_doubts
             self.context.write(found.record(number, sums, self.context.parameters))
-
-
-def _is_replayed_as_a_whole(module: nn.Module) -> bool:
-    """Otherwise its children are. Lightning and Accelerate put code of their own in place of a model's `forward`."""
-    refuse_unsupported(module)
-    forward = vars(module).get("forward")
-    if isinstance(module, nn.parallel.DistributedDataParallel) or (forward and not is_compiled_function(forward)):
-        return False
-    return any(parameter.requires_grad for parameter in module.parameters())
 
 
 def _read_gradients(sums: list[GradientSum]) -> None:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -24,10 +24,11 @@ from torchtitan_lite.core.records import Deviation, Reason, ReplayedLayer
 from torchtitan_lite.probe.hardware import allowed_tf32, free_gpu_bytes, is_real_gpu
 from torchtitan_lite.probe.replay.calls import Call, buffers_of
 from torchtitan_lite.probe.replay.copies import Copier, script_hooks
+from torchtitan_lite.probe.replay.functions import FunctionTests
 from torchtitan_lite.probe.replay.groups import TwinGroups, full_tensor, full_tensors
 from torchtitan_lite.probe.replay.traces import Layer, TensorKey, Trace, edges_below
-from torchtitan_lite.probe.replay.values import NotReplayable, coarsest, norm, sketch
-from torchtitan_lite.probe.tensors import hash_of
+from torchtitan_lite.probe.replay.values import NotReplayable, coarsest, norm, sketch, tensors_in
+from torchtitan_lite.probe.tensors import hash_of, shard_of
 
 # Both signs, so that an activation which rounding can flip is flipped in one of the passes.
 PERTURBATIONS = (1, -1)
@@ -73,6 +74,15 @@ class ReplayedCall:
     """Why a difference may not be a fault."""
 
 
+class TwinForm(NamedTuple):
+    """How the plain twin of a tensor-parallel model is made."""
+
+    input_dim: int | None = None
+    """The dimension along which the real model's inputs are split."""
+    unparallelize: bool = False
+    """For a model that is parallelized in each module's `forward`, and not by hooks."""
+
+
 class Twin:
     def __init__(self, groups: TwinGroups) -> None:
         self.trace: Trace | None = None
@@ -81,8 +91,9 @@ class Twin:
         self.groups = groups
         self.gathered: dict[int, tuple[Tensor, int, Tensor]] = {}
         """Until the next update: each sharded parameter, its hash and its full value."""
-        self.input_dims: dict[int, int | None] = {}
-        """By module id, the dimension along which tensor parallel splits its inputs."""
+        self.forms: dict[int, TwinForm] = {}
+        """By module id, under tensor parallel."""
+        self.functions = FunctionTests(groups)
 
     def weights(self, held: dict[int, twins.ShardedParameter]) -> dict[int, Tensor]:
         """Whole, and in the dtype that the real model computes with. Only sharded ones are copies."""
@@ -125,7 +136,7 @@ class CallReplay:
         }
         self._buffers_before = {name: buffer.clone() for name, buffer in buffers_of(call.trace).items()}
         self._precision = coarsest({*call.trace.dtypes, *call.ambient.autocast.values()})
-        self._input_dim: int | None = None
+        self._form = TwinForm()
         self._twin_groups: set[tuple[int, ...]] = set()
         self._kept: dict[int, Tensor] = {}
         self._operator_kinds = {"matmul"}
@@ -141,9 +152,9 @@ class CallReplay:
     def run(self, entering: dict[TensorKey, Tensor], is_compiled: bool) -> ReplayedCall:
         self.call.require_same_weights(self._kept)
         if self._mesh is not None:
-            if id(self.call.module) not in self._twin.input_dims:
-                self._twin.input_dims[id(self.call.module)] = self._find_input_dim()
-            self._input_dim = self._twin.input_dims[id(self.call.module)]
+            if id(self.call.module) not in self._twin.forms:
+                self._twin.forms[id(self.call.module)] = self._find_form()
+            self._form = self._twin.forms[id(self.call.module)]
         plain = self._pass(entering)
         self._precision = coarsest({self._precision, *plain.trace.dtypes, *(w.dtype for w in self._weights.values())})
         repeats = not any(is_real_gpu(weight.device) for weight in self._weights.values())
@@ -230,7 +241,8 @@ class CallReplay:
                 return real
             leaf = leaves[id(real)] = nn.Parameter(leaves[id(real)], real.requires_grad)
             own_leaves[id(leaf)] = leaf
-            return leaf
+            like = self.call.local_uses.get(id(real))
+            return leaf if like is None else self._for_local_use(leaf, like, id(real))
 
         def tensor(held: Tensor) -> Tensor:
             value = (
@@ -242,7 +254,7 @@ class CallReplay:
 
         twin, ambient, (module, inputs) = self._twin, self.call.ambient, self.call.snapshot
         with torch.enable_grad(), twins.plain_execution(), ambient.restored():
-            copier = Copier(parameter, tensor)
+            copier = Copier(parameter, tensor, unparallelize=self._form.unparallelize)
             args, kwargs = copier.copy(inputs)
             inputs_copied = True
             model = copier.copy(module)
@@ -252,7 +264,8 @@ class CallReplay:
             twin.trace, twin.module_ids = trace, copier.module_ids
             twin.groups.used.clear()
             try:
-                with ambient.autocasting(), contextlib.redirect_stdout(io.StringIO()):
+                watched = twins.watched_functions(twin.functions.on_apply)
+                with ambient.autocasting(), contextlib.redirect_stdout(io.StringIO()), watched:
                     model(*args, **kwargs)
             finally:
                 twin.trace = None
@@ -274,16 +287,42 @@ class CallReplay:
 
     # Under tensor parallel a rank may hold only part of an input or an output, as a plain tensor.
 
-    def _find_input_dim(self) -> int | None:
+    def _for_local_use(self, leaf: Tensor, like: Any, key: int) -> Tensor:
+        """Where the model's own code exchanges what its local experts need, the twin keeps this rank's experts too.
+
+        A hook that does the exchange is left out, and so the twin has all of them.
+        """
+        from torch.distributed.tensor import DTensor
+
+        if self._form.unparallelize or key in self.call.distributed_by_hooks:
+            vars(leaf)["to_local"] = lambda **_: leaf
+            return leaf
+        local = leaf
+        for dim, held in enumerate(shard_of(like).indices):
+            local = local.index_select(dim, torch.as_tensor(held, dtype=torch.int64, device=leaf.device))
+        # The twins' gradients are averaged. With the same samples on each rank, only one twin has a part's gradient.
+        if leaf.requires_grad and (pieces := shard_of(like).pieces) > 1 and self._has_same_inputs(like.device_mesh):
+            local.register_hook(lambda gradient: gradient * pieces)
+        return DTensor.from_local(local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+
+    def _has_same_inputs(self, mesh: Any) -> bool:
+        own = float(hash(tuple(map(hash_of, tensors_in(self.call.snapshot[1])))) % 2**40)
+        extremes = torch.tensor([own, -own], dtype=torch.float64, device="cpu")
+        for group in mesh.get_all_groups():
+            dist.all_reduce(extremes, dist.ReduceOp.MAX, group=group)
+        return bool(extremes[0] == -extremes[1])
+
+    def _find_form(self) -> TwinForm:
         """Tries the inputs as they are, and joined along each dimension. The best match of the outputs wins."""
-        options = (None, 1, 0, 2)
+        ways = (True, False) if any("forward" in vars(module) for module in self.call.trace.names) else (False,)
+        options = [TwinForm(dim, unparallelize) for dim in (None, 1, 0, 2) for unparallelize in ways]
         errors, reasons = [], []
-        for self._input_dim in options:
+        for self._form in options:
             try:
                 with self._forward({key: weight.clone() for key, weight in self._weights.items()}) as (trace, _):
                     output = _compare_layers(self.call.trace, trace, [])[-1].deviations.get("output")
                 errors.append(1e9 if output is None else output.error)
-            except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+            except (RuntimeError, ValueError, IndexError, AssertionError, AttributeError, TypeError) as error:
                 errors.append(math.inf)
                 reasons.append(error)
             worst = torch.tensor(errors[-1:], dtype=torch.float64)
@@ -296,11 +335,11 @@ class CallReplay:
         return options[errors.index(min(errors))]
 
     def _full_input(self, part: Tensor) -> Tensor:
-        if self._input_dim is None or part.ndim <= self._input_dim:
+        if (dim := self._form.input_dim) is None or part.ndim <= dim:
             return part.detach()
         parts = [torch.empty_like(part, memory_format=torch.contiguous_format) for _ in range(self._mesh.size())]
         dist.all_gather(parts, part.detach().contiguous(), group=self._mesh.get_group())
-        return parts[0] if all(_same(other, parts[0]) for other in parts) else torch.cat(parts, self._input_dim)
+        return parts[0] if all(_same(other, parts[0]) for other in parts) else torch.cat(parts, dim)
 
     def _widen(self, gradient: Tensor, like: Tensor) -> Tensor:
         if is_dtensor(gradient):

@@ -16,6 +16,8 @@ from torchtitan_lite.core.records import Reason
 # A prime, so that a matrix's column is spread over all buckets.
 SKETCH_WIDTH = 61
 _ROWS = 4096
+LIBRARIES = ("torch.", "torchao.", "deepspeed.", "torchtitan_lite.")
+"""Their hooks and backward passes are not the script's."""
 
 
 class NotReplayable(Exception):
