@@ -43,7 +43,10 @@ class ScriptAdapter(Adapter):
     def derive_reference(self, test: TestDefinition) -> NoReference:
         if test.resume_at:
             return NoReference(None)  # The unbroken run is its reference.
-        return NoReference("the test names no reference; set matches to another test's name")
+        if test.reference_args is None:
+            return NoReference("the test has no reference; set reference = true, or matches to another test's name")
+        # Its one-rank job is a repeat, which is planned from the test's records.
+        return NoReference("a one-rank reference is derived only for a test of one job" if test.runs[1:] else None)
 
 
 def _compiles(test: TestDefinition, jobs: list[JobPlan], device: str) -> Literal["no", "maybe", "yes"]:

@@ -11,17 +11,12 @@ from dataclasses import replace
 from torchtitan_lite.checks.base import CheckResult, check, failed, not_checked, passed
 from torchtitan_lite.checks.recording import unread_values
 from torchtitan_lite.compare.comparer import Compared, compare, follows_exact_resume, observed_losses
-from torchtitan_lite.compare.differences import distance
-from torchtitan_lite.compare.steps import WrongStep
 from torchtitan_lite.compare.tolerances import DEFAULTS, EXACT, extra_precision, tolerances_for
 from torchtitan_lite.core.errors import DamagedEvidence, MissingEvidence
 from torchtitan_lite.core.manifest import ReferenceLink
 from torchtitan_lite.core.text import name_list
 from torchtitan_lite.evidence.load import Evidence, NotRepeated, Reference, read_evidence
 
-# From equal weights, no rounding changes all gradients together by this share. float64 must not excuse it, since the
-# fault may be in code that only low precision runs.
-_NEVER_ROUNDING = 0.4
 # In float64 a sound pair agrees to about 1e-14. Past this share of the tolerance, chaos is carrying the two apart.
 _DRIFTING = 1e-3
 # A fault that the repeat shows is in the test's own jobs too, at no less than this share of its size.
@@ -58,11 +53,23 @@ def _against(evidence: Evidence, reference: Reference, exact: bool) -> Iterator[
         return
     if other.why_unknown:
         raise MissingEvidence(f"in the reference, {link.label}, {other.why_unknown}")
+    own, decisive, result = decide(evidence, other, link, exact)
+    if link.check == "matches" and evidence.manifest.if_comparable and decisive.why_incomparable:
+        why = f"it cannot be compared with {link.label}: {decisive.why_incomparable}"
+        yield replace(not_checked(link.check, why), is_allowed=True, waits_for=result.waits_for)
+        return
+    yield from with_comparison(result, own, decisive, link)
+
+
+def decide(
+    evidence: Evidence, other: Evidence, link: ReferenceLink, exact: bool = False
+) -> tuple[Compared, Compared, CheckResult]:
+    """The comparison in the jobs' own precision, the one that decides, and its result."""
     own = decisive = compare(evidence, other, EXACT if exact else tolerances_for(evidence, other), link.label)
     result = _result(own, link)
     if not _is_final(own):
         try:
-            decisive = _in_float64(own, evidence, other)
+            decisive = in_float64(own, evidence, other)
             result = _result_in_float64(own, decisive, link)
         except MissingEvidence as missing:
             result = _result_without_float64(own, link, missing)
@@ -71,14 +78,17 @@ def _against(evidence: Evidence, reference: Reference, exact: bool) -> Iterator[
             given = compare(evidence, other, own.tolerances, link.label, only_given=True)
             if given.wrong_step:
                 decisive, result = given, _result(given, link)
-    if link.check == "matches" and evidence.manifest.if_comparable and decisive.why_incomparable:
-        why = f"it cannot be compared with {link.label}: {decisive.why_incomparable}"
-        yield replace(not_checked(link.check, why), is_allowed=True, waits_for=result.waits_for)
-        return
     if result.passed and (gap := unread_values(evidence) or unread_values(other)):
         result = replace(not_checked(link.check, f"{gap}; otherwise {result.detail}"), waits_for=result.waits_for)
-    comparison = decisive.for_report(link.check, link.folder, len(evidence.training.steps))
-    comparison.steps = [step.as_result() for step in other.training.steps]
+    return own, decisive, result
+
+
+def with_comparison(
+    result: CheckResult, own: Compared, decisive: Compared, link: ReferenceLink
+) -> Iterator[CheckResult]:
+    """The result with what reports draw, and the check of the loss."""
+    comparison = decisive.for_report(link.check, link.folder, len(own.evidence.training.steps))
+    comparison.steps = [step.as_result() for step in own.reference.training.steps]
     yield replace(result, comparison=comparison)
     if result.passed is not False or own.wrong_step:
         yield from _observed_loss(decisive)
@@ -112,16 +122,10 @@ def _is_final(own: Compared) -> bool:
         return False
     if own.why_incomparable or step.differs_in("lr"):
         return divergence.stage == "start" or not may_skip
-    return _is_beyond_rounding(step)
+    return step.is_beyond_rounding
 
 
-def _is_beyond_rounding(step: WrongStep) -> bool:
-    ours, theirs = step.ours.step.gradients, step.theirs.step.gradients
-    gaps = (distance(ours[name], row) if name in ours else row[0] for name, row in theirs.items())
-    return math.hypot(*gaps) > _NEVER_ROUNDING * step.theirs.step.grad_norm
-
-
-def _in_float64(own: Compared, evidence: Evidence, reference: Evidence) -> Compared:
+def in_float64(own: Compared, evidence: Evidence, reference: Evidence) -> Compared:
     repeats, problems = [], []
     folders: list[str] = []
     for side, whose in [(evidence, "its repeat"), (reference, "the reference's repeat")]:
@@ -177,7 +181,7 @@ def _jumps(own: Compared) -> bool:
     if not (step := own.wrong_step) or own.why_incomparable:
         return False
     weights_before = own.errors["weights"].get(step.number - 1, math.inf)
-    return weights_before <= DEFAULTS["float32"]["weights"] and _is_beyond_rounding(step)
+    return weights_before <= DEFAULTS["float32"]["weights"] and step.is_beyond_rounding
 
 
 def _result_without_float64(own: Compared, link: ReferenceLink, missing: MissingEvidence) -> CheckResult:
@@ -200,7 +204,8 @@ def _was_tried(own: Compared, folder: str) -> bool:
         repeat = read_evidence(own.evidence.out, folder)
     except DamagedEvidence:
         return False
-    is_theirs = repeat.manifest.repeat_of in [side.jobs[0].outcome.job_id for side in (own.evidence, own.reference)]
+    tests = [side.manifest.repeat_of or side.jobs[0].outcome.job_id for side in (own.evidence, own.reference)]
+    is_theirs = repeat.manifest.repeat_of in tests
     return is_theirs and repeat.diagnosis is not None and repeat.diagnosis.kind != "infrastructure"
 
 

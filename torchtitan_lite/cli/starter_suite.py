@@ -19,8 +19,6 @@ from torchtitan_lite.suite.model import MAX_RANKS
 from torchtitan_lite.suite.script_source import calls_spawn, libraries_to_preload
 from torchtitan_lite.suite.toml_suite import override_strings, toml_value
 
-ONE_RANK = "one_rank"
-
 _COMMENTS = {
     "cwd": "The folder that the ranks start in.",
     "args": "Given to every job. {output_dir} becomes the test's own folder, and {ngpu} its number of ranks.",
@@ -31,18 +29,16 @@ _COMMENTS = {
     "fail_on": "Lints that fail a test. The others only warn.",
     "allow_unchecked": "Checks that may lack evidence without making a test inconclusive.",
     "preload": "Imported once, before the ranks are forked.",
-    "matches": "Must compute the same gradients and weights as this test, at every step.",
-    "if_comparable": "With other starting weights, other samples, dropout or batch norm, the result says so and the "
-    "test does not fail.\n# Once the two tests are comparable, remove this key so that they stay so.",
+    "reference": "Must train the same as on one rank. The runner derives that job, and feeds it the same samples.",
+    "reference_args": "Added to the arguments of the one-rank job.",
     "expect": "With checked_gradients, the test is inconclusive unless replay or matches checked each step.",
 }
-# `--set` gives these keys to the last test, since they do not fit its reference. Any other key goes into [suite].
-_OF_THE_LAST_TEST = {"matches", "if_comparable", "expect", "xfail", "nnodes", "resume_at", "resume_args"} | (
+# `--set` gives these keys to the test. Any other key goes into [suite].
+_OF_THE_LAST_TEST = {"reference", "reference_args", "expect", "xfail", "nnodes", "resume_at", "resume_args"} | (
     Entry.model_fields.keys() - SuiteTable.model_fields.keys()
 )
 _SPAWNS = f"""\
 # The script starts its own workers, which are the ranks. {COUNT_VARIABLE} is the number of GPUs that it sees.
-# Compare it with one worker only if it starts a worker for each GPU.
 """
 _RESUME = """
 # Stops the job after step {stop}, starts it again with resume_args, and compares with an unbroken run.
@@ -65,8 +61,7 @@ class StarterSuite:
     """Whether the script is started once, and starts the ranks itself."""
     settings: dict[str, Any]
     """From `--set`."""
-    is_compared: bool = True
-    """With a test on one rank."""
+    has_counted_workers: bool = False
     simulates_gpus: bool = True
 
     @staticmethod
@@ -77,6 +72,8 @@ class StarterSuite:
             nearby = [str(file) for file in script.parent.glob("*.py")] if os.path.isdir(script.parent) else []
             raise UsageError(f"there is no script {script}{did_you_mean(str(script), nearby)}")
         ngpu, steps = settings.pop("ngpu", args.ngpu), settings.pop("max_steps", args.steps)
+        if args.reference_args:
+            settings["reference_args"] = [args.reference_args]
         arguments, settings = _with_variables(args.arguments, settings)
         return StarterSuite(script, arguments, ngpu, steps, calls_spawn(script), settings)
 
@@ -94,9 +91,6 @@ class StarterSuite:
             "# Tests for titan-test. Paths are relative to this file.\n",
             _table("# What is set here is the default for every test.\n[suite]", suite, _COMMENTS),
         ]
-        if test.get("matches") == ONE_RANK:
-            header = "# The reference of the next test, whose verdict says whether enough was checked.\n[[test]]"
-            blocks.append(_table(header, {"name": ONE_RANK, **self._ranks(1), "allow_unchecked": "all"}, {}))
         blocks.append(_table(f"{_SPAWNS if self.spawns else ''}[[test]]", test, _COMMENTS))
         ranks = "".join(f"# {key} = {toml_value(value)}\n" for key, value in self._ranks(self.ngpu).items())
         return "\n".join(blocks) + _RESUME.format(ranks=ranks, stop=max(self.steps // 2, 1))
@@ -119,11 +113,9 @@ class StarterSuite:
         }
 
     def _last_test(self) -> dict[str, Any]:
-        name = {1: ONE_RANK, 2: "two_ranks", 4: "four_ranks"}.get(self.ngpu, f"{self.ngpu}_ranks")
+        name = {1: "one_rank", 2: "two_ranks", 4: "four_ranks"}.get(self.ngpu, f"{self.ngpu}_ranks")
         test: dict[str, Any] = {"name": "workers" if self.spawns else name, **self._ranks(self.ngpu)}
-        if self.is_compared and self.ngpu > 1:
-            test |= {"matches": ONE_RANK, "if_comparable": True}
-        return test | {"expect": {"checked_gradients": True}}
+        return test | {"reference": True, "expect": {"checked_gradients": True}}
 
     def write(self, file: Path, overwrite: bool = False) -> None:
         try:
@@ -151,7 +143,7 @@ def _with_variables(arguments: list[str], settings: dict[str, Any]) -> tuple[lis
         return args
 
     def setting(key: str, value: Any) -> Any:
-        if key in ("args", "overrides", "resume_args"):
+        if key in ("args", "overrides", "resume_args", "reference_args"):
             return override_strings(named(split_args(value)))
         if key == "runs":
             return [setting("overrides", run) for run in value]
@@ -180,6 +172,7 @@ def add_script_arguments(parser: argparse.ArgumentParser) -> None:
     add("arguments", nargs="*", metavar="ARG", help="after --, the arguments that the script needs")
     add("--ngpu", type=count_up_to(MAX_RANKS), default=2, metavar="N", help="the number of ranks (default %(default)s)")
     add("--steps", type=count_up_to(10**6), default=8, metavar="N", help="optimizer steps (default %(default)s)")
+    add("--reference-args", metavar="ARGS", help="arguments for the one-rank job, as in --reference-args='--tp 1'")
     add(
         "--set",
         action="append",

@@ -33,6 +33,7 @@ _CLAIMS = {
     "replay": "its gradients are right for its inputs",
     "replicas": "the ranks hold the same weights",
     "matches": "it trains the same as on one rank",
+    "microbatches": "it trains the same without accumulation",
     "resume": "it resumes from a checkpoint",
     "lint:same_data": "no data-parallel ranks read the same samples",
 }
@@ -83,8 +84,6 @@ def execute(args: argparse.Namespace) -> int:
                 reporter(Notice(f"Trying {'plain CPU ranks' if leaves_gpus else 'again'}, because {why.rstrip('.')}."))
             if leaves_gpus:
                 unproved[_ON_GPUS] = why
-            elif not better.is_compared:
-                unproved[_CLAIMS["matches"]] = why
             starter = better
             selection = _write_and_load(starter, file, overwrite=True)
     publish(result)
@@ -119,7 +118,7 @@ def _better_suite(
     starter: StarterSuite, result: RunResult, out: Path, may_use_cpu: bool
 ) -> tuple[StarterSuite, str] | None:
     """Another suite and the reason for it, when the result shows that this one does not fit the script."""
-    first, last = result.tests[0], result.tests[-1]
+    last = result.tests[-1]
     if may_use_cpu and (test := _spoiled_by_default_gpu(result, out)):
         why = f"the script asks for no GPU, and did not pass where torch chose one by default ({test.reason})"
         return replace(starter, simulates_gpus=False), why
@@ -127,12 +126,9 @@ def _better_suite(
         workers = _count_ranks(last, out)
         if workers == 1 < starter.ngpu and not needs_real_gpu(last.diagnosis):
             return replace(starter, spawns=False), "the script did not start several workers of its own"
-        if workers > starter.ngpu or (first is not last and _count_ranks(first, out) > 1):
+        if workers > starter.ngpu and not starter.has_counted_workers:  # It may start two workers for each GPU.
             why = "the script chooses its own number of workers"
-            if starter.is_compared:  # Only once, since a script may start two workers for each GPU.
-                return replace(starter, is_compared=False, ngpu=max(workers, starter.ngpu)), why
-    if first is not last and first.status == "failed" and not first.steps and last.steps:
-        return replace(starter, is_compared=False), f"the script does not train on one rank ({first.reason})"
+            return replace(starter, has_counted_workers=True, ngpu=workers), why
     return None
 
 
@@ -156,7 +152,7 @@ def _print_conclusion(
 ) -> None:
     test = result.tests[-1]
     steps = {step.step for step in test.steps}
-    checks = [check for check in test.checks if check.name in _claims(starter, ranks)]
+    checks = [check for check in test.checks if check.name in _claims(ranks)]
     proved = [check for check in checks if check.passed or (check.passed is None and check.steps)]
     is_whole = test.status == "passed" and all(check.step_numbers == steps for check in proved)
     extent = f"for {plural(len(steps), 'step')} " if is_whole else ""
@@ -180,11 +176,9 @@ def _print_conclusion(
             screen.say(f"  - {one_line(line, 1000)}")
 
 
-def _claims(starter: StarterSuite, ranks: int) -> set[str]:
-    """One rank proves nothing about ranks, and only one kind of suite has a one-rank test to compare with."""
-    if ranks == 1:
-        return {"trained", "replay", "resume"}
-    return _CLAIMS.keys() - ({"matches"} if not starter.is_compared else set())
+def _claims(ranks: int) -> set[str]:
+    """One rank proves nothing about ranks."""
+    return {"trained", "replay", "microbatches", "resume"} if ranks == 1 else set(_CLAIMS)
 
 
 def _claim(check: StoredCheck, steps: set[int]) -> str:
@@ -230,8 +224,8 @@ def _next_steps(result: RunResult, saved_as: str | None) -> Iterator[str]:
         yield "make it reach its first step: put the script's arguments after --, and add --verbose to see its output"
     elif result.exit_code():
         yield "fix the failure, and try again; report.html in the output folder has the details"
-    elif len(result.tests) > 1 and any(check.name == "matches" and check.passed is None for check in test.checks):
-        yield "make the two tests comparable as said above; {ngpu} in an argument becomes the number of ranks"
+    elif any(check.name == "matches" and check.passed is None for check in test.checks):
+        yield "if one rank needs other arguments, such as its batch size, give them with --reference-args"
     if saved_as:
         yield f"fill in the resume test of the saved suite, and run the suite with: {saved_as}"
     else:

@@ -9,6 +9,7 @@ from torchtitan_lite.compare.stages import causes, optimizer_settings
 from torchtitan_lite.compare.steps import Side, WrongStep
 from torchtitan_lite.compare.tolerances import Tolerances, extra_precision
 from torchtitan_lite.evidence.load import Evidence
+from torchtitan_lite.evidence.one_rank import Taped
 from torchtitan_lite.evidence.training import Training, comparable
 from torchtitan_lite.results.model import Comparison, Divergence, ErrorSeries, LayerError, ParameterError
 
@@ -110,6 +111,8 @@ def compare(
         return result
     result.left_out = driven_by_rounding(theirs, tolerances.of("gradient"))
     for step in compare_steps(ours, theirs, result.left_out, exact=tolerances.precision is None):
+        if isinstance(reference, Taped):  # It updates at the ranks' rates. `schedules.py` compares its own with them.
+            del step.differences["lr"]
         _add_step(result, step, only_given)
     if not result.divergence and (len(ours.steps) != len(theirs.steps) or not ours.steps):
         result.description = f"it took {len(ours.steps)} steps, and {label} took {len(theirs.steps)}"

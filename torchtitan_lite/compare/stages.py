@@ -12,6 +12,7 @@ from torchtitan_lite.compare.steps import Side, WrongStep
 from torchtitan_lite.core.records import StartingBuffersRecord
 from torchtitan_lite.core.text import name_list, plural, rank_list
 from torchtitan_lite.evidence.batches import compare_batches, differs_beyond_rounding
+from torchtitan_lite.evidence.one_rank import Taped
 from torchtitan_lite.evidence.step_tables import unequal_copies
 from torchtitan_lite.evidence.training import TrainedStep
 from torchtitan_lite.results.model import Stage
@@ -166,6 +167,7 @@ def forward(step: WrongStep) -> Iterator[Cause]:
     batch, expected = step.ours.batch, step.theirs.batch
     if step.inputs_may_differ and (names := step.ours.batch_norms) and batch and expected:
         rows, expected_rows = (side.samples[0].rows // side.samples[0].calls for side in (batch, expected))
+        rows *= batch.ranks if isinstance(step.ours.evidence, Taped) else 1  # There it is synchronized.
         if rows != expected_rows:
             what = f"batch norm ({name_list(names)}) averages over {rows} samples, and {expected_rows} in the reference"
             yield _other_input(what, "use SyncBatchNorm, compare tests with the same number of ranks, or use replay")

@@ -9,7 +9,7 @@ from itertools import islice
 
 import numpy as np
 
-from torchtitan_lite.compare.differences import Difference, StepComparison, gradient_errors, relative
+from torchtitan_lite.compare.differences import Difference, StepComparison, distance, gradient_errors, relative
 from torchtitan_lite.compare.layers import FirstWrongLayer, Measured, first_wrong_between
 from torchtitan_lite.compare.tolerances import Tolerances
 from torchtitan_lite.core.records import ClipRecord, ForwardRecord, ModesRecord
@@ -19,6 +19,9 @@ from torchtitan_lite.evidence.settings import Settings, settings_by_step
 from torchtitan_lite.evidence.training import TrainedStep
 
 _NAMES_SHOWN = 3
+# From equal weights, no rounding changes all gradients together by this share. float64 must not excuse it, since the
+# fault may be in code that only low precision runs.
+_NEVER_ROUNDING = 0.4
 
 
 @dataclass(frozen=True)
@@ -103,6 +106,12 @@ class WrongStep:
     @property
     def gradients_differ(self) -> bool:
         return self.differs_in("gradient", "grad_norm")
+
+    @property
+    def is_beyond_rounding(self) -> bool:
+        ours, theirs = self.ours.step.gradients, self.theirs.step.gradients
+        gaps = (distance(ours[name], row) if name in ours else row[0] for name, row in theirs.items())
+        return math.hypot(*gaps) > _NEVER_ROUNDING * self.theirs.step.grad_norm
 
     @property
     def loss_error(self) -> float | None:

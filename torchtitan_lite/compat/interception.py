@@ -37,6 +37,8 @@ def intercept(target: Target, *handlers: Callable[..., Any]) -> None:
             return
         inner = functools.reduce(lambda call, handler: functools.partial(handler, call), handlers[:0:-1], original)
         wrap = _untraced_wrapper if target in (MODULE_CALL, ENGINE) else _wrapper
+        for handler in handlers if wrap is _untraced_wrapper else ():
+            never_trace(handler, trace_callees=True)
         wrapper = functools.wraps(original)(wrap(handlers[0], inner))
         # pickle finds a function by these names, and the original's names may be those of an unwrapped alias.
         wrapper.__module__, wrapper.__qualname__ = target
@@ -65,7 +67,6 @@ def _untraced_wrapper(handler: Callable[..., Any], original: Callable[..., Any])
         return handler(original, *args, **kwargs)
 
     never_trace(intercepted, trace_callees=True)
-    never_trace(handler, trace_callees=True)
     return intercepted
 
 

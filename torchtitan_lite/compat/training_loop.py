@@ -2,8 +2,11 @@
 
 import sys
 import traceback
+from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 # The names under which torch.compile, the checkpoint wrapper and FSDP1 keep the module that they wrap.
 WRAPPER_CHILDREN = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
@@ -52,3 +55,14 @@ def is_module_call(frame: FrameType) -> bool:
 
 def _is_in(frame: FrameType, module: str, function: str) -> bool:
     return frame.f_code.co_name == function and frame.f_globals.get("__name__") == module
+
+
+def replace_collate(iterator: Any, wrap: Callable[[Callable[[Any], Any]], T]) -> T:
+    """For a loader's iterator whose base class has just been initialised, before its workers start."""
+    iterator._collate_fn = wrapped = wrap(iterator._collate_fn)
+    return wrapped
+
+
+def collates_samples(iterator: Any) -> bool:
+    """False if the dataset makes whole batches."""
+    return bool(iterator._auto_collation)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Repeat = Literal["replay", "float64"]
+Repeat = Literal["replay", "float64", "taped"]
 """The ways in which the runner repeats a test, in jobs of their own, so that the test's own jobs are only watched."""
 
 
@@ -17,5 +17,15 @@ class Controls:
     """Every floating-point dtype that the program names means float64."""
     replay_steps: int = 0
     """How many of the first steps are taken again on a plain twin of the model."""
+    tape: str | None = None
+    """The folder to which the ranks write their start, samples and draws. Dropout is off in such a job."""
+    tape_bytes: int = 0
+    """What each rank may write there."""
+    is_fed: bool = False
+    """The job's one rank reads the tape."""
+    joins_batches: bool = False
+    """It gets the batches of all ranks at once, though its own batch size is that of one."""
+    syncs_batch_norm: bool = False
+    """Under a tape, batch norm uses the statistics of all ranks. Otherwise it uses its running statistics."""
     fake_world: int | None = None
     """The ranks of a fake process group, which the program joins in place of a real one."""

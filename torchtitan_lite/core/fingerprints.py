@@ -58,6 +58,14 @@ def tile_entries(indices: Indices, salt: int) -> Floats:
     return np.asarray((2 * uniform - 1) * np.sqrt(3), dtype=np.float64)
 
 
+def mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """The hash of each value of a model's input."""
+    bits = (bits + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    bits ^= bits >> np.uint64(32)
+    bits *= np.uint64(0xBF58476D1CE4E5B9)
+    return bits ^ (bits >> np.uint64(29))
+
+
 def pack(values: NDArray[np.generic], dtype: str = "<f4") -> str:
     with np.errstate(over="ignore"):
         return base64.b64encode(values.astype(dtype).tobytes()).decode("ascii")

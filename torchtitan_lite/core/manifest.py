@@ -22,6 +22,7 @@ LintId = Literal[
     "same_data",
     "repeated_data",
     "same_seed",
+    "split_dependent",
     "not_learning",
     "eval_mode",
     "memory_growth",
@@ -120,7 +121,7 @@ class JobManifest(BaseModel):
 
 
 class ReferenceLink(BaseModel):
-    check: Literal["matches", "resume"]
+    check: Literal["matches", "microbatches", "resume"]
     label: str
     """What messages call the reference, such as "one rank"."""
     folder: str
@@ -150,6 +151,8 @@ class Manifest(BaseModel):
     repeat_of: str | None = None
     """In such a folder, the id of the repeated test's first job."""
     why_no_reference: str | None = None
+    reference_args: list[str] | None = None
+    """Set when a script is compared with one rank, through repeats that share a tape."""
     if_comparable: bool = False
     replicas: bool | Sequence[str] = True
     replay_steps: int = 0

@@ -488,6 +488,47 @@ class ForwardRecord(Record, kind="forward"):
 
 
 @dataclass
+class TapeRecord(Record, kind="tape"):
+    """What a step wrote to the tape, or took from it."""
+
+    step: int
+    sources: list[str]
+    """So far, among "loader", "draws" and "cut". A fed job has "cut" only where the tape replaced other values."""
+    has_other_draws: bool
+    """Whether a forward pass drew from Python's or numpy's generator, or an update from torch's."""
+    is_full: bool
+    epoch_batches: float | None
+    """The length of the training loader. In a fed job, in batches of the size that the ranks had."""
+    base_rates: list[float]
+    """The `initial_lr` that a scheduler left in each parameter group."""
+
+
+@dataclass
+class LossTerm:
+    """One reduction to a scalar that the loss depends on."""
+
+    place: str
+    """As `file:line`."""
+    total: float
+    """Of the elements that were reduced."""
+    squares: float
+    weight: float
+    """The derivative of the loss by each element."""
+
+
+@dataclass
+class LossRecord(Record, kind="loss"):
+    """How a step's loss was put together. Only jobs with a tape write it."""
+
+    step: int
+    terms: list[LossTerm]
+    targets: list[InputFingerprint]
+    """What torch's loss functions were given, by place, without the ignored ones."""
+    gathered_at: str | None
+    """A place at which values that were gathered from other ranks joined the loss."""
+
+
+@dataclass
 class StartingBuffersRecord(Record, kind="starting_buffers"):
     """A model's buffers before its first training call, with those that no checkpoint holds."""
 

@@ -9,6 +9,9 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Literal
 
+import numpy as np
+
+from torchtitan_lite.core.fingerprints import mix
 from torchtitan_lite.core.records import ForwardRecord, GraphRecord, InputFingerprint, StepRecord
 from torchtitan_lite.evidence.grid import Grid
 from torchtitan_lite.evidence.records import JobRecords
@@ -18,6 +21,8 @@ _SPLITS_POSITIONS = re.compile(r"All_?(To|2)_?All|All_?Gather|Reduce_?Scatter|Ri
 _SAME_LOSS = 1e-5
 # Rounding moves the sum of a batch by far less than this share of its norm, and other samples by far more.
 _ROUNDING = 0.01
+_CLOSE = 1e-4
+_PADDING_VALUES = (-1000, 1 << 19)
 # Ranks could read the same short rows by chance.
 _MIN_ROW_LENGTH = 4
 
@@ -86,11 +91,11 @@ class JobBatches:
         for ranks in self._readers:
             if any(step not in self.forwards[rank] for rank in ranks):
                 return None
-            inputs = _add(held for rank in ranks for held in self.forwards[rank][step].inputs)
+            inputs = add_inputs(held for rank in ranks for held in self.forwards[rank][step].inputs)
             # The groups of tensor parallel all read one batch, which counts once.
             if (key := tuple(held.row_hash for held in inputs.values())) not in shares:
                 shares[key], readers = inputs, readers + len(ranks)
-        inputs = _add(held for share in shares.values() for held in share.values())
+        inputs = add_inputs(held for share in shares.values() for held in share.values())
         samples = [inputs[name] for name in self._sample_names if name in inputs]
         return Batch(samples, sum(held.values for held in inputs.values()), readers) if samples else None
 
@@ -116,10 +121,14 @@ class JobBatches:
             by_inputs[tuple(held.row_hash for r in self.forwards[rank].values() for held in r.inputs)].append(rank)
         return [ranks for inputs, ranks in by_inputs.items() if inputs]
 
+    @cached_property
+    def splits_positions(self) -> bool:
+        graphs = (graph for records in self._ranks.values() for graph in records.all(GraphRecord))
+        return any(_SPLITS_POSITIONS.search(node) for graph in graphs for node in graph.nodes)
+
     def _ranks_duplicate_batch(self, ranks: Sequence[int]) -> bool:
         """Equal inputs are sound if the ranks have other targets, or if the model gives each its own positions."""
-        first = self._ranks[ranks[0]]
-        if any(_SPLITS_POSITIONS.search(node) for graph in first.all(GraphRecord) for node in graph.nodes):
+        if self.splits_positions:
             return False
         losses = [self._ranks[rank].all(StepRecord)[0].loss for rank in ranks]
         known = [loss for loss in losses if loss is not None]
@@ -141,7 +150,7 @@ class JobBatches:
         return None
 
 
-def _add(fingerprints: Iterable[InputFingerprint]) -> Inputs:
+def add_inputs(fingerprints: Iterable[InputFingerprint]) -> Inputs:
     by_name = defaultdict(list)
     for fingerprint in fingerprints:
         by_name[fingerprint.name].append(fingerprint)
@@ -188,6 +197,24 @@ def differs_beyond_rounding(ours: InputFingerprint, theirs: InputFingerprint) ->
         return ours.row_hash != theirs.row_hash
     (total, squares), (other_total, other_squares) = ours.moments, theirs.moments
     return abs(total - other_total) > _ROUNDING * squares**0.5 or abs(squares - other_squares) > _ROUNDING * squares
+
+
+def is_close(ours: InputFingerprint, theirs: InputFingerprint) -> bool:
+    """For inputs that were computed, whose rounding depends on the batch's size. Padding with zeros adds nothing."""
+    if ours.moments is None or theirs.moments is None or ours.rows != theirs.rows:
+        return False
+    (total, squares), (other_total, other_squares) = ours.moments, theirs.moments
+    return abs(total - other_total) <= _CLOSE * squares**0.5 and abs(squares - other_squares) <= _CLOSE * squares
+
+
+def differ_only_in_padding(ours: InputFingerprint, theirs: InputFingerprint) -> bool:
+    """Whether they hold the same integers, but for the count of one value."""
+    if ours.value_hash is None or theirs.value_hash is None:
+        return False
+    gap, count = (
+        (one - other) % 2**64 for one, other in [(ours.value_hash, theirs.value_hash), (ours.values, theirs.values)]
+    )
+    return bool((mix(np.arange(*_PADDING_VALUES).astype(np.uint64)) * np.uint64(count) == np.uint64(gap)).any())
 
 
 def _same(ours: InputFingerprint, theirs: InputFingerprint) -> bool:

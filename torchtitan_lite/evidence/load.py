@@ -1,6 +1,7 @@
 """Everything that a test's folder shows, read once and handed to every check."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -30,9 +31,11 @@ NO_CALLS = "no call of the model with tensor inputs was seen; calls inside a com
 class NotRepeated(MissingEvidence):
     """The runner can get the evidence by running the jobs of `folders`."""
 
-    def __init__(self, why: str, *folders: str) -> None:
+    def __init__(self, why: str, *folders: str, is_pending: bool = False) -> None:
         super().__init__(why)
         self.folders = folders
+        self.is_pending = is_pending
+        """They have not been tried yet."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,10 @@ class Evidence:
     references: Mapping[str, Reference] = field(default_factory=dict)
     """By the check that uses each: `matches` or `resume`."""
 
+    @cached_property
+    def _repeats(self) -> dict[str, "Evidence"]:
+        return {}
+
     @property
     def finished(self) -> bool:
         return self.jobs[-1].outcome.finished
@@ -113,16 +120,17 @@ class Evidence:
     def step_numbers(self) -> tuple[int, ...]:
         return tuple(step.number for step in self.training.steps)
 
-    def repeated(self, kind: Repeat) -> "Evidence":
+    def repeated(self, kind: Repeat, *variant: str) -> "Evidence":
         """The same jobs under a control. Raises `MissingEvidence` with a reason that follows "its repeat"."""
         if not (folder := self.manifest.repeats.get(kind)):
             raise MissingEvidence("would have written over checkpoints outside the test's folder")
-        try:
-            repeat = read_evidence(self.out, folder)
-        except DamagedEvidence:
-            repeat = None
+        folder = ".".join([folder, *variant])
+        if folder not in self._repeats:
+            with suppress(DamagedEvidence):
+                self._repeats[folder] = read_evidence(self.out, folder)
+        repeat = self._repeats.get(folder)
         if repeat is None or repeat.manifest.repeat_of != self.jobs[0].outcome.job_id:
-            raise NotRepeated("was not run", folder)
+            raise NotRepeated("was not run", folder, is_pending=True)
         if not repeat.finished:
             why = repeat.diagnosis.summary if repeat.diagnosis else "it was stopped"
             raise NotRepeated(f"did not finish (see {folder}): {why}", folder)

@@ -28,7 +28,7 @@ def observe(evidence: Evidence) -> Observed | None:
         compiled_graphs=max((sum(bool(f.graph) and not f.error for f in rank.frames) for rank in compiles), default=0),
         recomputed_modules=max([*map(_recomputed, ranks), *(rank.checkpointed_regions for rank in compiles)]),
         precision=evidence.training.precision,
-        accumulation=max(map(_passes_per_step, ranks)),
+        accumulation=max(map(passes_per_step, ranks)),
     )
 
 
@@ -36,7 +36,7 @@ def _stages(records: RankRecords) -> int:
     return max([1, *(len(graph.stages) for graph in records.written(GraphRecord))])
 
 
-def _passes_per_step(records: RankRecords) -> int:
+def passes_per_step(records: RankRecords) -> int:
     """The usual count: a step also counts the passes that a loss scaler threw away before it."""
     counts = [effects.counts.get("passes", 0) for effects in records.written(EffectsRecord)]
     return min(multimode(counts), default=0) // _stages(records)

@@ -52,6 +52,14 @@ def call_site() -> int:
     return site
 
 
+def calling_line() -> str:
+    """The innermost line that is neither torch's nor the probe's, as `file:line`."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith((*PLUMBING, "contextlib")):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
 class CallTracker(Instrument):
     """It does not see calls inside compiled code, or on other threads."""
 

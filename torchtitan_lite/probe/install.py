@@ -19,6 +19,12 @@ EARLY_INSTRUMENTS = [
 """These watch the import of torch too. The others start after it. All hear each event in the order of these lists."""
 
 INSTRUMENTS = [
+    "control.precision:Float64",  # The first function mode sees the calls that later ones make.
+    # These replace what the job starts from and reads, before anything is recorded.
+    "control.start:SameStart",
+    "record.loss_terms:LossRecorder",
+    "control.layers:SplitIndependentLayers",
+    "control.samples:SampleTape",
     # These build the step and name the parameters, which the others read.
     "model:ParameterRegistry",
     "collectives:CollectiveCounter",
@@ -44,7 +50,6 @@ INSTRUMENTS = [
     "record.profiler:Profiler",
     "record.gpu_requests:GpuRequestRecorder",
     # These change the job. They come last, so that everything is recorded before one of them ends it.
-    "control.precision:Float64",
     "control.stop:Stop",
     "control.fake_world:FakeWorld",
     "record.hooks:UserHooks",

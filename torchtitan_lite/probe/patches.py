@@ -100,6 +100,8 @@ PATCHES: dict[str, list[Target]] = {
     "on_communication_hook": _in("torch.nn.parallel", "DistributedDataParallel.register_comm_hook"),
     "on_device_mode_exit": _in("torch.utils._device", "DeviceContext.__exit__"),
     # `control/`
+    "on_new_batch_iterator": _in("torch.utils.data.dataloader", "_BaseDataLoaderIter.__init__"),
+    "on_gather": _in(_DISTRIBUTED, "all_gather", "all_gather_into_tensor", "all_gather_single"),
     "on_new_process": _in("multiprocessing.process", "BaseProcess.__init__"),
     "on_dtype_setting": _in("torch", "set_default_dtype")
     + _in("torch.distributed.fsdp", "MixedPrecisionPolicy.__init__", "MixedPrecision.__init__"),

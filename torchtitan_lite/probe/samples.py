@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from torchtitan_lite.compat.tensors import holds_no_values, local_tensor, plain_arithmetic
+from torchtitan_lite.core.fingerprints import mix
 from torchtitan_lite.core.records import InputFingerprint
 
 # Longer rows are thinned, so that an image costs no more than a line of text.
@@ -74,9 +75,9 @@ def fingerprint_input(name: str, copies: Sequence[InputCopy]) -> InputFingerprin
             wide = np.nan_to_num(matrix, posinf=0, neginf=0).astype(np.float64).ravel()
             total, squares = total + float(wide.sum()), squares + float(np.square(wide).sum())
             matrix = matrix.view(np.uint32)
-        hashes = _mix(matrix.astype(np.uint64))
+        hashes = mix(matrix.astype(np.uint64))
         rows, kept = rows + len(matrix), kept + matrix.size
-        row_hash += int(_mix(hashes @ _column_weights(matrix.shape[1])).sum())
+        row_hash += int(mix(hashes @ _column_weights(matrix.shape[1])).sum())
         value_hash += int(hashes.sum())
     values = sum(copy.values for copy in copies)
     return InputFingerprint(
@@ -90,13 +91,6 @@ def fingerprint_input(name: str, copies: Sequence[InputCopy]) -> InputFingerprin
     )
 
 
-def _mix(bits: Hashes) -> Hashes:
-    bits = (bits + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-    bits ^= bits >> np.uint64(32)
-    bits *= np.uint64(0xBF58476D1CE4E5B9)
-    return bits ^ (bits >> np.uint64(29))
-
-
 @lru_cache(maxsize=64)
 def _column_weights(columns: int) -> Hashes:
-    return _mix(np.arange(columns, dtype=np.uint64)) | np.uint64(1)
+    return mix(np.arange(columns, dtype=np.uint64)) | np.uint64(1)

@@ -114,6 +114,8 @@ class Comparison(Model):
     """The reference's folder, relative to the output folder."""
     steps: list[Step] = []
     """The reference's steps."""
+    own_steps: list[Step] = []
+    """Where the test was repeated without dropout for this comparison: the steps of that job."""
     series: list[ErrorSeries] = []
     worst_parameters: list[ParameterError] = []
     layers: list[LayerError] = []

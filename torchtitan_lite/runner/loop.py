@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
@@ -19,6 +20,7 @@ from torchtitan_lite.runner.judge import Verdict, judge
 from torchtitan_lite.runner.plan import PlannedTest, plan_repeat
 from torchtitan_lite.runner.reuse import PassCache, forget_pass
 from torchtitan_lite.runner.store import ResultStore, without_secrets
+from torchtitan_lite.runner.tapes import Tapes
 from torchtitan_lite.runner.tidy import discard_changes, tidy
 
 # An import is worth preloading when its CPU time in a run exceeds both.
@@ -33,8 +35,9 @@ def run_tests(
     store: ResultStore,
     pass_cache: PassCache,
 ) -> None:
-    run = _Run(context, store, pass_cache)
-    with Executor(context, tests) as executor:
+    tapes = Tapes(spans_machines=context.options.launcher == "slurm")
+    run = _Run(context, store, pass_cache, tapes)
+    with closing(tapes), Executor(context, tests) as executor:
         run.load_cached_references(tests, cached)
         for ended in executor:
             run.receive(ended)
@@ -53,12 +56,13 @@ def run_tests(
 class _Run:
     """The verdicts so far, and the executed tests that wait for their references or repeats."""
 
-    def __init__(self, context: RunContext, store: ResultStore, pass_cache: PassCache) -> None:
+    def __init__(self, context: RunContext, store: ResultStore, pass_cache: PassCache, tapes: Tapes) -> None:
         self.outcomes: list[tuple[PlannedTest, JobOutcome]] = []
         self._context = context
         self._out = context.options.out
         self._store = store
         self._pass_cache = pass_cache
+        self._tapes = tapes
         self._waiting: list[Executed] = []
         self._verdicts: dict[str, Verdict] = {}
         """By folder, as are the repeats."""
@@ -108,10 +112,11 @@ class _Run:
         test, new = executed.test, []
         references = [(one, self._verdicts[one.relative_folder].evidence) for one in test.references.values()]
         for source, evidence in [(test, verdict.evidence), *references]:
-            for kind, folder in evidence.manifest.repeats.items() if evidence else ():
-                if evidence and folder in verdict.missing_repeats and folder not in self._repeats:
-                    self._repeats[folder] = plan_repeat(source, evidence, kind)
-                    new.append(self._repeats[folder])
+            for kind, base in evidence.manifest.repeats.items() if evidence else ():
+                for folder in sorted(set(verdict.missing_repeats) - self._repeats.keys()):
+                    if evidence and f"{folder}.".startswith(f"{base}."):
+                        self._repeats[folder] = plan_repeat(source, evidence, kind, folder, self._tapes)
+                        new.append(self._repeats[folder])
         test.repeats += [self._repeats[folder] for folder in verdict.missing_repeats]
         self._waiting.append(executed)
         return new
@@ -121,7 +126,8 @@ class _Run:
         has_failed_reference = any(reference.result.status in (*FAILURES, "xfailed") for reference in references)
         can_pass = not has_failed_reference and not verdict.passed_despite_xfail and not self._context.cancel.is_set()
         can_retry = test.retries_used < self._context.options.retries and (test.folder / folders.OWNERSHIP).exists()
-        return verdict.result.status in FAILURES and can_pass and can_retry
+        is_a_guess = test.controls.is_fed  # The next guess takes its place.
+        return verdict.result.status in FAILURES and can_pass and can_retry and not is_a_guess
 
     def retry(self, executed: Executed, verdict: Verdict) -> list[PlannedTest]:
         """Returns the test for its next attempt. If its folder cannot be cleared, this attempt's verdict stands."""
@@ -161,6 +167,7 @@ class _Run:
         for one in (test, *test.references.values()):
             if all(other.relative_folder in self._verdicts for other in (one, *one.dependents)):
                 self._verdicts[one.relative_folder] = replace(self._verdicts[one.relative_folder], evidence=None)
+        self._tapes.remove(test.name)
         self._store.add(test, result)
         if self._context.options.fail_fast and test.is_selected and result.status in FAILURES:
             self._store.warn(f"--fail-fast stopped the run after {test.name}")

@@ -22,6 +22,8 @@ from torchtitan_lite.launch.slurm import sbatch_options
 from torchtitan_lite.probe.context import ProbeSettings
 from torchtitan_lite.results.output_folder import OwnedFolder
 from torchtitan_lite.runner.options import DEFAULT_STALL_TIMEOUT, DEFAULT_TIMEOUT, RunOptions
+from torchtitan_lite.runner.tapes import Tapes, room
+from torchtitan_lite.simulated_gpu import COUNT_VARIABLE
 from torchtitan_lite.suite.loading import matches_chain
 from torchtitan_lite.suite.model import Selection, TestDefinition
 from torchtitan_lite.suite.shards import estimated_cost
@@ -77,6 +79,12 @@ class PlannedTest:
             return self.source.is_script_resume
         has_unknown_steps = len(self.trainer.jobs) > 1 and self.trainer.jobs[0].steps is None
         return has_unknown_steps and any(len(one.trainer.jobs) == 1 for one in self.references.values())
+
+    @property
+    def is_taped(self) -> bool:
+        """Whether it is a script that is compared with one rank."""
+        is_asked = self.definition.reference_args is not None and self.role != "derived"
+        return is_asked and not (self.references.keys() & {"matches", "resume"} or self.why_no_reference)
 
     @property
     def record_state(self) -> bool:
@@ -155,12 +163,14 @@ def plan_tests(selection: Selection, out: Path, device: Device, most_gpus: int |
     return list(planned.values())
 
 
-def plan_repeat(test: PlannedTest, evidence: "Evidence", kind: Repeat) -> PlannedTest:
-    """The test's jobs again under a control, planned from what they recorded. It really changes no file."""
-    relative, definition = evidence.manifest.repeats[kind], test.definition
+def plan_repeat(test: PlannedTest, evidence: "Evidence", kind: Repeat, relative: str, tapes: Tapes) -> PlannedTest:
+    """The test's jobs again under a control, planned from what they recorded. It changes none of the user's files."""
+    definition = test.definition
     definition = replace(_plain(definition), name=relative.removeprefix(f"{REFERENCES}/"), writes=())
     if kind == "float64":
         controls = Controls(float64=True)
+    elif kind == "taped":
+        definition, controls = _with_tape(definition, evidence, relative, tapes)
     else:
         definition = replace(definition, replay=test.definition.replay)
         stops_early = len(evidence.jobs) == 1 and definition.replay_steps < len(evidence.training.steps)
@@ -180,6 +190,33 @@ def plan_repeat(test: PlannedTest, evidence: "Evidence", kind: Repeat) -> Planne
         controls=controls,
         retries_used=0,
     )
+
+
+def _with_tape(
+    definition: TestDefinition, test: "Evidence", relative: str, tapes: Tapes
+) -> tuple[TestDefinition, Controls]:
+    """The job that writes a tape, or one that is fed from it. The folder's name ends in its precision and its feed."""
+    from torchtitan_lite.evidence.one_rank import FLOAT64, feed_named
+
+    base = test.manifest.repeats["taped"]
+    variant = relative.removeprefix(base).split(".")[1:]
+    tape = tapes.folder(test.manifest.name, base + FLOAT64 * (FLOAT64 in variant))
+    ranks = len(test.jobs[0].ranks)
+    controls = Controls(
+        stop=len(test.training.steps),
+        float64=FLOAT64 in variant,
+        tape=str(tape),
+        tape_bytes=room(tape) // ranks,
+        syncs_batch_norm=len(test.jobs[0].batches.grid.data_parallel[0]) == ranks,
+    )
+    definition = replace(definition, writes=(tape,), hooks=())
+    for name in (name for name in variant if name != FLOAT64):
+        feed = feed_named(test, name)
+        runs = ((*definition.runs[0], *(definition.reference_args or ()), *feed.args),)
+        env = {**definition.env, **({COUNT_VARIABLE: "1"} if COUNT_VARIABLE in definition.env else {})}
+        definition = replace(definition, runs=runs, ngpu=1, nnodes=1, env=env)
+        controls = replace(controls, is_fed=True, joins_batches=feed.joins)
+    return definition, controls
 
 
 def _unbroken(test: TestDefinition) -> TestDefinition:
@@ -236,7 +273,8 @@ def build_jobs(test: PlannedTest, options: RunOptions, gpus: Sequence[str] = ())
         profile=definition.profile,
         deterministic=definition.deterministic,
         record_state=test.record_state,
-        record_layers=any("matches" in other.references for other in (compared, *compared.dependents)),
+        record_layers=bool(test.controls.tape)
+        or any("matches" in other.references for other in (compared, *compared.dependents)),
         hooks=definition.hooks,
     )
     controls = replace(test.controls, seed=definition.seed, fake_world=test.trainer.fake_world)
@@ -295,6 +333,7 @@ def build_manifest(test: PlannedTest, jobs: Sequence[Job], options: RunOptions) 
         repeats=test.repeat_folders,
         repeat_of=test.source_job,
         why_no_reference=test.why_no_reference,
+        reference_args=list(definition.reference_args or ()) if test.is_taped else None,
         if_comparable=definition.if_comparable,
         resume_at=list(definition.resume_at),
         is_script_resume=test.is_script_resume,

@@ -45,6 +45,7 @@ def definition_digest(definition: TestDefinition) -> str:
     newer = {"allow_unchecked", "writes", "checked_gradients", "seed"}
     fields = {**vars(definition), "checked_gradients": definition.expect.checked_gradients}
     left_out = _NO_EFFECT_ON_A_VERDICT | {name for name in newer if not fields[name]}
+    left_out |= {"reference_args"} if definition.reference_args is None else set()
     kept = ((name, value) for name, value in fields.items() if name not in left_out)
     return digest({name: sorted(value.items()) if isinstance(value, Mapping) else value for name, value in kept})
 

@@ -86,6 +86,7 @@ def _definition(entry: Entry, keys: dict[str, Any], source: Source) -> TestDefin
     _check_env(keys.get("env", {}))
     if isinstance(keys.get("replicas"), list):
         keys["replicas"] = tuple(keys["replicas"])
+    reference_args = _reference_args(keys)
     return TestDefinition(
         name=entry.name,
         program=_program(keys, source),
@@ -94,6 +95,7 @@ def _definition(entry: Entry, keys: dict[str, Any], source: Source) -> TestDefin
         tags=_tags(keys.pop("tags", [])),
         resume_at=tuple(keys.pop("resume_at", ())),
         resume_args=split_args(keys.pop("resume_args", ())),
+        reference_args=reference_args,
         preload=tuple(dict.fromkeys(keys.pop("preload", ()))),
         hooks=tuple(_function(text, source) for text in keys.pop("hooks", ())),
         checks=tuple(_function(text, source) for text in keys.pop("checks", ())),
@@ -108,6 +110,17 @@ def _definition(entry: Entry, keys: dict[str, Any], source: Source) -> TestDefin
         written=written,
         **keys,
     )
+
+
+def _reference_args(keys: dict[str, Any]) -> tuple[str, ...] | None:
+    given = keys.pop("reference_args", None)
+    if "config" in keys:
+        if given:
+            raise UsageError(
+                "'reference_args' is for scripts; the built-in trainer's reference follows from its options"
+            )
+        return None
+    return split_args(given or ()) if keys.get("reference", given is not None) else None
 
 
 def _program(keys: dict[str, Any], source: Source) -> Program:

@@ -96,6 +96,7 @@ def _lint_ids(value: Any) -> Any:
 # The checks that can lack evidence. Suites load without the package `checks`, so a test keeps this list complete.
 _CHECK_NAMES = (
     *("learning", "trained", "device", "exchange", "buffers", "restored", "replay", "resume", "matches", "loss"),
+    "microbatches",
     *(
         "replicas",
         "recording",
@@ -167,7 +168,9 @@ class Settings(Table):
     seed: Annotated[int, Field(ge=0)] | None = None
     """Seeds Python, numpy and torch before a script's first line, differently on each rank; 0 by default."""
     reference: bool | None = None
-    """False turns off the one-rank job that the built-in trainer is compared with."""
+    """Compares the test with a one-rank job that the runner derives. Only the built-in trainer does so by default."""
+    reference_args: Texts | None = None
+    """Arguments added to a script's one-rank job, such as its batch size. They imply `reference = true`."""
     replicas: bool | list[str] | None = None
     """False when parameters of one name on several ranks are not meant to be copies, or globs of those that are."""
     replay: bool | Annotated[int, Field(ge=1)] | None = None

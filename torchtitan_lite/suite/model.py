@@ -69,6 +69,8 @@ class TestDefinition:
     max_steps: int | None = None
     seed: int = 0
     reference: bool = True
+    reference_args: tuple[str, ...] | None = None
+    """None unless the test asks for a script's one-rank reference."""
     replicas: bool | tuple[str, ...] = True
     """False when parameters of one name on several ranks are not meant to be copies, or globs of those that are."""
     replay: bool | int = False
@@ -119,7 +121,8 @@ class TestDefinition:
     @property
     def all_args(self) -> tuple[str, ...]:
         """The arguments of all its jobs in a row, in which secrets are looked for."""
-        return tuple(arg for overrides in self.runs for arg in (*self.program.args, *overrides)) + self.resume_args
+        of_jobs = tuple(arg for overrides in self.runs for arg in (*self.program.args, *overrides))
+        return of_jobs + self.resume_args + (self.reference_args or ())
 
     @property
     def origin(self) -> str:

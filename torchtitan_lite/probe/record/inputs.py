@@ -17,7 +17,7 @@ from torchtitan_lite.probe.samples import copy_input, fingerprint_input
 from torchtitan_lite.probe.step import ModelCall, Step
 
 # Attention layers keep a rate, and call the function.
-_DROPOUT_RATES = ("dropout", "dropout_p", "attention_dropout", "drop_prob")
+DROPOUT_RATES = ("dropout", "dropout_p", "attention_dropout", "drop_prob")
 
 
 class InputRecorder(Instrument):
@@ -127,7 +127,7 @@ def _owns_parameters(module: nn.Module) -> bool:
 
 def _mode_dependent_layers(model: nn.Module) -> Iterator[_Layer]:
     for prefix, module in named_modules(model):
-        rates = [vars(module).get(name) for name in (*_DROPOUT_RATES, *(["p"] if isinstance(module, Dropout) else []))]
+        rates = [vars(module).get(name) for name in (*DROPOUT_RATES, *(["p"] if isinstance(module, Dropout) else []))]
         if (rate := max((rate for rate in rates if isinstance(rate, float)), default=0.0)) > 0:
             kind = "dropout"
         elif isinstance(module, BatchNorm):

@@ -1,0 +1,191 @@
+"""`matches` and `microbatches` for a script with `reference = true`: it trains the same, however its batch is split."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from torchtitan_lite.checks.base import CheckResult, check, failed, found, not_checked
+from torchtitan_lite.checks.matches import decide, in_float64, with_comparison
+from torchtitan_lite.compare.comparer import Compared, compare
+from torchtitan_lite.compare.schedules import compare_schedules
+from torchtitan_lite.compare.splits import Finding, explain, other_inputs
+from torchtitan_lite.compare.steps import Side
+from torchtitan_lite.compare.tolerances import tolerances_for
+from torchtitan_lite.core.errors import MissingEvidence
+from torchtitan_lite.core.manifest import ReferenceLink
+from torchtitan_lite.evidence.load import Evidence, NotRepeated
+from torchtitan_lite.evidence.one_rank import Feed, Purpose, Taped, feeds
+
+Name = Literal["matches", "microbatches"]
+
+_LINT = "split_dependent"
+_LABELS: dict[Purpose, str] = {
+    "one_rank": "one rank",
+    "microbatches": "one rank without accumulation",
+    "accumulated": "one rank that accumulates the ranks' batches",
+}
+
+
+def _is_taped(test: Evidence) -> bool:
+    return test.manifest.reference_args is not None and bool(test.training.steps) and not test.manifest.fake_world
+
+
+@check("matches", applies=lambda test: _is_taped(test) and len(test.jobs[0].ranks) > 1, required=True)
+def matches_one_rank(test: Evidence) -> Iterator[CheckResult]:
+    outcome = _Outcome.of(test, "matches", "one_rank")
+    yield from outcome.lint()
+    results = list(outcome.results())
+    if outcome.finding and outcome.finding.kind == "local" and feeds(test, "accumulated"):
+        # One rank can compute a local loss too, if it takes the ranks' batches in turn.
+        try:
+            in_turn = _Outcome.of(test, "matches", "accumulated")
+            if not in_turn.finding or in_turn.finding.kind == "fault":
+                results = list(in_turn.results())
+            waits_for = in_turn.result.waits_for
+        except MissingEvidence as missing:
+            waits_for = missing.folders if isinstance(missing, NotRepeated) else ()
+        results[0] = replace(results[0], waits_for=(*outcome.result.waits_for, *waits_for))
+    yield from _with_schedule(outcome, results[0])
+    yield from results[1:]
+
+
+@check(applies=lambda test: _is_taped(test) and bool(feeds(test, "microbatches")))
+def microbatches(test: Evidence) -> Iterator[CheckResult]:
+    """Its schedule is not compared, since a script may count microbatches on purpose."""
+    outcome = _Outcome.of(test, "microbatches", "microbatches")
+    if len(test.jobs[0].ranks) == 1:
+        yield from outcome.lint()
+    yield next(outcome.results())
+
+
+@dataclass(frozen=True)
+class _Pair:
+    ranks: Taped
+    fed: Taped
+    feed: Feed
+    link: ReferenceLink
+    other_inputs: str | None
+    """How the inputs of the first step differ."""
+
+
+def _best_pair(test: Evidence, name: Name, purpose: Purpose) -> tuple[_Pair, tuple[str, ...]]:
+    """The first feed that gives one rank the same inputs, or else the nearest. With it, the folders yet to run."""
+    try:
+        ranks = Taped.of(test)
+    except MissingEvidence as missing:
+        raise NotRepeated(f"its repeat without dropout {missing}", *getattr(missing, "folders", ())) from None
+    pairs, problems = [], []
+    folders: list[str] = []
+    for variant, feed in feeds(test, purpose).items():
+        try:
+            fed = Taped.of(test, variant)
+        except MissingEvidence as missing:
+            problems.append(f"its job on one rank {missing}")
+            folders += missing.folders if isinstance(missing, NotRepeated) else ()
+            if isinstance(missing, NotRepeated) and missing.is_pending:
+                break
+            continue
+        if len(fed.jobs[0].ranks) > 1:
+            raise MissingEvidence("the script chooses its own number of workers; make it one with reference_args")
+        link = ReferenceLink(check=name, label=_LABELS[purpose], folder=fed.folder.relative_to(fed.out).as_posix())
+        why = other_inputs(*(Side(side, side.training.steps[0]) for side in (ranks, fed)))
+        pairs.append(pair := _Pair(ranks, fed, feed, link, why))
+        if not why or 1 in compare(ranks, fed, tolerances_for(ranks, fed), link.label).agreeing_steps:
+            return replace(pair, other_inputs=None), ()
+    if not pairs:
+        raise NotRepeated(problems[0], *folders)
+    return min(pairs, key=_size_gap), tuple(folders)
+
+
+def _size_gap(pair: _Pair) -> int:
+    ours, theirs = (side.jobs[0].batches.batch(1) for side in (pair.ranks, pair.fed))
+    return abs(ours.samples[0].rows - theirs.samples[0].rows) if ours and theirs else 0
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    pair: _Pair
+    own: Compared
+    decisive: Compared
+    result: CheckResult
+    finding: Finding | None
+    """What a difference means. None where there is none."""
+
+    @staticmethod
+    def of(test: Evidence, name: Name, purpose: Purpose) -> "_Outcome":
+        pair, waits_for = _best_pair(test, name, purpose)
+        if pair.ranks.jobs[0].batches.same_samples and not test.jobs[0].batches.same_samples:
+            raise MissingEvidence("the ranks' inputs differ only by draws that the runner makes equal")
+        if not any(step.grad_norm for step in pair.ranks.training.steps) and not test.training.unknown_gradients:
+            raise MissingEvidence("every gradient is zero without dropout")
+        # A loss scaler skips other batches on another layout. In float64 it skips none.
+        if pair.other_inputs and test.training.precision != "float16":
+            raise NotRepeated(f"it cannot be compared with {pair.link.label}: {pair.other_inputs}", *waits_for)
+        own, decisive, result = decide(pair.ranks, pair.fed, pair.link)
+        finding, is_exact = None, decisive.tolerances.precision == "float64"
+        if decisive.divergence and not result.passed and (step := decisive.wrong_step):
+            if not is_exact and step.gradient_factor is None:
+                try:
+                    wide = in_float64(own, pair.ranks, pair.fed)
+                    if wide.wrong_step and wide.wrong_step.number <= step.number:
+                        step, is_exact = wide.wrong_step, True
+                except MissingEvidence as missing:
+                    waits_for += missing.folders if isinstance(missing, NotRepeated) else ()
+            finding = explain(step, pair.feed.joins, is_exact)
+        elif decisive.divergence and not result.passed:
+            finding = Finding("unknown", decisive.divergence.pattern)
+        return _Outcome(pair, own, decisive, replace(result, waits_for=result.waits_for + waits_for), finding)
+
+    def results(self) -> Iterator[CheckResult]:
+        """That of the comparison, then that of the loss."""
+        result, finding, link = self.result, self.finding, self.pair.link
+        if finding and finding.kind != "fault":
+            why = not_checked(link.check, f"it cannot be compared with {link.label}: {finding.cause}")
+            steps, is_allowed = self.decisive.agreeing_steps, finding.kind == "local"
+            yield replace(why, steps=steps, is_allowed=is_allowed, waits_for=result.waits_for)
+            return
+        if finding and finding.cause and result.passed is False and (first := result.divergence):
+            size = f" by about {first.error:.1e}" if first.error else ""
+            detail = f"{finding.cause}; at step {first.step} the gradients differ from {link.label}{size}"
+            divergence = first.model_copy(update={"pattern": finding.cause, "stage": finding.stage})
+            result = replace(result, detail=detail, divergence=divergence)
+        elif result.passed:
+            result = replace(result, detail=f"{result.detail}; {_how(self.pair)}")
+        for one in with_comparison(result, self.own, self.decisive, link):
+            if one.comparison:
+                one.comparison.own_steps = [step.as_result() for step in self.pair.ranks.training.steps]
+            yield one
+
+    def lint(self) -> Iterator[CheckResult]:
+        manifest = self.pair.ranks.manifest
+        is_wanted = _LINT not in manifest.ignore and ("all" not in manifest.ignore or _LINT in manifest.fail_on)
+        if is_wanted and self.finding and self.finding.kind == "local" and self.decisive.divergence:
+            what = f"{self.finding.cause}, so the model trains differently on another number of ranks or microbatches"
+            fix = "that is meant for in-batch negatives or a balancing term; otherwise compute it over the global batch"
+            yield replace(found(what, fix, self.decisive.divergence.step), name=f"lint:{_LINT}", kind="lint")
+
+
+def _how(pair: _Pair) -> str:
+    if pair.feed.joins:
+        return "one rank was given the ranks' batches joined, so its schedule was not compared"
+    args = [*(pair.ranks.manifest.reference_args or ()), *pair.feed.args]
+    return f"one rank ran with {shlex.join(args) or 'the same arguments'}"
+
+
+def _with_schedule(outcome: _Outcome, result: CheckResult) -> Iterator[CheckResult]:
+    """The rates are comparable whenever the script's own options give one rank the same global batch."""
+    pair, first = outcome.pair, outcome.decisive.divergence
+    if pair.feed.joins or (pair.other_inputs and not result.passed):
+        yield result
+        return
+    ranks, fed = outcome.decisive.evidence, outcome.decisive.reference
+    # Once the samples are out of step, as after an epoch that ends elsewhere, so may be the schedule.
+    steps = first.step - 1 if first and first.stage == "samples" else len(ranks.training.steps)
+    schedules = compare_schedules(ranks, fed, steps, outcome.own.tolerances.of("lr"))
+    if (rate := schedules.divergence) and (not result.divergence or rate.step < result.divergence.step):
+        wrong = failed("matches", schedules.description, rate)
+        result = replace(wrong, comparison=result.comparison, waits_for=result.waits_for)
+    yield result
+    if schedules.description and not rate:
+        yield replace(failed("", schedules.description), kind="warning")

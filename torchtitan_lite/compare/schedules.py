@@ -1,0 +1,64 @@
+"""Compares the learning rates of the ranks with those that one rank chose for the same global batch."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from torchtitan_lite.compare.differences import rate_error
+from torchtitan_lite.core.records import TapeRecord
+from torchtitan_lite.evidence.load import Evidence
+from torchtitan_lite.results.model import Divergence
+
+# A warm-up's first rate and a decay's last are seldom scaled with the peak, which bends the ratio a little.
+_UNSCALED_ENDS = 0.15
+# What one batch more in an epoch can do to a rate.
+_ROUNDED_EPOCH = 0.1
+
+
+@dataclass(frozen=True)
+class Schedules:
+    divergence: Divergence | None = None
+    description: str = ""
+    """Of the divergence, or else of a convention that explains a difference."""
+
+
+def compare_schedules(ranks: Evidence, one_rank: Evidence, steps: int, tolerance: float) -> Schedules:
+    pairs = list(zip(ranks.training.steps[:steps], one_rank.training.steps, strict=False))
+    errors = [rate_error(ours.rates, theirs.rates) for ours, theirs in pairs]
+    if (first := next((index for index, error in enumerate(errors) if error > tolerance), None)) is None:
+        return Schedules()
+    count = len(ranks.jobs[0].ranks)
+    tape, other_tape = (side.jobs[0].records(TapeRecord)[0][0] for side in (ranks, one_rank))
+    ours, theirs = (np.array([max(pair[side].rates, default=0.0) for pair in pairs]) for side in (0, 1))
+    base = max(tape.base_rates) / max(other_tape.base_rates) if tape.base_rates and any(other_tape.base_rates) else None
+    for factor, name in _conventions(count):
+        # Twice the rate during a warm-up may be a warm-up that is twice as fast. The base rate tells the two apart.
+        is_constant = base is None and np.allclose(ours, factor * theirs, rtol=1e-5, atol=0)
+        is_base = base is not None and math.isclose(base, factor, rel_tol=1e-5)
+        if is_constant or (is_base and np.allclose(np.diff(ours), factor * np.diff(theirs), _UNSCALED_ENDS, 0)):
+            return Schedules(None, f"the learning rate is {factor:.3g} times that of one rank, which is {name}")
+    if _has_rounded_epoch(tape, other_tape, ranks) and max(errors) < _ROUNDED_EPOCH:
+        return Schedules(None, f"the learning rates differ by {max(errors):.1e}, as an epoch's length rounds otherwise")
+    rates = [", ".join(f"{rate:.6g}" for rate in side.rates) for side in pairs[first]]
+    cause = "the schedule depends on the number of ranks, though the global batch is the same"
+    fix = "step the scheduler once for each update, and count its length in updates, after the data is sharded"
+    error = errors[first] if math.isfinite(errors[first]) else None
+    divergence = Divergence(
+        step=first + 1, quantity="lr", error=error, tolerance=tolerance, pattern=f"{cause}; {fix}", stage="settings"
+    )
+    what = f"at step {first + 1} the learning rate is {rates[0]} on {count} ranks and {rates[1]} on one"
+    return Schedules(divergence, f"{what}: {divergence.pattern}")
+
+
+def _conventions(ranks: int) -> list[tuple[float, str]]:
+    """Scripts scale the rate by the number of ranks, or by their batch size for each rank."""
+    found = [(float(ranks), "the number of ranks"), (math.sqrt(ranks), "the root of the number of ranks")]
+    return found + [(1 / factor, f"one over {name}") for factor, name in found]
+
+
+def _has_rounded_epoch(tape: TapeRecord, other: TapeRecord, ranks: Evidence) -> bool:
+    if not tape.epoch_batches or not other.epoch_batches:
+        return False
+    readers = len(ranks.jobs[0].batches.grid.data_parallel[0])
+    return 0 < abs(tape.epoch_batches * readers - other.epoch_batches) <= readers
