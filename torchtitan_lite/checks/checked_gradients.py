@@ -1,5 +1,6 @@
 """`checked_gradients`: `replay` and `matches` together found the gradients of every step right."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -18,6 +19,9 @@ def checked_gradients(evidence: Evidence, results: Sequence[CheckResult]) -> Ite
     # A factor on every gradient may be a fault, such as a sum over the ranks in place of a mean.
     steps, conclusive = evidence.step_numbers, [source for source in sources if source.gradient_factor is None]
     checked = {step for source in conclusive for step in source.steps if step not in source.edits}
+    # Replay does not see all that a reference does, so it cannot excuse a difference from one.
+    differs = [one.divergence.step for one in sources if one.name == "matches" and one.divergence]
+    checked = {step for step in checked if step < min(differs, default=math.inf)}
     missing = set(steps) - checked
     if steps and not missing:
         result = passed(NAME, "; ".join(f"{step_list(one.steps)} by {one.name}" for one in conclusive if one.steps))

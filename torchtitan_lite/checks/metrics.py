@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from torchtitan_lite.checks.base import CheckResult, check, failed, not_checked, passed
+from torchtitan_lite.checks.one_rank import compared_jobs
 from torchtitan_lite.compare.metrics import metric_pairs
 from torchtitan_lite.core.text import plural
 from torchtitan_lite.evidence.load import Evidence
@@ -13,7 +14,10 @@ from torchtitan_lite.results.model import Divergence
 @check(applies=lambda test: bool(test.manifest.tolerance.metrics), required=True)
 def metrics(evidence: Evidence) -> Iterator[CheckResult]:
     for name, tolerance in evidence.manifest.tolerance.metrics.items():
-        if not evidence.references:
+        if evidence.manifest.reference_args is not None:
+            ranks, fed = compared_jobs(evidence)
+            yield _compare(name, tolerance, ranks, fed, "one rank")
+        elif not evidence.references:
             yield not_checked(f"metric:{name}", "the test has no reference")
         for reference in evidence.references.values():
             if reference.evidence is not None:

@@ -98,6 +98,14 @@ def _best_pair(test: Evidence, name: Name, purpose: Purpose) -> tuple[_Pair, tup
     return min(pairs, key=_size_gap), tuple(folders)
 
 
+def compared_jobs(test: Evidence) -> tuple[Evidence, Evidence]:
+    """The ranks' job without dropout, and the one-rank job that had the same inputs."""
+    pair, waits_for = _best_pair(test, "matches", "one_rank")
+    if pair.other_inputs:
+        raise NotRepeated(pair.other_inputs, *waits_for)
+    return pair.ranks, pair.fed
+
+
 def _size_gap(pair: _Pair) -> int:
     ours, theirs = (side.jobs[0].batches.batch(1) for side in (pair.ranks, pair.fed))
     return abs(ours.samples[0].rows - theirs.samples[0].rows) if ours and theirs else 0
@@ -142,14 +150,16 @@ class _Outcome:
         result, finding, link = self.result, self.finding, self.pair.link
         if finding and finding.kind != "fault":
             why = not_checked(link.check, f"it cannot be compared with {link.label}: {finding.cause}")
-            steps, is_allowed = self.decisive.agreeing_steps, finding.kind == "local"
-            yield replace(why, steps=steps, is_allowed=is_allowed, waits_for=result.waits_for)
+            why = replace(why, steps=self.decisive.agreeing_steps, is_allowed=finding.kind == "local")
+            divergence = self.decisive.divergence if finding.kind == "suspect" else None
+            yield replace(why, divergence=divergence, waits_for=result.waits_for)
             return
-        if finding and finding.cause and result.passed is False and (first := result.divergence):
+        first = self.decisive.divergence
+        if finding and finding.cause and first and (result.passed is False or finding.is_proved):
             size = f" by about {first.error:.1e}" if first.error else ""
             detail = f"{finding.cause}; at step {first.step} the gradients differ from {link.label}{size}"
             divergence = first.model_copy(update={"pattern": finding.cause, "stage": finding.stage})
-            result = replace(result, detail=detail, divergence=divergence)
+            result = replace(result, passed=False, detail=detail, divergence=divergence, steps=())
         elif result.passed:
             result = replace(result, detail=f"{result.detail}; {_how(self.pair)}")
         for one in with_comparison(result, self.own, self.decisive, link):

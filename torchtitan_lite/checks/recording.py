@@ -48,9 +48,9 @@ def recording(evidence: Evidence) -> Iterator[CheckResult]:
 
 
 def unread_values(evidence: Evidence) -> str | None:
-    """What is missing from the steps' gradients, weights or buffers."""
+    """What is missing from the steps' values. Gradients that an optimizer reduces still show in its updates."""
     gaps = (gap for _, gap in _gaps(evidence) if not gap.kinds or _COMPARED_KINDS.intersection(gap.kinds))
-    return _unreduced(evidence) or next((f"{gap.subject} was not recorded: {_explain(gap)}" for gap in gaps), None)
+    return next((f"{gap.subject} was not recorded: {_explain(gap)}" for gap in gaps), None)
 
 
 def _explain(gap: NotRecordedRecord) -> str:

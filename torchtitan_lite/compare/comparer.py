@@ -69,7 +69,8 @@ class Compared:
         if self.tolerances.precision is None:
             state = "weights, gradients, learning rate, optimizer state and random state"
             return f"{steps} steps equal {self.label} bit for bit: {state}"
-        shown = [quantity for quantity in _SUMMARIZED if self.errors[quantity]]
+        unknown = ("grad_norm", "gradient") if not self.evidence.training.steps[0].gradients else ()
+        shown = [quantity for quantity in _SUMMARIZED if self.errors[quantity] and quantity not in unknown]
         largest = (
             f"{key} {max(self.errors[key].values()):.1e} (tolerance {self.tolerances.of(key):g})" for key in shown
         )

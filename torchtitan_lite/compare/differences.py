@@ -76,7 +76,7 @@ def compare_steps(training: Training, reference: Training, left_out: set[str], e
             after, their_after = ours.weights, theirs.weights
             step.updates = {
                 name: (after[name][1:] - before[name][1:], their_after[name][1:] - their_before[name][1:])
-                for name in step.by_parameter["gradient"]
+                for name in (*step.by_parameter["gradient"], *training.unknown_gradients)
                 if name in step.by_parameter["weights"] and name in before and name in their_before
             }
             found.append(Difference("update", update_error(step.updates, their_after)))

@@ -19,15 +19,20 @@ from torchtitan_lite.evidence.batches import add_inputs, compare_batches, differ
 from torchtitan_lite.evidence.step_tables import unequal_copies
 from torchtitan_lite.results.model import Stage
 
+_UNDECIDED = "and the loss is hidden or may be local on purpose"
+
 R = TypeVar("R", TapeRecord, LossRecord)
 
 
 @dataclass(frozen=True)
 class Finding:
-    kind: Literal["fault", "local", "unknown"]
+    kind: Literal["fault", "local", "suspect", "unknown"]
+    """A suspect difference comes from equal inputs, and is not shown to be either of the first two."""
     cause: str | None = None
     """None for a fault that the stages explain."""
     stage: Stage | None = None
+    is_proved: bool = False
+    """Rounding cannot be the cause."""
 
 
 def other_inputs(ours: Side, theirs: Side) -> str | None:
@@ -133,7 +138,7 @@ class _Losses:
         if self._is_exact and not joins and (place := self._scaled_term()):
             what = f"the loss at {_short(place)} has the same value for each sample as on one rank, and another weight"
             return Finding("fault", f"{what}; average it over the global batch", "loss")
-        return Finding("unknown", "the inputs agree and the loss does not, but it may be local on purpose")
+        return Finding("suspect", f"the inputs of step {step.number} agree and the gradients do not, {_UNDECIDED}")
 
     def _close(self, ours: float, theirs: float, scale: float = 0.0) -> bool:
         return math.isclose(ours, theirs, rel_tol=self._tolerance, abs_tol=self._tolerance * scale)
@@ -221,7 +226,7 @@ class _Losses:
         what = f"the loss at {_short(place)} is a mean of means over unequal counts"
         effect = f"a token or sample counts up to {weights[-1] / weights[0]:.3g} times as much as another"
         fix = "add up the losses, and divide by the count of the whole step over all ranks"
-        return Finding("fault", f"{what}, so {effect}; {fix}", "loss")
+        return Finding("fault", f"{what}, so {effect}; {fix}", "loss", is_proved=True)
 
     def _scaled_term(self) -> str | None:
         same = (place for place, pair in self._terms.items() if self._has_same_elements(*pair))

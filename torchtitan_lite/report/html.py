@@ -193,8 +193,8 @@ def _at_steps(comparison: Comparison, kept: list[int], numbers: set[int]) -> Com
         one.model_copy(update={"errors": pick(one.errors), "tolerances": pick(one.tolerances)})
         for one in comparison.series
     ]
-    steps = [step for step in comparison.steps if step.step in numbers]
-    return comparison.model_copy(update={"steps": steps, "series": series})
+    steps, own = ([step for step in side if step.step in numbers] for side in (comparison.steps, comparison.own_steps))
+    return comparison.model_copy(update={"steps": steps, "own_steps": own, "series": series})
 
 
 def to_json(value: object) -> str:

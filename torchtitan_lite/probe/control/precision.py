@@ -14,6 +14,11 @@ _WIDER = {
     torch.complex64: torch.complex128,
 }
 _CASTS = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
+_DRAWS = {
+    *(torch.rand, torch.randn, torch.rand_like, torch.randn_like, torch.Tensor.uniform_, torch.Tensor.normal_),
+    *(torch.nn.init.uniform_, torch.nn.init.normal_, torch.nn.init.kaiming_uniform_),
+}
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class Float64(Instrument):
@@ -60,6 +65,8 @@ class Float64Mode(TorchFunctionMode):
             args, kwargs = _wide_dtypes(args, kwargs)
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs)
+        if func in _DRAWS and not self.is_suspended and (drawn := _narrow_draw(func, args, kwargs)) is not None:
+            return drawn
         try:
             return function_modes.unwrapped(func)(*args, **kwargs)
         except RuntimeError:
@@ -69,6 +76,21 @@ class Float64Mode(TorchFunctionMode):
                 raise
         args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(_wide(tensor.dtype)), (args, kwargs))
         return func(*args, **kwargs)
+
+
+def _narrow_draw(function: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
+    """In float64 a generator gives other numbers, so the repeat would have other weights and data than its test."""
+    first: Any = args[0] if args else kwargs.get("tensor")
+    is_wide = kwargs.get("dtype", getattr(first, "dtype", None)) in (None, torch.float64)
+    if not is_wide or "out" in kwargs or (isinstance(first, torch.Tensor) and type(first) not in _PLAIN):
+        return None
+    if not function.__name__.endswith("_"):
+        drawn = function(*args, **{**kwargs, "dtype": torch.float32, "requires_grad": False})
+        return drawn.double().requires_grad_(kwargs.get("requires_grad", False))
+    narrow = torch.empty_like(first, dtype=torch.float32)
+    function(narrow, *args[1:], **{name: value for name, value in kwargs.items() if name != "tensor"})
+    with torch.no_grad():
+        return first.copy_(narrow)
 
 
 def _wide(value: Any) -> Any:

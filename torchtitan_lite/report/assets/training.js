@@ -20,7 +20,12 @@ function trainingPanel(test, stepCount) {
   function draw(index, byUser) {
     if (byUser) address.update({ check: comparisons[index].check });
     const badStep = index === 0 ? test.divergence?.step : null;
-    fill(content, guarded(() => [comparisonView(test, comparisons[index], badStep), stepTable(test, comparisons[index], badStep)]));
+    const own = comparisons[index]?.own_steps, shown = own?.length ? { ...test, steps: own } : test;
+    fill(content, guarded(() => [
+      shown !== test && el("p.muted", "Both sides are jobs of their own, with dropout off and the same samples."),
+      comparisonView(shown, comparisons[index], badStep),
+      stepTable(shown, comparisons[index], badStep),
+    ]));
   }
   const chosen = Math.max(0, comparisons.findIndex((comparison) => comparison.check === address.read().check));
   const picker = choices("Reference", comparisons.map((comparison) => `against ${comparisonName(comparison)}`), chosen, draw);
