@@ -46,6 +46,7 @@ def definition_digest(definition: TestDefinition) -> str:
     fields = {**vars(definition), "checked_gradients": definition.expect.checked_gradients}
     newer |= {"shards", "setup", "setup_tests"}
     left_out = _NO_EFFECT_ON_A_VERDICT | {name for name in newer if not fields[name]}
+    left_out |= {"reference_args"} if definition.reference_args is None else set()
     kept = ((name, value) for name, value in fields.items() if name not in left_out)
     return digest({name: sorted(value.items()) if isinstance(value, Mapping) else value for name, value in kept})
 
