@@ -10,8 +10,8 @@ from torchtitan_lite.evidence.load import Evidence
 
 # Reports show the results in this order.
 _MODULES = ["learning", "trained", "device", "restored", "replay", "recording", "matches", "one_rank"]
-_MODULES += ["metrics", "replicas"]
-_MODULES += ["expectations", "budgets", "lints.data", "lints.training", "lints.weights"]
+_MODULES += ["metrics", "replicas", "master_weights"]
+_MODULES += ["expectations", "budgets", "lints.data", "lints.training", "lints.weights", "lints.shards"]
 for _name in _MODULES:
     import_module(f"{__name__}.{_name}")
 

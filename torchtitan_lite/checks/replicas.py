@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from torchtitan_lite.checks.base import CheckResult, check, failed, passed
+from torchtitan_lite.checks.base import CheckResult, check, failed, not_checked, passed
 from torchtitan_lite.compare.differences import distance
 from torchtitan_lite.compare.steps import which_parameters
+from torchtitan_lite.core.text import name_list
+from torchtitan_lite.evidence.layout import training_as_split
 from torchtitan_lite.evidence.load import Evidence
 from torchtitan_lite.evidence.training import Replica
 from torchtitan_lite.results.model import Divergence
@@ -14,13 +16,13 @@ from torchtitan_lite.results.model import Divergence
 NAME = "replicas"
 
 
-@check()
+@check(required=True, applies=lambda test: not test.why_unknown)
 def replicas(evidence: Evidence) -> Iterator[CheckResult]:
     if unmatched := _unmatched_globs(evidence):
-        yield failed(NAME, f"replicas has {unmatched[0]!r}, which matches no parameter")
+        yield failed(NAME, f"{unmatched[0]}, which matches no parameter")
         return
-    replicated = set()
-    for step in evidence.training.steps:
+    replicated, training = set(), training_as_split(evidence)
+    for step in training.steps:
         differing: dict[str, tuple[float, Replica, Replica]] = {}
         for shard, (first, *others) in step.replicas.items():
             for other in others:
@@ -36,13 +38,22 @@ def replicas(evidence: Evidence) -> Iterator[CheckResult]:
             divergence = Divergence(step=step.number, quantity="replicas", parameter=name, error=error, pattern=pattern)
             yield failed(NAME, f"{detail} by about {error:.1e}; {pattern}", divergence)
             return
-    if replicated:
+    if undecided := sorted(training.copies.undecided):
+        why = f"the ranks' {name_list(undecided)} start equal and then differ, as shards and unreduced copies both may"
+        yield not_checked(NAME, f"{why}; set reference = true, or say which they are with shards or replicas")
+    elif replicated:
         detail = f"the copies of {len(replicated)} parameters are equal after every step"
+        split = {part.whole for part in training.copies.parts.values() if part.piece}
+        detail += f"; {len(split)} parameters are split by hand" if split else ""
         yield replace(passed(NAME, detail), steps=evidence.step_numbers)
 
 
 def _unmatched_globs(evidence: Evidence) -> list[str]:
-    globs, names = evidence.manifest.replicas, evidence.training.shapes
-    if isinstance(globs, bool) or not names:
-        return []
-    return [glob for glob in globs if not any(fnmatchcase(name, glob) for name in names)]
+    manifest, names = evidence.manifest, evidence.training.shapes
+    globs = [("replicas", glob) for glob in (() if isinstance(manifest.replicas, bool) else manifest.replicas)]
+    globs += [("shards", glob) for glob in manifest.shards]
+    names_on_ranks = {
+        shard.name for by_rank in evidence.training.parameters for own in by_rank.values() for shard in own
+    }
+    known = names_on_ranks | training_as_split(evidence).shapes.keys()
+    return [f"{key} has {glob!r}" for key, glob in globs if names and not any(fnmatchcase(n, glob) for n in known)]

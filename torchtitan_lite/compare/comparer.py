@@ -9,9 +9,9 @@ from torchtitan_lite.compare.stages import causes, optimizer_settings
 from torchtitan_lite.compare.steps import Side, WrongStep
 from torchtitan_lite.compare.tolerances import Tolerances, extra_precision
 from torchtitan_lite.evidence.load import Evidence
+from torchtitan_lite.evidence.one_rank import Taped
 from torchtitan_lite.evidence.pairing import comparable
 from torchtitan_lite.evidence.training import Training
-from torchtitan_lite.evidence.one_rank import Taped
 from torchtitan_lite.results.model import Comparison, Divergence, ErrorSeries, LayerError, ParameterError
 
 _WORST_SHOWN = 10

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Literal, NamedTuple
 
-from torchtitan_lite.core.records import LayerMoments, LayersRecord, Moments
+from torchtitan_lite.core.records import LayerMoments, LayersRecord, Moments, SplitsRecord
 from torchtitan_lite.evidence.load import Evidence
 from torchtitan_lite.results.model import LayerError
 
@@ -150,7 +151,7 @@ def _chart(forward: Iterable[Layer], backward: Mapping[str, Measured]) -> list[L
 def _compare_moments(evidence: Evidence, reference: Evidence) -> list[Layer]:
     """The modules whose calls both tests saw, in the order of the test with fewer ranks."""
     sides = sorted((reference, evidence), key=lambda side: side.manifest.ngpu)
-    first, second = map(_read_moments, sides)
+    first, second = (_read_moments(side, reference.training.splits if side is evidence else None) for side in sides)
     tolerance = max(_MOMENT_TOLERANCES[side.training.precision] for side in sides)
     layers = []
     for name in filter(second.__contains__, first):
@@ -160,15 +161,49 @@ def _compare_moments(evidence: Evidence, reference: Evidence) -> list[Layer]:
             if ours and theirs and (error := _moment_error(ours, theirs)) is not None:
                 layer.errors[quantity] = Measured(error, tolerance)
         layers.append(layer)
-    return layers
+    return _without_partial_sums(layers) if reference.training.splits and reference.training.splits.parts else layers
 
 
-def _read_moments(evidence: Evidence) -> dict[str, LayerMoments]:
+def _without_partial_sums(layers: list[Layer]) -> list[Layer]:
+    """Inside a module whose output is right, a rank may hold one term of a sum that the module's own code completes."""
+    agreeing = {
+        layer.name for layer in layers if layer.name and "output" in layer.errors and not layer.is_wrong("output")
+    }
+    return [layer for layer in layers if agreeing.isdisjoint(_prefixes(layer.name)[:-1])]
+
+
+def _prefixes(name: str) -> list[str]:
+    return list(accumulate(name.split("."), "{}.{}".format))
+
+
+def _module_names(splits: SplitsRecord, rank: int, names: Sequence[str]) -> dict[str, str | None]:
+    """A rank's modules under their one-rank names. None for one whose layers lie on several stages or ranks."""
+    wholes = {name: name for name in names} | {part.name: part.whole for part in splits.parts if part.rank == rank}
+    found: dict[str, str | None] = {}
+    for name, whole in wholes.items():
+        own, theirs = _prefixes(name)[-2::-1], _prefixes(whole)[-2::-1]
+        found |= dict(zip(own, theirs, strict=False)) if name.split(".")[-2:] == whole.split(".")[-2:] else {}
+    shared = {
+        prefix
+        for part in splits.parts
+        if part.whole not in wholes.values() and part.name != part.whole
+        for prefix in _prefixes(part.whole)
+    }
+    return {name: None if whole in shared else whole for name, whole in found.items()}
+
+
+def _read_moments(evidence: Evidence, splits: SplitsRecord | None) -> dict[str, LayerMoments]:
     found: dict[str, LayerMoments] = {}
-    for records in evidence.jobs[0].ranks.values():
+    left_out = set()
+    for rank, records in evidence.jobs[0].ranks.items():
+        names = _module_names(splits, rank, [shard.name for shard in records.parameters]) if splits else {}
         for layer in (layer for record in records.all(LayersRecord) for layer in record.layers):
-            found[layer.name] = found[layer.name] + layer if layer.name in found else layer
-    return found
+            holder = next((prefix for prefix in reversed(_prefixes(layer.name)) if prefix in names), "")
+            if (whole := names.get(holder, "")) is None and holder == layer.name:
+                left_out.add(holder)
+            name = layer.name if whole is None else whole + layer.name.removeprefix(holder)
+            found[name] = found[name] + layer if name in found else layer
+    return {name: layer for name, layer in found.items() if name not in left_out}
 
 
 def _moment_error(ours: Moments, theirs: Moments) -> float | None:

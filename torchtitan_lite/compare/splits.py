@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, TypeVar
 
+from torchtitan_lite.compare.guesses import unproved_split
 from torchtitan_lite.compare.stages import causes
 from torchtitan_lite.compare.steps import Side, WrongStep
 from torchtitan_lite.core.records import InputFingerprint, LossRecord, LossTerm, TapeRecord
@@ -59,6 +60,8 @@ def explain(step: WrongStep, joins: bool, is_exact: bool) -> Finding:
         return _explain_factor(step, step.gradient_factor, joins, "cut" in sources)
     if any(tape.is_full for tape in tapes):
         return Finding("unknown", f"the tape was full by step {step.number}; take fewer steps, or free some disk space")
+    if why := unproved_split(step, _Losses(step, is_exact, sources)._has_same_loss):
+        return Finding("suspect", why)
     if given := next((cause.what for _, cause in found if cause.is_input), None):
         return Finding("unknown", given)
     if any(tape.has_other_draws for tape in tapes) or step.ours.draws or step.theirs.draws:

@@ -1,7 +1,6 @@
 """The first step that differs between two tests, with what the stages need to know about each side."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +11,7 @@ import numpy as np
 from torchtitan_lite.compare.differences import Difference, StepComparison, distance, gradient_errors, relative
 from torchtitan_lite.compare.layers import FirstWrongLayer, Measured, first_wrong_between
 from torchtitan_lite.compare.tolerances import Tolerances
+from torchtitan_lite.core.layouts import without_numbers
 from torchtitan_lite.core.records import ClipRecord, ForwardRecord, ModesRecord
 from torchtitan_lite.evidence.batches import Batch
 from torchtitan_lite.evidence.load import Evidence, JobEvidence
@@ -161,13 +161,9 @@ def which_parameters(differing: Sequence[str], everything: Sequence[str]) -> str
     if len(differing) == 1:
         return f"only {differing[0]} differs"
     count = f"{len(differing)} of {len(everything)} parameters"
-    kinds = list(dict.fromkeys(map(_without_numbers, differing)))
-    is_exclusive = not set(kinds).intersection(map(_without_numbers, set(everything) - set(differing)))
+    kinds = list(dict.fromkeys(map(without_numbers, differing)))
+    is_exclusive = not set(kinds).intersection(map(without_numbers, set(everything) - set(differing)))
     if len(kinds) <= _NAMES_SHOWN and len(kinds) < len(differing) and is_exclusive:
         return f"only {', '.join(kinds)} differ ({count})"
     more = ", ..." if len(differing) > _NAMES_SHOWN else ""
     return f"{count} differ: {', '.join(differing[:_NAMES_SHOWN])}{more}"
-
-
-def _without_numbers(name: str) -> str:
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)

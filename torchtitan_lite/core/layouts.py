@@ -1,5 +1,6 @@
 """What both the ranks and the runner need to know about models that are split by hand."""
 
+import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
@@ -9,6 +10,11 @@ from torchtitan_lite.core.records import DeclaredLayout, ModelParallelRecord
 def declared_for(name: str, shards: Mapping[str, DeclaredLayout]) -> DeclaredLayout | None:
     """The first entry of a suite's `shards` whose glob matches."""
     return next((layout for glob, layout in shards.items() if fnmatchcase(name, glob)), None)
+
+
+def without_numbers(name: str) -> str:
+    """A glob for the same parameter of every layer."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
 
 
 def earlier_stages(rank: int, layouts: Mapping[int, ModelParallelRecord]) -> list[int]:

@@ -213,6 +213,8 @@ class SplitsRecord(Record, kind="splits"):
     guesses: list[GuessedSplit]
     equal_shards: list[str]
     """Parameters whose pieces all start with the same values, other than constants."""
+    unplaced: list[str]
+    """The ranks' parameters that have no place in it."""
 
 
 @dataclass

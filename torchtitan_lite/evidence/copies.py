@@ -32,6 +32,8 @@ class Copies:
     """By rank and name. Any other parameter is whole, under its own name."""
     undecided: set[str] = field(default_factory=set)
     """They start equal and then differ, as both shards and unreduced copies may."""
+    equal_shards: list[str] = field(default_factory=list)
+    """Matrices that are declared as split, and start the same on all ranks."""
 
     def part(self, rank: int, shard: ParameterShard) -> Part:
         return self.parts.get((rank, shard.name)) or Part(rank, shard.name, shard.name, shard.piece)
@@ -85,6 +87,10 @@ def find_copies(job: JobRecords, declared: Mapping[str, DeclaredLayout]) -> Copi
             if max(pieces) > 1 or holder.shard.name != name:
                 own = holder.rank, holder.shard.name
                 copies.parts[own] = Part(*own, name, piece if max(pieces) > 1 else 0)
+        first = holders[0]
+        if first.declared and first.declared.dim is not None and max(pieces) > 1 and first.shard.shape[1:]:
+            is_alike = len({holder.start for holder in holders}) == 1 and any(first.start)
+            copies.equal_shards += [name] * is_alike
         if not is_split and _vary_in_a_stage(holders, pieces):
             copies.undecided.add(name)
     return copies

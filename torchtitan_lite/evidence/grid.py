@@ -36,7 +36,7 @@ class Grid:
     def stage(self, rank: int) -> frozenset[str]:
         """What tells pipeline stages apart. A part of a flat buffer covers only some of its stage's parameters."""
         records = self._ranks[rank]
-        if any(shard.source not in ("plain", "dtensor") for shard in records.parameters):
+        if any(shard.source not in ("plain", "dtensor", "master") for shard in records.parameters):
             return frozenset(name for model in records.all(ModelRecord) for name in model.modules)
         return frozenset(shard.name for shard in records.parameters)
 
@@ -56,9 +56,12 @@ class Grid:
     def _equal_copies(self) -> dict[tuple[int, str], Group]:
         holders = defaultdict(list)
         for rank, records in self._ranks.items():
-            shards = records.parameters
-            for number, found in _first_column(records.all(StepRecord)[0].checksums).items():
-                holders[shards[number].name, str(shards[number].ranges), found].append(rank)
+            shards, steps = records.parameters, records.all(StepRecord)
+            # Ranks with different slices of the master weights still have equal models.
+            of_models = {n: found for n, found in _first_column(steps[:2][-1].model_weights).items() if found}
+            for number, found in (_first_column(steps[0].checksums) | of_models).items():
+                ranges = None if number in of_models else str(shards[number].ranges)
+                holders[shards[number].name, ranges, found].append(rank)
         groups = ((name, frozenset(ranks)) for (name, _, _), ranks in holders.items())
         return {(rank, name): group for name, group in groups for rank in group}
 

@@ -4,8 +4,8 @@ import gc
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
@@ -25,8 +25,10 @@ from torchtitan_lite.core.records import (
     StepRecord,
 )
 from torchtitan_lite.probe.context import Instrument, Original, ProbeContext, Unreadable
-from torchtitan_lite.probe.names import free_name, named_parameters
+from torchtitan_lite.probe.masters import MasterSlice
+from torchtitan_lite.probe.names import free_name, named_parameters, unique_parameters
 from torchtitan_lite.probe.placements import LocalParameter, Placements
+from torchtitan_lite.probe.splits import Piece
 from torchtitan_lite.probe.step import Step
 from torchtitan_lite.probe.tensors import Shard
 
@@ -93,12 +95,10 @@ class ParameterRegistry(Instrument):
 
     def called_models(self) -> list[nn.Module]:
         """The root modules that the first step has called so far, in that order, and then the others."""
-        calls = self.context.layout.first_calls
-
-        def first_call(root: nn.Module) -> float:
-            return min(calls.get(id(module), math.inf) for module in nn.Module.modules(root))
-
-        return sorted(self.placements.roots.values(), key=first_call)
+        first_call = self.context.layout.first_call
+        return sorted(
+            self.placements.roots.values(), key=lambda root: (first_call(root), list(unique_parameters(root)))
+        )
 
     def name_of(self, tensor: torch.Tensor) -> str | None:
         """The name that records use for a parameter. None if no optimizer or known model holds it."""
@@ -135,6 +135,7 @@ class ParameterRegistry(Instrument):
             if self._owners_are_stale or not self._owners.keys() >= set(map(id, self._in_models(unseen))):
                 self.placements.find_owners()
                 self._owners_are_stale = False
+            if not self._owners.keys() >= set(map(id, self._in_models(unseen))):
                 self._link_masters()
             in_models = self._in_models(unseen)
             self._register(new)
@@ -142,35 +143,50 @@ class ParameterRegistry(Instrument):
             self._record_stale(new)
         return [tracked for tensor in tensors for tracked in self._by_id.get(id(tensor), ())]
 
+    def read_in_pieces(self, pieces: dict[int, list[Piece]]) -> None:
+        """By a parameter's id. Those that are known already get new numbers."""
+        self.placements.pieces = pieces
+        self._register([own[0].tensor for own in self._by_id.values() if any(id(t.in_model) in pieces for t in own)])
+
     def _in_models(self, tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
         return [own for tensor in tensors for own in self.placements.model_tensors(tensor)]
 
-    def _link_masters(self) -> None:
-        """Every rank names all of such a model's parameters, whichever slices it holds, so that the names agree."""
+    def find_masters(self) -> dict[int, list[MasterSlice]]:
+        """Among the optimizers' tensors that have no name yet. Their gradients, once there, settle any doubt."""
         held = [tensor for tensor in self.held() if id(tensor) in self._owners or id(tensor) not in self._by_id]
-        if self._owners.keys() | self.placements.zero_slices.keys() >= set(map(id, held)):
-            return
-        models = self.called_models()
-        self.placements.masters |= self.placements.find_masters(held, models)
-        linked = {id(part.parameter) for slices in self.placements.masters.values() for part in slices}
-        called, taken = self.context.layout.first_calls.keys(), self.held_ids()
-        names, parts = set(self._model_names.values()), []
-        for model in models if linked else ():
-            trainable = [p for p in nn.Module.parameters(model) if p.requires_grad and id(p) not in self._model_names]
-            if linked.isdisjoint(map(id, trainable)) and called.isdisjoint(map(id, nn.Module.modules(model))):
-                continue
-            for parameter in (p for p in trainable if id(p) not in self._by_id and id(p) not in self._model_names):
-                name = free_name(self._owners[id(parameter)].path, lambda name: name in names or name in self.by_name)
-                names.add(self._model_names.setdefault(id(parameter), name))
-                if id(parameter) not in linked and id(parameter) not in taken:
-                    parts.append(self.placements.without_master(parameter))
-        self.without_master += self._add(parts)
+        return self.placements.find_masters(held, self.called_models())
+
+    def models_with_masters(self, masters: Mapping[int, Sequence[MasterSlice]]) -> list[nn.Module]:
+        """A rank may hold no slice of a model that it calls."""
+        linked = {id(part.parameter) for slices in masters.values() for part in slices}
+        return [
+            model
+            for model in (self.called_models() if linked else ())
+            if self.context.layout.first_call(model) < math.inf or linked & set(map(id, nn.Module.parameters(model)))
+        ]
+
+    def name_parameters(self, models: Iterable[nn.Module]) -> None:
+        """Every rank names all of these models' parameters, whichever slices it holds, so that the names agree."""
+        names = {*self._model_names.values(), *self.by_name}
+        for parameter in (p for model in models for p in nn.Module.parameters(model) if p.requires_grad):
+            if id(parameter) not in self._by_id and id(parameter) not in self._model_names:
+                self._model_names[id(parameter)] = free_name(self._owners[id(parameter)].path, names.__contains__)
+                names.add(self._model_names[id(parameter)])
+
+    def _link_masters(self) -> None:
+        self.placements.masters |= (masters := self.find_masters())
+        self.name_parameters(models := self.models_with_masters(masters))
+        taken = {*map(id, self._in_models(self.held())), *(id(entry.tensor) for entry in self.without_master)}
+        rest = {id(p): p for model in models for p in nn.Module.parameters(model) if id(p) in self._model_names}
+        self.without_master += self._add(
+            self.placements.without_master(p) for key, p in rest.items() if key not in taken
+        )
 
     def _is_new(self, tensor: torch.Tensor) -> bool:
         """A parameter that was resized in place gets a new number."""
         if (known := self._by_id.get(id(tensor))) is None:
             return not nn.parameter.is_lazy(tensor)
-        return bool(known) and known[0].offset is None and tensor.shape != known[0].shard.shape
+        return bool(known) and known[0].offset is None and not known[0].piece and tensor.shape != known[0].shard.shape
 
     def _adopt_models(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:
@@ -205,7 +221,7 @@ class ParameterRegistry(Instrument):
         parts: list[LocalParameter] = []
         for tensor in tensors:
             for resized in self._by_id.pop(id(tensor), ()):
-                del self.by_name[resized.name]
+                self.by_name.pop(resized.name, None)
             self._by_id[id(tensor)] = []
             try:
                 parts += self.placements.split(tensor)
@@ -215,15 +231,16 @@ class ParameterRegistry(Instrument):
             self._by_id[id(tracked.tensor)].append(tracked)
 
     def _add(self, parts: Iterable[LocalParameter]) -> list[TrackedParameter]:
-        added = []
+        added: list[TrackedParameter] = []
         for part in parts:
             number = next(self._numbers)
-            name = self._model_names.get(id(part.in_model))
+            is_next_piece = part.piece and added and added[-1].in_model is part.in_model
+            name = added[-1].name if is_next_piece else self._model_names.get(id(part.in_model))
             name = name or self._free_name(part.owner.path if part.owner else f"parameter{number}")
             self.by_name[name] = TrackedParameter(**vars(part), number=number, name=name)
             added.append(self.by_name[name])
         if added:
-            self.context.write(ParametersRecord([describe(t.name, t.in_model, t.shard, t.source) for t in added]))
+            self.context.write(ParametersRecord(list(map(_describe_tracked, added))))
         return added
 
     def step_ended(self, step: Step) -> None:
@@ -248,8 +265,17 @@ class ParameterRegistry(Instrument):
         for key, parts in list(self._by_id.items()):
             if parts and parts[0].owner and parts[0].owner.model() is None and key not in held:
                 for tracked in self._by_id.pop(key):
-                    del self.by_name[tracked.name]
+                    self.by_name.pop(tracked.name, None)
                 self._frozen = [tensor for tensor in self._frozen if id(tensor) != key]
+
+
+def _describe_tracked(tracked: TrackedParameter) -> ParameterShard:
+    described = describe(tracked.name, tracked.in_model, tracked.shard, tracked.source)
+    return (
+        replace(described, shape=tuple(tracked.in_model.shape), piece=tracked.piece.number)
+        if tracked.piece
+        else described
+    )
 
 
 def describe(name: str, tensor: torch.Tensor, shard: Shard, source: str) -> ParameterShard:

@@ -4,6 +4,7 @@ A plain tensor or a DTensor is one parameter. A flat buffer of FSDP1 or DeepSpee
 own master weights may be either.
 """
 
+import math
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from torchtitan_lite.compat.tensors import is_dtensor
 from torchtitan_lite.probe.context import Unreadable
 from torchtitan_lite.probe.masters import MasterSlice, find_masters
 from torchtitan_lite.probe.names import ParameterOwner, find_owners, named_modules
+from torchtitan_lite.probe.splits import Piece
 from torchtitan_lite.probe.tensors import Shard, dense_values, flat_shard, gradient_of, shard_of
 
 
@@ -41,6 +43,8 @@ class LocalParameter:
     """For a script's own master weights: the part of `original` that they stand for."""
     slot: tuple[int, str] | None = None
     """Under FSDP1, which may leave the model no such tensor: the id of the parameter's module, and its name there."""
+    piece: Piece | None = None
+    """In a one-rank job, what one of the ranks held. `shard` then describes that rank's tensor."""
 
     @property
     def in_model(self) -> torch.Tensor:
@@ -55,9 +59,10 @@ class LocalParameter:
         return self._part(gradient)
 
     def _part(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self.offset is None:
-            return tensor
-        return dense_values(tensor).detach().reshape(-1)[self.offset : self.offset + self.shard.size]
+        shape = self.in_model.shape if self.piece else (self.shard.size,)
+        if self.offset is not None:
+            tensor = dense_values(tensor).detach().reshape(-1)[self.offset : self.offset + math.prod(shape)]
+        return self.piece.cut(dense_values(tensor).view(shape)) if self.piece else tensor
 
 
 class Placements:
@@ -70,6 +75,8 @@ class Placements:
         """By the id of a flat buffer: the source's name, the model's parameter, and its slice."""
         self.masters: dict[int, list[MasterSlice]] = {}
         """By the id of a script's own master weights."""
+        self.pieces: dict[int, list[Piece]] = {}
+        """In a one-rank job, by a parameter's id: how the ranks split it by hand."""
         self._providers = [self._from_zero, self._from_masters, self._from_fsdp1, self._from_tensor]
 
     def find_owners(self) -> None:
@@ -102,7 +109,16 @@ class Placements:
 
     def split(self, tensor: torch.Tensor) -> list[LocalParameter]:
         """From the first provider that knows the tensor. Raises `Unreadable`."""
-        return next(parts for provider in self._providers if (parts := provider(tensor)))
+        parts = next(parts for provider in self._providers if (parts := provider(tensor)))
+        return [piece for part in parts for piece in self._in_pieces(part)]
+
+    def _in_pieces(self, part: LocalParameter) -> list[LocalParameter]:
+        """The ranks had fingerprinted their pieces before anyone knew where those lie, so one rank reads the same."""
+        if part.shard.is_flat or not (pieces := self.pieces.get(id(part.in_model))):
+            return [part]
+        shapes = [piece.shape_in(part.shard.shape) for piece in pieces]
+        shards = [flat_shard(shape, range(math.prod(shape)), 1) for shape in shapes]
+        return [replace(part, shard=s, original=part.in_model, piece=p) for s, p in zip(shards, pieces, strict=True)]
 
     def wrapper_groups(self) -> dict[int, list[list[int]]]:
         """By a parameter's id: the ranks of each group over which DDP or FSDP2 reduces its gradient."""

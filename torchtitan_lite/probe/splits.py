@@ -8,17 +8,17 @@ by their shapes alone, which is a guess.
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
+from os.path import commonprefix
 
 import torch
 from torch import Tensor
 
 from torchtitan_lite.core.layouts import declared_for, earlier_stages
-from torchtitan_lite.core.records import DeclaredLayout, GuessedSplit, ModelParallelRecord
-from torchtitan_lite.probe.tensors import hash_of
+from torchtitan_lite.core.records import DeclaredLayout, GuessedSplit, ModelParallelRecord, Part, SplitsRecord
 
 _INDEX = re.compile(r"(?<![^.])\d+(?=\.|$)")
 _MOST_FUSED = 3
@@ -36,17 +36,14 @@ class RankTensor:
     first_call: float
     """When that model was first called."""
     shape: tuple[int, ...]
-    values: Tensor | None
-    """None if DTensor or a flat buffer leaves the rank only a part of `shape`."""
-    declared: DeclaredLayout | None = None
-
-    @cached_property
-    def content(self) -> int | None:
-        return None if self.values is None else hash_of(self.values)
+    declared: DeclaredLayout | None
+    content: bytes | None
+    """A hash of the values. None if DTensor or a flat buffer leaves the rank only a part of `shape`."""
+    load: Callable[[], Tensor]
 
     @cached_property
     def is_constant(self) -> bool:
-        return self.values is None or not bool((self.values != self.values.flatten()[:1]).any())
+        return self.content is None or not bool(((values := self.load()) != values.flatten()[:1]).any())
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +57,13 @@ class Piece:
     """Along `dim`, in the whole tensor."""
     size: int
     """Along `dim`, on the rank. What exceeds `indices` is padding."""
+
+    @property
+    def is_padded(self) -> bool:
+        return self.size > len(self.indices)
+
+    def shape_in(self, whole: Sequence[int]) -> tuple[int, ...]:
+        return *whole[: self.dim], self.size, *whole[self.dim + 1 :]
 
     def cut(self, full: Tensor) -> Tensor:
         """With zeros for the padding."""
@@ -76,6 +80,16 @@ class Splits:
     guesses: dict[str, GuessedSplit] = field(default_factory=dict)
     equal_shards: list[str] = field(default_factory=list)
 
+    def record(self, held: Iterable[RankTensor]) -> SplitsRecord:
+        parts = []
+        for tensor, name in self.names.items():
+            if piece := self.pieces.get(tensor):
+                parts.append(Part(tensor.rank, tensor.name, name, piece.number, piece.is_padded))
+            elif name != tensor.name:
+                parts.append(Part(tensor.rank, tensor.name, name))
+        unplaced = sorted({tensor.name for tensor in held if tensor not in self.names})
+        return SplitsRecord(parts, list(self.guesses.values()), self.equal_shards, unplaced)
+
 
 def find_splits(
     held: Sequence[RankTensor],
@@ -84,7 +98,7 @@ def find_splits(
     declared: Mapping[str, DeclaredLayout],
 ) -> Splits:
     """`own` has a tied parameter under each of its names, the usual one first. `declared` is the suite's, by glob."""
-    paths = _renumber_stages(held, layouts, own)
+    paths = _renumber_stages(_as_wrapped_on_one_rank(held, own), layouts, own)
     holders: dict[tuple[str, ...], list[RankTensor]] = defaultdict(list)
     for tensor, targets in _targets(paths, own).items():
         holders[targets].append(tensor)
@@ -111,6 +125,16 @@ def _indices_by_list(paths: Iterable[str]) -> dict[str, list[int]]:
     return {before: sorted(indices) for before, indices in found.items()}
 
 
+def _as_wrapped_on_one_rank(held: Sequence[RankTensor], own: Mapping[str, Tensor]) -> Sequence[RankTensor]:
+    """Either side may keep its whole model in a wrapper that the other lacks."""
+    if held and own.keys().isdisjoint(tensor.path for tensor in held):
+        both = [tensor.path for tensor in held], list(own)
+        theirs, ours = (re.sub(r"[^.]*$", "", commonprefix(paths)) for paths in both)  # noqa: RUF071
+        for tensor in held:
+            tensor.path = ours + tensor.path.removeprefix(theirs)
+    return held
+
+
 def _renumber_stages(
     held: Sequence[RankTensor], layouts: Mapping[int, ModelParallelRecord], own: Mapping[str, Tensor]
 ) -> dict[RankTensor, str]:
@@ -122,7 +146,7 @@ def _renumber_stages(
     own_indices = _indices_by_list(own)
     for tensors in pipelines.values():
         is_pipeline = len({tensor.rank for tensor in tensors}) > 1
-        paths |= {t: t.path if is_pipeline and t.name not in own else t.name for t in tensors}
+        paths |= {t: t.name if t.name in own else t.path for t in tensors}
         layers: dict[str, dict[tuple[float, int], list[tuple[RankTensor, str]]]] = defaultdict(dict)
         for tensor in tensors if is_pipeline else ():
             for before, index, after in list(_lists(tensor.path))[:1]:
@@ -246,7 +270,7 @@ class _Placer:
         }
         if len(places) < len(targets) * (1 if dim is None else like.shape[dim]) or any(t.is_constant for t in tensors):
             return False
-        found = {t: tuple(map(places.get, _rows(t.values, dim, like.dtype))) for t in tensors if t.values is not None}
+        found = {t: tuple(map(places.get, _rows(t.load(), dim, like.dtype))) for t in tensors}
         distinct = list(dict.fromkeys(found.values()))
         taken = [place for part in distinct for place in part if place]
         if not len(places) == len(taken) == len(set(taken)) == sum(map(len, distinct)):

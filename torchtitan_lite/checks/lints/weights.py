@@ -60,7 +60,8 @@ def _holds_weights(evidence: Evidence, step: int, save: SavedWeightsRecord) -> b
 def _judge_files(
     evidence: Evidence, job: JobEvidence, step: int, saves: Sequence[tuple[int, SavedWeightsRecord]]
 ) -> Iterator[tuple[int, SavedWeightsRecord, _Problem | None]]:
-    shapes = evidence.training.shapes
+    split = evidence.training.split_by_hand  # A rank's file rightly holds only its own piece.
+    shapes = {name: shape for name, shape in evidence.training.shapes.items() if name not in split}
     files = {save.file or rank for rank, save in saves}
     pieces = max(shard.pieces for records in job.ranks.values() for shard in records.parameters)
     is_sharded_on_purpose = min(len(files), len({rank for rank, _ in saves})) >= pieces > 1

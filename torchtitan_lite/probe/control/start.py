@@ -1,26 +1,35 @@
 """Starts the one-rank job from the weights and buffers that the ranks started from."""
 
+import math
 import weakref
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from torchtitan_lite.compat.megatron import declared_layout
 from torchtitan_lite.compat.tensors import holds_no_values, local_tensor, plain_arithmetic
+from torchtitan_lite.core.records import DeclaredLayout, ModelParallelRecord
 from torchtitan_lite.probe.context import Instrument, ProbeContext
 from torchtitan_lite.probe.control.tape import Entry, TapeWriter, on_cpu, read_tape
+from torchtitan_lite.probe.masters import MasterSlice
 from torchtitan_lite.probe.model import parameters_of
-from torchtitan_lite.probe.names import named_modules, named_parameters
-from torchtitan_lite.probe.step import ModelCall
+from torchtitan_lite.probe.names import ParameterOwner, free_name, named_modules, named_parameters
+from torchtitan_lite.probe.splits import Piece, RankTensor, find_splits
+from torchtitan_lite.probe.step import ModelCall, Step
 from torchtitan_lite.probe.tensors import Shard, shard_of
 
-_FILE = "start"
+_FILE, _LAYOUT = "start", "layout"
 
 
 @dataclass(frozen=True)
-class Piece:
+class TapedShard:
     """One rank's part of a tensor."""
 
     values: Tensor
@@ -30,9 +39,9 @@ class Piece:
     is_flat: bool
 
     @staticmethod
-    def of(values: Tensor, shard: Shard) -> "Piece":
+    def of(values: Tensor, shard: Shard) -> "TapedShard":
         indices = [held if isinstance(held, range) else held.tolist() for held in shard.indices]
-        return Piece(on_cpu(values), shard.shape, indices, shard.is_flat)
+        return TapedShard(on_cpu(values), shard.shape, indices, shard.is_flat)
 
     def copy_into(self, whole: Tensor) -> None:
         target = whole.view(-1) if self.is_flat else whole
@@ -44,8 +53,31 @@ class Piece:
             target[tuple(axis.view(-1, *[1] * (len(axes) - 1 - dim)) for dim, axis in enumerate(axes))] = values
 
 
+class _Start(NamedTuple):
+    """One of this rank's parameters or buffers."""
+
+    name: str | None
+    """None beside master weights, where names wait for the first update."""
+    owner: ParameterOwner | None
+    in_model: Tensor
+    values: Tensor
+    shard: Shard
+
+
+class _Described(NamedTuple):
+    name: str
+    path: str
+    first_call: float
+    shape: tuple[int, ...]
+    declared: DeclaredLayout | None
+    is_whole: bool
+
+
 class SameStart(Instrument):
-    """It acts at the first call of any model once there is an optimizer, when wrappers have made their copies."""
+    """It acts at the first call of any model once there is an optimizer, when wrappers have made their copies.
+
+    The ranks write their values then, and what each tensor is once the first step has shown the layout.
+    """
 
     subject, setting = "the starting weights", "controls.tape"
 
@@ -53,6 +85,8 @@ class SameStart(Instrument):
         super().__init__(context)
         self._is_done = False
         self._optimizers: list[weakref.ref[Optimizer]] = []
+        self._writer = TapeWriter(context, _FILE)
+        self._written: list[_Start] = []
 
     def optimizer_created(self, optimizer: Optimizer) -> None:
         self._optimizers.append(weakref.ref(optimizer))
@@ -64,39 +98,108 @@ class SameStart(Instrument):
         self._is_done = True
         optimizers = filter(None, (reference() for reference in self._optimizers))
         held = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
-        tracked = registry.track(held) + registry.frozen
-        tensors = {one.name: (one.values(), one.shard) for one in tracked}
-        for model in registry.models():
-            tensors = {name: (buffer, shard_of(buffer)) for name, buffer in _saved_buffers(model)} | tensors
-        tensors = {name: found for name, found in tensors.items() if not holds_no_values(found[0])}
+        registry.placements.find_owners()
+        masters = registry.find_masters()
+        starts = [one for one in self._starts(held, masters) if not holds_no_values(one.values)]
         if self.context.settings.controls.is_fed:
-            self._load(tensors)
+            with plain_arithmetic():
+                changed = self._load(starts)
+                for master in held:
+                    for part in (part for part in masters.get(id(master), ()) if id(part.parameter) in changed):
+                        part.of_master(master).copy_(part.of_parameter(part.parameter))
         else:
-            writer = TapeWriter(self.context, _FILE)
-            for name, (values, shard) in tensors.items():
-                writer.add(name, Piece.of(values, shard))
+            self._written = starts
+            for position, one in enumerate(starts):
+                self._writer.add(position, TapedShard.of(one.values, one.shard))
 
-    def _load(self, tensors: dict[str, tuple[Tensor, Shard]]) -> None:
-        tape = read_tape(self.context, _FILE)
-        roots = list(self.context.parameters.placements.roots.values())
-        others = [local_tensor(parameter) for root in roots for _, parameter in named_parameters(root)]
-        with plain_arithmetic():
-            for name, (values, shard) in tensors.items():
-                own = local_tensor(values).detach()
-                start = _assembled([entry for entries in tape for entry in entries[name]], own, shard)
-                if start is not None and not torch.equal(start, own):
-                    _replace(own, start, others)
+    def _starts(self, held: list[Tensor], masters: dict[int, list[MasterSlice]]) -> Iterator[_Start]:
+        registry, is_fed = self.context.parameters, self.context.settings.controls.is_fed
+        owners = registry.placements.owners
+        if masters:  # Without gradients, a master of zeros could be named after the wrong parameter.
+            models = registry.models_with_masters(masters) if is_fed else registry.called_models()
+            registry.name_parameters(models if is_fed else ())
+            for parameter in (p for model in models for p in nn.Module.parameters(model) if not is_lazy(p)):
+                name = registry.name_of(parameter) if is_fed else None
+                yield _Start(name, owners[id(parameter)], parameter, parameter, shard_of(parameter))
+        else:
+            for one in registry.track(held) + registry.frozen:
+                yield _Start(one.name, one.owner, one.in_model, one.values(), one.shard)
+            models = registry.models()
+        names: set[str] = set()
+        for model in models:
+            for path, buffer in _saved_buffers(model):
+                names.add(name := free_name(path, names.__contains__))
+                yield _Start(name, ParameterOwner(path, weakref.ref(model)), buffer, buffer, shard_of(buffer))
+
+    def step_ended(self, step: Step) -> None:
+        written, self._written = self._written, []
+        registry, layout, described = self.context.parameters, self.context.layout, {}
+        times = {id(model): layout.first_call(model) for model in registry.models()} if written else {}
+        for position, one in enumerate(written):
+            model = one.owner.model() if one.owner else None
+            if model is None or id(model) in times:
+                name = one.name or registry.name_of(one.in_model) or ""
+                path, shape = one.owner.path if one.owner else name, one.shard.shape
+                is_whole = one.shard.size == math.prod(shape)
+                declared = declared_layout(one.in_model)
+                described[position] = _Described(name, path, times.get(id(model), 0.0), shape, declared, is_whole)
+        if written:
+            self._writer.add(_LAYOUT, (self.context.rank, layout.record, described))
+
+    def _load(self, starts: Sequence[_Start]) -> set[int]:
+        """Returns the ids of the model's tensors that got other values."""
+        registry = self.context.parameters
+        entries, layouts = _read_starts(self.context)
+        own = {one.name: one for one in starts if one.name and one.shard.size == math.prod(one.shard.shape)}
+        wholes = {name: local_tensor(one.values).detach().view(one.shard.shape) for name, one in own.items()}
+        by_id = {id(one.in_model): wholes[name] for name, one in own.items() if one.in_model is one.values}
+        aliases = {path: by_id[id(p)] for m in registry.models() for path, p in named_parameters(m) if id(p) in by_id}
+        splits = find_splits(list(entries), layouts, wholes | aliases | wholes, self.context.settings.shards)
+        holders, pieces = defaultdict(list), defaultdict[int, dict[int, Piece]](dict)
+        for tensor, name in splits.names.items():
+            holders[name].append(tensor)
+            if piece := splits.pieces.get(tensor):
+                pieces[id(own[name].in_model)][piece.number] = piece
+        registry.read_in_pieces({key: list(by_number.values()) for key, by_number in pieces.items()})
+        self.context.write(splits.record(list(entries)))
+        roots, taken = registry.placements.roots.values(), {id(one.values) for one in starts}
+        others = [local_tensor(p) for root in list(roots) for _, p in named_parameters(root) if id(p) not in taken]
+        changed = set()
+        for name, tensors in holders.items():
+            start = _assembled([(entries[tensor], splits.pieces.get(tensor)) for tensor in tensors], wholes[name])
+            if not torch.equal(start, wholes[name]):
+                _replace(wholes[name], start, others)
+                changed.add(id(own[name].in_model))
+        return changed
 
 
-def _assembled(entries: Sequence[Entry], own: Tensor, shard: Shard) -> Tensor | None:
-    """Where ranks disagree, the lowest wins. None if the ranks' tensor has another shape."""
-    pieces = [entry.load() for entry in {entry.digest: entry for entry in entries}.values()]
-    if not pieces or own.numel() != torch.Size(shard.shape).numel() or any(p.shape != shard.shape for p in pieces):
-        return None
-    whole = own.to("cpu", memory_format=torch.contiguous_format, copy=True).view(shard.shape)
-    for piece in reversed(pieces):
-        piece.copy_into(whole)
-    return whole.view(own.shape).to(own.device)
+def _read_starts(context: ProbeContext) -> tuple[dict[RankTensor, Entry], dict[int, ModelParallelRecord]]:
+    entries, layouts = {}, {}
+    for tape in (tape for tape in read_tape(context, _FILE) if tape[_LAYOUT]):
+        rank, layout, described = tape[_LAYOUT][0].load()
+        layouts[rank] = layout
+        for position, (name, path, first_call, shape, declared, is_whole) in described.items():
+            [entry] = tape[position]
+            content, load = entry.digest if is_whole else None, partial(_whole_values, entry)
+            entries[RankTensor(rank, name, path, first_call, shape, declared, content, load)] = entry
+    return entries, layouts
+
+
+def _whole_values(entry: Entry) -> Tensor:
+    shard = entry.load()
+    return shard.values.reshape(shard.shape)
+
+
+def _assembled(parts: Sequence[tuple[Entry, Piece | None]], own: Tensor) -> Tensor:
+    """Where ranks disagree, the lowest wins."""
+    whole = own.to("cpu", memory_format=torch.contiguous_format, copy=True)
+    distinct = {(entry.digest, piece and piece.number): (entry, piece) for entry, piece in parts}
+    for entry, piece in reversed(distinct.values()):
+        local = piece.cut(whole) if piece else whole
+        entry.load().copy_into(local)
+        if piece:
+            whole.index_copy_(piece.dim, piece.indices, local.narrow(piece.dim, 0, len(piece.indices)))
+    return whole.to(own.device)
 
 
 def _replace(own: Tensor, start: Tensor, others: Sequence[Tensor]) -> None:
@@ -114,6 +217,6 @@ def _saved_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """One that no checkpoint holds must be computed right on any layout, so a copy would hide a fault."""
     for prefix, module in named_modules(model):
         for name, buffer in nn.Module.named_buffers(module, recurse=False):
-            is_plain = buffer.layout == torch.strided and not nn.parameter.is_lazy(buffer)
+            is_plain = buffer.layout == torch.strided and not is_lazy(buffer)
             if is_plain and name not in module._non_persistent_buffers_set:
                 yield prefix + name, buffer

@@ -1,7 +1,10 @@
 """Records how a rank's model works together with other ranks in the first step, which shows a split by hand."""
 
+import math
 import time
 from collections import Counter
+
+from torch import nn
 
 from torchtitan_lite.core.records import ModelParallelRecord
 from torchtitan_lite.probe.context import Instrument, ProbeContext
@@ -18,6 +21,10 @@ class LayoutRecorder(Instrument):
         self.first_calls: dict[int, float] = {}
         """By a module's id, the time of its first call. Pipeline stages are first called in their order."""
         self._counts: Counter[tuple[int, ...]] = Counter()
+
+    def first_call(self, model: nn.Module) -> float:
+        """A script may call the model's `forward` itself, and then only the modules inside it are seen."""
+        return min(self.first_calls.get(id(module), math.inf) for module in nn.Module.modules(model))
 
     def before_call(self, call: ModelCall) -> None:
         if self.context.steps_done or not call.has_gradients or not self.context.collectives:

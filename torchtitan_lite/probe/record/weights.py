@@ -141,7 +141,7 @@ class WeightRecorder(Instrument):
 def _model_weights(entry: TrackedParameter) -> tuple[int, float]:
     """It is read before an update, since a script may gather the last one's result as late as the forward pass."""
     values = tensors.dense_values(entry.in_model)
-    stale = stale_share(entry.values(), entry.master.of_parameter(values)) if entry.master else 0.0
+    stale = stale_share(entry.values(), entry.master.of_parameter(values)) if entry.master and not entry.piece else 0.0
     return 0 if is_dtensor(entry.in_model) else tensors.hash_of(values), stale
 
 
