@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
-from torchtitan_lite.core.records import LayerMoments, LayersRecord, Moments, SplitsRecord
+from torchtitan_lite.core.layouts import without_numbers
+from torchtitan_lite.core.records import LayerMoments, LayersRecord, ModelParallelRecord, Moments, SplitsRecord
 from torchtitan_lite.evidence.load import Evidence
 from torchtitan_lite.results.model import LayerError
 
@@ -176,17 +177,19 @@ def _prefixes(name: str) -> list[str]:
     return list(accumulate(name.split("."), "{}.{}".format))
 
 
-def _module_names(splits: SplitsRecord, rank: int, names: Sequence[str]) -> dict[str, str | None]:
-    """A rank's modules under their one-rank names. None for one whose layers lie on several stages or ranks."""
+def _module_names(splits: SplitsRecord, rank: int, names: Sequence[str], is_pipeline: bool) -> dict[str, str | None]:
+    """A rank's modules under their one-rank names. None for one whose layers lie on several stages."""
     wholes = {name: name for name in names} | {part.name: part.whole for part in splits.parts if part.rank == rank}
     found: dict[str, str | None] = {}
     for name, whole in wholes.items():
         own, theirs = _prefixes(name)[-2::-1], _prefixes(whole)[-2::-1]
-        found |= dict(zip(own, theirs, strict=False)) if name.split(".")[-2:] == whole.split(".")[-2:] else {}
+        if len({without_numbers(one).split(".")[-2:][0] for one in (name, whole)}) == 1:  # Not a tied copy's name.
+            found |= dict(zip(own, theirs, strict=False))
+    held = set(wholes.values())
     shared = {
         prefix
         for part in splits.parts
-        if part.whole not in wholes.values() and part.name != part.whole
+        if is_pipeline and part.whole not in held and part.name != part.whole
         for prefix in _prefixes(part.whole)
     }
     return {name: None if whole in shared else whole for name, whole in found.items()}
@@ -195,8 +198,10 @@ def _module_names(splits: SplitsRecord, rank: int, names: Sequence[str]) -> dict
 def _read_moments(evidence: Evidence, splits: SplitsRecord | None) -> dict[str, LayerMoments]:
     found: dict[str, LayerMoments] = {}
     left_out = set()
-    for rank, records in evidence.jobs[0].ranks.items():
-        names = _module_names(splits, rank, [shard.name for shard in records.parameters]) if splits else {}
+    ranks = evidence.jobs[0].ranks
+    is_pipeline = any(one.previous_stage is not None for own in ranks.values() for one in own.all(ModelParallelRecord))
+    for rank, records in ranks.items():
+        names = _module_names(splits, rank, [shard.name for shard in records.parameters], is_pipeline) if splits else {}
         for layer in (layer for record in records.all(LayersRecord) for layer in record.layers):
             holder = next((prefix for prefix in reversed(_prefixes(layer.name)) if prefix in names), "")
             if (whole := names.get(holder, "")) is None and holder == layer.name:

@@ -121,6 +121,9 @@ class _Losses:
             return Finding(
                 "fault", f"{what}, so they depend on which samples share a batch; check the collation", "samples"
             )
+        splits = step.theirs.evidence.training.splits
+        if splits and splits.parts and (self._has_same_batches or self._has_wrong_layer):
+            return Finding("fault")  # A model that is split by hand gathers its own outputs.
         if place := next((record.gathered_at for record in self._records[0] if record.gathered_at), None):
             what = f"the loss gathers from other ranks at {_short(place)}, and still is not that of the whole batch"
             fix = "gather with gradients, as torch.distributed.nn.all_gather does, and offset the labels by rank"

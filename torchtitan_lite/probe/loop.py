@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from torchtitan_lite.compat import flat_parameters, training_loop
-from torchtitan_lite.compat.autograd import EngineRun, in_backward
+from torchtitan_lite.compat.autograd import EngineRun, in_backward, node_outputs
 from torchtitan_lite.compat.tensors import hidden_from_dynamo, holds_no_values, is_capturing, local_tensor, unobserved
 from torchtitan_lite.core.records import JoinRecord, StepRecord
 from torchtitan_lite.probe.calls import call_site
@@ -106,7 +106,7 @@ class Tracker(Instrument):
         scaled, plain = self._scaled_and_plain_loss or (None, None)
         self._scaled_and_plain_loss = None
         root, gradient = run.roots[0] if len(run.roots) == 1 else (None, None)
-        if isinstance(root, Tensor) and root.numel() == 1 and (gradient is None or gradient.numel() == 1):
+        if isinstance(root, Tensor) and _is_loss(root) and (gradient is None or gradient.numel() == 1):
             with unobserved():
                 loss = local_tensor(plain if plain is not None and root is scaled else root).detach().clone()
                 backward.scalar = loss, None if gradient is None else local_tensor(gradient).detach()
@@ -328,6 +328,12 @@ class Tracker(Instrument):
                 self.context.notify(Instrument.step_ended, step)
         finally:
             self.context.step = following
+
+
+def _is_loss(root: Tensor) -> bool:
+    """Megatron's pipelines free an output by giving it one element that was never written."""
+    shapes = [shape for shape, _ in node_outputs(root.grad_fn)] if root.grad_fn and root.shape == (1,) else []
+    return root.numel() == 1 and (not shapes or shapes[root.output_nr] == (1,))
 
 
 def _learning_rates(optimizer: Optimizer) -> list[float]:

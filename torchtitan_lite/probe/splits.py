@@ -197,6 +197,8 @@ class _Placer:
         """For each split that unequal values showed: its module, and each rank's position in it."""
         self._by_values: dict[tuple[str, int], dict[int, Piece]] = {}
         """By module and whole size: each rank's piece, where the one-rank values showed it."""
+        self._placed_lists: set[str] = set()
+        """The modules whose place in a list of experts the values showed."""
         self._undeclared: dict[str, Piece] = {}
 
     def place(self, targets: Sequence[str], tensors: Sequence[RankTensor]) -> None:
@@ -235,7 +237,11 @@ class _Placer:
                 self.splits.pieces[tensor] = Piece(like.number, dim, like.indices, like.size) if like else piece
         if sum(local) > whole:
             self.splits.guesses[name] = GuessedSplit(name, dim, padded_size=sum(local))
-        elif not sibling and not (declared and (told == dim if dim is not None else declared.is_expert)):
+        elif (
+            not sibling
+            and not (dim is None and name.rpartition(".")[0] in self._placed_lists)
+            and not (declared and (told == dim if dim is not None else declared.is_expert))
+        ):
             self.splits.guesses[name] = GuessedSplit(name, dim)
             self._undeclared |= {name: self.splits.pieces[tensors[0]]} if dim is not None else {}
         if len({tensor.content for tensor in tensors}) == 1 and not tensors[0].is_constant:
@@ -276,6 +282,7 @@ class _Placer:
         if not len(places) == len(taken) == len(set(taken)) == sum(map(len, distinct)):
             return False
         module = targets[0].rpartition(".")[0]
+        self._placed_lists.add(module)
         for tensor, part in found.items():
             names, indices = zip(*filter(None, part), strict=True)
             self.splits.names[tensor] = names[0]

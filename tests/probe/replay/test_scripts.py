@@ -30,6 +30,12 @@ SOUND = [
     "quantized",
     "by_hand flat checkpoint batch_norm put_back accumulate device_block",
     "large clip",
+    "fsdp1 clip accumulate dropout",
+    "fsdp1 original mixed checkpoint",
+    "by_hand master own_backward",
+    "local_experts",
+    "local_experts same_samples",
+    "own_forwards",
 ]
 # By the code on the line that each edit is reported with.
 EDITS = {
@@ -50,6 +56,8 @@ FAULTS = {
     "inner_loss from_edge two_percent": (1, "gradient", "body.0", "only body.0.weight differs"),
     "by_hand to_edges two_percent": (1, "gradient", "body.0", "only body.0.weight differs"),
     "checkpoint dropout lose_masks": (1, "gradient", "body.3", "backward pass"),
+    "fsdp1 two_percent": (1, "gradient", "body.0", "only body.0.weight differs"),
+    "fsdp1 original clip_by_rank": (1, "clipped_grad_norm", None, "the global norm"),
     "never_cleared": (2, "gradient", None, "call zero_grad()"),
     "accumulate last_pass_unsynced": (1, "gradient", None, "not reduced"),
     "fsdp clip_by_shard": (1, "clipped_grad_norm", None, "the global norm"),
@@ -57,6 +65,9 @@ FAULTS = {
     "checkpoint batch_norm": (1, "buffers", "body.1", "recomputation"),
 }
 NOT_CHECKED = {
+    "own_backward wrong": "the hand-written backward pass of Swish is",
+    "straight_through": "Rounded has a hand-written backward pass, which the twin repeats",
+    "by_hand in_optimizer": "still differ when the optimizer gets them",
     "class_counter": "two twins differ from each other",
     "class_switch": "the attribute calls of a class or a global changed",
     "hidden_from_autograd": "parameters left out: 1",

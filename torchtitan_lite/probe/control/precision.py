@@ -1,5 +1,6 @@
 """Runs an unchanged program in float64, so that a comparison has no rounding to excuse."""
 
+import re
 from typing import Any
 
 import torch
@@ -59,6 +60,8 @@ class Float64Mode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is torch.Tensor.type and not self.is_suspended and isinstance((*args, "")[1], str) and not kwargs:
+            return _by_type_name(*args)
         if func in _CASTS and not self.is_suspended:
             func = torch.Tensor.double
         elif func is not torch.Tensor.view and not self.is_suspended:  # A view as another dtype reinterprets bits.
@@ -76,6 +79,13 @@ class Float64Mode(TorchFunctionMode):
                 raise
         args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(_wide(tensor.dtype)), (args, kwargs))
         return func(*args, **kwargs)
+
+
+def _by_type_name(tensor: torch.Tensor, name: str | None = None) -> Any:
+    """Megatron sorts its parameters by the name of their type, and refuses that of float64."""
+    if name is None:
+        return tensor.type().replace("DoubleTensor", "FloatTensor")
+    return tensor.type(re.sub("(Float|Half|BFloat16)Tensor", "DoubleTensor", name))
 
 
 def _narrow_draw(function: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:

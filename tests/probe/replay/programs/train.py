@@ -1,6 +1,7 @@
 """A small training loop. Each argument switches on a habit of sound scripts, or plants a fault."""
 
 import contextlib
+import functools
 import gc
 import hashlib
 import os
@@ -15,14 +16,15 @@ from torch import nn
 from torch.ao import quantization
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Replicate
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
 on = set(sys.argv[1:])
 dist.init_process_group("gloo")
 rank, ranks = dist.get_rank(), dist.get_world_size()
+mesh = init_device_mesh("cpu", (ranks,))
 torch.manual_seed(0)
 forward_calls, hook_calls, side_losses = 0, [], []
 own_generator = torch.Generator().manual_seed(1)
@@ -36,6 +38,51 @@ class TooLarge(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         return gradient * 1.02
+
+
+class Swish(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x.sigmoid()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        [x] = ctx.saved_tensors
+        return gradient * x.sigmoid() * (1 if "wrong" in on else 1 + x * (1 - x.sigmoid()))
+
+
+class Rounded(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.round())
+    backward = staticmethod(lambda ctx, gradient: gradient)
+
+
+class LocalExperts(nn.Module):
+    """Each rank holds one expert, which sees the tokens of all ranks."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(distribute_tensor(torch.randn(ranks, 32, 32) / 8, mesh, [Shard(0)]))
+
+    def forward(self, x):
+        tokens = torch.cat(torch.distributed.nn.functional.all_gather(x))
+        return x + torch.distributed.nn.functional.all_reduce(tokens @ self.weight.to_local()[0]).chunk(ranks)[rank]
+
+
+class GatheringSGD(torch.optim.SGD):
+    def step(self):
+        """It never reduces the gradients, and the ranks agree all the same."""
+        super().step()
+        for parameter in net.parameters():
+            dist.broadcast(parameter.data, 0)
+
+
+def shard_in_forward(linear):
+    """Tensor parallel in a module's own `forward`, as torchtitan has it."""
+    linear.weight = nn.Parameter(distribute_tensor(linear.weight, mesh, [Shard(0)]))
+    linear.bias = nn.Parameter(distribute_tensor(linear.bias, mesh, [Shard(0)]))
+    forward = linear.forward
+    linear.forward = lambda x: forward(DTensor.from_local(x, mesh, [Replicate()])).full_tensor()
 
 
 class FaultyLinear(nn.Linear):
@@ -57,6 +104,7 @@ class Net(nn.Module):
         self.last = nn.Linear(32, 4)
         self.unused = nn.Linear(2, 2) if "unused" in on else None
         self.ballast = nn.Parameter(torch.ones(10_000_000)) if "large" in on else None
+        self.experts = LocalExperts() if "local_experts" in on else nn.Identity()
         if "spectral_norm" in on:
             nn.utils.spectral_norm(self.first)
 
@@ -76,6 +124,9 @@ class Net(nn.Module):
             hidden = checkpoint(self.body, hidden, use_reentrant="reentrant" in on, preserve_rng_state=keeps_masks)
         else:
             hidden = self.body(hidden)
+        hidden = self.experts(hidden)
+        if on & {"own_backward", "straight_through"}:
+            hidden = (Swish if "own_backward" in on else Rounded).apply(hidden)
         if "gather" in on:
             hidden = hidden - torch.cat(torch.distributed.nn.functional.all_gather(hidden)).mean(0) / 2
         if "attribute" in on:
@@ -92,6 +143,9 @@ class Net(nn.Module):
 
 def average_gradients():
     for parameter in net.parameters():
+        if isinstance(parameter, DTensor):
+            parameter.grad /= ranks
+            continue
         wire = parameter.grad.bfloat16() if "reduce_in_bf16" in on else parameter.grad
         dist.all_reduce(wire.mul_((rank + 1) / 3) if "weighted" in on else wire)
         parameter.grad.copy_(wire if on & {"summed", "weighted"} else wire / ranks)
@@ -173,21 +227,30 @@ if "gradient_hook" in on:
     net.last.weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
 if "tensor_parallel" in on:
     plan = {"body.0": ColwiseParallel(output_layouts=Replicate()), "last": RowwiseParallel(input_layouts=Replicate())}
-    parallelize_module(net, init_device_mesh("cpu", (ranks,)), plan)
+    parallelize_module(net, mesh, plan)
 elif "fsdp" in on:
     policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16 if "mixed" in on else None)
     for module in (net.body, net):
         fully_shard(module, mp_policy=policy)
 elif "fsdp1" in on:
-    model = FullyShardedDataParallel(net, device_id=torch.device("cpu"))
-elif "by_hand" not in on:
+    precision = MixedPrecision(param_dtype=torch.bfloat16) if "mixed" in on else None
+    options = {"device_id": torch.device("cpu"), "use_orig_params": "original" in on, "mixed_precision": precision}
+    net.body = FullyShardedDataParallel(net.body, **options) if "two_percent" not in on else net.body
+    model = FullyShardedDataParallel(net, **options)
+elif "own_forwards" in on:
+    shard_in_forward(net.first)
+    net.forward = functools.partial(Net.forward, net)
+elif on.isdisjoint({"by_hand", "local_experts"}):
     model = nn.parallel.DistributedDataParallel(net, find_unused_parameters="unused" in on)
 if "compile" in on:
     model = torch.compile(model, backend="inductor" if "inductor" in on else "aot_eager")
 optimizer = torch.optim.Adam([*model.parameters(), *[outside] * ("hidden_from_autograd" in on)], lr=1e-2)
+masters = [parameter.detach().clone() for parameter in net.parameters()] if "master" in on else []
+if masters or "in_optimizer" in on:
+    optimizer = torch.optim.Adam(masters, lr=1e-2) if masters else GatheringSGD(net.parameters(), lr=0.1)
 scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20, enabled="scaler" in on)
 random.seed(rank)
-torch.manual_seed(1 if "tensor_parallel" in on else rank + 1)
+torch.manual_seed(1 if on & {"tensor_parallel", "own_forwards", "same_samples"} else rank + 1)
 passes = 2 if "accumulate" in on else 1
 for _ in range(int(os.environ.get("STEPS", 12 if "scaler" in on else 4))):
     for number in range(passes):
@@ -207,13 +270,17 @@ for _ in range(int(os.environ.get("STEPS", 12 if "scaler" in on else 4))):
             if "put_back" in on:
                 for buffer, saved in zip(net.buffers(), statistics, strict=True):
                     buffer.copy_(saved)
-    if "by_hand" in on:
+    if on & {"by_hand", "local_experts"} and "in_optimizer" not in on:
         if "clip_first" in on:
             nn.utils.clip_grad_norm_(net.parameters(), 0.1)
         average_in_one_buffer() if "flat" in on else average_gradients()
     scaler.unscale_(optimizer)
     edit_gradients()
-    if "clip" in on:
+    for master, parameter in zip(masters, net.parameters(), strict=False):
+        master.grad, parameter.grad = parameter.grad, None
+    if on >= {"clip", "fsdp1"}:
+        model.clip_grad_norm_(0.1)
+    elif on & {"clip", "clip_by_rank"}:
         nn.utils.clip_grad_norm_(net.parameters(), 0.1)
     if "clip_value" in on:
         nn.utils.clip_grad_value_(net.parameters(), 0.01)
@@ -222,6 +289,8 @@ for _ in range(int(os.environ.get("STEPS", 12 if "scaler" in on else 4))):
         nn.utils.clip_grads_with_norm_(net.parameters(), 0.1, shards)
     scaler.step(optimizer)
     scaler.update()
+    for master, parameter in zip(masters, net.parameters(), strict=False):
+        parameter.data.copy_(master)
     if "never_cleared" not in on:
         optimizer.zero_grad()
     if "large" in on:
@@ -229,6 +298,6 @@ for _ in range(int(os.environ.get("STEPS", 12 if "scaler" in on else 4))):
 
 values = [*net.parameters(), *net.buffers(), torch.get_rng_state(), own_generator.get_state()]
 local = [value.detach().to_local() if hasattr(value, "to_local") else value.detach() for value in values]
-digest = hashlib.sha256(b"".join(value.numpy().tobytes() for value in local)).hexdigest()
+digest = hashlib.sha256(b"".join(value.float().numpy().tobytes() for value in local)).hexdigest()
 print("final state", digest, random.random(), forward_calls, len(hook_calls), len(side_losses))
 dist.destroy_process_group()
