@@ -34,7 +34,6 @@ SOUND = [
     "fsdp1 original mixed checkpoint",
     "by_hand master own_backward",
     "local_experts",
-    "local_experts same_samples",
     "own_forwards",
 ]
 # By the code on the line that each edit is reported with.

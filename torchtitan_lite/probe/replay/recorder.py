@@ -262,7 +262,8 @@ class ReplayRecorder(Instrument):
             total = self._sums[key] = GradientSum(parameter, doubt=Reason("cleared_between_passes"))
         elif total.readings:
             total.readings, total.line, total.clip, total.doubt = [], None, None, Reason("changed_between_passes")
-        total.is_wrapped = key in self._wrapped or is_dtensor(parameter)
+        is_local = any(key in call.local_uses for call in self._found.calls)
+        total.is_wrapped = key in self._wrapped or (is_dtensor(parameter) and not is_local)
         if hook := next(script_hooks(twins.gradient_hooks(parameter).values()), None):
             total.doubt = Reason("gradient_hook", (hook,))
         return total

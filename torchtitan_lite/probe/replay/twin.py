@@ -137,6 +137,7 @@ class CallReplay:
         self._buffers_before = {name: buffer.clone() for name, buffer in buffers_of(call.trace).items()}
         self._precision = coarsest({*call.trace.dtypes, *call.ambient.autocast.values()})
         self._form = TwinForm()
+        self._local_mesh: Any = None
         self._twin_groups: set[tuple[int, ...]] = set()
         self._kept: dict[int, Tensor] = {}
         self._operator_kinds = {"matmul"}
@@ -180,6 +181,8 @@ class CallReplay:
             return Reason("moved_attribute", (name,))
         if plain.changed_weights:
             return Reason("forward_changes_weights")
+        if self._local_mesh is not None and self._has_same_inputs(self._local_mesh):
+            return Reason("depends_on_split")  # A part's gradient may then be a sum over the ranks, or their mean.
         output = layers[-1].deviations.get("output")
         if output is not None and output.error <= 4 * output.noise:
             return None
@@ -300,9 +303,7 @@ class CallReplay:
         local = leaf
         for dim, held in enumerate(shard_of(like).indices):
             local = local.index_select(dim, torch.as_tensor(held, dtype=torch.int64, device=leaf.device))
-        # The twins' gradients are averaged. With the same samples on each rank, only one twin has a part's gradient.
-        if leaf.requires_grad and (pieces := shard_of(like).pieces) > 1 and self._has_same_inputs(like.device_mesh):
-            local.register_hook(lambda gradient: gradient * pieces)
+        self._local_mesh = like.device_mesh
         return DTensor.from_local(local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
 
     def _has_same_inputs(self, mesh: Any) -> bool:

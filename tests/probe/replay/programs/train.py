@@ -250,7 +250,7 @@ if masters or "in_optimizer" in on:
     optimizer = torch.optim.Adam(masters, lr=1e-2) if masters else GatheringSGD(net.parameters(), lr=0.1)
 scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20, enabled="scaler" in on)
 random.seed(rank)
-torch.manual_seed(1 if on & {"tensor_parallel", "own_forwards", "same_samples"} else rank + 1)
+torch.manual_seed(1 if on & {"tensor_parallel", "own_forwards"} else rank + 1)
 passes = 2 if "accumulate" in on else 1
 for _ in range(int(os.environ.get("STEPS", 12 if "scaler" in on else 4))):
     for number in range(passes):
