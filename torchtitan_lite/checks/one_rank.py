@@ -40,7 +40,7 @@ def matches_one_rank(test: Evidence) -> Iterator[CheckResult]:
         # One rank can compute a local loss too, if it takes the ranks' batches in turn.
         try:
             in_turn = _Outcome.of(test, "matches", "accumulated")
-            if not in_turn.finding or in_turn.finding.kind == "fault":
+            if in_turn.result.passed:  # A fault there may be one of accumulation, which the test does not use.
                 results = list(in_turn.results())
             waits_for = in_turn.result.waits_for
         except MissingEvidence as missing:

@@ -42,12 +42,25 @@ def other_inputs(ours: Side, theirs: Side) -> str | None:
         return "no call of the model was seen, so its inputs cannot be shown to agree"
     if compare_batches(batch, expected) == "same":
         return None
-    main = batch.samples[0]
-    if any(differ_only_in_padding(main, other) or is_close(main, other) for other in expected.samples):
-        return None
+    main, *others = batch.samples
+    if _is_among(main, expected.samples):
+        # Masks, positions and labels may change with the padding or the packing. Noise and timesteps may not.
+        drawn = [one for one in others if one.moments or one.values == one.rows]
+        if all(_is_among(one, expected.samples) or _is_resized(one, expected.samples) for one in drawn):
+            return None
     if main.rows != (rows := expected.samples[0].rows):
         return f"the model was given {main.rows} rows in step {ours.number}, and {rows} on one rank"
     return f"the model was given other samples or draws in step {ours.number} than on one rank"
+
+
+def _is_among(ours: InputFingerprint, theirs: Sequence[InputFingerprint]) -> bool:
+    return any(
+        ours.row_hash == one.row_hash or differ_only_in_padding(ours, one) or is_close(ours, one) for one in theirs
+    )
+
+
+def _is_resized(ours: InputFingerprint, theirs: Sequence[InputFingerprint]) -> bool:
+    return all(one.values != ours.values for one in theirs)
 
 
 def explain(step: WrongStep, joins: bool, is_exact: bool) -> Finding:
@@ -229,8 +242,15 @@ class _Losses:
         return Finding("fault", f"{what}, so {effect}; {fix}", "loss", is_proved=True)
 
     def _scaled_term(self) -> str | None:
-        same = (place for place, pair in self._terms.items() if self._has_same_elements(*pair))
-        return next((place for place in same if not self._contributes_the_same(*self._terms[place])), None)
+        """One that is summed over the ranks, where the others are averaged."""
+        ratios = {}
+        for place, pair in self._terms.items():
+            own, expected = (sum(term.total * term.weight for term in side) for side in pair)
+            if expected and self._has_same_elements(*pair):
+                ratios[place] = own / expected
+        if not ratios or self._close(min(ratios.values()), max(ratios.values())):
+            return None
+        return next(place for place, ratio in ratios.items() if not self._close(ratio, self._ranks))
 
 
 def _weights(terms: Sequence[LossTerm]) -> list[float]:

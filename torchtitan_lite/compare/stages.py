@@ -265,6 +265,8 @@ def update(step: WrongStep) -> Iterator[Cause]:
     ours, theirs = ({own["optimizer"] for own in side.settings.values()} for side in (step.ours, step.theirs))
     if ours and theirs and ours != theirs:
         yield Cause(f"the optimizer is {name_list(sorted(ours))}, and {name_list(sorted(theirs))} in the reference")
+    elif step.ours.evidence.training.unknown_gradients:
+        yield Cause("the optimizer communicates, so check how it reduces the gradients and gathers the weights")
     elif ours and theirs:
         yield Cause("the gradients, the learning rate and the settings agree, which points at the optimizer's state")
     else:

@@ -211,6 +211,8 @@ def differ_only_in_padding(ours: InputFingerprint, theirs: InputFingerprint) -> 
     """Whether they hold the same integers, but for the count of one value."""
     if ours.value_hash is None or theirs.value_hash is None:
         return False
+    if ours.values == theirs.values:
+        return ours.value_hash == theirs.value_hash
     gap, count = (
         (one - other) % 2**64 for one, other in [(ours.value_hash, theirs.value_hash), (ours.values, theirs.values)]
     )

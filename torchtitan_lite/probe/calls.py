@@ -52,12 +52,12 @@ def call_site() -> int:
     return site
 
 
-def calling_line() -> str:
-    """The innermost line that is neither torch's nor the probe's, as `file:line`."""
+def calling_place() -> tuple[str, int]:
+    """The innermost call that is neither torch's nor the probe's: its `file:line`, and its instruction."""
     frame = sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").startswith((*PLUMBING, "contextlib")):
         frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}", frame.f_lasti
 
 
 class CallTracker(Instrument):

@@ -19,7 +19,7 @@ from torchtitan_lite.compat.autograd import in_backward
 from torchtitan_lite.compat.function_modes import Handler, Handlers
 from torchtitan_lite.compat.tensors import hidden_from_dynamo, is_being_traced, plain_arithmetic
 from torchtitan_lite.core.records import TapeRecord
-from torchtitan_lite.probe.calls import calling_line
+from torchtitan_lite.probe.calls import calling_place
 from torchtitan_lite.probe.context import Instrument, Original, ProbeContext
 from torchtitan_lite.probe.control.batches import Batches, place
 from torchtitan_lite.probe.control.layers import SAME_FOR_EACH_ROW
@@ -114,7 +114,8 @@ class SampleTape(Instrument):
     def _taped_draw(self, drawn: Tensor, step: int | None) -> Tensor:
         if type(drawn) is not Tensor or not drawn.dim() or drawn.is_meta:
             return drawn
-        if not (parts := self._exchange(("draws", calling_line(), torch.is_grad_enabled(), drawn.dim(), step), drawn)):
+        key = ("draws", calling_place(), torch.is_grad_enabled(), drawn.dim(), step)
+        if not (parts := self._exchange(key, drawn)):
             return drawn
         self._sources.add("draws")
         with plain_arithmetic():
@@ -147,7 +148,7 @@ class SampleTape(Instrument):
     def _move(self, original: Original, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         names_device = original is Tensor.cuda or "device" in kwargs or (args and type(args[0]) in _DEVICE_TYPES)
         if names_device and self._may_be_cut and torch.is_grad_enabled() and tensor.is_cpu:
-            tensor = self._cut(("move", calling_line()), tensor)
+            tensor = self._cut(("move", calling_place()), tensor)
         return original(tensor, *args, **kwargs)
 
     def on_module_call(self, original: Original, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -164,7 +165,7 @@ class SampleTape(Instrument):
         if not self._may_be_cut or next(nn.Module.parameters(module), None) is None:
             return arguments
         leaves, structure = tree_flatten(arguments)
-        key = calling_line(), torch.is_grad_enabled()
+        key = calling_place(), torch.is_grad_enabled()
         fed = [self._cut(("call", *key, index), leaf) for index, leaf in enumerate(leaves)]
         if all(new is old for new, old in zip(fed, leaves, strict=True)):
             return arguments
@@ -174,7 +175,7 @@ class SampleTape(Instrument):
     def _loss(self, original: Original, input: Tensor, target: Any, *args: Any, **kwargs: Any) -> Any:
         """Targets follow the model's arguments. Otherwise the tape could hide a teacher that differs between ranks."""
         if self._is_training and not self._batches.is_reading and input.requires_grad:
-            fed = self._cut(("target", calling_line()), target, replaces="call" in self._sources)
+            fed = self._cut(("target", calling_place()), target, replaces="call" in self._sources)
             target = fed if isinstance(fed, Tensor) and fed.shape[:1] == input.shape[:1] else target
         return original(input, target, *args, **kwargs)
 

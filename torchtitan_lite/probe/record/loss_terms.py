@@ -14,7 +14,7 @@ from torchtitan_lite.compat.autograd import in_backward
 from torchtitan_lite.compat.function_modes import Handler, Handlers
 from torchtitan_lite.compat.tensors import is_being_traced, plain_arithmetic
 from torchtitan_lite.core.records import LossRecord, LossTerm
-from torchtitan_lite.probe.calls import calling_line
+from torchtitan_lite.probe.calls import calling_place
 from torchtitan_lite.probe.context import Instrument, Original, ProbeContext
 from torchtitan_lite.probe.samples import InputCopy, copy_input, fingerprint_input, tensors_in
 from torchtitan_lite.probe.step import BackwardPass, Step
@@ -66,7 +66,7 @@ class LossRecorder(Instrument):
                 values = elements.detach().double()
                 total, squares, value = float(values.sum()), float(values.square().sum()), float(result)
             copy = copy_input(targets) if targets is not None and not targets.requires_grad else None
-            term = LossTerm(calling_line(), total, squares, value / total if total else 0.0)
+            term = LossTerm(calling_place()[0], total, squares, value / total if total else 0.0)
             result.register_hook(partial(self._reached, term, copy))
 
     def _reached(self, term: LossTerm, targets: InputCopy | None, gradient: Tensor | None) -> None:
@@ -90,7 +90,7 @@ class LossRecorder(Instrument):
                 if tensor.grad_fn is None:
                     self._gathered[id(tensor)] = tensor
                 else:
-                    tensor.register_hook(partial(self._reached_gathered, calling_line()))
+                    tensor.register_hook(partial(self._reached_gathered, calling_place()[0]))
         return result
 
     def _reached_gathered(self, place: str, gradient: Tensor) -> None:
