@@ -4,6 +4,7 @@ TORCHTITAN=~/torchtitan titan-test run outputs --suite examples/torchtitan/suite
 """
 
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -36,8 +37,8 @@ def convert(test, tag, checkout):
         keys["expect"] = {"steps": 0}
     elif test.test_name == "model_only_hf_checkpoint":  # Its second job names a folder of torchtitan's own runner.
         jobs[1].append("--checkpoint.initial_load_path {output_dir}/checkpoint/hf_checkpoint/step-10")
-    elif not any(config().checkpoint.enable or config().validator.enable for config in test.configs):
-        keys["max_steps"] = 2
+    elif not any(re.search("checkpoint|save|validation", config.__name__) for config in test.configs):
+        keys["max_steps"] = 2  # The others need all their steps, to save or to validate.
     return OverrideDefinitions(
         jobs,
         test.test_descr,

@@ -40,12 +40,6 @@ def global_call_hooks() -> list[Callable[..., Any]]:
     return [hook for name in CALL_HOOKS for hook in getattr(nn.modules.module, f"_global{name}").values()]
 
 
-def has_dtensor_hooks(module: nn.Module) -> bool:
-    """`distribute_module` and the parallel styles add them, to move inputs between ranks."""
-    homes = (getattr(hook, "__module__", None) or "" for hook in module._forward_pre_hooks.values())
-    return any(home.startswith("torch.distributed.tensor") for home in homes)
-
-
 def gradient_hooks(tensor: torch.Tensor) -> dict[int, Callable[..., Any]]:
     """The live table of `register_hook`, once the tensor has a hook."""
     return tensor._backward_hooks or {}

@@ -214,7 +214,7 @@ class SplitsRecord(Record, kind="splits"):
     equal_shards: list[str]
     """Parameters whose pieces all start with the same values, other than constants."""
     unplaced: list[str]
-    """The ranks' parameters that have no place in it."""
+    """The tensors of either side that have no counterpart."""
 
 
 @dataclass

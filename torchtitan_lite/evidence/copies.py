@@ -108,7 +108,7 @@ def _keys(holders: Sequence[_Holder], peers: Mapping[int, int], may_be_tied: boo
         yield stage
     elif _start_apart(holders) or (may_be_tied and len({holder.stage for holder in holders}) > 1):
         yield lambda holder: (stage(holder), holder.start)
-    elif not declared or len(set(peers.values())) > 1:
+    elif declared is holders[0].shard.declared or len(set(peers.values())) > 1:  # Only a suite overrules this.
         yield lambda holder: (holder.stage, peers[holder.rank])
 
 

@@ -21,6 +21,7 @@ EARLY_INSTRUMENTS = [
 INSTRUMENTS = [
     "control.precision:Float64",  # The first function mode sees the calls that later ones make.
     # These replace what the job starts from and reads, before anything is recorded.
+    "record.layout:LayoutRecorder",  # It only watches, and tells the next one which model is called first.
     "control.start:SameStart",
     "record.loss_terms:LossRecorder",
     "control.layers:SplitIndependentLayers",
@@ -32,7 +33,6 @@ INSTRUMENTS = [
     "loop:Tracker",
     # These write records.
     "record.weights:WeightRecorder",
-    "record.layout:LayoutRecorder",
     "record.hooks:MetricsRecorder",
     "record.effects:EffectRecorder",
     "record.progress:SkipRecorder",

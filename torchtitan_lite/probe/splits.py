@@ -80,14 +80,14 @@ class Splits:
     guesses: dict[str, GuessedSplit] = field(default_factory=dict)
     equal_shards: list[str] = field(default_factory=list)
 
-    def record(self, held: Iterable[RankTensor]) -> SplitsRecord:
+    def record(self, held: Iterable[RankTensor], own: Iterable[str]) -> SplitsRecord:
         parts = []
         for tensor, name in self.names.items():
             if piece := self.pieces.get(tensor):
                 parts.append(Part(tensor.rank, tensor.name, name, piece.number, piece.is_padded))
             elif name != tensor.name:
                 parts.append(Part(tensor.rank, tensor.name, name))
-        unplaced = sorted({tensor.name for tensor in held if tensor not in self.names})
+        unplaced = sorted({t.name for t in held if t not in self.names} | set(own).difference(self.names.values()))
         return SplitsRecord(parts, list(self.guesses.values()), self.equal_shards, unplaced)
 
 
@@ -103,6 +103,7 @@ def find_splits(
     for tensor, targets in _targets(paths, own).items():
         holders[targets].append(tensor)
     placer = _Placer(own, declared, [group for layout in layouts.values() for group in layout.groups])
+    placer.has_splits = any(t.shape != own[targets[0]].shape for targets, tensors in holders.items() for t in tensors)
     # A constant, such as a zero bias, shows nothing. It follows the other parameters.
     for targets, tensors in sorted(holders.items(), key=lambda item: len({t.content for t in item[1]}) == 1):
         placer.place(targets, sorted(tensors, key=lambda tensor: tensor.rank))
@@ -191,7 +192,7 @@ class _Placer:
     def __init__(
         self, own: Mapping[str, Tensor], declared: Mapping[str, DeclaredLayout], groups: Sequence[list[int]]
     ) -> None:
-        self.splits = Splits()
+        self.splits, self.has_splits = Splits(), False
         self._own, self._declared, self._groups = own, declared, groups
         self._orders: list[tuple[str, dict[int, int]]] = []
         """For each split that unequal values showed: its module, and each rank's position in it."""
@@ -208,7 +209,7 @@ class _Placer:
             return
         dims = {dim for tensor in tensors for dim, size in enumerate(shape) if tensor.shape[dim] != size}
         told = declared.dim % len(shape) if declared and declared.dim is not None and shape else None
-        if told is not None and len({tensor.content for tensor in tensors}) > 1 and not targets[1:]:
+        if told is not None and self.has_splits and len({tensor.content for tensor in tensors}) > 1 and not targets[1:]:
             dims.add(told)  # With padding, a piece may be as large as the whole.
         if len(dims) > 1:
             return

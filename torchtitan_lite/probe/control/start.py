@@ -150,6 +150,8 @@ class SameStart(Instrument):
         """Returns the ids of the model's tensors that got other values."""
         registry = self.context.parameters
         entries, layouts = _read_starts(self.context)
+        if not entries:
+            return set()
         own = {one.name: one for one in starts if one.name and one.shard.size == math.prod(one.shard.shape)}
         wholes = {name: local_tensor(one.values).detach().view(one.shard.shape) for name, one in own.items()}
         by_id = {id(one.in_model): wholes[name] for name, one in own.items() if one.in_model is one.values}
@@ -161,7 +163,7 @@ class SameStart(Instrument):
             if piece := splits.pieces.get(tensor):
                 pieces[id(own[name].in_model)][piece.number] = piece
         registry.read_in_pieces({key: list(by_number.values()) for key, by_number in pieces.items()})
-        self.context.write(splits.record(list(entries)))
+        self.context.write(splits.record(entries, own))
         roots, taken = registry.placements.roots.values(), {id(one.values) for one in starts}
         others = [local_tensor(p) for root in list(roots) for _, p in named_parameters(root) if id(p) not in taken]
         changed = set()
@@ -175,7 +177,8 @@ class SameStart(Instrument):
 
 def _read_starts(context: ProbeContext) -> tuple[dict[RankTensor, Entry], dict[int, ModelParallelRecord]]:
     entries, layouts = {}, {}
-    for tape in (tape for tape in read_tape(context, _FILE) if tape[_LAYOUT]):
+    tapes = read_tape(context, _FILE)
+    for tape in tapes if all(tape[_LAYOUT] for tape in tapes) else ():  # A full tape lacks its last entry.
         rank, layout, described = tape[_LAYOUT][0].load()
         layouts[rank] = layout
         for position, (name, path, first_call, shape, declared, is_whole) in described.items():

@@ -23,10 +23,9 @@ from torchtitan_lite.compat.training_loop import data_parallel_wrapper
 from torchtitan_lite.probe.names import named_buffers
 from torchtitan_lite.probe.replay.ambient import AmbientState
 from torchtitan_lite.probe.replay.copies import Copier, script_hooks, snapshot_tensor
-from torchtitan_lite.probe.replay.flat import Slots
 from torchtitan_lite.probe.replay.functions import is_hand_written
 from torchtitan_lite.probe.replay.traces import Edge, GradientSlot, TensorKey, Trace, edges_below, on_gradient, slot_at
-from torchtitan_lite.probe.replay.values import NotReplayable
+from torchtitan_lite.probe.replay.values import NotReplayable, Slots
 from torchtitan_lite.probe.tensors import hash_of
 
 
@@ -52,10 +51,6 @@ class Call:
         with unobserved():
             self.snapshot = copier.copy((module, inputs))
             self.ambient = AmbientState(map(type, self.trace.names))
-        hooked = (module for module in self.trace.names if twins.has_dtensor_hooks(module))
-        self.distributed_by_hooks = {
-            id(twins.describe_parameter(own, fsdp).parameter) for module in hooked for own in module.parameters()
-        }
         self.script_hooks = [*copier.script_hooks, *script_hooks(twins.global_call_hooks())]
         self.nodes = range(next_node_number(), 0)
         self.is_random = False

@@ -22,8 +22,7 @@ from torch.utils._pytree import tree_map_only
 
 from torchtitan_lite.compat import twins
 from torchtitan_lite.compat.tensors import finished_values, is_compiled_function, is_dtensor
-from torchtitan_lite.probe.replay.flat import Slots
-from torchtitan_lite.probe.replay.values import LIBRARIES, NotReplayable
+from torchtitan_lite.probe.replay.values import LIBRARIES, NotReplayable, Slots
 
 # How many objects deep a model's attributes are copied. Beyond that the twin shares them with the script.
 _OBJECT_DEPTH = 3

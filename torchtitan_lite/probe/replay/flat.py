@@ -12,17 +12,20 @@ from torch import Tensor, nn
 
 from torchtitan_lite.compat import flat_parameters
 from torchtitan_lite.compat.flat_parameters import ShardedWeight
+from torchtitan_lite.compat.tensors import is_dtensor
 from torchtitan_lite.core.fingerprints import Floats
-from torchtitan_lite.probe.model import TrackedParameter
-from torchtitan_lite.probe.replay.values import NotReplayable, norm, sketch
-from torchtitan_lite.probe.tensors import stored_gradient
+from torchtitan_lite.core.records import Reason
+from torchtitan_lite.probe.model import ParameterRegistry, TrackedParameter
+from torchtitan_lite.probe.replay.findings import GradientSum
+from torchtitan_lite.probe.replay.values import NotReplayable, Slots, norm, sketch
+from torchtitan_lite.probe.tensors import hash_of, stored_gradient
 
-Slots = dict[int, dict[str, Tensor | None]]
-"""By a module's id and an attribute's name: the parameter that the twin has there, or None for none."""
 
-
-class StandIns:
-    def __init__(self) -> None:
+class FlatParameters:
+    def __init__(self, registry: ParameterRegistry) -> None:
+        self._registry = registry
+        self._hashes: dict[int, int] = {}
+        """By the id of each of FSDP1's tensors: of the gradient that the last backward pass left."""
         self.reduce_dtypes: set[torch.dtype] = set()
         self._parameters: dict[Hashable, nn.Parameter] = {}
         self._gathered: set[Hashable] = set()
@@ -31,9 +34,31 @@ class StandIns:
         """An update is about to change the weights."""
         self._gathered.clear()
 
-    def of(self, entry: TrackedParameter) -> Tensor:
-        """The parameter under which replay knows a slice."""
-        return self._parameters.get(entry.slot or id(entry.in_model), entry.in_model)
+    def by_parameter(self, tensors: list[Tensor]) -> tuple[list[Tensor], list[tuple[Tensor, list[TrackedParameter]]]]:
+        """The tensors that are a model's parameters, and the parameters of which the others hold slices."""
+        held = self._registry.held_ids()
+        entries = [one for one in self._registry.track([t for t in tensors if id(t) in held]) if one.offset is not None]
+        sliced: dict[int, tuple[Tensor, list[TrackedParameter]]] = {}
+        for entry in entries + (self._registry.without_master if entries else []):
+            parameter = self._parameters.get(entry.slot or id(entry.in_model), entry.in_model)
+            sliced.setdefault(id(parameter), (parameter, []))[1].append(entry)
+        flat = {id(entry.tensor) for entry in entries}
+        return [tensor for tensor in tensors if id(tensor) not in flat], list(sliced.values())
+
+    def note_gradients(self) -> None:
+        flat = filter(flat_parameters.is_fsdp1_flattened, self._registry.held())
+        self._hashes = {id(tensor): hash_of(tensor.grad) for tensor in flat if tensor.grad is not None}
+
+    def read(self, total: GradientSum, slices: list[TrackedParameter]) -> list[Reason]:
+        """Only the first reading counts, before any clipping. Writes are not followed here, so an edit is a doubt."""
+        if total.slices or is_dtensor(slices[0].in_model):
+            return []
+        values, total.norm = read_slices(slices, total.parameter.numel())
+        total.slices, total.readings, total.is_wrapped = slices, [(values, None)], slices[0].source != "master"
+        if not total.is_wrapped:
+            total.doubt = Reason("master_gradient")
+        before, gradient = self._hashes.pop(id(slices[0].tensor), None), slices[0].tensor.grad
+        return [Reason("edited_shards")] if gradient is not None and before not in (None, hash_of(gradient)) else []
 
     def slots(self, root: nn.Module) -> Slots:
         """Call it while the twins' groups are in use."""

@@ -3,7 +3,6 @@
 import math
 import sys
 import traceback
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,13 +17,12 @@ from torch.optim import Optimizer
 
 from torchtitan_lite.compat import twins
 from torchtitan_lite.compat.autograd import in_backward, leaf_of, running_node
-from torchtitan_lite.compat.flat_parameters import is_fsdp1_flattened
 from torchtitan_lite.compat.tensors import holds_no_values, is_being_traced, is_compiled_function, is_dtensor
 from torchtitan_lite.compat.training_loop import data_parallel_wrapper
 from torchtitan_lite.core.records import Clip, Reason, ReplayRecord
 from torchtitan_lite.probe.calls import PLUMBING
 from torchtitan_lite.probe.context import Instrument, Original, ProbeContext
-from torchtitan_lite.probe.model import TrackedParameter, parameters_of
+from torchtitan_lite.probe.model import parameters_of
 from torchtitan_lite.probe.replay.calls import Call, PassWatcher, refuse_unsupported
 from torchtitan_lite.probe.replay.copies import script_hooks
 from torchtitan_lite.probe.replay.findings import (
@@ -35,14 +33,13 @@ from torchtitan_lite.probe.replay.findings import (
     gradient_state,
     reduced_dtypes,
 )
-from torchtitan_lite.probe.replay.flat import StandIns, read_slices
+from torchtitan_lite.probe.replay.flat import FlatParameters, read_slices
 from torchtitan_lite.probe.replay.groups import TwinGroups, full_tensor, full_tensors
 from torchtitan_lite.probe.replay.twin import CallReplay, ReplayedCall, Twin, check_memory
 from torchtitan_lite.probe.replay.values import SKETCH_WIDTH, NotReplayable, norm, norm_error, sketch
 from torchtitan_lite.probe.replay.writes import GradientWrites, script_line
 from torchtitan_lite.probe.samples import tensors_in
 from torchtitan_lite.probe.step import BackwardPass, Clipping, ModelCall, Step, Update
-from torchtitan_lite.probe.tensors import hash_of
 
 _MOST_CALLS = 2000
 
@@ -67,9 +64,7 @@ class ReplayRecorder(Instrument):
         self._is_on = True
         self._groups = TwinGroups()
         self._twin = Twin(self._groups)
-        self._stand_ins = StandIns()
-        self._flat_gradients: dict[int, int] = {}
-        """By the id of each of FSDP1's tensors, a hash of the gradient that the last backward pass left."""
+        self._flat = FlatParameters(context.parameters)
         self._found = Findings()
         self._sums: dict[int, GradientSum] = {}
         self._should_be_cleared: set[int] = set()
@@ -199,7 +194,7 @@ class ReplayRecorder(Instrument):
         if len(self._found.calls) >= _MOST_CALLS:
             raise NotReplayable("too_many_calls", _MOST_CALLS)
         with self.context.muted(), torch.no_grad(), self._groups.in_use():
-            slots = self._stand_ins.slots(module)
+            slots = self._flat.slots(module)
         call = Call(module, inputs, self._fsdp_parameters(), slots)
         held = sum(earlier.held_bytes for earlier in self._found.calls) + 2 * call.held_bytes
         check_memory(held, next(iter(call.parameters.values())).device)
@@ -262,7 +257,7 @@ class ReplayRecorder(Instrument):
             total = self._sums[key] = GradientSum(parameter, doubt=Reason("cleared_between_passes"))
         elif total.readings:
             total.readings, total.line, total.clip, total.doubt = [], None, None, Reason("changed_between_passes")
-        is_local = any(key in call.local_uses for call in self._found.calls)
+        is_local = any(key in call.local_uses for call in self._found.calls) and key not in self._wrapped
         total.is_wrapped = key in self._wrapped or (is_dtensor(parameter) and not is_local)
         if hook := next(script_hooks(twins.gradient_hooks(parameter).values()), None):
             total.doubt = Reason("gradient_hook", (hook,))
@@ -278,7 +273,7 @@ class ReplayRecorder(Instrument):
         if not self._found.reason:
             with self._working():
                 self._replay(opened)
-            self._note_flat_gradients()
+                self._flat.note_gradients()
         if self._found.ended:
             self._write_step(self._found.ended)
         self._watch_writes()
@@ -322,7 +317,7 @@ class ReplayRecorder(Instrument):
                     total.noise[row] += other.gradients.get(key, 0.0) - gradient
         found.is_exact &= not result.perturbed
         found.compute_dtypes.add(result.precision)
-        found.sum_dtypes |= replay.reduce_dtypes | self._stand_ins.reduce_dtypes
+        found.sum_dtypes |= replay.reduce_dtypes | self._flat.reduce_dtypes
         found.doubts += [result.doubt] if result.doubt else []
         found.replays.append((replay.call, result.layers, result.buffers))
         found.unsettled += result.buffers.values()
@@ -333,38 +328,10 @@ class ReplayRecorder(Instrument):
         original(scaler, optimizer)
         if not torch.compiler.is_compiling() and self._is_recording() and scaler.is_enabled():
             with self._or_not_checked():
-                plain, sliced = self._by_parameter(parameters_of(optimizer))
+                plain, sliced = self._flat.by_parameter(parameters_of(optimizer))
                 for key in self._sums.keys() & map(id, [*plain, *(parameter for parameter, _ in sliced)]):
                     self._sums[key].scale(1 / scaler.get_scale())
-                self._note_flat_gradients()
-
-    def _by_parameter(self, tensors: list[Tensor]) -> tuple[list[Tensor], list[tuple[Tensor, list[TrackedParameter]]]]:
-        """The tensors that are a model's parameters, and the parameters of which the others hold slices."""
-        registry = self.context.parameters
-        held = registry.held_ids()
-        entries = [entry for entry in registry.track([t for t in tensors if id(t) in held]) if entry.offset is not None]
-        flat, slices = {id(entry.tensor) for entry in entries}, defaultdict(list)
-        for entry in entries + (registry.without_master if entries else []):
-            slices[id(self._stand_ins.of(entry))].append(entry)
-        sliced = [(self._stand_ins.of(own[0]), own) for own in slices.values()]
-        return [tensor for tensor in tensors if id(tensor) not in flat], sliced
-
-    def _note_flat_gradients(self) -> None:
-        flat = (t for t in self.context.parameters.held() if is_fsdp1_flattened(t) and t.grad is not None)
-        with self._or_not_checked():
-            self._flat_gradients = {id(tensor): hash_of(tensor.grad) for tensor in flat}  # type: ignore[arg-type]
-
-    def _read_slices(self, total: GradientSum, slices: list[TrackedParameter]) -> None:
-        """Only the first reading counts, which is before any clipping. Writes to flat buffers are not followed."""
-        if total.slices or any(is_dtensor(entry.in_model) for entry in slices):
-            return
-        values, total.norm = read_slices(slices, total.parameter.numel())
-        total.slices, total.readings, total.is_wrapped = slices, [(values, None)], slices[0].source != "master"
-        before, gradient = self._flat_gradients.pop(id(slices[0].tensor), None), slices[0].tensor.grad
-        if slices[0].source == "master":
-            total.doubt = Reason("master_gradient")
-        elif before is not None and gradient is not None and before != hash_of(gradient):
-            self._found.doubts.append(Reason("edited_shards"))
+                self._flat.note_gradients()
 
     def on_communication_hook(self, original: Original, model: nn.Module, state: Any, hook: Any) -> None:
         original(model, state, hook)
@@ -377,9 +344,10 @@ class ReplayRecorder(Instrument):
             return
         self._writes.pause()
         with self._working():
-            plain, sliced = self._by_parameter(clipping.parameters)
+            plain, sliced = self._flat.by_parameter(clipping.parameters)
             for parameter, slices in sliced:
-                self._read_slices(total := self._sums.setdefault(id(parameter), GradientSum(parameter)), slices)
+                total = self._sums.setdefault(id(parameter), GradientSum(parameter))
+                self._found.doubts += self._flat.read(total, slices)
                 total.scale(1 / clipping.loss_scale)
                 total.clip = len(self._found.clips) if slices[0].source == "fsdp1" else None
             given = [parameter for parameter in plain if parameter.grad is not None]
@@ -418,18 +386,18 @@ class ReplayRecorder(Instrument):
         self._should_be_cleared |= set(map(id, parameters))
         for parameter in parameters:
             self._twin.gathered.pop(id(parameter), None)
-        self._stand_ins.forget_values()
+        self._flat.forget_values()
         if found.reason:
             return
         with self._working():
             for replay in self._backward.replays if self._backward else ():
                 replay.keep_weights(set(map(id, parameters)))
-            parameters, sliced = self._by_parameter(parameters)
+            parameters, sliced = self._flat.by_parameter(parameters)
             for parameter, slices in sliced:
                 total = found.updated.setdefault(id(parameter), self._sums.pop(id(parameter), GradientSum(parameter)))
                 total.optimizer = 0  # DeepSpeed steps its one optimizer for each buffer.
                 self._should_be_cleared.add(id(parameter))
-                self._read_slices(total, slices)
+                found.doubts += self._flat.read(total, slices)
             sums = [self._sums.pop(id(parameter), GradientSum(parameter)) for parameter in parameters]
             sums = [total for total in sums if found.updated.setdefault(id(total.parameter), total) is total]
             for total in sums:

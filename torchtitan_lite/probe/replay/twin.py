@@ -81,6 +81,8 @@ class TwinForm(NamedTuple):
     """The dimension along which the real model's inputs are split."""
     unparallelize: bool = False
     """For a model that is parallelized in each module's `forward`, and not by hooks."""
+    keeps_local: bool = False
+    """For a model whose own code exchanges what its local experts need. The twin then has only this rank's too."""
 
 
 class Twin:
@@ -137,7 +139,6 @@ class CallReplay:
         self._buffers_before = {name: buffer.clone() for name, buffer in buffers_of(call.trace).items()}
         self._precision = coarsest({*call.trace.dtypes, *call.ambient.autocast.values()})
         self._form = TwinForm()
-        self._local_mesh: Any = None
         self._twin_groups: set[tuple[int, ...]] = set()
         self._kept: dict[int, Tensor] = {}
         self._operator_kinds = {"matmul"}
@@ -181,7 +182,7 @@ class CallReplay:
             return Reason("moved_attribute", (name,))
         if plain.changed_weights:
             return Reason("forward_changes_weights")
-        if self._local_mesh is not None and self._has_same_inputs(self._local_mesh):
+        if self._form.keeps_local and self._has_same_inputs(self._mesh):
             return Reason("depends_on_split")  # A part's gradient may then be a sum over the ranks, or their mean.
         output = layers[-1].deviations.get("output")
         if output is not None and output.error <= 4 * output.noise:
@@ -245,7 +246,7 @@ class CallReplay:
             leaf = leaves[id(real)] = nn.Parameter(leaves[id(real)], real.requires_grad)
             own_leaves[id(leaf)] = leaf
             like = self.call.local_uses.get(id(real))
-            return leaf if like is None else self._for_local_use(leaf, like, id(real))
+            return leaf if like is None else self._for_local_use(leaf, like)
 
         def tensor(held: Tensor) -> Tensor:
             value = (
@@ -290,33 +291,29 @@ class CallReplay:
 
     # Under tensor parallel a rank may hold only part of an input or an output, as a plain tensor.
 
-    def _for_local_use(self, leaf: Tensor, like: Any, key: int) -> Tensor:
-        """Where the model's own code exchanges what its local experts need, the twin keeps this rank's experts too.
-
-        A hook that does the exchange is left out, and so the twin has all of them.
-        """
+    def _for_local_use(self, leaf: Tensor, like: Any) -> Tensor:
+        """A parameter on which the model calls `to_local()`."""
         from torch.distributed.tensor import DTensor
 
-        if self._form.unparallelize or key in self.call.distributed_by_hooks:
+        if not self._form.keeps_local:
             vars(leaf)["to_local"] = lambda **_: leaf
             return leaf
         local = leaf
         for dim, held in enumerate(shard_of(like).indices):
             local = local.index_select(dim, torch.as_tensor(held, dtype=torch.int64, device=leaf.device))
-        self._local_mesh = like.device_mesh
         return DTensor.from_local(local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
 
     def _has_same_inputs(self, mesh: Any) -> bool:
         own = float(hash(tuple(map(hash_of, tensors_in(self.call.snapshot[1])))) % 2**40)
         extremes = torch.tensor([own, -own], dtype=torch.float64, device="cpu")
-        for group in mesh.get_all_groups():
-            dist.all_reduce(extremes, dist.ReduceOp.MAX, group=group)
+        dist.all_reduce(extremes, dist.ReduceOp.MAX, group=mesh.get_group())
         return bool(extremes[0] == -extremes[1])
 
     def _find_form(self) -> TwinForm:
         """Tries the inputs as they are, and joined along each dimension. The best match of the outputs wins."""
         ways = (True, False) if any("forward" in vars(module) for module in self.call.trace.names) else (False,)
         options = [TwinForm(dim, unparallelize) for dim in (None, 1, 0, 2) for unparallelize in ways]
+        options[len(ways) : len(ways)] = [TwinForm(keeps_local=True)] * bool(self.call.local_uses)
         errors, reasons = [], []
         for self._form in options:
             try:

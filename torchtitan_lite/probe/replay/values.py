@@ -19,6 +19,9 @@ _ROWS = 4096
 LIBRARIES = ("torch.", "torchao.", "deepspeed.", "torchtitan_lite.")
 """Their hooks and backward passes are not the script's."""
 
+Slots = dict[int, dict[str, Tensor | None]]
+"""By a module's id and an attribute's name: the parameter that the twin has there, or None for none."""
+
 
 class NotReplayable(Exception):
     def __init__(self, code: str, *arguments: str | float) -> None:

@@ -14,10 +14,11 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 folder, layout, on = Path(sys.argv[1]), sys.argv[2], set(sys.argv[3:])
 dist.init_process_group("gloo")
 rank, ranks = dist.get_rank(), dist.get_world_size()
-tp = 2 if "tp" in layout else 1
+tp = min(ranks, 2) if "tp" in layout else 1
 mesh = init_device_mesh("cpu", (ranks // tp, tp), mesh_dim_names=("dp", "tp"))
-torch.manual_seed(rank if layout == "hand_tp" or "seed_by_rank" in on else 0)
-model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 8, bias=False))
+torch.manual_seed(rank if (layout == "hand_tp" and "equal_shards" not in on) or "seed_by_rank" in on else 0)
+hidden = 16 // ranks if layout == "hand_tp" else 16
+model = nn.Sequential(nn.Linear(8, hidden), nn.Tanh(), nn.Linear(hidden, 8, bias=False))
 if layout == "fsdp_tp":
     parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
 if layout.startswith("fsdp"):
