@@ -11,6 +11,7 @@ from torchtitan_lite.evidence.load import Evidence
 # Reports show the results in this order.
 _MODULES = ["learning", "trained", "device", "restored", "replay", "recording", "matches", "metrics", "replicas"]
 _MODULES += ["expectations", "budgets", "lints.data", "lints.training", "lints.weights"]
+_MODULES += ["lints.gradients", "lints.leaks", "lints.losses"]
 for _name in _MODULES:
     import_module(f"{__name__}.{_name}")
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Literal
 
 from torchtitan_lite.core.errors import MissingEvidence
@@ -9,7 +10,11 @@ from torchtitan_lite.evidence.load import Evidence, NotRepeated
 from torchtitan_lite.results.model import Comparison, Divergence
 
 Kind = Literal["check", "lint", "warning"]
-"""A lint is a check that only warns, unless `fail_on` names it. A warning has no id, and never fails a test."""
+"""A lint is a check that `ignore` turns off, and that may only warn. A warning has no id, and never fails a test."""
+
+
+class NotApplicable(Exception):
+    """The job does not show that a lint's rule is meant to hold."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,8 @@ class CheckResult:
     """Where a lint first shows."""
     is_secondary: bool = False
     """A budget, a lint or a user's check. Its failure is a test's cause only when the training itself is right."""
+    decides: bool = True
+    """Whether it is one of the test's checks. A lint that only warns is not."""
     reference_failed: bool = False
     """The failure says nothing about this test."""
     is_required: bool = False
@@ -54,6 +61,7 @@ class Check:
     is_required: Condition
     reads_training: bool = True
     """Such a check is not made when the probe failed, or did not follow the training."""
+    decides: Callable[[Evidence, CheckResult], bool] = lambda _, result: result.decides
 
     def run(self, evidence: Evidence) -> list[CheckResult]:
         is_required = self.is_required(evidence)
@@ -74,6 +82,7 @@ class Check:
                 result,
                 name=result.name or self.name,
                 kind=self.kind if result.kind == "check" else result.kind,
+                decides=self.decides(evidence, result),
                 is_required=is_required and not result.is_allowed and {result.name, "all"}.isdisjoint(allowed),
             )
             for result in results
@@ -98,11 +107,14 @@ def check(
     return register
 
 
-def lint(reports_all: bool = False, in_every_test: bool = True) -> Callable[[CheckFunction], CheckFunction]:
+def lint(
+    reports_all: bool = False, in_every_test: bool = True, fails: bool = False, experiment: Condition | None = None
+) -> Callable[[CheckFunction], CheckFunction]:
     """Registers a lint, whose id is the function's name. The function yields `found` for each slip.
 
     Only the first is reported, unless `reports_all`. `fail_on = "all"` asks for the evidence of the lints that can be
-    checked `in_every_test`.
+    checked `in_every_test`. A lint that `fails` needs no `fail_on`. One that needs a job of its own applies to the
+    tests for which `experiment` holds, and to those that name it.
     """
 
     def register(function: CheckFunction) -> CheckFunction:
@@ -110,21 +122,31 @@ def lint(reports_all: bool = False, in_every_test: bool = True) -> Callable[[Che
 
         def applies(evidence: Evidence) -> bool:
             fail_on, ignore = evidence.manifest.fail_on, evidence.manifest.ignore
-            return lint_id not in ignore and ("all" not in ignore or lint_id in fail_on)
+            is_wanted = "all" not in ignore and (experiment is None or experiment(evidence))
+            return lint_id not in ignore and (is_wanted or lint_id in fail_on)
 
         def is_required(evidence: Evidence) -> bool:
             fail_on = evidence.manifest.fail_on
             return (lint_id in fail_on or ("all" in fail_on and in_every_test)) and evidence.manifest.expect.steps != 0
 
-        def results(evidence: Evidence) -> Iterator[CheckResult]:
+        def slips_of(evidence: Evidence) -> Iterator[CheckResult]:
             if not evidence.training.steps:
                 raise MissingEvidence("the test took no step")
-            slips = iter(function(evidence))
-            yield next(slips, None) or replace(passed(name, "not found"), steps=evidence.step_numbers)
-            if reports_all:
-                yield from slips
+            try:
+                slips = list(islice(function(evidence), None if reports_all else 1))
+            except NotApplicable:
+                if lint_id in evidence.manifest.fail_on:
+                    raise MissingEvidence("the job does not show that the rule applies to it") from None
+                return
+            yield from slips or [replace(passed(name, "not found"), steps=evidence.step_numbers)]
 
-        REGISTRY.append(Check(name, results, "lint", applies, is_required))
+        def decides(evidence: Evidence, result: CheckResult) -> bool:
+            if not {lint_id, "all"}.isdisjoint(evidence.manifest.fail_on):
+                return True
+            # The checks list an experiment that found nothing or could not run, and no other quiet lint.
+            return fails and result.decides if result.passed is False else experiment is not None
+
+        REGISTRY.append(Check(name, slips_of, "lint", applies, is_required, decides=decides))
         return function
 
     return register
@@ -152,6 +174,6 @@ def not_checked(name: str, why: str) -> CheckResult:
     return CheckResult(name, None, f"not checked: {why}")
 
 
-def found(what: str, fix: str | None, step: int | None) -> CheckResult:
-    """A lint's result."""
-    return CheckResult("", False, f"{what}; {fix}" if fix else what, step=step)
+def found(what: str, fix: str | None, step: int | None, only_warns: bool = False) -> CheckResult:
+    """A lint's result. With `only_warns` it has a sound explanation, although the lint's other results fail."""
+    return CheckResult("", False, f"{what}; {fix}" if fix else what, step=step, decides=not only_warns)

@@ -85,6 +85,8 @@ def _weights_moved(training: Training) -> CheckResult:
     if not last:
         return not_checked(NAME, "the probe could read no parameter")
     moved = sum(not np.array_equal(row, first.get(name, row)) for name, row in last.items())
+    if not moved and {rate for step in training.steps for rate in step.rates} == {0}:
+        return not_checked(NAME, "the learning rate is 0 in every step; run more steps, or shorten the warm-up")
     if not moved:
         divergence = Divergence(step=len(training.steps), quantity="weights", pattern="unchanged")
         return failed(NAME, f"no weight changed in {len(training.steps)} steps", divergence)

@@ -28,7 +28,7 @@ _COMMENTS = {
     "timeout": "The deadline of each test, in seconds.",
     "cuda_on_cpu": "Where a test gets no real GPUs, its ranks get simulated ones.",
     "replay": "Checks the gradients of this many steps against a plain copy of the model.",
-    "fail_on": "Lints that fail a test. The others only warn.",
+    "fail_on": "Lints that fail a test, beside those that always do.",
     "allow_unchecked": "Checks that may lack evidence without making a test inconclusive.",
     "preload": "Imported once, before the ranks are forked.",
     "matches": "Must compute the same gradients and weights as this test, at every step.",

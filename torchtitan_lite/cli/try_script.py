@@ -35,6 +35,10 @@ _CLAIMS = {
     "matches": "it trains the same as on one rank",
     "resume": "it resumes from a checkpoint",
     "lint:same_data": "no data-parallel ranks read the same samples",
+    "lint:future_leak": "no output sees the tokens that it predicts",
+    "lint:document_leak": "packed documents do not see each other",
+    "lint:padding_leak": "padding has no influence on the loss",
+    "lint:sample_leak": "the samples of a batch do not see each other",
 }
 
 
@@ -183,7 +187,7 @@ def _print_conclusion(
 def _claims(starter: StarterSuite, ranks: int) -> set[str]:
     """One rank proves nothing about ranks, and only one kind of suite has a one-rank test to compare with."""
     if ranks == 1:
-        return {"trained", "replay", "resume"}
+        return {"trained", "replay", "resume", *(name for name in _CLAIMS if name.endswith("_leak"))}
     return _CLAIMS.keys() - ({"matches"} if not starter.is_compared else set())
 
 

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.graph import GradientEdge
 
+from torchtitan_lite.compat.tensors import holds_no_values, local_tensor
+
 
 class EngineRun(NamedTuple):
     roots: list[tuple[Any, torch.Tensor | None]]
@@ -71,6 +73,19 @@ def node_outputs(node: Any) -> list[tuple[tuple[int, ...], torch.dtype]]:
         return [(tuple(meta.shape), meta.dtype) for meta in node._input_metadata]
     except RuntimeError:
         return []  # A nested tensor has no single shape, and an output that needs no gradient has no dtype.
+
+
+def saved_value(node: Any, name: str) -> Any:
+    """What the node saved for its backward pass. None if reading it would run a hook, as recomputation is."""
+    if (raw := getattr(node, f"_raw_saved_{name}", None)) is not None and raw.unpack_hook is not None:
+        return None
+    try:
+        value = getattr(node, f"_saved_{name}", None)
+    except RuntimeError:  # It was freed or overwritten, which the script's own backward pass reports.
+        return None
+    if isinstance(value, torch.Tensor):
+        return None if holds_no_values(value) or value.is_nested else local_tensor(value).detach()
+    return value - 2**64 if type(value) is int and value >= 2**63 else value
 
 
 def autograd_nodes(roots: Iterable[Any]) -> Iterator[Any]:

@@ -40,6 +40,11 @@ def runs_custom_code(optimizer: Any) -> bool:
     return not type(optimizer).__module__.startswith("torch.optim.") or bool(optimizer._optimizer_step_pre_hooks)
 
 
+def streaming_workers(batches: Any) -> int:
+    """For a data loader's iterator: how many workers each iterate over their own copy of the dataset."""
+    return batches._num_workers if isinstance(batches._dataset, sys.modules["torch.utils.data"].IterableDataset) else 0
+
+
 def open_optimizer_steps() -> int:
     """How many calls of `Optimizer.step` are on this thread's stack."""
     stack = traceback.walk_stack(sys._getframe())

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Repeat = Literal["replay", "float64"]
+Repeat = Literal["replay", "perturbation", "float64"]
 """The ways in which the runner repeats a test, in jobs of their own, so that the test's own jobs are only watched."""
 
 
@@ -17,5 +17,7 @@ class Controls:
     """Every floating-point dtype that the program names means float64."""
     replay_steps: int = 0
     """How many of the first steps are taken again on a plain twin of the model."""
+    perturbation: bool = False
+    """Backward passes ask which inputs influence which outputs, and new memory holds NaN."""
     fake_world: int | None = None
     """The ranks of a fake process group, which the program joins in place of a real one."""

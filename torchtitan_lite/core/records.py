@@ -485,6 +485,8 @@ class ForwardRecord(Record, kind="forward"):
     """Those with gradients on since the last step, even if they were thrown away."""
     batches: int = 0
     """Taken from data loaders since the last step, other than for validation."""
+    rows: list[int] = field(default_factory=list)
+    """A short hash of each sample, for a job's first samples."""
 
 
 @dataclass
@@ -509,13 +511,15 @@ class ModesRecord(Record, kind="modes"):
 
 @dataclass
 class EpochRecord(Record, kind="epoch"):
-    """A shuffling sampler began a pass over the training data."""
+    """One of torch's samplers began a pass over the training data."""
 
     step: int
     sampler: str
     order: int
     """A checksum of its first indices."""
     is_distributed: bool = False
+    is_sequential: bool = False
+    """It does not shuffle, so the script chose one order for every epoch."""
 
 
 @dataclass
@@ -529,6 +533,152 @@ class LoaderDrawRecord(Record, kind="loader_draw"):
     """A checksum of the generator after the batch."""
     indices: int
     """A checksum of the batch's indices."""
+
+
+@dataclass
+class WorkerRowsRecord(Record, kind="worker_rows"):
+    """One of the first training batches that a loader's workers took from an iterable dataset."""
+
+    step: int
+    loader: int
+    """Counts the passes over such loaders."""
+    worker: int
+    rows: list[int]
+    """A short hash of each sample."""
+
+
+@dataclass
+class SeedRecord(Record, kind="seed"):
+    """torch's generator was seeded, by another kind of code than the last time."""
+
+    by_library: bool
+
+
+@dataclass
+class Broadcast:
+    operator: str
+    outputs: tuple[int, ...]
+    pairs: tuple[int, ...]
+
+
+@dataclass
+class LossRecord(Record, kind="losses"):
+    """What the graph of one of the first backward passes shows. Operators have autograd's names."""
+
+    step: int
+    shifts: list[int]
+    """For the losses whose targets are input tokens: from an output's position to its target's."""
+    given_probabilities: list[tuple[str, str]]
+    """An operator that returns probabilities, and one that takes them for logits or logarithms."""
+    broadcasts: list[Broadcast]
+    """Losses that pair every output with every target."""
+
+
+LeakRule = Literal["future_leak", "document_leak", "padding_leak", "sample_leak"]
+
+
+@dataclass
+class Leak:
+    rule: LeakRule
+    is_declared: bool
+    """Whether the model was told of the padding or the documents, or the targets show which are the samples."""
+
+
+@dataclass
+class InfluenceRecord(Record, kind="influence"):
+    """A backward pass that was narrowed to a few outputs."""
+
+    step: int
+    is_control: bool
+    """It started from no output at all."""
+    is_trace: bool
+    """It only looked for the first module that leaks."""
+    has_gradient: bool
+    """Whether any input got one."""
+    rules: list[LeakRule] = field(default_factory=list)
+    """Those that applied."""
+    leaks: list[Leak] = field(default_factory=list)
+    modules: dict[LeakRule, str] = field(default_factory=dict)
+    padding_reaches_loss: bool = False
+    shift: int | None = None
+    """As in `LossRecord`, if the outputs were those of such a loss."""
+    reads_earlier_tokens: bool = False
+
+
+@dataclass
+class UninitializedRecord(Record, kind="uninitialized"):
+    """Parameters and buffers that still held new memory's NaN in a model's first call, whose output had it too."""
+
+    names: list[str]
+
+
+@dataclass
+class UnloadedRecord(Record, kind="unloaded"):
+    """`load_state_dict(strict=False)` left out parameters that the dictionary has under other names."""
+
+    parameters: list[str]
+    key: str
+    """The first one's name in the dictionary."""
+    loaded: int
+    """How many keys did match."""
+
+
+@dataclass
+class StaleGradientRecord(Record, kind="stale_gradient"):
+    """The first update whose gradient was added to that of the update before it."""
+
+    step: int
+    parameter: str
+
+
+@dataclass
+class PassesRecord(Record, kind="passes"):
+    """What the backward passes of one loop gave a parameter before an update, as a fingerprint's projections."""
+
+    step: int
+    parameter: str
+    passes: int
+    last: list[float]
+    total: list[float]
+
+
+@dataclass
+class LossScaleRecord(Record, kind="loss_scale"):
+    """An update after a scaled loss."""
+
+    step: int
+    scale: float
+    divisor: float
+    """What the gradients were divided by since the backward pass, apart from clipping."""
+
+
+@dataclass
+class SpareParametersRecord(Record, kind="spare_parameters"):
+    """Parameters that lack a gradient by choice: the script drops it, or they only serve an output that is unused."""
+
+    names: list[str]
+
+
+@dataclass
+class SideState:
+    name: str
+    """After the script's variable, such as "teacher" or "criterion.center"."""
+    is_copy: bool
+    """Whether it is a copy of a trained model. Otherwise it is the buffer of a module that is not trained."""
+    shards: int
+    """A hash of which parts this rank holds."""
+    checksum: int
+    was_called: bool
+    is_near: bool
+    """Whether a copy's values were close to the trained ones when it was found."""
+
+
+@dataclass
+class SideStateRecord(Record, kind="side_state"):
+    """State beside the trained model, at the end of one of the first steps."""
+
+    step: int
+    states: list[SideState]
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,6 +20,10 @@ _SAME_LOSS = 1e-5
 _ROUNDING = 0.01
 # Ranks could read the same short rows by chance.
 _MIN_ROW_LENGTH = 4
+
+# Under sampling with replacement, a repeat is as likely within one reader as between two. So this many in a row
+# between two readers are no chance.
+_MIN_SHARED_SAMPLES = 12
 
 Inputs = dict[str, InputFingerprint]
 
@@ -70,6 +74,14 @@ class JobBatches:
 
     def hashes(self, rank: int, name: str) -> list[int]:
         return [held.row_hash for record in self.forwards[rank].values() for held in record.inputs if held.name == name]
+
+    def period(self, rank: int) -> int | None:
+        """The number of steps after which the rank's batches repeat, to the job's end. None if they never change."""
+        inputs = [record.inputs for record in self.forwards[rank].values()]
+        # Short rows could repeat by chance.
+        hashes = [[held.row_hash for held in step if held.values >= _MIN_ROW_LENGTH * held.rows] for step in inputs]
+        period = next((n for n in range(1, len(hashes) - 1) if hashes[n] == hashes[0]), 0)
+        return period if period > 1 and hashes[period:] == hashes[:-period] else None
 
     def sample_names(self, rank: int) -> list[str]:
         """The names of the inputs that change between steps, the most varied first; or all, if none changes."""
@@ -139,6 +151,39 @@ class JobBatches:
                 is_telling = first.values >= _MIN_ROW_LENGTH * first.rows and len(set(hashes[group[0]][:step])) == step
                 return SameSamples(list(group), step, in_order=False) if is_telling else None
         return None
+
+
+@dataclass(frozen=True)
+class Overlap:
+    readers: tuple[int, int]
+    samples: int
+    time: int
+    in_order: bool
+
+
+def find_overlap(batches: Iterable[tuple[int, int, Sequence[int]]]) -> Overlap | None:
+    """Samples that two readers share within an epoch. Each batch has a time, its reader and its samples' hashes.
+
+    The epoch is taken to end when a reader repeats a sample of its own, or when no new sample follows.
+    """
+    read: dict[int, dict[int, int]] = defaultdict(dict)
+    first_readers: dict[int, int] = {}
+    shared: list[tuple[int, int, int, int]] = []
+    is_within_epoch = False
+    for time, reader, row in ((time, reader, row) for time, reader, rows in batches for row in rows):
+        if row in read[reader]:
+            break
+        read[reader][row] = len(read[reader])
+        if (first := first_readers.setdefault(row, reader)) != reader:
+            shared.append((time, first, reader, read[reader][row] - read[first][row]))
+        elif shared and time > shared[0][0]:
+            is_within_epoch = True
+    # A sampler pads the ranks' shares with a few repeats, but only at the end.
+    if not is_within_epoch or len(shared) < _MIN_SHARED_SAMPLES:
+        return None
+    time, first, second, _ = shared[0]
+    in_order = 2 * Counter(one[1:] for one in shared).most_common(1)[0][1] >= len(shared)
+    return Overlap((first, second), len(shared), time, in_order)
 
 
 def _add(fingerprints: Iterable[InputFingerprint]) -> Inputs:

@@ -123,6 +123,8 @@ class Evidence:
             repeat = None
         if repeat is None or repeat.manifest.repeat_of != self.jobs[0].outcome.job_id:
             raise NotRepeated("was not run", folder)
+        if kind == "perturbation":
+            return repeat  # Each of its experiments stands by itself, and may be why the job did not finish.
         if not repeat.finished:
             why = repeat.diagnosis.summary if repeat.diagnosis else "it was stopped"
             raise NotRepeated(f"did not finish (see {folder}): {why}", folder)

@@ -110,6 +110,7 @@ class Tracker(Instrument):
             with unobserved():
                 loss = local_tensor(plain if plain is not None and root is scaled else root).detach().clone()
                 backward.scalar = loss, None if gradient is None else local_tensor(gradient).detach()
+                backward.scaled = local_tensor(root).detach() if root is scaled else None
         if self._follows_a_warm_up(backward):
             self._discard_warm_up()
         self.context.step.pending_passes.append(backward)

@@ -84,7 +84,15 @@ PATCHES: dict[str, list[Target]] = {
     # `record/loaders.py`
     "on_fetch": _in("torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch"),
     "on_distributed_epoch": _in("torch.utils.data.distributed", "DistributedSampler.__iter__"),
+    "on_sequential_epoch": _in("torch.utils.data.sampler", "SequentialSampler.__iter__"),
     "on_random_epoch": _in("torch.utils.data.sampler", "RandomSampler.__iter__", "SubsetRandomSampler.__iter__"),
+    # `record/inputs.py` and `record/side_state.py`
+    "on_manual_seed": _in("torch", "manual_seed"),
+    "on_load_state_dict": _in("torch.nn", "Module.load_state_dict"),
+    # `perturbation/`
+    "on_embedding": _in("torch.nn.functional", "embedding"),
+    "on_batch_norm": _in("torch.nn.functional", "batch_norm"),
+    "on_sync_batch_norm": _in("torch.nn", "SyncBatchNorm.forward"),
     # `record/files.py`: these open a file outside Python, which raises no audit event
     "on_native_write": _in("torch.jit", "save")
     + _in("torch.profiler", "profile.export_chrome_trace")

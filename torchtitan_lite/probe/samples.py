@@ -20,6 +20,8 @@ _MAX_DEPTH = 4
 _MAX_ITEMS = 64
 # The sum of fewer values would come close to showing them.
 _MIN_VALUES_FOR_MOMENTS = 8
+# A shorter row could be found from its hash.
+_MIN_ROW_LENGTH = 4
 
 Hashes = NDArray[np.uint64]
 
@@ -88,6 +90,18 @@ def fingerprint_input(name: str, copies: Sequence[InputCopy]) -> InputFingerprin
         value_hash=value_hash % 2**64 if kept == values else None,
         moments=(total, squares) if squares and kept >= _MIN_VALUES_FOR_MOMENTS else None,
     )
+
+
+def row_hashes(copies: Sequence[InputCopy]) -> list[int]:
+    """One for each sample, over the inputs that have as many rows as the largest. Empty if its rows are short."""
+    largest = max(copies, key=lambda copy: copy.values, default=None)
+    if largest is None or largest.matrix.size(1) < _MIN_ROW_LENGTH:
+        return []
+    total = np.zeros(len(largest.matrix), np.uint64)
+    for matrix in (copy.matrix.cpu().numpy() for copy in copies if len(copy.matrix) == len(total)):
+        bits = matrix.view(np.uint32) if matrix.dtype.kind == "f" else matrix
+        total = _mix(total + _mix(bits.astype(np.uint64)) @ _column_weights(matrix.shape[1]))
+    return (total >> np.uint64(32)).tolist()
 
 
 def _mix(bits: Hashes) -> Hashes:

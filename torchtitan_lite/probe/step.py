@@ -51,6 +51,12 @@ class BackwardPass:
     site: int
     scalar: tuple[Tensor, Tensor | None] | None = None
     """The only root, without the loss scale, and its gradient. They stay on the device until `loss` is read."""
+    scaled: Tensor | None = None
+    """The root, if a loss scaler multiplied it."""
+
+    @property
+    def loss_scale(self) -> float | None:
+        return float(self.scaled) / loss if self.scaled is not None and (loss := self.loss) else None
 
     @property
     def loss(self) -> float | None:

@@ -15,7 +15,7 @@ from torchtitan_lite.checks.user_checks import as_results, stored_outcomes
 from torchtitan_lite.core import folders
 from torchtitan_lite.core.errors import DamagedEvidence
 from torchtitan_lite.core.folders import JobFolders
-from torchtitan_lite.core.manifest import Manifest, ReferenceLink, Tolerance, UserCheckOutcomes
+from torchtitan_lite.core.manifest import ReferenceLink, Tolerance, UserCheckOutcomes
 from torchtitan_lite.core.records import MetricsRecord, UnfollowedRecord
 from torchtitan_lite.core.text import name_list
 from torchtitan_lite.evidence.load import Evidence, Reference, read_evidence
@@ -71,7 +71,7 @@ def judge(
     links = manifest.references if evidence.finished else []
     linked: dict[str, Reference] = {link.check: _reference(link, references[link.folder]) for link in links}
     found = list(run_checks(replace(evidence, references=linked)))
-    results = sorted(_verdict_results(found, manifest), key=lambda result: result.is_secondary)
+    results = sorted(_verdict_results(found), key=lambda result: result.is_secondary)
     missing = {one for one in _repeats_needed(results) if one not in references} if can_repeat else ()
     advice = [result for result in found if result.kind != "check" and result.passed is False]
     if manifest.user_checks and evidence.finished and not missing:
@@ -83,13 +83,12 @@ def judge(
     return Verdict(result, evidence, bool(manifest.xfail) and last.status == "passed", missing)
 
 
-def _verdict_results(found: Sequence[CheckResult], manifest: Manifest) -> Iterator[CheckResult]:
-    """The checks' results, and the first of each lint under `fail_on`."""
+def _verdict_results(found: Sequence[CheckResult]) -> Iterator[CheckResult]:
+    """The checks' results, and the first of each lint that decides."""
     yield from (result for result in found if result.kind == "check")
     for name, results in groupby((result for result in found if result.kind == "lint"), lambda result: result.name):
-        if not {lint_id := name.removeprefix("lint:"), "all"}.isdisjoint(manifest.fail_on):
-            first = next(results)
-            detail = f"{lint_id}: {first.detail}" if first.passed is False else first.detail
+        if first := next((result for result in results if result.decides), None):
+            detail = f"{name.removeprefix('lint:')}: {first.detail}" if first.passed is False else first.detail
             yield replace(first, detail=detail, is_secondary=True)
 
 
@@ -98,6 +97,8 @@ def _repeats_needed(results: Sequence[CheckResult]) -> Iterator[str]:
     sure = [result for result in results if result.passed is False and not result.waits_for and not result.is_secondary]
     failed_at = min((result.divergence.step for result in sure if result.divergence), default=math.inf)
     for result in results:
+        if result.is_secondary and sure:
+            continue
         if not result.divergence or result.divergence.step < failed_at:
             yield from result.waits_for
 

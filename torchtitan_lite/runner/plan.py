@@ -161,6 +161,9 @@ def plan_repeat(test: PlannedTest, evidence: "Evidence", kind: Repeat) -> Planne
     definition = replace(_plain(definition), name=relative.removeprefix(f"{REFERENCES}/"), writes=())
     if kind == "float64":
         controls = Controls(float64=True)
+    elif kind == "perturbation":
+        definition = replace(definition, resume_at=())
+        controls = Controls(perturbation=True, stop=min(max(len(evidence.training.steps), 2), 4))
     else:
         definition = replace(definition, replay=test.definition.replay)
         stops_early = len(evidence.jobs) == 1 and definition.replay_steps < len(evidence.training.steps)

@@ -6,6 +6,7 @@ from typing import get_args
 
 import pytest
 
+from tests.checks.lints.test_one_run import CASES, LEAKS
 from tests.helpers import ROOT, run_suite, titan_test
 from torchtitan_lite.checks import REGISTRY
 from torchtitan_lite.compare.comparer import compare
@@ -149,7 +150,8 @@ def why_incomparable(evidence, reference):
 @pytest.mark.parametrize("name", FOUND)
 def test_a_slip_raises_its_lint_and_no_other(planted, name):
     test, (lint_id, step, text) = planted[name], FOUND[name]
-    assert (test.status, [(lint.id, lint.step) for lint in test.lints]) == ("passed", [(lint_id, step)])
+    status = "failed" if lint_id in ("same_data", "eval_mode", "saved_weights", "scaled_clipping") else "passed"
+    assert (test.status, [(lint.id, lint.step) for lint in test.lints]) == (status, [(lint_id, step)])
     assert text in test.lints[0].detail
     assert test.lints[0].detail in test.warnings
 
@@ -163,8 +165,9 @@ def test_every_lint_is_planted_checked_on_a_sound_twin_and_documented(planted):
     ids = [check.name.removeprefix("lint:") for check in REGISTRY if check.kind == "lint"]
     assert sorted(ids) == sorted(get_args(LintId))
     assert list(get_args(LintId)) == re.findall(r"^## `(\w+)`", (ROOT / "docs/lints.md").read_text(), re.M)
-    assert {lint_id for lint_id, _, _ in FOUND.values()} == set(ids)
-    assert all(planted.check("sound", f"lint:{lint_id}").passed for lint_id in ids)
+    assert {lint_id for lint_id, _, _ in FOUND.values()} | {case[3] for case in CASES.values()} == {None, *ids}
+    in_every_test = set(ids) - {*LEAKS, "uninitialized_weights"}
+    assert all(planted.check("sound", f"lint:{lint_id}").passed for lint_id in in_every_test)
 
 
 def test_fail_on_fails_and_ignore_silences(planted):

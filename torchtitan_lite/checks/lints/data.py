@@ -2,19 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import groupby
 
 from torchtitan_lite.checks.base import CheckResult, found, lint
 from torchtitan_lite.core.errors import MissingEvidence
-from torchtitan_lite.core.records import EpochRecord, LoaderDrawRecord
+from torchtitan_lite.core.records import EpochRecord, LoaderDrawRecord, ModesRecord, SeedRecord, WorkerRowsRecord
 from torchtitan_lite.core.text import rank_list
-from torchtitan_lite.evidence.batches import JobBatches
+from torchtitan_lite.evidence.batches import JobBatches, find_overlap
 from torchtitan_lite.evidence.load import NO_CALLS, Evidence, JobEvidence
+from torchtitan_lite.evidence.records import RankRecords
 
 # An input that is new in this many steps, and always equal on the ranks, is taken to be random.
 _MIN_RANDOM_STEPS = 3
 
 
-@lint()
+@lint(fails=True)
 def same_data(evidence: Evidence) -> Iterator[CheckResult]:
     for job in evidence.trained_jobs:
         if not job.batches.reading_groups and len(job.ranks) > 1:
@@ -35,7 +37,7 @@ def repeated_data(evidence: Evidence) -> Iterator[CheckResult]:
             first_steps: dict[int, int] = {}
             for epoch in records.all(EpochRecord):
                 first = first_steps.setdefault(epoch.order, epoch.step)
-                if first < epoch.step <= len(job.steps):
+                if not epoch.is_sequential and first < epoch.step <= len(job.steps):
                     step = job.step_in_test(epoch.step)
                     detail = f"step {step} repeats step {job.step_in_test(first)}"
                     detail += f": {epoch.sampler} gave two epochs the same order"
@@ -45,6 +47,33 @@ def repeated_data(evidence: Evidence) -> Iterator[CheckResult]:
                         else "seed its generator only once"
                     )
                     yield found(detail, fix, step)
+        for rank in (rank for group in job.batches.reading_groups for rank in group):
+            is_in_order = any(epoch.is_sequential for epoch in job.ranks[rank].all(EpochRecord))
+            if not is_in_order and (period := job.batches.period(rank)):
+                step = job.step_in_test(period + 1)
+                detail = (
+                    f"step {step} repeats step {job.step_in_test(1)}: every epoch has the same batches in one order"
+                )
+                yield found(detail, "shuffle each epoch with a seed of its own", step)
+
+
+@lint(fails=True)
+def duplicate_samples(evidence: Evidence) -> Iterator[CheckResult]:
+    for job in evidence.trained_jobs:
+        for rank, records in job.ranks.items():
+            for _, batches in groupby(records.all(WorkerRowsRecord), lambda batch: batch.loader):
+                if overlap := find_overlap([(n, one.worker, one.rows) for n, one in enumerate(batches)]):
+                    who = f"rank {rank}'s loader workers {overlap.readers[0]} and {overlap.readers[1]}"
+                    fix = "split the iterable dataset by get_worker_info()"
+                    yield found(f"{who} read the same {overlap.samples} samples in one epoch", fix, job.step_in_test(1))
+        for group in job.batches.reading_groups if not job.batches.same_samples else ():
+            readers = [ranks[0] for ranks in job.batches.with_equal_inputs(group)]
+            rows = [(step, rank, one.rows) for rank in readers for step, one in job.batches.forwards[rank].items()]
+            if overlap := find_overlap(sorted(rows)):
+                detail = f"data-parallel {rank_list(overlap.readers)} read the same {overlap.samples} samples"
+                # Ranks that each shuffle all of the data still sample it evenly.
+                fix, step = "give each rank its own share", job.step_in_test(overlap.time)
+                yield found(f"{detail} in one epoch", fix, step, only_warns=not overlap.in_order)
 
 
 @lint()
@@ -68,6 +97,8 @@ def _same_model_draws(job: JobEvidence, group: list[int]) -> Iterator[CheckResul
             if len({tuple(held.row_hash for held in record.inputs) for record in records}) == 1:
                 continue
             if all(record.draws for record in records):
+                if _is_a_frameworks_dropout(job.ranks[ranks[0]]):
+                    continue
                 what = "in the forward pass, such as dropout masks,"
             elif step == 1 and _share_a_random_input(batches, ranks):
                 what = "for an input of the model, such as noise,"
@@ -76,6 +107,12 @@ def _same_model_draws(job: JobEvidence, group: list[int]) -> Iterator[CheckResul
             detail = f"{rank_list(ranks)} draw the same random numbers {what} for different samples"
             fix = "once the model is built, add the data-parallel rank to the seed"
             yield found(detail, fix, job.step_in_test(step))
+
+
+def _is_a_frameworks_dropout(records: RankRecords) -> bool:
+    """`Trainer` and Lightning give all ranks one seed. Equal masks harm little, and the script did not choose them."""
+    seeds = records.all(SeedRecord)
+    return bool(seeds) and seeds[-1].by_library and any(modes.dropout for modes in records.all(ModesRecord))
 
 
 def _share_a_random_input(batches: JobBatches, ranks: list[int]) -> bool:

@@ -1,8 +1,9 @@
 """Lints about how the model is trained."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from statistics import median
 
 import numpy as np
@@ -12,14 +13,16 @@ from torchtitan_lite.compare.differences import weight_errors
 from torchtitan_lite.compare.metrics import metric_pairs
 from torchtitan_lite.core.errors import MissingEvidence
 from torchtitan_lite.core.records import (
-    ClipRecord,
+    ForwardRecord,
     IdleOptimizerRecord,
     MemoryUseRecord,
     ModesRecord,
     ProfileRecord,
+    SpareParametersRecord,
 )
 from torchtitan_lite.core.text import name_list, size, words
 from torchtitan_lite.evidence.load import Evidence
+from torchtitan_lite.evidence.records import RankRecords
 from torchtitan_lite.evidence.settings import settings_by_step
 
 # Behind layers that start at zero, a parameter rightly has a zero gradient for a few steps.
@@ -30,10 +33,6 @@ _ROUNDING_SHARE = 1e-5
 _WARM_UP_STEPS = 2
 _MEMORY_WINDOWS = 5
 _MIN_GROWTH_BYTES = 16e6
-
-# A limit above this, or near the divisor, was multiplied by the loss scale on purpose.
-_MAX_USUAL_LIMIT = 100
-_MIN_LOSS_SCALE = 8
 
 _FLOAT32_METRICS = 2e-4
 _COARSER_METRICS = 0.05
@@ -98,8 +97,12 @@ def _not_learning(evidence: Evidence) -> Iterator[tuple[list[str], str, str, str
                 if not np.array_equal(step.weights[name], weights.get(name, ())):
                     moved.add(name)
             weights.update(step.weights)
+    ranks = (records for job in evidence.jobs for records in job.ranks.values())
+    spare = {name for records in ranks for record in records.all(SpareParametersRecord) for name in record.names}
+    routed = {_any_expert(name) for name in with_gradient}
+    idle = {name for name, n in trainable.items() if n >= _MIN_STEPS_WITHOUT_LEARNING} - with_gradient - spare
     yield (
-        sorted(name for name, n in trainable.items() if n >= _MIN_STEPS_WITHOUT_LEARNING and name not in with_gradient),
+        sorted(name for name in idle if _any_expert(name) not in routed),
         "gets no gradient in any step",
         "get no gradient in any step",
         "look for an unused layer, detach() or no_grad() on the way to the loss, or turn requires_grad off",
@@ -113,7 +116,12 @@ def _not_learning(evidence: Evidence) -> Iterator[tuple[list[str], str, str, str
     )
 
 
-@lint()
+def _any_expert(name: str) -> str:
+    """The name without its expert's number. An expert gets no gradient until the router sends it a token."""
+    return re.sub(r"(?i)(experts?[._]?)\d+", r"\1", name)
+
+
+@lint(fails=True)
 def eval_mode(evidence: Evidence) -> Iterator[CheckResult]:
     for job in evidence.trained_jobs:
         job.require_calls()
@@ -129,7 +137,7 @@ def eval_mode(evidence: Evidence) -> Iterator[CheckResult]:
 @lint(in_every_test=False)
 def memory_growth(evidence: Evidence) -> Iterator[CheckResult]:
     series = [
-        (job, rank, [record.used_bytes for record in records.all(MemoryUseRecord)][_WARM_UP_STEPS:])
+        (job, rank, _memory_use(evidence, records)[_WARM_UP_STEPS:])
         for job in evidence.trained_jobs
         for rank, records in job.ranks.items()
         if not records.all(ProfileRecord)
@@ -149,17 +157,28 @@ def memory_growth(evidence: Evidence) -> Iterator[CheckResult]:
             yield found(detail, fix, first)
 
 
-@lint()
-def scaled_clipping(evidence: Evidence) -> Iterator[CheckResult]:
-    for job in evidence.trained_jobs:
-        for clip in (clip for records in job.ranks.values() for clip in records.all(ClipRecord)):
-            divisor = clip.later_divisor or 1.0
-            if divisor >= max(_MIN_LOSS_SCALE, 16 * clip.limit) and clip.limit <= _MAX_USUAL_LIMIT:
-                detail = f"gradients are clipped to {clip.limit:g} and then divided by the loss scale, {divisor:.0f}"
-                fix = "call scaler.unscale_(optimizer) before clipping"
-                yield found(
-                    f"{detail}, so the real limit is {clip.limit / divisor:.1e}", fix, job.step_in_test(clip.step)
-                )
+def _memory_use(evidence: Evidence, records: RankRecords) -> list[int]:
+    """In half precision on the CPU, oneDNN caches kernels for each new shape, so a step with one counts as no rise."""
+    used = [record.used_bytes for record in records.all(MemoryUseRecord)]
+    if evidence.device == "cuda" or evidence.training.precision not in ("bfloat16", "float16"):
+        return used
+    first_steps: dict[tuple[int, ...], int] = {}
+    for record in records.all(ForwardRecord):
+        first_steps.setdefault(tuple(held.values for held in record.inputs), record.step)
+    new = set(first_steps.values())
+    return [0, *accumulate(0 if step in new else b - a for step, (a, b) in enumerate(pairwise(used), 2))]
+
+
+@lint(fails=True)
+def negative_rate(evidence: Evidence) -> Iterator[CheckResult]:
+    steps = evidence.training.steps
+    # A schedule that ends at 0 may round to just below it.
+    floor = -1e-6 * max((abs(rate) for step in steps for rate in step.rates), default=0.0)
+    for step in (step for step in steps if min(step.rates, default=0.0) < floor):
+        detail = (
+            f"the learning rate is negative at step {step.number} ({min(step.rates):.3g}), so the loss is maximized"
+        )
+        yield found(detail, "make the schedule as long as the training, or stop it at 0", step.number)
 
 
 @lint(reports_all=True, in_every_test=False)

@@ -1,4 +1,4 @@
-"""Lints about tied and saved weights."""
+"""Lints about tied, loaded and saved weights, and the state beside them."""
 
 import os
 from collections import defaultdict
@@ -8,12 +8,26 @@ from typing import NamedTuple
 from torchtitan_lite.checks.base import CheckResult, found, lint
 from torchtitan_lite.compare.differences import distance
 from torchtitan_lite.core.fingerprints import Floats, unpack
-from torchtitan_lite.core.records import LostTieRecord, SavedTensor, SavedWeightsRecord
+from torchtitan_lite.core.records import (
+    LostTieRecord,
+    SavedTensor,
+    SavedWeightsRecord,
+    SideState,
+    SideStateRecord,
+    UnloadedRecord,
+)
+from torchtitan_lite.core.text import name_list, rank_list, words
 from torchtitan_lite.evidence.load import Evidence, JobEvidence
+from torchtitan_lite.evidence.step_tables import unequal_copies
+from torchtitan_lite.evidence.training import AVERAGE_PREFIX
 
 _ROUNDING = {"float64": 1e-5, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
 # A distance between fingerprints is only an estimate.
 _MARGIN = 4
+
+_STEPS_COMPARED = 12
+_MIN_FROZEN_STEPS = 6
+_AVERAGE_WORDS = frozenset({"ema", "average", "averaged", "avg", "momentum", "shadow", "teacher"})
 
 
 class _Problem(NamedTuple):
@@ -31,7 +45,64 @@ def tie_lost(evidence: Evidence) -> Iterator[CheckResult]:
             yield found(detail, fix, job.step_in_test(tie.step))
 
 
+@lint(fails=True)
+def unloaded_weights(evidence: Evidence) -> Iterator[CheckResult]:
+    for job in evidence.trained_jobs:
+        for load in (load for records in job.ranks.values() for load in records.all(UnloadedRecord)):
+            detail = f"load_state_dict(strict=False) left out {name_list(load.parameters)}"
+            detail += f", because the dictionary has other names, such as {load.key}"
+            # A script that loads some keys may leave out a head on purpose.
+            yield found(detail, "rename the keys before loading", job.step_in_test(1), only_warns=load.loaded > 0)
+
+
+@lint(fails=True)
+def unshared_state(evidence: Evidence) -> Iterator[CheckResult]:
+    # An average that only one rank keeps up, to save it, harms nothing. A buffer may be a rank's own count.
+    for job in evidence.trained_jobs if evidence.manifest.replicas is True else ():
+        unequal = list(_unequal_states(job))
+        for step, ranks, state in (one for one in unequal if one[2].is_copy):
+            detail = f"{state.name} is a copy of the model that {rank_list(ranks)} call with different weights"
+            yield found(f"{detail}, at step {step}", "update it on every rank, from the same start", step)
+        buffers = [(step, state.name) for step, _, state in unequal if not state.is_copy]
+        if any(len(group) == len(job.ranks) for group in job.batches.grid.data_parallel):
+            for trained in job.steps[:_STEPS_COMPARED]:
+                names = unequal_copies(trained.tables, "buffer_values")
+                buffers += [(trained.number, name) for name in names if not AVERAGE_PREFIX.match(name)]
+        for step, name in buffers:
+            if name.rpartition(".")[2] not in ("running_mean", "running_var"):
+                detail = f"the buffer {name} differs between data-parallel ranks at step {step}"
+                yield found(detail, "all-reduce what it is updated with", step, only_warns=True)
+
+
+def _unequal_states(job: JobEvidence) -> Iterator[tuple[int, list[int], SideState]]:
+    for group in job.batches.grid.data_parallel:
+        copies: dict[tuple[int, str, int], dict[int, SideState]] = defaultdict(dict)
+        for rank in group:
+            for record in job.ranks[rank].all(SideStateRecord):
+                for state in (state for state in record.states if state.was_called or not state.is_copy):
+                    copies[record.step, state.name, state.shards][rank] = state
+        for (step, _, _), by_rank in copies.items():
+            if len({state.checksum for state in by_rank.values()}) > 1:
+                yield job.step_in_test(step), list(by_rank), by_rank[min(by_rank)]
+
+
 @lint()
+def frozen_average(evidence: Evidence) -> Iterator[CheckResult]:
+    """A frozen copy is also what a reference model or a target network looks like, so only its name can tell."""
+    for job in evidence.trained_jobs:
+        checksums: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for rank, records in job.ranks.items():
+            for state in (state for record in records.all(SideStateRecord) for state in record.states):
+                if state.is_near and not _AVERAGE_WORDS.isdisjoint(words(state.name)):
+                    checksums[state.name][rank].append(state.checksum)
+        for name, by_rank in checksums.items():
+            steps = min(map(len, by_rank.values()))
+            if steps >= _MIN_FROZEN_STEPS and all(len(set(history)) == 1 for history in by_rank.values()):
+                detail = f"{name} is a copy of the model that changes on no rank in {steps} steps"
+                yield found(detail, "update it after each step, and keep it in float32", None)
+
+
+@lint(fails=True)
 def saved_weights(evidence: Evidence) -> Iterator[CheckResult]:
     for job in evidence.trained_jobs:
         by_step = defaultdict(list)

@@ -1,6 +1,5 @@
 """Finds the copies of a model's weights that may be moving averages: modules, and lists or dicts of tensors."""
 
-import gc
 import sys
 import weakref
 from collections import OrderedDict
@@ -18,6 +17,7 @@ from torchtitan_lite.compat.training_loop import saved_buffer_names
 from torchtitan_lite.probe.context import Unreadable
 from torchtitan_lite.probe.model import ParameterRegistry
 from torchtitan_lite.probe.names import named_modules, unique_parameters
+from torchtitan_lite.probe.record.variables import script_objects
 from torchtitan_lite.probe.tensors import fingerprints, shard_of
 
 # An average stays near the weights. Gradients and optimizer state have the same shapes, and unrelated values.
@@ -58,20 +58,20 @@ def copy_in_module(module: nn.Module, registry: ParameterRegistry) -> nn.Module 
     return copy_in_module(holders[0], registry) if len(holders) == 1 else None
 
 
-def copies_in_containers(model: nn.Module, known: Iterable[object]) -> Iterator[Lookups]:
+def copies_in_containers(model: nn.Module, known: Iterable[object]) -> Iterator[tuple[str, Lookups]]:
     """As diffusers' `EMAModel` keeps them. A container that shares memory with a `known` tensor is left out."""
     everything = unique_parameters(model)
     trained = {name: parameter for name, parameter in everything.items() if parameter.requires_grad}
     taken = _addresses([*everything.values(), *known])
-    for container in gc.get_objects() if trained else ():
+    for variable, container in script_objects() if trained else ():
         if type(container) not in _CONTAINERS or len(container) < len(trained):
             continue
         if found := _entries(container, everything) or _entries(container, trained):
             copies, weights = [copy for _, copy in found.values()], [everything[name] for name in found]
-            if taken.isdisjoint(_addresses(copies)) and _are_near(copies, weights):
+            if taken.isdisjoint(_addresses(copies)) and are_near(copies, weights):
                 taken |= _addresses(copies)
                 holder = [container]
-                yield {name: partial(_item, holder, key) for name, (key, _) in found.items()}
+                yield variable, {name: partial(_item, holder, key) for name, (key, _) in found.items()}
 
 
 def _item(holder: list[Any], key: Any) -> object:
@@ -112,7 +112,7 @@ def _addresses(values: Iterable[object]) -> set[int]:
     return addresses - {0}
 
 
-def _are_near(copies: list[torch.Tensor], weights: list[torch.Tensor]) -> bool:
+def are_near(copies: list[torch.Tensor], weights: list[torch.Tensor]) -> bool:
     try:
         shards = [shard_of(weight) for weight in weights]
         if shards != [shard_of(copy) for copy in copies]:

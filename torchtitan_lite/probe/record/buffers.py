@@ -72,5 +72,5 @@ class BufferReader:
                     self._module_copies.add(copy)
                     self._lookups[f"copy{len(self._lookups)}"] = module_lookups(copy, with_parameters=True)
             known = [*(tensor for _, _, tensor in self._current()), *(one.tensor for one in registry.by_name.values())]
-            for lookups in copies_in_containers(model, known):
+            for _, lookups in copies_in_containers(model, known):
                 self._lookups[f"copy{len(self._lookups)}"] = lookups

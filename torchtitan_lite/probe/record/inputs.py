@@ -1,23 +1,28 @@
 """Records the model calls behind each step: their samples, their random draws, and train or eval mode."""
 
+import sys
+import traceback
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 
 from torchtitan_lite.compat.tensors import BatchNorm, Dropout
-from torchtitan_lite.core.records import ForwardRecord, ModesRecord, StartingBuffersRecord
-from torchtitan_lite.probe.calls import CalledModel
-from torchtitan_lite.probe.context import Instrument, ProbeContext
+from torchtitan_lite.core.records import ForwardRecord, ModesRecord, SeedRecord, StartingBuffersRecord
+from torchtitan_lite.probe.calls import PLUMBING, CalledModel
+from torchtitan_lite.probe.context import Instrument, Original, ProbeContext
 from torchtitan_lite.probe.names import named_buffers, named_modules
-from torchtitan_lite.probe.samples import copy_input, fingerprint_input
+from torchtitan_lite.probe.replay.ambient import is_library
+from torchtitan_lite.probe.samples import copy_input, fingerprint_input, row_hashes
 from torchtitan_lite.probe.step import ModelCall, Step
 
 # Attention layers keep a rate, and call the function.
 _DROPOUT_RATES = ("dropout", "dropout_p", "attention_dropout", "drop_prob")
+_ROWS_HASHED = 4096
 
 
 class InputRecorder(Instrument):
@@ -28,6 +33,7 @@ class InputRecorder(Instrument):
         self._called: set[CalledModel] = set()
         self._numbers: weakref.WeakKeyDictionary[CalledModel, int] = weakref.WeakKeyDictionary()
         """In the order of the first training calls."""
+        self._rows_left = _ROWS_HASHED
 
     def before_call(self, call: ModelCall) -> None:
         if self.context.steps_done or not call.has_gradients or call.model in self._called:
@@ -55,7 +61,28 @@ class InputRecorder(Instrument):
         found = [fingerprint_input(name, copies) for name, copies in inputs.items()]
         first = next((call for call in calls if call.draws), calls[0])
         record = ForwardRecord(step.number, found, first.random_state, first.draws, step.call_count, step.batch_count)
+        for call in calls:
+            if call.model is calls[0].model and self._rows_left > 0:
+                rows = row_hashes(list(call.samples.values()))[: self._rows_left]
+                record.rows += rows
+                self._rows_left -= len(rows) or 1
         self.context.write(record)
+
+
+class SeedRecorder(Instrument):
+    subject, writes = "seeds", (SeedRecord,)
+
+    _by_library = False
+
+    def on_manual_seed(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and not self.context.steps_done:
+            with self.guard():
+                frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+                caller = next(one for one in frames if not one.f_globals.get("__name__", "").startswith(PLUMBING))
+                if is_library(caller.f_code.co_filename) != self._by_library:
+                    self._by_library = not self._by_library
+                    self.context.write(SeedRecord(self._by_library))
+        return original(*args, **kwargs)
 
 
 @dataclass(frozen=True)

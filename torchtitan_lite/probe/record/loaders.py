@@ -1,28 +1,32 @@
-"""Records the order that a shuffling sampler gives each epoch, and the random numbers that a dataset draws."""
+"""Records each epoch's order, the samples that a loader's workers read, and the random numbers that a dataset draws."""
 
 import contextlib
 import copy
 import json
 import os
 import random
+import weakref
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DistributedSampler, get_worker_info
 
-from torchtitan_lite.core.records import EpochRecord, LoaderDrawRecord
+from torchtitan_lite.compat.training_loop import streaming_workers
+from torchtitan_lite.core.records import EpochRecord, LoaderDrawRecord, WorkerRowsRecord
 from torchtitan_lite.probe.context import Instrument, Original, ProbeContext
+from torchtitan_lite.probe.samples import copy_input, row_hashes, tensors_in
 from torchtitan_lite.probe.step import ModelCall, Step
 
 _INDICES_READ = 12
 # A shorter order could repeat by chance.
 _MIN_INDICES = 8
 _FETCHES_WATCHED = 4
+_BATCHES_HASHED = 64
 _GENERATOR_DEPTH = 3
 
 
@@ -31,6 +35,7 @@ class _Epoch:
     sampler: type
     step: int
     length: int
+    """How many of its indices are read: none if it does not shuffle."""
     indices: list[Any] = field(default_factory=list)
     is_training: bool | None = None
     """Whether the next model call had gradients on. Validation may rightly repeat its order."""
@@ -46,9 +51,14 @@ class EpochRecorder(Instrument):
     def on_distributed_epoch(self, original: Original, sampler: Any) -> Iterator[int]:
         indices = original(sampler)
         with self.guard():
-            if sampler.shuffle and (epoch := self._begin(sampler)):
+            if epoch := self._begin(sampler, is_sequential=not sampler.shuffle):
                 epoch.indices = list(islice(copy.copy(indices), epoch.length))
         return indices
+
+    def on_sequential_epoch(self, original: Original, sampler: Any) -> Iterator[int]:
+        with self.guard():
+            self._begin(sampler, is_sequential=True)
+        return original(sampler)
 
     def on_random_epoch(self, original: Original, sampler: Any) -> Iterator[int]:
         indices, epoch = original(sampler), None
@@ -60,10 +70,12 @@ class EpochRecorder(Instrument):
                 epoch.indices.append(index)
             yield index
 
-    def _begin(self, sampler: Any) -> _Epoch | None:
-        if self.context.is_muted or len(sampler) < _MIN_INDICES:
+    def _begin(self, sampler: Any, is_sequential: bool = False) -> _Epoch | None:
+        if self.context.is_muted or (not is_sequential and len(sampler) < _MIN_INDICES):
             return None
-        epoch = _Epoch(type(sampler), self.context.step.number, min(len(sampler), _INDICES_READ))
+        epoch = _Epoch(
+            type(sampler), self.context.step.number, 0 if is_sequential else min(len(sampler), _INDICES_READ)
+        )
         self._epochs.append(epoch)
         return epoch
 
@@ -79,7 +91,38 @@ class EpochRecorder(Instrument):
         for epoch in training:
             if len(epoch.indices) == epoch.length:
                 order, is_distributed = _checksum(epoch.indices), issubclass(epoch.sampler, DistributedSampler)
-                self.context.write(EpochRecord(epoch.step, epoch.sampler.__name__, order, is_distributed))
+                self.context.write(
+                    EpochRecord(epoch.step, epoch.sampler.__name__, order, is_distributed, not epoch.length)
+                )
+
+
+class WorkerRecorder(Instrument):
+    """Hashes the samples that each worker takes from an iterable dataset. Workers take turns until one runs out."""
+
+    subject, writes = "the workers' samples", (WorkerRowsRecord,)
+
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
+        self._passes: weakref.WeakKeyDictionary[Any, tuple[int, Iterator[int]]] = weakref.WeakKeyDictionary()
+        self._numbers = count()
+        self._pending: list[WorkerRowsRecord] = []
+        self._written = 0
+
+    def on_next_batch(self, original: Original, batches: Any) -> Any:
+        batch = original(batches)
+        with self.guard():
+            if self._written + len(self._pending) < _BATCHES_HASHED and (workers := streaming_workers(batches)) > 1:
+                loader, turns = self._passes.setdefault(batches, (next(self._numbers), count()))
+                rows = row_hashes([held for _, tensor in tensors_in(batch) if (held := copy_input(tensor))])
+                self._pending.append(WorkerRowsRecord(self.context.step.number, loader, next(turns) % workers, rows))
+        return batch
+
+    def before_call(self, call: ModelCall) -> None:
+        if call.model.is_trainable:
+            pending, self._pending = self._pending, []
+            for record in pending if call.has_gradients else ():
+                self._written += 1
+                self.context.write(record)
 
 
 class LoaderDrawRecorder(Instrument):

@@ -1,4 +1,4 @@
-"""Records the optimizers' settings, optimizers that never step, and what happens to gradients after clipping."""
+"""Records the optimizers' settings, what takes no step, and what happens to gradients after clipping."""
 
 import math
 import weakref
@@ -10,12 +10,20 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from torchtitan_lite.compat.autograd import leaf_of, next_node_number, node_number
 from torchtitan_lite.compat.tensors import is_dtensor, local_tensor
-from torchtitan_lite.core.records import ClipRecord, GroupSettings, IdleOptimizerRecord, SettingsRecord
+from torchtitan_lite.core.records import (
+    ClipRecord,
+    GroupSettings,
+    IdleOptimizerRecord,
+    SettingsRecord,
+    SpareParametersRecord,
+)
 from torchtitan_lite.probe.context import Instrument, ProbeContext, Unreadable
 from torchtitan_lite.probe.model import parameters_of
-from torchtitan_lite.probe.step import Clipping, Step, Update
-from torchtitan_lite.probe.tensors import hash_of, norms, shard_of
+from torchtitan_lite.probe.samples import tensors_in
+from torchtitan_lite.probe.step import BackwardPass, Clipping, ModelCall, Step, Update
+from torchtitan_lite.probe.tensors import has_gradient, hash_of, norms, shard_of
 
 # These choose a kernel or are bookkeeping, and do not change the update.
 _NOT_SETTINGS = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable", "initial_lr"})
@@ -81,6 +89,49 @@ class SettingsRecorder(Instrument):
         if (idle := sorted(name for name, _ in self._waiting.values())) != self._idle:
             self._idle = idle
             self.context.write(IdleOptimizerRecord(idle))
+
+
+class SpareParameterRecorder(Instrument):
+    """If parameters have no gradient in the first step, it watches the second for a reason."""
+
+    subject, writes = "parameters without a gradient", (SpareParametersRecord,)
+
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
+        self._idle: dict[int, torch.Tensor] = {}
+        self._spare: dict[int, torch.Tensor] = {}
+
+    def before_update(self, update: Update) -> None:
+        if not self.context.steps_done:
+            self._idle |= {id(p): p for p in update.parameters if p.requires_grad and p.grad is None}
+
+    def before_layer(self, module: torch.nn.Module, inputs: Any, call: ModelCall | None) -> Any:
+        return torch.is_grad_enabled() and next_node_number() + 1
+
+    def after_layer(self, token: Any, output: Any, returned: bool) -> None:
+        """A module that returns several tensors, as BERT does with its pooler's, lets its caller choose."""
+        with self.guard():
+            pending: list[Any] = [tensor.grad_fn for _, tensor in tensors_in(output) if tensor.grad_fn is not None]
+            seen = set()
+            pending = pending if len(pending) > 1 else []
+            while pending:
+                if (node := pending.pop()) is not None and node not in seen and node_number(node) >= token - 1:
+                    seen.add(node)
+                    pending += [following for following, _ in node.next_functions]
+            self._spare |= {key: self._idle[key] for key in self._idle.keys() & {id(leaf_of(node)) for node in seen}}
+
+    def after_backward(self, backward: BackwardPass, returned: bool) -> None:
+        if self.context.steps_done == 1:  # As DINO drops its last layer's gradient in the first epoch.
+            self._spare |= {key: parameter for key, parameter in self._idle.items() if has_gradient(parameter)}
+
+    def step_ended(self, step: Step) -> None:
+        if self._idle and step.number == 1:
+            self.context.layer_watchers += (self,)
+        elif self._idle:
+            self.context.layer_watchers = tuple(other for other in self.context.layer_watchers if other is not self)
+            names = [part.name for part in self.context.parameters.track(list(self._spare.values()))]
+            self._idle, self._spare = {}, {}
+            self.context.write(SpareParametersRecord(names))
 
 
 def _plain(value: Any) -> Any:

@@ -22,7 +22,6 @@ from torchtitan_lite.core.records import Clip, Reason, ReplayRecord
 from torchtitan_lite.probe.context import Instrument, Original, ProbeContext
 from torchtitan_lite.probe.model import parameters_of
 from torchtitan_lite.probe.replay.calls import Call, PassWatcher, refuse_unsupported
-from torchtitan_lite.probe.replay.copies import script_hooks
 from torchtitan_lite.probe.replay.findings import (
     NO_GRADIENT,
     SOME_GRADIENT,
@@ -32,6 +31,7 @@ from torchtitan_lite.probe.replay.findings import (
     reduced_dtypes,
 )
 from torchtitan_lite.probe.replay.groups import TwinGroups, full_tensor, full_tensors
+from torchtitan_lite.probe.replay.hooks import watch_hooks
 from torchtitan_lite.probe.replay.twin import CallReplay, ReplayedCall, Twin, check_memory
 from torchtitan_lite.probe.replay.values import SKETCH_WIDTH, NotReplayable, norm, norm_error, sketch
 from torchtitan_lite.probe.replay.writes import GradientWrites, script_line
@@ -226,8 +226,7 @@ class ReplayRecorder(Instrument):
         elif total.readings:
             total.readings, total.line, total.clip, total.doubt = [], None, None, Reason("changed_between_passes")
         total.is_wrapped = key in self._wrapped or is_dtensor(parameter)
-        if hook := next(script_hooks(twins.gradient_hooks(parameter).values()), None):
-            total.doubt = Reason("gradient_hook", (hook,))
+        watch_hooks(parameter, total)
         return total
 
     def after_backward(self, backward: BackwardPass, returned: bool) -> None:

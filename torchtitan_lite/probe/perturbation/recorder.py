@@ -1,0 +1,340 @@
+"""Finds out which parts of a batch influence which outputs.
+
+The derivative of an output is its answer to a small perturbation of every input at once. So each of the job's own
+backward passes is narrowed to a few outputs, and the inputs that still get a gradient are those that influence them.
+A sound model gives exactly zero elsewhere, in any precision and with dropout on. No pass is added, so every wrapper
+and every collective runs as usual. A choice without a derivative, such as an expert's capacity, has no influence.
+
+Only rank 0 asks. The other ranks' losses get no gradient, and neither does any loss in the first pass, which shows
+whether the model adds gradients of its own.
+"""
+
+import random
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+import wrapt
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from torchtitan_lite.compat.autograd import autograd_nodes, in_backward, next_node_number, node_number, node_of
+from torchtitan_lite.compat.tensors import finished_values, holds_no_values, is_being_traced, local_tensor
+from torchtitan_lite.core.records import InfluenceRecord, Leak, LeakRule
+from torchtitan_lite.probe import losses
+from torchtitan_lite.probe.context import Instrument, Original, ProbeContext
+from torchtitan_lite.probe.losses import Edge
+from torchtitan_lite.probe.names import module_names
+from torchtitan_lite.probe.perturbation.questions import Question, Source, breaks_rule, reaches
+from torchtitan_lite.probe.perturbation.structure import structure_of
+from torchtitan_lite.probe.samples import tensors_in
+from torchtitan_lite.probe.step import BackwardPass
+from torchtitan_lite.probe.tensors import hash_of
+
+_MOST_PASSES = 12
+_CALLS_KEPT = _BATCHES_KEPT = 32
+
+
+@dataclass(eq=False)
+class _Call:
+    """Of an outermost module that is trained."""
+
+    names: dict[nn.Module, str]
+    inputs: dict[str, Tensor]
+    samples: list[str]
+    """The inputs that differ from the previous call's. A fixed mask or a table of positions has no samples."""
+    nodes: range
+    outputs: list[tuple[Edge, tuple[int, ...]]] = field(default_factory=list)
+    """Of all modules, with their shapes, in the order in which they were returned."""
+    taps: list[tuple[Edge, str]] = field(default_factory=list)
+    """Where a module is entered or left, with the module whose code runs next."""
+
+
+class InfluenceRecorder(Instrument):
+    subject, writes = "influences", (InfluenceRecord,)
+    setting = "controls.perturbation"
+
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
+        self._calls: deque[_Call] = deque(maxlen=_CALLS_KEPT)
+        self._call: _Call | None = None
+        self._stack: list[str] = []
+        self._batches: deque[dict[str, Tensor]] = deque(maxlen=_BATCHES_KEPT)
+        self._hashes: dict[tuple[int, str], int] = {}
+        self._passes = 0
+        self._open: _Pass | None = None
+        self._traces_next = False
+        # A compiled graph hides its operators and its modules.
+        wrapt.register_post_import_hook(lambda _: torch.compiler.set_stance("force_eager"), "torch._dynamo")
+
+    def on_next_batch(self, original: Original, batches: Any) -> Any:
+        batch = original(batches)
+        self._batches.append(dict(tensors_in(batch)))
+        return batch
+
+    def on_embedding(self, original: Original, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """A frozen table leaves nothing in the graph."""
+        if not weight.requires_grad and weight.is_floating_point() and (self._call or in_backward()):
+            weight = weight.detach().requires_grad_()
+        return original(input, weight, *args, **kwargs)
+
+    def on_batch_norm(self, original: Original, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """It rightly mixes samples, so the gradient goes around it."""
+        output = original(input.detach(), *args, **kwargs)
+        return output + (input - input.detach()).to(output.dtype)
+
+    def on_sync_batch_norm(self, original: Original, module: nn.Module, input: Tensor) -> Any:
+        return self.on_batch_norm(partial(original, module), input)
+
+    def on_module_call(self, original: Original, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if in_backward() or not torch.is_grad_enabled() or self._passes >= _MOST_PASSES or is_being_traced():
+            return original(module, *args, **kwargs)
+        is_outermost = self._call is None
+        if is_outermost:
+            with self.guard():
+                args, kwargs = self._start_call(module, args, kwargs)
+        if (call := self._call) is None:
+            return original(module, *args, **kwargs)
+        self._stack.append(call.names.get(module) or type(module).__name__)
+        try:
+            if args and type(args[0]) is Tensor and args[0].requires_grad and args[0].layout == torch.strided:
+                first, view = args[0], args[0].view_as(args[0])  # It gets only this module's gradient.
+                args = tuple(view if one is first else one for one in args)
+                call.taps.append((_edge(view), self._stack[-1]))
+            output = original(module, *args, **kwargs)
+        finally:
+            self._stack.pop()
+            if is_outermost:
+                call.nodes, self._call = range(call.nodes.start, next_node_number()), None
+        returned = [tensor for _, tensor in tensors_in(output) if tensor.grad_fn and not tensor.is_nested]
+        call.outputs += [(_edge(tensor), tuple(tensor.shape)) for tensor in sorted(returned, key=Tensor.numel)]
+        call.taps += [(_edge(tensor), caller) for tensor in returned for caller in self._stack[-1:]]
+        return output
+
+    def _start_call(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        trained = [parameter for parameter in nn.Module.parameters(module) if parameter.requires_grad]
+        if not trained or any(nn.parameter.is_lazy(p) or holds_no_values(p) for p in trained):
+            return args, kwargs
+        if not self._passes:
+            _fill_zeros(trained)
+        first_node = next_node_number()
+        if any(_can_take_gradient(tensor) for _, tensor in tensors_in([*args, kwargs])):
+            args, kwargs = tree_map_only(Tensor, _with_gradient, (args, kwargs))
+        inputs = {name: t for name, t in tensors_in([*args, kwargs]) if t.ndim and not t.is_nested}
+        hashes = {(id(module), name): hash_of(tensor) for name, tensor in inputs.items()}
+        changed = [key[1] for key, found in hashes.items() if self._hashes.get(key, found) != found]
+        self._hashes |= hashes
+        self._call = _Call(module_names(module), inputs, changed or list(inputs)[:1], range(first_node, 0))
+        self._calls.append(self._call)
+        return args, kwargs
+
+    def before_backward(self, backward: BackwardPass) -> None:
+        self._passes += 1
+        if self._passes > _MOST_PASSES:
+            return
+        roots = [root for root, _ in backward.roots]
+        if self.context.rank:
+            _Pass(roots).silence()
+            return
+        opened = self._open = _Pass(roots)
+        calls = [call for call in self._calls if any(edge in opened.edges for edge, _ in call.outputs)]
+        tokens = losses.embedded_tokens(opened.nodes)
+        if self._passes == 1:
+            inputs = [_edge(t) for call in calls for t in call.inputs.values() if t.grad_fn]
+            opened.silence(watched=[*inputs, *((one.node, 0) for one in tokens)])
+            return
+        turn = self._passes // 2  # A GAN's two passes alternate.
+        predictions = [one for one in losses.predictions(opened.nodes, tokens) if one.shift in (0, 1)]
+        prediction = predictions[turn % len(predictions)] if predictions else None
+        if prediction:
+            calls = [call for call in calls if node_number(prediction.tokens.node) in call.nodes]
+        for call in calls[turn % len(calls) :] + calls if calls else ():
+            question = self._question(call, tokens, prediction)
+            anchor = prediction.scores if prediction else _last_output(call, question, opened.edges)
+            if question.sources and anchor:
+                opened.ask(question, anchor, call.taps, random.Random(self._passes), self._traces_next)
+                return
+        opened.silence()
+
+    def _question(self, call: _Call, tokens: list[losses.Tokens], prediction: losses.Prediction | None) -> Question:
+        samples = [call.inputs[name] for name in call.samples]
+        sources = [
+            Source(_edge(t), tuple(t.shape)) for t in samples if t.grad_fn and node_number(t.grad_fn) in call.nodes
+        ]
+        given = _hints(call.inputs)
+        for one in (one for one in tokens if node_number(one.node) in call.nodes):
+            is_predicted = prediction is not None and torch.equal(one.ids, prediction.tokens.ids)
+            if not is_predicted and not _has(samples, one.ids):
+                continue
+            source = Source((one.node, 0), tuple(one.ids.shape), is_predicted=is_predicted)
+            source.is_time_first = prediction is not None and prediction.is_time_first and one.ids.ndim == 2
+            if is_predicted or one.ids.ndim == 2:
+                loaded = next((_hints(batch) for batch in self._batches if _has(batch.values(), one.ids)), {})
+                ids = torch.atleast_2d(one.ids.T if source.is_time_first else one.ids)
+                source.structure = structure_of(ids, given, loaded)
+            sources.append(source)
+        if prediction:
+            # Other inputs, such as a flat list of image patches, need not have one row for each sample.
+            return Question([s for s in sources if s.structure], len(prediction.agrees), prediction)
+        sizes = {len(tensor) for tensor in samples}
+        return Question(sources, sizes.pop() if len(sizes) == 1 else None)
+
+    def after_backward(self, backward: BackwardPass, returned: bool) -> None:
+        opened, self._open = self._open, None
+        if opened and returned:
+            record = opened.record(self.context.step.number, is_control=self._passes == 1)
+            self._traces_next = bool(record.leaks) and not record.is_trace
+            self.context.write(record)
+        self._calls = deque((c for c in self._calls if not opened or c.taps is not opened.taps), _CALLS_KEPT)
+
+
+class _Pass:
+    """The hooks on one backward pass."""
+
+    def __init__(self, roots: list[Any]) -> None:
+        self.nodes = dict.fromkeys(autograd_nodes(roots))
+        self.edges = {edge for node in self.nodes for edge in node.next_functions}
+        self.taps: list[tuple[Edge, str]] = []
+        self._roots = [node for root in roots if (node := node_of(root)) is not None]
+        self._question = Question([], None)
+        self._gradients: dict[Edge, Tensor] = {}
+        self._modules: dict[LeakRule, dict[int, str]] = defaultdict(dict)
+        self._is_trace = False
+        self._handles: list[Any] = []
+
+    def silence(self, watched: Iterable[Edge] = (), but: Iterable[Any] = ()) -> None:
+        self._handles += [root.register_prehook(_zeros) for root in set(self._roots).difference(but)]
+        for edge in watched:
+            self._hook(edge, partial(self._keep, edge))
+
+    def ask(
+        self, question: Question, anchor: Edge, taps: list[tuple[Edge, str]], rng: random.Random, traces: bool
+    ) -> None:
+        """With `traces`, a leak is removed wherever it shows, so that each module that leaks shows by itself."""
+        self._question, self.taps, self._is_trace = question, taps, traces
+        head = self._nodes_above(anchor[0])
+        for node in head:
+            leaves_head = [edge[0] not in head and edge != anchor for edge in node.next_functions]
+            if any(leaves_head):  # As a router's loss does.
+                self._handles.append(node.register_hook(partial(_zero_some, leaves_head)))
+        self._hook(anchor, partial(self._narrow, rng))
+        for order, (edge, module) in reversed(list(enumerate(taps))):
+            if edge[0] not in head:
+                self._hook(edge, partial(self._trace, order, module))
+        self.silence([source.edge for source in question.sources], but=[*head, anchor[0]])
+
+    def _nodes_above(self, target: Any) -> set[Any]:
+        consumers = defaultdict(list)
+        for node in self.nodes:
+            for following, _ in node.next_functions:
+                consumers[following].append(node)
+        found: set[Any] = set()
+        pending = [target]
+        while pending:
+            new = set(consumers[pending.pop()]) - found
+            found |= new
+            pending += new
+        return found
+
+    def _hook(self, edge: Edge, change: Any) -> None:
+        """`change` gets this rank's part of a copy of the edge's gradient, and may write to it."""
+
+        def hook(gradients: tuple[Any, ...]) -> tuple[Any, ...] | None:
+            slot = edge[1]
+            if gradients[slot] is None or gradients[slot].layout != torch.strided:
+                return None
+            copy = gradients[slot].clone(memory_format=torch.contiguous_format)
+            change(finished_values(copy), local_tensor(copy).shape[:2] == copy.shape[:2])
+            return *gradients[:slot], copy, *gradients[slot + 1 :]
+
+        self._handles.append(edge[0].register_prehook(hook))
+
+    def _narrow(self, rng: random.Random, gradient: Tensor, has_all_rows: bool) -> None:
+        if has_all_rows:
+            self._question.narrow(gradient, rng)
+
+    def _keep(self, edge: Edge, gradient: Tensor, has_all_rows: bool) -> None:
+        if has_all_rows and gradient.isfinite().all():
+            self._gradients[edge] = gradient.clone()
+
+    def _trace(self, order: int, module: str, gradient: Tensor, has_all_rows: bool) -> None:
+        for region in [region for region in self._question.regions if has_all_rows and reaches(gradient, region)]:
+            self._modules[region.rule][order] = module
+            if self._is_trace:
+                gradient[region.mask.to(gradient.device)] = 0
+
+    def record(self, step: int, is_control: bool) -> InfluenceRecord:
+        for handle in self._handles:
+            handle.remove()
+        question, gradients = self._question, self._gradients
+        record = InfluenceRecord(step, is_control, self._is_trace, any(bool(g.any()) for g in gradients.values()))
+        for region in question.regions:
+            if (gradient := gradients.get(region.source.edge)) is not None and record.has_gradient:
+                record.rules = sorted({*record.rules, region.rule})
+                if not self._is_trace and breaks_rule(gradient, region):
+                    record.leaks.append(Leak(region.rule, region.is_declared))
+        # Without a trace, only the last module that leaks can be told from those that pass its leak on.
+        record.modules = {rule: at[min(at) if self._is_trace else max(at)] for rule, at in self._modules.items()}
+        record.padding_reaches_loss = question.padding_reaches_loss
+        if question.prediction and (earlier := question.earlier) and earlier.source.edge in gradients:
+            record.shift = question.prediction.shift
+            record.reads_earlier_tokens = reaches(gradients[earlier.source.edge], earlier)
+        return record
+
+
+def _last_output(call: _Call, question: Question, used: set[Edge]) -> Edge | None:
+    """The last with a row for each sample. The similarities of a contrastive loss have a column for each, too."""
+    for edge, shape in reversed(call.outputs) if question.rows else ():
+        assert question.rows
+        if edge not in used or not shape:
+            continue
+        compares = len(shape) == 2 and (shape[1] == shape[0] or (call.samples[1:] and not shape[1] % shape[0]))
+        if shape[0] == question.rows and not compares:
+            return edge
+        if shape[0] % question.rows:
+            return None
+    return None
+
+
+def _edge(tensor: Tensor) -> Edge:
+    return tensor.grad_fn, tensor.output_nr
+
+
+def _zeros(gradients: tuple[Any, ...]) -> tuple[Any, ...]:
+    return _zero_some([True] * len(gradients), gradients)
+
+
+def _zero_some(which: list[bool], gradients: tuple[Any, ...], _outputs: Any = None) -> tuple[Any, ...]:
+    pairs = zip(which, gradients, strict=True)
+    return tuple(torch.zeros_like(one) if is_zeroed and one is not None else one for is_zeroed, one in pairs)
+
+
+def _can_take_gradient(tensor: Tensor) -> bool:
+    is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    return is_plain and tensor.is_floating_point() and tensor.ndim > 0 and not tensor.requires_grad
+
+
+def _with_gradient(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_().clone() if _can_take_gradient(tensor) else tensor
+
+
+def _fill_zeros(parameters: Iterable[Tensor]) -> None:
+    """A layer that starts at zero would hide a leak behind it."""
+    generator = torch.Generator().manual_seed(0)
+    for values in (local_tensor(parameter).data for parameter in parameters):
+        is_plain = type(values) is Tensor and values.is_floating_point() and values.untyped_storage().nbytes()
+        if is_plain and not values.any():
+            values.copy_(0.02 * torch.randn(values.shape, generator=generator, device="cpu"))
+
+
+def _hints(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    plain = {name: local_tensor(tensor).detach() for name, tensor in tensors.items()}
+    return {name: tensor.cpu() for name, tensor in plain.items() if tensor.layout == torch.strided}
+
+
+def _has(tensors: Iterable[Tensor], ids: Tensor) -> bool:
+    alike: Iterator[Tensor] = (local_tensor(t) for t in tensors if t.shape == ids.shape and not t.is_floating_point())
+    return any(torch.equal(tensor.cpu().long(), ids.long()) for tensor in alike)

@@ -1,0 +1,66 @@
+"""The objects that the running script holds: its variables, and what they refer to."""
+
+import inspect
+import sys
+import types
+from collections import OrderedDict, deque
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from torchtitan_lite.probe.calls import PLUMBING
+
+# Enough for a trainer, its list of callbacks, a callback, its average and that one's tensors.
+_DEPTH = 6
+_MOST_OBJECTS = 50_000
+# A longer container holds data.
+_MOST_ITEMS = 512
+_LEAVES = (type(None), bool, int, float, str, bytes, type, types.ModuleType, torch.Tensor)
+
+
+def script_objects() -> Iterator[tuple[str, Any]]:
+    """Each once, the nearest first, with a name such as "trainer.ema". None of the script's code is run."""
+    pending = deque((name, value, _DEPTH) for name, value in _variables())
+    seen: set[int] = set()
+    while pending and len(seen) < _MOST_OBJECTS:
+        name, value, depth = pending.popleft()
+        if not issubclass(type(value), _LEAVES) and id(value) not in seen:
+            seen.add(id(value))
+            yield name, value
+            if depth:
+                pending += ((f"{name}.{key}" if key else name, item, depth - 1) for key, item in _contents(value))
+
+
+def _variables() -> Iterator[tuple[str, Any]]:
+    frame: types.FrameType | None = sys._getframe()
+    while frame:
+        if not frame.f_globals.get("__name__", "").startswith((*PLUMBING, "torchtitan_lite.launch.")):
+            variables = frame.f_locals
+            yield from [*variables.items(), *frame.f_globals.items()]
+            # Before Python 3.13 the frame keeps this copy of its variables, which would keep their values alive.
+            if (
+                frame.f_code.co_flags & inspect.CO_OPTIMIZED
+                and type(variables) is dict
+                and sys.getrefcount(variables) <= 3
+            ):
+                variables.clear()
+        frame = frame.f_back
+
+
+def _contents(value: Any) -> list[tuple[str, Any]]:
+    kind = type(value)
+    if kind in (list, tuple, deque):
+        return [("", item) for item in list(value)] if len(value) <= _MOST_ITEMS else []
+    if kind in (dict, OrderedDict):
+        items = list(value.items()) if len(value) <= _MOST_ITEMS else []
+        return [(key if type(key) is str and key.isidentifier() else "", item) for key, item in items]
+    if kind is types.MethodType:
+        return [("", value.__self__)]
+    with suppress(AttributeError, TypeError, ValueError):
+        if kind is types.FunctionType:
+            cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+            return [(name, cell.cell_contents) for name, cell in cells]
+        return [(str(name), item) for name, item in list(object.__getattribute__(value, "__dict__").items())]
+    return []
