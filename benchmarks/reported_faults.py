@@ -1,71 +1,67 @@
-"""Runs ten faults from public reports, and prints what catches each: `python -m benchmarks.reported_faults [OUT]`.
+"""Rebuilds faults from public reports, and prints what catches each: `python -m benchmarks.reported_faults [OUT]`.
 
-Each fault is in the program itself, so its one-rank reference has it too, as a user's would.
+Each sound script is committed to a new repository and must pass. A fault is then edited into it, and it is tried
+with default options: alone, and against that commit.
 """
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
-from torchtitan_lite.results.model import TestResult
+import tomli
+
 from torchtitan_lite.results.storage import load_results
 
-PROGRAM = Path(__file__).parent / "faults" / "reported.py"
-# fault: (description, the report on GitHub)
-REPORTS = {
-    "wrapper_bypassed": ("The forward pass bypasses DDP's wrapper", "jingyaogong/minimind/pull/854"),
-    "mean_of_means": ("A mean of the ranks' means over unequal token counts", "meta-pytorch/torchtune/pull/1875"),
-    "gather_without_gradient": ("A contrastive loss over a gather with no gradient", "JohnGiorgi/DeCLUTR/pull/212"),
-    "tie_lost": ("`to_empty()` unties the embedding", "verl-project/verl/pull/7835"),
-    "clipped_before_unscaling": ("Clipping before unscaling", "Lightning-AI/pytorch-lightning/issues/9599"),
-    "reentrant_checkpoint": (
-        "Reentrant recomputation after frozen layers",
-        "huggingface/transformers/issues/26221",
-    ),
-    "left_in_eval": ("Eval mode from a validation to the epoch's end", "fartashf/vsepp/issues/4"),
-    "workers_share_a_generator": ("Loader workers share the dataset's generator", "wolny/pytorch-3dunet/issues/32"),
-    "workers_repeat_a_stream": ("Every loader worker yields the whole stream", "huggingface/datasets/issues/3423"),
-    "labels_shifted_twice": ("Labels shifted twice", "huggingface/transformers/issues/47394"),
-}
-# Dropout and random augmentation differ between layouts even in a sound program, so these get no reference.
-RANDOM = ("left_in_eval", "workers_share_a_generator")
+SCRIPTS = Path(__file__).parent / "faults" / "reported"
 
 
-def suite_text() -> str:
-    text = f"[suite]\nscript = '{PROGRAM}'\n"
-    for fault in ["sound", *REPORTS]:
-        keys = f"overrides = ['{fault}']\n"
-        if fault not in RANDOM:
-            text += f"[[test]]\nname = '{fault}-one'\nngpu = 1\n{keys}"
-            keys += f"matches = '{fault}-one'\n"
-        text += f"[[test]]\nname = '{fault}'\nngpu = 2\nreplay = true\n{keys}"
-    return text
+def findings(folder: Path, report: dict[str, Any]) -> tuple[list[str], list[str]]:
+    """The checks that failed, and the lints that only warned."""
+    command = [sys.executable, "-m", "torchtitan_lite", "try", report["script"], "--against", "HEAD"]
+    command += ["--ngpu", str(report.get("ranks", 2)), "--device", "cpu", "--out", f"{folder}.out"]
+    subprocess.run(command, cwd=folder, stdout=subprocess.DEVNULL)
+    tests = load_results(Path(f"{folder}.out")).tests
+    if crashed := [test.reason for test in tests if test.diagnosis]:
+        raise SystemExit(f"a job in {folder}.out did not finish: {crashed[0]}")
+    failed = [check.name.removeprefix("lint:") for test in tests for check in test.checks if check.passed is False]
+    warned = [lint.id for test in tests for lint in test.lints if lint.id not in failed]
+    return list(dict.fromkeys(failed)), list(dict.fromkeys(warned))
 
 
-def findings(result: TestResult) -> tuple[str, str]:
-    checks = ", ".join(f"`{check.name}`" for check in result.checks if check.passed is False)
-    step = f"step {result.divergence.step}: " if result.divergence else ""
-    return step + checks, ", ".join(dict.fromkeys(f"`{lint.id}`" for lint in result.lints))
+def repository(folder: Path, script: str, edits: list[list[str]]) -> Path:
+    shutil.rmtree(folder, ignore_errors=True)
+    shutil.copytree(SCRIPTS, folder)
+    for words in ("init -q", "add .", "-c user.name=test -c user.email=test@example.com commit -qm sound"):
+        subprocess.run(["git", *words.split()], cwd=folder, check=True)
+    text = (folder / script).read_text(encoding="utf-8")
+    for old, new in edits:
+        assert text.count(old) == 1, f"{script} must have {old!r} once"
+        text = text.replace(old, new)
+    (folder / script).write_text(text, encoding="utf-8")
+    return folder
 
 
 def main(out: Path) -> int:
-    out.mkdir(parents=True, exist_ok=True)
-    (out / "reported.toml").write_text(suite_text(), encoding="utf-8")
-    command = [sys.executable, "-m", "torchtitan_lite", "run", str(out), "--suite", str(out / "reported.toml")]
-    if subprocess.run(command, stdout=subprocess.DEVNULL).returncode not in (0, 1):
-        return 2
-    results = {result.name: result for result in load_results(out).tests}
-    if results["sound"].status != "passed" or results["sound"].lints or any(r.diagnosis for r in results.values()):
-        print(f"the sound program was not quiet, or a job did not finish; see {out}", file=sys.stderr)
-        return 1
-    print("| Reported fault | Report | Failed checks | Lints |\n|---|---|---|---|")
-    for fault, (description, path) in REPORTS.items():
-        _, repository, _, number = path.split("/")
-        checks, lints = findings(results[fault])
-        link = f"[{repository} {number}](https://github.com/{path})"
-        print(f"| {description} | {link} | {checks or ('' if lints else 'missed')} | {lints} |")
-    caught = sum(any(findings(results[fault])) for fault in REPORTS)
-    print(f"| **Caught, of {len(REPORTS)}** | | **{caught}** | |")
+    reports = tomli.loads((SCRIPTS / "reports.toml").read_text(encoding="utf-8"))["report"]
+    print("| Reported fault | Report | `try` fails | `try` warns | `--against` |\n|---|---|---|---|---|")
+    counts = [0, 0, 0]
+    for number, report in enumerate(reports, 1):
+        failed, warned = findings(repository(out / str(number), report["script"], report["edits"]), report)
+        # The comparison with the commit is one more check, and changes none of the others.
+        alone = [name for name in failed if name != "unchanged"]
+        _, name, _, issue = report["url"].split("/")
+        cells = [", ".join(f"`{one}`" for one in names) for names in (alone, warned)]
+        link = f"[{name} {issue}](https://github.com/{report['url']})"
+        against = "fails" if failed else "missed"
+        print(f"| {report['what']} | {link} | {cells[0] or ('' if warned else 'missed')} | {cells[1]} | {against} |")
+        counts = [n + bool(new) for n, new in zip(counts, (alone, warned and not alone, failed), strict=True)]
+    print(f"| **Of {len(reports)}** | | **{counts[0]}** | **{counts[1]} more** | **{counts[2]}** |")
+    for script, report in {report["script"]: report for report in reports}.items():
+        if any(found := findings(repository(out / Path(script).stem, script, []), report)):
+            print(f"the sound {script} was not quiet: {found}", file=sys.stderr)
+            return 1
     return 0
 
 
