@@ -128,7 +128,7 @@ def test_a_test_may_set_its_own_tolerance(run):
 
 def test_exit_0_without_training_fails_unless_the_test_says_so(run):
     assert run["no_steps"].status == "failed" and "without one optimizer step" in run["no_steps"].reason
-    assert run["zero_rate"].status == "failed" and "no weight changed" in run["zero_rate"].reason
+    assert run["zero_rate"].status == "inconclusive" and "learning rate is 0" in run["zero_rate"].reason
     assert run["meant_no_steps"].status == "passed"
 
 

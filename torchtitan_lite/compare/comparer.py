@@ -9,6 +9,7 @@ from torchtitan_lite.compare.stages import causes, optimizer_settings
 from torchtitan_lite.compare.steps import Side, WrongStep
 from torchtitan_lite.compare.tolerances import Tolerances, extra_precision
 from torchtitan_lite.evidence.load import Evidence
+from torchtitan_lite.evidence.one_rank import Taped
 from torchtitan_lite.evidence.training import Training, comparable
 from torchtitan_lite.results.model import Comparison, Divergence, ErrorSeries, LayerError, ParameterError
 
@@ -68,7 +69,8 @@ class Compared:
         if self.tolerances.precision is None:
             state = "weights, gradients, learning rate, optimizer state and random state"
             return f"{steps} steps equal {self.label} bit for bit: {state}"
-        shown = [quantity for quantity in _SUMMARIZED if self.errors[quantity]]
+        unknown = ("grad_norm", "gradient") if not self.evidence.training.steps[0].gradients else ()
+        shown = [quantity for quantity in _SUMMARIZED if self.errors[quantity] and quantity not in unknown]
         largest = (
             f"{key} {max(self.errors[key].values()):.1e} (tolerance {self.tolerances.of(key):g})" for key in shown
         )
@@ -110,6 +112,8 @@ def compare(
         return result
     result.left_out = driven_by_rounding(theirs, tolerances.of("gradient"))
     for step in compare_steps(ours, theirs, result.left_out, exact=tolerances.precision is None):
+        if isinstance(reference, Taped):  # It updates at the ranks' rates. `schedules.py` compares its own with them.
+            del step.differences["lr"]
         _add_step(result, step, only_given)
     if not result.divergence and (len(ours.steps) != len(theirs.steps) or not ours.steps):
         result.description = f"it took {len(ours.steps)} steps, and {label} took {len(theirs.steps)}"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtitan_lite.compat.autograd import node_outputs, saved_value
+from torchtitan_lite.compat.autograd import node_number, node_outputs, saved_value
 
 Edge = tuple[Any, int]
 """A tensor in the graph: the node that made it, and its position among that node's outputs."""
@@ -66,11 +66,11 @@ def embedded_tokens(nodes: Iterable[Any]) -> list[Tokens]:
 
 
 def predictions(nodes: Iterable[Any], embedded: list[Tokens]) -> Iterator[Prediction]:
-    """At most one for each loss. An encoder may be given the targets themselves, so the next token wins."""
+    """At most one for each loss. An encoder may be given the targets too, so the next token and the last lookup win."""
     for node in nodes if embedded else ():
         if (targets := _targets(node)) is not None and (start := _first_position(node)) is not None:
             found = [one for tokens in embedded for one in _alignments(node, targets, tokens, start)]
-            yield from sorted(found, key=lambda one: one.shift != 1)[:1]
+            yield from sorted(found, key=lambda one: (one.shift != 1, -node_number(one.tokens.node)))[:1]
 
 
 def _targets(node: Any) -> Tensor | None:

@@ -113,7 +113,8 @@ class Question:
                 if self.prediction:
                     own = column + self.prediction.offset - self.prediction.shift
                     self.earlier = _region("future_leak", source, in_row & (position < own))
-                    yield _region("future_leak", source, in_row & (position > own))
+                    is_last_lookup = source.edge[0] is self.prediction.tokens.node
+                    yield _region("future_leak", source, in_row & (position > own), is_last_lookup)
                     in_row &= position <= own
                 documents = structure.documents
                 if documents[row, column] >= 0:

@@ -31,7 +31,7 @@ from torchtitan_lite.probe.replay.findings import (
     reduced_dtypes,
 )
 from torchtitan_lite.probe.replay.groups import TwinGroups, full_tensor, full_tensors
-from torchtitan_lite.probe.replay.hooks import watch_hooks
+from torchtitan_lite.probe.replay.hooks import watch_hooks, watch_module_hooks
 from torchtitan_lite.probe.replay.twin import CallReplay, ReplayedCall, Twin, check_memory
 from torchtitan_lite.probe.replay.values import SKETCH_WIDTH, NotReplayable, norm, norm_error, sketch
 from torchtitan_lite.probe.replay.writes import GradientWrites, script_line
@@ -135,6 +135,8 @@ class ReplayRecorder(Instrument):
             return None
         with self._or_not_checked():
             self._found.settle_buffers()
+            for part in module.modules() if self._call is None else ():
+                watch_module_hooks(part)
             if data_parallel_wrapper(type(module)):
                 self._wrapped.update(map(id, module.parameters()))
             if self._call is None and torch.is_grad_enabled() and _is_replayed_as_a_whole(module):

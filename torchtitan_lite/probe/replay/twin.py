@@ -25,6 +25,7 @@ from torchtitan_lite.probe.hardware import allowed_tf32, free_gpu_bytes, is_real
 from torchtitan_lite.probe.replay.calls import Call, buffers_of
 from torchtitan_lite.probe.replay.copies import Copier, script_hooks
 from torchtitan_lite.probe.replay.groups import TwinGroups, full_tensor, full_tensors
+from torchtitan_lite.probe.replay.hooks import only_reads
 from torchtitan_lite.probe.replay.traces import Layer, TensorKey, Trace, edges_below
 from torchtitan_lite.probe.replay.values import NotReplayable, coarsest, norm, sketch
 from torchtitan_lite.probe.tensors import hash_of
@@ -163,14 +164,15 @@ class CallReplay:
     def _doubt(self, plain: TwinPass, is_compiled: bool, layers: list[ReplayedLayer]) -> Reason | None:
         call = self.call
         hooks = [*call.script_hooks, *script_hooks(h for table in call.trace.hook_tables for h in table.values())]
-        if hooks:
+        output = layers[-1].deviations.get("output")
+        same_output = output is not None and output.error <= 4 * output.noise
+        if hooks := [str(hook) for hook in hooks if not (same_output and only_reads(hook))]:
             return Reason("module_hook", (hooks[0],))
         if name := call.ambient.moved_attribute():
             return Reason("moved_attribute", (name,))
         if plain.changed_weights:
             return Reason("forward_changes_weights")
-        output = layers[-1].deviations.get("output")
-        if output is not None and output.error <= 4 * output.noise:
+        if same_output:
             return None
         if "rnn" in self._operator_kinds and any(isinstance(m, nn.RNNBase) and m.dropout for m in call.trace.names):
             return Reason("cudnn_draws")
