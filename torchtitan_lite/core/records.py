@@ -603,7 +603,7 @@ class Broadcast:
 
 
 @dataclass
-class LossRecord(Record, kind="losses"):
+class LossInputsRecord(Record, kind="loss_inputs"):
     """What the graph of one of the first backward passes shows. Operators have autograd's names."""
 
     step: int
@@ -642,7 +642,7 @@ class InfluenceRecord(Record, kind="influence"):
     modules: dict[LeakRule, str] = field(default_factory=dict)
     padding_reaches_loss: bool = False
     shift: int | None = None
-    """As in `LossRecord`, if the outputs were those of such a loss."""
+    """As in `LossInputsRecord`, if the outputs were those of such a loss."""
     reads_earlier_tokens: bool = False
 
 

@@ -34,7 +34,7 @@ INSTRUMENTS = [
     "record.weights:WeightRecorder",
     "record.hooks:MetricsRecorder",
     "record.effects:EffectRecorder",
-    "record.losses:LossRecorder",
+    "record.losses:LossInputsRecorder",
     "record.gradients:GradientRecorder",
     "record.optimizer:SpareParameterRecorder",
     "record.progress:SkipRecorder",

@@ -45,6 +45,8 @@ FAULTS = {
     "accumulate last_pass_unsynced clamp": (1, "gradient", None, "not reduced"),
     "fsdp two_percent clamp": (1, "gradient", "body.0", "only body.0.weight differs"),
     "never_cleared clamp": (2, "gradient", None, "call zero_grad()"),
+    "by_hand counting_hooks two_percent": (1, "gradient", "body.0", "only body.0.weight differs"),
+    "counting_hooks checkpoint dropout lose_masks": (1, "gradient", "body.3", "backward pass"),
     "by_hand bf16 dropout two_percent": (1, "gradient", "body.0", "only body.0.weight differs"),
     "fsdp mixed two_percent": (1, "gradient", "body.0", "only body.0.weight differs"),
     "inner_loss from_edge two_percent": (1, "gradient", "body.0", "only body.0.weight differs"),

@@ -6,7 +6,7 @@ from contextlib import suppress
 from torchtitan_lite.checks.base import CheckResult, found, lint
 from torchtitan_lite.checks.lints.leaks import influences, is_perturbed, perturbed_job
 from torchtitan_lite.core.errors import MissingEvidence
-from torchtitan_lite.core.records import LossRecord
+from torchtitan_lite.core.records import LossInputsRecord
 from torchtitan_lite.evidence.load import Evidence
 
 _FUNCTIONS = {
@@ -19,12 +19,12 @@ _FUNCTIONS = {
 _SHIFTS = {-1: "the token before it", 0: "its own input token", 2: "the token after the next", 3: "three tokens ahead"}
 
 
-def _losses(evidence: Evidence) -> list[LossRecord]:
+def _losses(evidence: Evidence) -> list[LossInputsRecord]:
     """The job that is perturbed also shows the losses that a compiled graph or a frozen embedding hides."""
     jobs = list(evidence.trained_jobs)
     with suppress(MissingEvidence):
         jobs += [perturbed_job(evidence)] if is_perturbed(evidence) else []
-    return [record for job in jobs for records in job.ranks.values() for record in records.all(LossRecord)]
+    return [record for job in jobs for records in job.ranks.values() for record in records.all(LossInputsRecord)]
 
 
 @lint(fails=True)

@@ -2,7 +2,7 @@
 
 from torchtitan_lite.compat.autograd import autograd_nodes
 from torchtitan_lite.compat.tensors import plain_arithmetic
-from torchtitan_lite.core.records import Broadcast, LossRecord
+from torchtitan_lite.core.records import Broadcast, LossInputsRecord
 from torchtitan_lite.probe import losses
 from torchtitan_lite.probe.context import Instrument
 from torchtitan_lite.probe.step import BackwardPass
@@ -10,8 +10,8 @@ from torchtitan_lite.probe.step import BackwardPass
 _PASSES_READ = 4
 
 
-class LossRecorder(Instrument):
-    subject, writes = "losses", (LossRecord,)
+class LossInputsRecorder(Instrument):
+    subject, writes = "losses", (LossInputsRecord,)
 
     _passes = 0
 
@@ -21,7 +21,7 @@ class LossRecorder(Instrument):
             return
         nodes = list(autograd_nodes(root for root, _ in backward.roots))
         with plain_arithmetic():
-            record = LossRecord(
+            record = LossInputsRecord(
                 step=self.context.step.number,
                 shifts=sorted({one.shift for one in losses.predictions(nodes, losses.embedded_tokens(nodes))}),
                 given_probabilities=sorted(set(losses.given_probabilities(nodes))),

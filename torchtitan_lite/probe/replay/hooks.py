@@ -1,7 +1,7 @@
 """Tells a script's hook that changes a value from one that only logs it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -9,12 +9,14 @@ from torch import Tensor, nn
 from torchtitan_lite.compat import twins
 from torchtitan_lite.core.records import Reason
 from torchtitan_lite.probe.replay.copies import script_hooks
-from torchtitan_lite.probe.replay.findings import GradientSum
 from torchtitan_lite.probe.tensors import hash_of
+
+if TYPE_CHECKING:
+    from torchtitan_lite.probe.replay.findings import GradientSum
 
 
 class _WatchedHook:
-    def __init__(self, hook: Callable[..., Any], name: str, total: GradientSum) -> None:
+    def __init__(self, hook: Callable[..., Any], name: str, total: "GradientSum") -> None:
         self.hook, self.name, self.total = hook, name, total
 
     def __call__(self, gradient: Tensor | None) -> Any:
@@ -29,7 +31,7 @@ class _WatchedHook:
         return [hash_of(tensor) for tensor in (gradient, self.total.parameter.grad) if tensor is not None]
 
 
-def watch_hooks(parameter: Tensor, total: GradientSum) -> None:
+def watch_hooks(parameter: Tensor, total: "GradientSum") -> None:
     """The twin runs without hooks, so `total` gets a doubt once one of them changes anything."""
     hooks = twins.gradient_hooks(parameter)
     for key, hook in hooks.items():
