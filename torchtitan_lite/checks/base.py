@@ -138,7 +138,7 @@ def lint(
                 if lint_id in evidence.manifest.fail_on:
                     raise MissingEvidence("the job does not show that the rule applies to it") from None
                 return
-            yield from slips or [replace(passed(name, "not found"), steps=evidence.step_numbers)]
+            yield from slips or [replace(passed(name, "not found"), steps=() if experiment else evidence.step_numbers)]
 
         def decides(evidence: Evidence, result: CheckResult) -> bool:
             if not {lint_id, "all"}.isdisjoint(evidence.manifest.fail_on):

@@ -158,7 +158,7 @@ def _print_conclusion(
     steps = {step.step for step in test.steps}
     checks = [check for check in test.checks if check.name in _claims(ranks)]
     proved = [check for check in checks if check.passed or (check.passed is None and check.steps)]
-    is_whole = test.status == "passed" and all(check.step_numbers == steps for check in proved)
+    is_whole = test.status == "passed" and all(check.step_numbers == steps or "_leak" in check.name for check in proved)
     extent = f"for {plural(len(steps), 'step')} " if is_whole else ""
     failed_lints = {check.name for check in test.checks if check.passed is False}
     sections = {

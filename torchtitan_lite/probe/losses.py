@@ -58,6 +58,8 @@ class Prediction:
     """From the position of an output to that of its target. It is 1 for the next token."""
     agrees: Tensor
     """[rows, columns]: the targets that count, and are that token."""
+    is_assumed: bool = False
+    """The batch's labels equal its tokens, and the model is taken to shift them."""
 
 
 def embedded_tokens(nodes: Iterable[Any]) -> list[Tokens]:
@@ -69,7 +71,7 @@ def predictions(nodes: Iterable[Any], embedded: list[Tokens]) -> Iterator[Predic
     """At most one for each loss. An encoder may be given the targets too, so the next token and the last lookup win."""
     for node in nodes if embedded else ():
         if (targets := _targets(node)) is not None and (start := _first_position(node)) is not None:
-            found = [one for tokens in embedded for one in _alignments(node, targets, tokens, start)]
+            found = [one for tokens in embedded for one in alignments(node.next_functions[0], targets, tokens, start)]
             yield from sorted(found, key=lambda one: (one.shift != 1, -node_number(one.tokens.node)))[:1]
 
 
@@ -92,7 +94,8 @@ def _first_position(loss: Any) -> int | None:
     return sum(starts) if all(start in (0, 1) for start in starts) else None
 
 
-def _alignments(loss: Any, targets: Tensor, tokens: Tokens, start: int) -> Iterator[Prediction]:
+def alignments(scores: Edge, targets: Tensor, tokens: Tokens, start: int = 0) -> Iterator[Prediction]:
+    """`targets` is flat, and negative where it is ignored. The scores begin at the position `start`."""
     for is_time_first in (False, True)[: tokens.ids.ndim]:
         ids = torch.atleast_2d(tokens.ids.T if is_time_first else tokens.ids)
         columns, rest = divmod(len(targets), max(len(ids), 1))
@@ -103,11 +106,12 @@ def _alignments(loss: Any, targets: Tensor, tokens: Tokens, start: int) -> Itera
             shifted = torch.nn.functional.pad(ids[:, offset:], (0, offset), value=-1)[:, :columns]
             # Runs of padding agree under any shift.
             repeats = torch.nn.functional.pad(grid[:, 1:] == grid[:, :-1], (1, 0))
+            repeats |= (grid == ids[:, :columns]) & (offset > 0)
             counts, agrees = (grid >= 0) & (shifted >= 0) & ~repeats, (grid == shifted) & (grid >= 0)
             telling = grid[agrees & counts]
             is_enough = len(telling) >= _FEWEST_TARGETS and len(telling.unique()) >= _FEWEST_DISTINCT
             if is_enough and len(telling) >= (_MOST_TARGETS if offset else 1) * int(counts.sum()):
-                yield Prediction(loss.next_functions[0], tokens, is_time_first, offset, offset - start, agrees)
+                yield Prediction(scores, tokens, is_time_first, offset, offset - start, agrees)
 
 
 def given_probabilities(nodes: Iterable[Any]) -> Iterator[tuple[str, str]]:

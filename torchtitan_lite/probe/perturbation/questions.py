@@ -113,8 +113,8 @@ class Question:
                 if self.prediction:
                     own = column + self.prediction.offset - self.prediction.shift
                     self.earlier = _region("future_leak", source, in_row & (position < own))
-                    is_last_lookup = source.edge[0] is self.prediction.tokens.node
-                    yield _region("future_leak", source, in_row & (position > own), is_last_lookup)
+                    is_sure = source.edge[0] is self.prediction.tokens.node and not self.prediction.is_assumed
+                    yield _region("future_leak", source, in_row & (position > own), is_sure)
                     in_row &= position <= own
                 documents = structure.documents
                 if documents[row, column] >= 0:
@@ -128,7 +128,8 @@ class Question:
         if source.is_time_first:
             yield Region("sample_leak", source, others.expand(source.shape))
         else:
-            yield Region("sample_leak", source, others, is_declared=self.prediction is not None)
+            # Unshifted targets agree with the tokens whichever dimension counts the samples.
+            yield Region("sample_leak", source, others, self.prediction is not None and self.prediction.shift == 1)
 
 
 def _region(rule: LeakRule, source: Source, mask: Tensor, is_declared: bool = True) -> Region:

@@ -10,9 +10,9 @@ whether the model adds gradients of its own.
 """
 
 import random
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -21,14 +21,16 @@ import wrapt
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from torchtitan_lite.compat.autograd import autograd_nodes, in_backward, next_node_number, node_number, node_of
-from torchtitan_lite.compat.tensors import finished_values, holds_no_values, is_being_traced, local_tensor
-from torchtitan_lite.core.records import InfluenceRecord, Leak, LeakRule
+from torchtitan_lite.compat.autograd import in_backward, next_node_number, node_number
+from torchtitan_lite.compat.tensors import holds_no_values, is_being_traced, local_tensor
+from torchtitan_lite.core.records import InfluenceRecord
+from torchtitan_lite.core.text import words
 from torchtitan_lite.probe import losses
 from torchtitan_lite.probe.context import Instrument, Original, ProbeContext
 from torchtitan_lite.probe.losses import Edge
 from torchtitan_lite.probe.names import module_names
-from torchtitan_lite.probe.perturbation.questions import Question, Source, breaks_rule, reaches
+from torchtitan_lite.probe.perturbation.hooks import PassHooks
+from torchtitan_lite.probe.perturbation.questions import Question, Source
 from torchtitan_lite.probe.perturbation.structure import structure_of
 from torchtitan_lite.probe.samples import tensors_in
 from torchtitan_lite.probe.step import BackwardPass
@@ -65,7 +67,7 @@ class InfluenceRecorder(Instrument):
         self._batches: deque[dict[str, Tensor]] = deque(maxlen=_BATCHES_KEPT)
         self._hashes: dict[tuple[int, str], int] = {}
         self._passes = 0
-        self._open: _Pass | None = None
+        self._open: PassHooks | None = None
         self._traces_next = False
         # A compiled graph hides its operators and its modules.
         wrapt.register_post_import_hook(lambda _: torch.compiler.set_stance("force_eager"), "torch._dynamo")
@@ -137,9 +139,9 @@ class InfluenceRecorder(Instrument):
             return
         roots = [root for root, _ in backward.roots]
         if self.context.rank:
-            _Pass(roots).silence()
+            PassHooks(roots).silence()
             return
-        opened = self._open = _Pass(roots)
+        opened = self._open = PassHooks(roots)
         calls = [call for call in self._calls if any(edge in opened.edges for edge, _ in call.outputs)]
         tokens = losses.embedded_tokens(opened.nodes)
         if self._passes == 1:
@@ -147,7 +149,9 @@ class InfluenceRecorder(Instrument):
             opened.silence(watched=[*inputs, *((one.node, 0) for one in tokens)])
             return
         turn = self._passes // 2  # A GAN's two passes alternate.
-        predictions = [one for one in losses.predictions(opened.nodes, tokens) if one.shift in (0, 1)]
+        predictions = list(losses.predictions(opened.nodes, tokens))
+        predictions = predictions or [one for call in calls for one in self._labelled(call, tokens, opened.edges)][:1]
+        predictions = [one for one in predictions if one.shift in (0, 1)]
         prediction = predictions[turn % len(predictions)] if predictions else None
         if prediction:
             calls = [call for call in calls if node_number(prediction.tokens.node) in call.nodes]
@@ -158,6 +162,23 @@ class InfluenceRecorder(Instrument):
                 opened.ask(question, anchor, call.taps, random.Random(self._passes), self._traces_next)
                 return
         opened.silence()
+
+    def _labelled(self, call: _Call, tokens: list[losses.Tokens], used: set[Edge]) -> Iterator[losses.Prediction]:
+        """A loss in chunks or in a fused kernel hides its targets, so the batch's labels stand in for them."""
+        for one in sorted(tokens, key=lambda one: -node_number(one.node)):
+            outputs = [edge for edge, shape in call.outputs if edge in used and shape[:-1] == one.ids.shape]
+            for name, labels in (self._loaded(one.ids) | _hints(call.inputs)).items() if outputs else ():
+                if labels.shape != one.ids.shape or labels.dtype != torch.long:
+                    continue
+                for found in losses.alignments(outputs[-1], labels.flatten(), one):
+                    if found.shift == 1:
+                        yield found
+                    elif found.shift == 0 and "labels" in words(name):
+                        agrees = nn.functional.pad(found.agrees[:, 1:], (0, 1))
+                        yield replace(found, offset=1, shift=1, agrees=agrees, is_assumed=True)
+
+    def _loaded(self, ids: Tensor) -> dict[str, Tensor]:
+        return next((_hints(batch) for batch in self._batches if _has(batch.values(), ids)), {})
 
     def _question(self, call: _Call, tokens: list[losses.Tokens], prediction: losses.Prediction | None) -> Question:
         samples = [call.inputs[name] for name in call.samples]
@@ -172,9 +193,8 @@ class InfluenceRecorder(Instrument):
             source = Source((one.node, 0), tuple(one.ids.shape), is_predicted=is_predicted)
             source.is_time_first = prediction is not None and prediction.is_time_first and one.ids.ndim == 2
             if is_predicted or one.ids.ndim == 2:
-                loaded = next((_hints(batch) for batch in self._batches if _has(batch.values(), one.ids)), {})
                 ids = torch.atleast_2d(one.ids.T if source.is_time_first else one.ids)
-                source.structure = structure_of(ids, given, loaded)
+                source.structure = structure_of(ids, given, self._loaded(one.ids))
             sources.append(source)
         if prediction:
             # Other inputs, such as a flat list of image patches, need not have one row for each sample.
@@ -189,100 +209,6 @@ class InfluenceRecorder(Instrument):
             self._traces_next = bool(record.leaks) and not record.is_trace
             self.context.write(record)
         self._calls = deque((c for c in self._calls if not opened or c.taps is not opened.taps), _CALLS_KEPT)
-
-
-class _Pass:
-    """The hooks on one backward pass."""
-
-    def __init__(self, roots: list[Any]) -> None:
-        self.nodes = dict.fromkeys(autograd_nodes(roots))
-        self.edges = {edge for node in self.nodes for edge in node.next_functions}
-        self.taps: list[tuple[Edge, str]] = []
-        self._roots = [node for root in roots if (node := node_of(root)) is not None]
-        self._question = Question([], None)
-        self._gradients: dict[Edge, Tensor] = {}
-        self._modules: dict[LeakRule, dict[int, str]] = defaultdict(dict)
-        self._is_trace = False
-        self._handles: list[Any] = []
-
-    def silence(self, watched: Iterable[Edge] = (), but: Iterable[Any] = ()) -> None:
-        self._handles += [root.register_prehook(_zeros) for root in set(self._roots).difference(but)]
-        for edge in watched:
-            self._hook(edge, partial(self._keep, edge))
-
-    def ask(
-        self, question: Question, anchor: Edge, taps: list[tuple[Edge, str]], rng: random.Random, traces: bool
-    ) -> None:
-        """With `traces`, a leak is removed wherever it shows, so that each module that leaks shows by itself."""
-        self._question, self.taps, self._is_trace = question, taps, traces
-        head = self._nodes_above(anchor[0])
-        for node in head:
-            leaves_head = [edge[0] not in head and edge != anchor for edge in node.next_functions]
-            if any(leaves_head):  # As a router's loss does.
-                self._handles.append(node.register_hook(partial(_zero_some, leaves_head)))
-        self._hook(anchor, partial(self._narrow, rng))
-        for order, (edge, module) in reversed(list(enumerate(taps))):
-            if edge[0] not in head:
-                self._hook(edge, partial(self._trace, order, module))
-        self.silence([source.edge for source in question.sources], but=[*head, anchor[0]])
-
-    def _nodes_above(self, target: Any) -> set[Any]:
-        consumers = defaultdict(list)
-        for node in self.nodes:
-            for following, _ in node.next_functions:
-                consumers[following].append(node)
-        found: set[Any] = set()
-        pending = [target]
-        while pending:
-            new = set(consumers[pending.pop()]) - found
-            found |= new
-            pending += new
-        return found
-
-    def _hook(self, edge: Edge, change: Any) -> None:
-        """`change` gets this rank's part of a copy of the edge's gradient, and may write to it."""
-
-        def hook(gradients: tuple[Any, ...]) -> tuple[Any, ...] | None:
-            slot = edge[1]
-            if gradients[slot] is None or gradients[slot].layout != torch.strided:
-                return None
-            copy = gradients[slot].clone(memory_format=torch.contiguous_format)
-            change(finished_values(copy), local_tensor(copy).shape[:2] == copy.shape[:2])
-            return *gradients[:slot], copy, *gradients[slot + 1 :]
-
-        self._handles.append(edge[0].register_prehook(hook))
-
-    def _narrow(self, rng: random.Random, gradient: Tensor, has_all_rows: bool) -> None:
-        if has_all_rows:
-            self._question.narrow(gradient, rng)
-
-    def _keep(self, edge: Edge, gradient: Tensor, has_all_rows: bool) -> None:
-        if has_all_rows and gradient.isfinite().all():
-            self._gradients[edge] = gradient.clone()
-
-    def _trace(self, order: int, module: str, gradient: Tensor, has_all_rows: bool) -> None:
-        for region in [region for region in self._question.regions if has_all_rows and reaches(gradient, region)]:
-            self._modules[region.rule][order] = module
-            if self._is_trace:
-                gradient[region.mask.to(gradient.device)] = 0
-
-    def record(self, step: int, is_control: bool) -> InfluenceRecord:
-        for handle in self._handles:
-            handle.remove()
-        question, gradients = self._question, self._gradients
-        record = InfluenceRecord(step, is_control, self._is_trace, any(bool(g.any()) for g in gradients.values()))
-        for region in question.regions:
-            if (gradient := gradients.get(region.source.edge)) is not None and record.has_gradient:
-                record.rules = sorted({*record.rules, region.rule})
-                if not self._is_trace and breaks_rule(gradient, region):
-                    record.leaks.append(Leak(region.rule, region.is_declared))
-        # Without a trace, only the last module that leaks can be told from those that pass its leak on.
-        record.modules = {rule: at[min(at) if self._is_trace else max(at)] for rule, at in self._modules.items()}
-        record.padding_reaches_loss = question.padding_reaches_loss
-        if question.prediction and (earlier := question.earlier) and earlier.source.edge in gradients:
-            record.shift = question.prediction.shift
-            record.reads_earlier_tokens = reaches(gradients[earlier.source.edge], earlier)
-        return record
 
 
 def _last_output(call: _Call, question: Question, used: set[Edge]) -> Edge | None:
@@ -301,15 +227,6 @@ def _last_output(call: _Call, question: Question, used: set[Edge]) -> Edge | Non
 
 def _edge(tensor: Tensor) -> Edge:
     return tensor.grad_fn, tensor.output_nr
-
-
-def _zeros(gradients: tuple[Any, ...]) -> tuple[Any, ...]:
-    return _zero_some([True] * len(gradients), gradients)
-
-
-def _zero_some(which: list[bool], gradients: tuple[Any, ...], _outputs: Any = None) -> tuple[Any, ...]:
-    pairs = zip(which, gradients, strict=True)
-    return tuple(torch.zeros_like(one) if is_zeroed and one is not None else one for is_zeroed, one in pairs)
 
 
 def _can_take_gradient(tensor: Tensor) -> bool:

@@ -62,7 +62,7 @@ class Model(nn.Module):
         self.register_buffer("cache", torch.empty(4), persistent=False)
         self.register_buffer("gain", torch.ones(WIDTH), persistent=False)
 
-    def forward(self, ids, positions, mask):
+    def forward(self, ids, positions, mask, labels):
         allowed = torch.ones(LENGTH, LENGTH, dtype=torch.bool)
         allowed = allowed if "bidirectional" in on else allowed.tril(1 if "mask_off_by_one" in on else 0)
         documents = (positions == 0).cumsum(1)
@@ -87,6 +87,8 @@ def loss_of(logits, ids):
     shift = 0 if "unshifted" in on else 2 if "shifted_twice" in on else 1
     labels = ids if "padding_in_loss" in on else ids.masked_fill(ids == PADDING, -100)
     logits = logits.softmax(-1) if "probabilities" in on else logits
+    if "chunked" in on:
+        return sum(functional.cross_entropy(logits[:, column], labels[:, column + 1]) for column in range(LENGTH - 1))
     loss = functional.cross_entropy(logits[:, : LENGTH - shift].flatten(0, 1), labels[:, shift:].flatten())
     if "two_ahead_too" in on:
         loss = loss + functional.cross_entropy(logits[:, :-2].transpose(1, 2), labels[:, 2:])
@@ -112,7 +114,7 @@ torch.manual_seed(1 + dist.get_rank())
 for _ in range(4):
     ids, positions, mask = batch()
     with torch.autocast("cpu", enabled="bfloat16" in on):
-        loss = loss_of(model(ids, positions, mask), ids)
+        loss = loss_of(model(ids, positions, mask, labels=ids.roll(-1, 1) if "shifted_labels" in on else ids), ids)
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
