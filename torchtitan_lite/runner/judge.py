@@ -97,7 +97,8 @@ def _repeats_needed(results: Sequence[CheckResult]) -> Iterator[str]:
     sure = [result for result in results if result.passed is False and not result.waits_for and not result.is_secondary]
     failed_at = min((result.divergence.step for result in sure if result.divergence), default=math.inf)
     for result in results:
-        if result.is_secondary and sure:
+        # A lint's experiment may explain a loss that is not finite, or a change. Other failures name their own cause.
+        if result.is_secondary and any(one.name not in ("trained", "unchanged") for one in sure):
             continue
         if not result.divergence or result.divergence.step < failed_at:
             yield from result.waits_for
