@@ -187,8 +187,8 @@ def find_overlap(batches: Iterable[tuple[int, int, Sequence[int]]]) -> Overlap |
             shared.append((time, first, reader, read[reader][row] - read[first][row]))
         elif shared and time > shared[0][0]:
             is_within_epoch = True
-    # A sampler pads the ranks' shares with a few repeats, but only at the end.
-    if not is_within_epoch or len(shared) < _MIN_SHARED_SAMPLES:
+    # A sampler pads the ranks' shares with a few repeats at the end. Fixed prompts are shared only at the first time.
+    if not is_within_epoch or len(shared) < _MIN_SHARED_SAMPLES or shared[0][0] == shared[-1][0]:
         return None
     time, first, second, _ = shared[0]
     in_order = 2 * Counter(one[1:] for one in shared).most_common(1)[0][1] >= len(shared)

@@ -1,4 +1,4 @@
-"""Suites of the tiny trainer."""
+"""Suites of the tiny trainer, whose ranks all read the same constant batch."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,9 @@ PROGRAMS = Path(__file__).parent / "programs"
 
 
 def suite(*tests):
-    return f"[suite]\nscript = {json.dumps(str(PROGRAMS / 'train.py'))}\nngpu = 1\n" + "".join(tests)
+    return f"[suite]\nscript = {json.dumps(str(PROGRAMS / 'train.py'))}\nngpu = 1\nignore = ['same_data']\n" + "".join(
+        tests
+    )
 
 
 def entry(name, args="", *lines, runs=1):

@@ -3,16 +3,18 @@
 import weakref
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchtitan_lite.compat.tensors import has_partial_sums
+from torchtitan_lite.compat.compiler import span_if_profiling
+from torchtitan_lite.compat.tensors import has_partial_sums, hidden_from_dynamo
 from torchtitan_lite.compat.training_loop import runs_custom_code
 from torchtitan_lite.core.fingerprints import WIDTH, Floats
-from torchtitan_lite.core.records import LossScaleRecord, PassesRecord, StaleGradientRecord
+from torchtitan_lite.core.records import PROBE_SPAN, LossScaleRecord, PassesRecord, StaleGradientRecord
 from torchtitan_lite.probe.context import Instrument, ProbeContext, Unreadable
 from torchtitan_lite.probe.model import TrackedParameter
 from torchtitan_lite.probe.step import BackwardPass, Clipping, Update
@@ -37,8 +39,8 @@ class _Watched:
     before: Floats | None = None
     arrived: Floats | None = None
     weights: set[int] = field(default_factory=set)
-    divisor: float = 1.0
-    """The norm after the last pass, without the effect of clipping."""
+    norm: float = 0.0
+    """The gradient's norm after the last pass, times the factor of any clipping since."""
 
     def gradient(self) -> Floats:
         if (gradient := self.parameter.tensor.grad) is not None and not has_partial_sums(gradient):
@@ -66,6 +68,7 @@ class GradientRecorder(Instrument):
         self._watched: weakref.WeakKeyDictionary[Optimizer, _Watched] = weakref.WeakKeyDictionary()
         self._hooks: list[Any] = []
         self._is_stale = False
+        self._on_gradient = hidden_from_dynamo(self._receive)
 
     @property
     def _measured(self) -> list[_Watched]:
@@ -84,7 +87,11 @@ class GradientRecorder(Instrument):
             watched.before, watched.arrived = watched.gradient(), None
             if tensor.requires_grad and tensor.is_leaf and watched.parameter.offset is None:
                 watched.weights.add(hash_of(tensor))
-                self._hooks.append(tensor.register_hook(watched.receive))
+                self._hooks.append(tensor.register_hook(partial(self._on_gradient, watched)))
+
+    def _receive(self, watched: _Watched, gradient: Tensor | None) -> None:
+        with self.guard(), span_if_profiling(PROBE_SPAN):
+            watched.receive(gradient)
 
     def after_backward(self, backward: BackwardPass, returned: bool) -> None:
         while self._hooks:
@@ -97,15 +104,15 @@ class GradientRecorder(Instrument):
                 now = watched.gradient()
                 added = now - watched.before if watched.arrived is None else watched.arrived
                 watched.passes.append((backward.site, added))
-                watched.divisor = now[0]
+                watched.norm = now[0]
 
     def before_clip(self, clipping: Clipping) -> None:
         for watched in self._measured:
-            watched.divisor /= watched.gradient()[0] or 1.0
+            watched.norm /= watched.gradient()[0] or 1.0
 
     def after_clip(self, clipping: Clipping) -> None:
         for watched in self._measured:
-            watched.divisor *= watched.gradient()[0]
+            watched.norm *= watched.gradient()[0]
 
     def update_skipped(self) -> None:
         for watched in self._watched.values():
@@ -126,8 +133,8 @@ class GradientRecorder(Instrument):
         if len(added) > 1 and len(watched.weights) <= 1:
             self.context.write(PassesRecord(step, name, len(added), added[-1].tolist(), np.sum(added, 0).tolist()))
         scale = update.passes[-1].loss_scale if update.passes else None
-        if scale and not runs_custom_code(update.optimizer) and (norm := watched.gradient()[0]) and watched.divisor:
-            self.context.write(LossScaleRecord(step, scale, watched.divisor / norm * update.gradient_scale))
+        if scale and not runs_custom_code(update.optimizer) and (norm := watched.gradient()[0]) and watched.norm:
+            self.context.write(LossScaleRecord(step, scale, watched.norm / norm * update.gradient_scale))
 
     def after_update(self, update: Update) -> None:
         if earlier := self._watched.get(update.optimizer):
@@ -146,4 +153,6 @@ class GradientRecorder(Instrument):
                 return
             parameter = found
         watched = self._watched[update.optimizer] = _Watched(parameter)
-        watched.left_over = watched.gradient_hash()
+        # An engine overwrites the gradient of a master copy, and need not clear it.
+        if parameter.owner and parameter.original is None:
+            watched.left_over = watched.gradient_hash()
