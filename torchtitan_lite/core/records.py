@@ -561,6 +561,8 @@ class EpochRecord(Record, kind="epoch"):
     is_distributed: bool = False
     is_sequential: bool = False
     """It does not shuffle, so the script chose one order for every epoch."""
+    dataset: int = 0
+    """Tells the rank's datasets apart. Two of one length get the same order from the same seed."""
 
 
 @dataclass
@@ -695,7 +697,7 @@ class LossScaleRecord(Record, kind="loss_scale"):
 
 @dataclass
 class SpareParametersRecord(Record, kind="spare_parameters"):
-    """Parameters that lack a gradient by choice: the script drops it, or they only serve an output that is unused."""
+    """Parameters that lack a gradient by choice: the script drops it, their output is spare, or no optimizer has them."""
 
     names: list[str]
 

@@ -37,6 +37,7 @@ REGRESSION = {
     "engine scaler unscales_by_hand with_replacement": (2, False, "passed", None, ""),
     "fsdp": (2, False, "passed", None, ""),
     "stream": (1, False, "passed", None, ""),
+    "several_datasets holds_average": (1, False, "passed", None, ""),
     "epochs in_order": (1, False, "passed", None, ""),
     "wrong_view": (1, True, "passed", "sample_leak", "in module `Encoder`"),
     "broadcast": (1, False, "failed", "broadcast_loss", "shape [4, 1] to [4, 4]"),

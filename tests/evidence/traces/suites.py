@@ -7,9 +7,8 @@ PROGRAMS = Path(__file__).parent / "programs"
 
 
 def suite(*tests):
-    return f"[suite]\nscript = {json.dumps(str(PROGRAMS / 'train.py'))}\nngpu = 1\nignore = ['same_data']\n" + "".join(
-        tests
-    )
+    script = json.dumps(str(PROGRAMS / "train.py"))
+    return f"[suite]\nscript = {script}\nngpu = 1\nignore = ['same_data']\n" + "".join(tests)
 
 
 def entry(name, args="", *lines, runs=1):

@@ -34,9 +34,9 @@ def repeated_data(evidence: Evidence) -> Iterator[CheckResult]:
     for job in evidence.trained_jobs:
         job.require_calls()
         for records in job.ranks.values():
-            first_steps: dict[int, int] = {}
+            first_steps: dict[tuple[int, int], int] = {}
             for epoch in records.all(EpochRecord):
-                first = first_steps.setdefault(epoch.order, epoch.step)
+                first = first_steps.setdefault((epoch.dataset, epoch.order), epoch.step)
                 if not epoch.is_sequential and first < epoch.step <= len(job.steps):
                     step = job.step_in_test(epoch.step)
                     detail = f"step {step} repeats step {job.step_in_test(first)}"

@@ -66,8 +66,10 @@ def not_learning(evidence: Evidence) -> Iterator[CheckResult]:
 
 
 def _not_learning(evidence: Evidence) -> Iterator[tuple[list[str], str, str, str]]:
+    ranks = (records for job in evidence.jobs for records in job.ranks.values())
+    spare = {name for records in ranks for record in records.all(SpareParametersRecord) for name in record.names}
     yield (
-        evidence.training.never_stepped,
+        [name for name in evidence.training.never_stepped if name not in spare],
         "requires gradients, but no optimizer updates it",
         "require gradients, but no optimizer updates them",
         "create the optimizer after the model is complete, or turn requires_grad off",
@@ -97,8 +99,6 @@ def _not_learning(evidence: Evidence) -> Iterator[tuple[list[str], str, str, str
                 if not np.array_equal(step.weights[name], weights.get(name, ())):
                     moved.add(name)
             weights.update(step.weights)
-    ranks = (records for job in evidence.jobs for records in job.ranks.values())
-    spare = {name for records in ranks for record in records.all(SpareParametersRecord) for name in record.names}
     routed = {_any_expert(name) for name in with_gradient}
     idle = {name for name, n in trainable.items() if n >= _MIN_STEPS_WITHOUT_LEARNING} - with_gradient - spare
     yield (

@@ -33,6 +33,7 @@ _GENERATOR_DEPTH = 3
 @dataclass(eq=False)
 class _Epoch:
     sampler: type
+    dataset: int
     step: int
     length: int
     """How many of its indices are read: none if it does not shuffle."""
@@ -47,6 +48,7 @@ class EpochRecorder(Instrument):
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
         self._epochs: list[_Epoch] = []
+        self._datasets: dict[int, int] = {}
 
     def on_distributed_epoch(self, original: Original, sampler: Any) -> Iterator[int]:
         indices = original(sampler)
@@ -73,8 +75,10 @@ class EpochRecorder(Instrument):
     def _begin(self, sampler: Any, is_sequential: bool = False) -> _Epoch | None:
         if self.context.is_muted or (not is_sequential and len(sampler) < _MIN_INDICES):
             return None
+        dataset = id(getattr(sampler, "dataset", getattr(sampler, "data_source", None)))
+        length = 0 if is_sequential else min(len(sampler), _INDICES_READ)
         epoch = _Epoch(
-            type(sampler), self.context.step.number, 0 if is_sequential else min(len(sampler), _INDICES_READ)
+            type(sampler), self._datasets.setdefault(dataset, len(self._datasets)), self.context.step.number, length
         )
         self._epochs.append(epoch)
         return epoch
@@ -92,7 +96,9 @@ class EpochRecorder(Instrument):
             if len(epoch.indices) == epoch.length:
                 order, is_distributed = _checksum(epoch.indices), issubclass(epoch.sampler, DistributedSampler)
                 self.context.write(
-                    EpochRecord(epoch.step, epoch.sampler.__name__, order, is_distributed, not epoch.length)
+                    EpochRecord(
+                        epoch.step, epoch.sampler.__name__, order, is_distributed, not epoch.length, epoch.dataset
+                    )
                 )
 
 

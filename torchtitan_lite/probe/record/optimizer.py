@@ -21,6 +21,7 @@ from torchtitan_lite.core.records import (
 )
 from torchtitan_lite.probe.context import Instrument, ProbeContext, Unreadable
 from torchtitan_lite.probe.model import parameters_of
+from torchtitan_lite.probe.names import named_parameters
 from torchtitan_lite.probe.samples import tensors_in
 from torchtitan_lite.probe.step import BackwardPass, Clipping, ModelCall, Step, Update
 from torchtitan_lite.probe.tensors import has_gradient, hash_of, norms, shard_of
@@ -125,6 +126,11 @@ class SpareParameterRecorder(Instrument):
             self._spare |= {key: parameter for key, parameter in self._idle.items() if has_gradient(parameter)}
 
     def step_ended(self, step: Step) -> None:
+        if step.number == 1:  # As a moving average that is a part of the model.
+            optimized = self.context.parameters.optimized_ids()
+            held = (entry for model in self.context.parameters.models() for entry in named_parameters(model))
+            if names := [name for name, p in held if p.requires_grad and p.grad is None and id(p) not in optimized]:
+                self.context.write(SpareParametersRecord(names))
         if self._idle and step.number == 1:
             self.context.layer_watchers += (self,)
         elif self._idle:

@@ -45,6 +45,8 @@ class Stream(IterableDataset):
 def batches():
     if "stream" in on:
         yield from DataLoader(Stream(), BATCH, num_workers=2)
+    for data in SAMPLES.chunk(8) if "several_datasets" in on else ():
+        yield from DataLoader(data, BATCH, shuffle=True, generator=torch.Generator().manual_seed(0))
     while "in_order" in on:
         yield from DataLoader(SAMPLES, BATCH * ranks)
     for epoch in range(100):
@@ -67,6 +69,8 @@ criterion = nn.Module()
 criterion.register_buffer("center", torch.zeros(1))
 model = fully_shard(net) if "fsdp" in on else nn.parallel.DistributedDataParallel(net, find_unused_parameters=True)
 optimizer = torch.optim.AdamW(net.parameters(), 1e-2)
+if "holds_average" in on:
+    net.average = nn.Linear(8, 8)
 schedule = torch.optim.lr_scheduler.LambdaLR(
     optimizer, lambda step: 0 if "long_warm_up" in on else 1 - step / (4 if "short_schedule" in on else 7)
 )
