@@ -26,21 +26,6 @@ def exists(module, path):
 
 
 @pytest.mark.parametrize("handler", PATCHES)
-def test_saved_values_are_read_without_running_a_hook():
-    table, ids = torch.nn.Embedding(4, 2), torch.tensor([1, 3])
-    assert autograd.saved_value(table(ids).grad_fn, "indices").tolist() == [1, 3]
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda _: 1 / 0):
-        assert autograd.saved_value(table(ids).grad_fn, "indices") is None
-    picked = table(ids).gather(-1, torch.zeros(2, 1, dtype=torch.long)).grad_fn
-    assert autograd.saved_value(picked, "dim") == -1
-    assert autograd.saved_value(table(ids)[1:].grad_fn, "start") == 1
-
-
-def test_only_an_iterable_dataset_has_streaming_workers():
-    loaders = [torch.utils.data.DataLoader(data, num_workers=1) for data in ([1], torch.utils.data.ChainDataset([]))]
-    assert [training_loop.streaming_workers(iter(loader)) for loader in loaders] == [0, 1]
-
-
 def test_what_the_probe_wraps_is_there(handler):
     targets = [target for target in PATCHES[handler] if importlib.util.find_spec(target[0].partition(".")[0])]
     missing = [target for target in targets if not exists(*target)]
@@ -120,3 +105,18 @@ def test_an_optimizers_own_hook_counts_as_custom_code():
 def test_a_hidden_function_is_not_traced():
     is_traced = tensors.hidden_from_dynamo(lambda: torch.compiler.is_dynamo_compiling())
     assert torch.compile(lambda x: (x + 1, is_traced()), backend="eager")(torch.ones(1))[1] is False
+
+
+def test_saved_values_are_read_without_running_a_hook():
+    table, ids = torch.nn.Embedding(4, 2), torch.tensor([1, 3])
+    assert autograd.saved_value(table(ids).grad_fn, "indices").tolist() == [1, 3]
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda _: 1 / 0):
+        assert autograd.saved_value(table(ids).grad_fn, "indices") is None
+    picked = table(ids).gather(-1, torch.zeros(2, 1, dtype=torch.long)).grad_fn
+    assert autograd.saved_value(picked, "dim") == -1
+    assert autograd.saved_value(table(ids)[1:].grad_fn, "start") == 1
+
+
+def test_only_an_iterable_dataset_has_streaming_workers():
+    loaders = [torch.utils.data.DataLoader(data, num_workers=1) for data in ([1], torch.utils.data.ChainDataset([]))]
+    assert [training_loop.streaming_workers(iter(loader)) for loader in loaders] == [0, 1]

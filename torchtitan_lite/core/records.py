@@ -697,7 +697,7 @@ class LossScaleRecord(Record, kind="loss_scale"):
 
 @dataclass
 class SpareParametersRecord(Record, kind="spare_parameters"):
-    """Parameters that lack a gradient by choice: the script drops it, their output is spare, or no optimizer has them."""
+    """Parameters without a gradient by choice: it is dropped, their output is spare, or no optimizer has them."""
 
     names: list[str]
 
