@@ -12,6 +12,7 @@ from torchtitan_lite.evidence.load import Evidence
 _MODULES = ["learning", "trained", "device", "restored", "replay", "recording", "matches", "one_rank"]
 _MODULES += ["metrics", "replicas", "master_weights"]
 _MODULES += ["expectations", "budgets", "lints.data", "lints.training", "lints.weights", "lints.shards"]
+_MODULES += ["lints.gradients", "lints.leaks", "lints.losses"]
 for _name in _MODULES:
     import_module(f"{__name__}.{_name}")
 

@@ -36,6 +36,10 @@ _CLAIMS = {
     "microbatches": "it trains the same without accumulation",
     "resume": "it resumes from a checkpoint",
     "lint:same_data": "no data-parallel ranks read the same samples",
+    "lint:future_leak": "no output sees the tokens that it predicts",
+    "lint:document_leak": "packed documents do not see each other",
+    "lint:padding_leak": "padding has no influence on the loss",
+    "lint:sample_leak": "the samples of a batch do not see each other",
 }
 
 
@@ -154,7 +158,7 @@ def _print_conclusion(
     steps = {step.step for step in test.steps}
     checks = [check for check in test.checks if check.name in _claims(ranks)]
     proved = [check for check in checks if check.passed or (check.passed is None and check.steps)]
-    is_whole = test.status == "passed" and all(check.step_numbers == steps for check in proved)
+    is_whole = test.status == "passed" and all(check.step_numbers == steps or "_leak" in check.name for check in proved)
     extent = f"for {plural(len(steps), 'step')} " if is_whole else ""
     failed_lints = {check.name for check in test.checks if check.passed is False}
     sections = {
@@ -178,7 +182,7 @@ def _print_conclusion(
 
 def _claims(ranks: int) -> set[str]:
     """One rank proves nothing about ranks."""
-    return {"trained", "replay", "microbatches", "resume"} if ranks == 1 else set(_CLAIMS)
+    return _CLAIMS.keys() - ({"replicas", "matches", "lint:same_data"} if ranks == 1 else set())
 
 
 def _claim(check: StoredCheck, steps: set[int]) -> str:

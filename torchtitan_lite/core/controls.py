@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Repeat = Literal["replay", "float64", "taped"]
+Repeat = Literal["replay", "perturbation", "float64", "taped"]
 """The ways in which the runner repeats a test, in jobs of their own, so that the test's own jobs are only watched."""
 
 
@@ -17,6 +17,8 @@ class Controls:
     """Every floating-point dtype that the program names means float64."""
     replay_steps: int = 0
     """How many of the first steps are taken again on a plain twin of the model."""
+    perturbation: bool = False
+    """Backward passes ask which inputs influence which outputs, and new memory holds NaN."""
     tape: str | None = None
     """The folder to which the ranks write their start, samples and draws. Dropout is off in such a job."""
     tape_bytes: int = 0

@@ -170,6 +170,9 @@ def plan_repeat(test: PlannedTest, evidence: "Evidence", kind: Repeat, relative:
     definition = replace(_plain(definition), name=relative.removeprefix(f"{REFERENCES}/"), writes=())
     if kind == "float64":
         controls = Controls(float64=True)
+    elif kind == "perturbation":
+        definition = replace(definition, resume_at=())
+        controls = Controls(perturbation=True, stop=min(max(len(evidence.training.steps), 2), 4))
     elif kind == "taped":
         definition, controls = _with_tape(definition, evidence, relative, tapes)
     else:

@@ -24,7 +24,6 @@ from torchtitan_lite.probe.calls import PLUMBING
 from torchtitan_lite.probe.context import Instrument, Original, ProbeContext
 from torchtitan_lite.probe.model import parameters_of
 from torchtitan_lite.probe.replay.calls import Call, PassWatcher, refuse_unsupported
-from torchtitan_lite.probe.replay.copies import script_hooks
 from torchtitan_lite.probe.replay.findings import (
     NO_GRADIENT,
     SOME_GRADIENT,
@@ -35,6 +34,7 @@ from torchtitan_lite.probe.replay.findings import (
 )
 from torchtitan_lite.probe.replay.flat import FlatParameters, read_slices
 from torchtitan_lite.probe.replay.groups import TwinGroups, full_tensor, full_tensors
+from torchtitan_lite.probe.replay.hooks import watch_hooks, watch_module_hooks
 from torchtitan_lite.probe.replay.twin import CallReplay, ReplayedCall, Twin, check_memory
 from torchtitan_lite.probe.replay.values import SKETCH_WIDTH, NotReplayable, norm, norm_error, sketch
 from torchtitan_lite.probe.replay.writes import GradientWrites, script_line
@@ -147,6 +147,8 @@ class ReplayRecorder(Instrument):
             return None
         with self._or_not_checked():
             self._found.settle_buffers()
+            for part in module.modules() if self._call is None else ():
+                watch_module_hooks(part)
             if data_parallel_wrapper(type(module)):
                 self._wrapped.update(map(id, module.parameters()))
             if self._call is None and torch.is_grad_enabled() and self._is_replayed_as_a_whole(module):
@@ -259,8 +261,7 @@ class ReplayRecorder(Instrument):
             total.readings, total.line, total.clip, total.doubt = [], None, None, Reason("changed_between_passes")
         is_local = any(key in call.local_uses for call in self._found.calls) and key not in self._wrapped
         total.is_wrapped = key in self._wrapped or (is_dtensor(parameter) and not is_local)
-        if hook := next(script_hooks(twins.gradient_hooks(parameter).values()), None):
-            total.doubt = Reason("gradient_hook", (hook,))
+        watch_hooks(parameter, total)
         return total
 
     def after_backward(self, backward: BackwardPass, returned: bool) -> None:
