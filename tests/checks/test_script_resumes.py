@@ -14,17 +14,34 @@ SOUND = {
     "two_optimizers": ("two_optimizers", "resume", [3]),
     "needs_no_random_state": ("no_dropout", "resume lose_random", [4]),
 }
+KINDS = ("optimizer state", "schedule", "loss scale", "moving average", "buffers", "data position")
 FAULTY = {
     "weights": ("resume lose_weights", "the weights were not restored"),
     "nothing": ("", "the weights were not restored; check resume_args"),
-    "optimizer": ("resume lose_optimizer", "but not the optimizer state (exp_avg, exp_avg_sq and step)"),
     "rounded_weights": ("resume round_weights", "rounded to a lower precision"),
     "rounded_moments": ("resume round_moments", "but not the optimizer state (exp_avg_sq)"),
-    "schedule": ("resume lose_schedule", "the learning rate schedule was not restored"),
-    "position": ("resume lose_position", "position in the data"),
-    "random": ("resume lose_random", "the random state was not restored"),
-    "scaler": ("resume lose_scaler", "the loss scale was not restored"),
-    "average": ("resume lose_average", "moving_average"),
+}
+# name: (habits, what the resume loses, the kinds that the verdict must name, whether the lint is raised)
+LOST = {
+    "optimizer": ("bfloat16", "optimizer", ["optimizer state"], False),
+    "schedule": ("bfloat16", "schedule", ["schedule"], False),
+    "scaler": ("bfloat16", "scaler", ["loss scale"], False),
+    "average": ("bfloat16", "average", ["moving average"], False),
+    "position": ("bfloat16 noise ragged", "position", ["data position"], False),
+    "everything": ("batch_norm", "optimizer schedule scaler average buffers position random", KINDS, True),
+    "average_and_random": ("", "average random", ["moving average"], True),
+    "schedule_and_random": ("", "schedule random", ["schedule"], True),
+    "batch_behind_noise": ("noise", "batch random", ["data position"], True),
+    "batch_behind_workers": ("sampler augment workers", "batch random", ["data position"], True),
+    "seeded_samples": ("random_samples", "random", ["data position"], True),
+    "counter_and_random": ("", "counter random", [], True),
+}
+# name: (habits, whether the later steps can still be compared)
+ONLY_RANDOM = {
+    "dropout": ("", True),
+    "noise": ("noise batch_norm", True),
+    "own_generator": ("no_dropout own_noise", True),
+    "augmenting_workers": ("no_dropout sampler augment workers", False),
 }
 
 
@@ -39,6 +56,11 @@ def run(tmp_path_factory):
     suite += entry("three_ranks", "", "resume", [3], ngpu=3)
     suite += "".join(entry(name, *keys) for name, keys in SOUND.items())
     suite += "".join(entry(name, "bfloat16", args, [4]) for name, (args, _) in FAULTY.items())
+    for name, (habits, lost, *_) in LOST.items():
+        suite += entry(name, habits, " lose_".join(["resume", *lost.split()]), [4])
+    suite += "".join(entry(name, habits, "resume lose_random", [4]) for name, (habits, _) in ONLY_RANDOM.items())
+    suite += entry("exact", "", "resume lose_random", [4]) + "fail_on = ['random_state']\n"
+    suite += entry("unrepeatable", "clock", "resume", [4])
     suite += entry("second_rounded", "two_optimizers", "resume round_weights", [4])
     suite += "[[test]]\nname = 'prepares'\nmatches = 'limited'\nruns = [['idle'], []]\n"
     suite += entry("too_short", "end_at_2", "resume", [4])
@@ -62,15 +84,49 @@ def test_a_sound_resume_passes(run, name):
 
 
 def test_the_step_that_a_job_went_back_to_is_found(run):
+    kinds = (
+        "weights, optimizer state, learning rate schedule, loss scale, moving average, data position and random state"
+    )
     assert run.check("goes_back_twice", "restored").detail == (
-        "job 2 began with the exact weights and optimizer state of step 2, and took 1 step again; "
-        "job 3 began with the exact weights and optimizer state of step 4, and took 1 step again"
+        f"job 2 began with the {kinds} of step 2, and took 1 step again; "
+        f"job 3 began with the {kinds} of step 4, and took 1 step again"
     )
 
 
 @pytest.mark.parametrize("name", FAULTY)
 def test_what_was_not_restored_is_named_also_in_bfloat16(run, name):
     assert run[name].status == "failed" and FAULTY[name][1] in run[name].reason
+
+
+@pytest.mark.parametrize("name", LOST)
+def test_each_kind_of_state_is_named_by_itself(run, name):
+    test, (_, _, kinds, has_lint) = run[name], LOST[name]
+    assert test.status == "failed"
+    assert [kind for kind in KINDS if f"{kind} (" in test.reason] == list(kinds), test.reason
+    assert [lint.id for lint in test.lints] == ["random_state"] * has_lint
+
+
+def test_state_of_no_known_kind_shows_once_the_runner_restores_the_random_state(run):
+    assert "so other state was lost" in run["counter_and_random"].reason
+
+
+def test_lost_random_state_fails_when_it_picks_the_same_samples_again(run):
+    assert "step 5 reads the samples of step 1 again" in run["seeded_samples"].reason
+
+
+@pytest.mark.parametrize("name", ONLY_RANDOM)
+def test_lost_random_state_alone_is_a_lint(run, name):
+    assert (run[name].status, [lint.id for lint in run[name].lints]) == ("passed", ["random_state"]), run[name].reason
+    assert "data position" in run.check(name, "restored").detail
+    assert run.check(name, "resume").passed is (ONLY_RANDOM[name][1] or None)
+
+
+def test_fail_on_asks_for_an_exact_resume(run):
+    assert run["exact"].status == "failed" and run["exact"].reason.startswith("random_state: job 2")
+
+
+def test_a_script_that_differs_between_two_starts_is_not_blamed_for_its_resume(run):
+    assert run["unrepeatable"].status == "inconclusive" and "does not repeat itself" in run["unrepeatable"].reason
 
 
 def test_the_weights_of_a_second_optimizer_must_come_back_too(run):

@@ -29,20 +29,15 @@ _SHOWN_IN_BOTH = 0.1
 _NARROW = ("float32", "float16", "bfloat16", "complex64")
 
 
-@check(applies=lambda test: "resume" in test.references, required=True)
+@check(applies=lambda test: "resume" in test.references and not test.manifest.is_script_resume, required=True)
 def resume(evidence: Evidence) -> Iterator[CheckResult]:
-    """On the CPU, the built-in trainer must equal its unbroken run bit for bit, random state included.
-
-    A sound script need not: DDP adds up gradients in another order after a restart, and unused random state is not
-    worth saving. The check `restored` requires that its weights and optimizer state come back exactly.
-    """
-    exact = evidence.manifest.device != "cuda" and not evidence.manifest.is_script_resume
-    yield from _against(evidence, evidence.references["resume"], exact)
+    """On the CPU, the built-in trainer must equal its unbroken run bit for bit. `checks/resume.py` has a script's."""
+    yield from against(evidence, evidence.references["resume"], exact=evidence.manifest.device != "cuda")
 
 
 @check(applies=lambda test: "matches" in test.references, required=True)
 def matches(evidence: Evidence) -> Iterator[CheckResult]:
-    yield from _against(evidence, evidence.references["matches"], exact=False)
+    yield from against(evidence, evidence.references["matches"], exact=False)
 
 
 @check("matches", applies=lambda test: bool(test.manifest.why_no_reference))
@@ -50,7 +45,7 @@ def no_reference(evidence: Evidence) -> Iterator[CheckResult]:
     yield not_checked("matches", str(evidence.manifest.why_no_reference))
 
 
-def _against(evidence: Evidence, reference: Reference, exact: bool) -> Iterator[CheckResult]:
+def against(evidence: Evidence, reference: Reference, exact: bool) -> Iterator[CheckResult]:
     link, other = reference.link, reference.evidence
     if other is None:
         detail = f"its reference, {link.label}, failed (see {link.folder}): {reference.failure}"

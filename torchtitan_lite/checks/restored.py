@@ -1,4 +1,4 @@
-"""`restored`: each later job of a script begins with exactly the weights and optimizer state that were saved."""
+"""`restored`: each later job of a script begins with the state that the job before it had."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,9 +6,11 @@ from itertools import dropwhile, pairwise
 
 from torchtitan_lite.checks.base import CheckResult, check, failed, not_checked, passed
 from torchtitan_lite.compare.differences import weight_errors, worst
+from torchtitan_lite.compare.restarts import FINGERPRINT_ROUNDING, Finding, Restart, restarts
+from torchtitan_lite.core.errors import MissingEvidence
 from torchtitan_lite.core.records import ResumeRecord, StateRecord, StopRecord
 from torchtitan_lite.core.text import name_list, plural
-from torchtitan_lite.evidence.load import Evidence, JobEvidence
+from torchtitan_lite.evidence.load import Evidence, JobEvidence, NotRepeated
 from torchtitan_lite.evidence.resumes import (
     changes_weights_between_steps,
     lost_optimizer_state,
@@ -18,22 +20,67 @@ from torchtitan_lite.evidence.resumes import (
 from torchtitan_lite.results.model import Divergence
 
 NAME = "restored"
-# Fingerprints of equal weights differ by this much when they are added up from other shards.
-_FINGERPRINT_ROUNDING = 2e-6
+_QUANTITIES = {"optimizer state": "optimizer_state", "learning rate schedule": "lr", "loss scale": "loss_scale"}
+_QUANTITIES |= {"moving average": "buffers", "buffers": "buffers", "data position": "samples"}
 
 
 @check(applies=lambda test: test.manifest.is_script_resume, required=True)
 def restored(evidence: Evidence) -> Iterator[CheckResult]:
     # A first job that only prepares data is not resumed from.
     jobs = evidence.jobs if evidence.manifest.resume_at else list(dropwhile(lambda job: not job.steps, evidence.jobs))
-    results = [_check_job(evidence, previous, job) for previous, job in pairwise(jobs)]
+    findings, waits_for = _findings(evidence)
+    results = [_check_job(evidence, *pair, findings.get(pair[1].number, [])) for pair in pairwise(jobs)]
     if not results:
         return
     unproved = [result for value in (False, None) for result in results if result.passed is value]
-    yield unproved[0] if unproved else passed(NAME, "; ".join(result.detail for result in results))
+    result = unproved[0] if unproved else passed(NAME, "; ".join(result.detail for result in results))
+    only_schedule = result.divergence is not None and result.divergence.quantity == "lr"
+    yield replace(result, waits_for=waits_for if result.passed or only_schedule else ())
 
 
-def _check_job(evidence: Evidence, previous: JobEvidence, job: JobEvidence) -> CheckResult:
+def restarts_of(evidence: Evidence) -> dict[int, Restart]:
+    """By job. Empty unless the test is a script's resume whose jobs all went on from a step of the job before."""
+    unbroken = _unbroken(evidence)
+    if unbroken is None or not evidence.manifest.is_script_resume:
+        return {}
+    if evidence.manifest.resume_at and not all(restored_step(job.ranks) for job in evidence.jobs[1:]):
+        return {}
+    return restarts(evidence, unbroken)
+
+
+def carried_repeat(evidence: Evidence) -> Evidence:
+    """The test's jobs again, with the random state carried over each restart."""
+    if any(restart.has_random_workers for restart in restarts_of(evidence).values()):
+        raise MissingEvidence("the random state of a data loader's workers cannot be carried over")
+    return evidence.repeated("random_state")
+
+
+def _unbroken(evidence: Evidence) -> Evidence | None:
+    reference = evidence.references.get("resume") or evidence.references.get("matches")
+    return reference.evidence if reference and reference.evidence and not reference.evidence.why_unknown else None
+
+
+def _findings(evidence: Evidence) -> tuple[dict[int, list[Finding]], tuple[str, ...]]:
+    """By job, the kinds of state that show only beside the unbroken run; and the repeats that would show more."""
+    own, unbroken = restarts_of(evidence), _unbroken(evidence)
+    findings = {
+        job: restart.findings() + [Finding("random state")] * restart.has_same_random_state
+        for job, restart in own.items()
+    }
+    # Other draws hide a wrong position behind noise, and may move a schedule that follows the loss.
+    lost = {finding.kind for of_job in findings.values() for finding in of_job if finding.lost}
+    if not unbroken or lost - {"learning rate schedule"} or not any(one.lost_random_state for one in own.values()):
+        return findings, ()
+    try:
+        repeated = restarts(carried_repeat(evidence), unbroken)
+    except MissingEvidence as missing:
+        return findings, missing.folders if isinstance(missing, NotRepeated) else ()
+    for job in findings.keys() & repeated.keys():
+        findings[job] = list({one.kind: one for one in (*findings[job], *repeated[job].findings())}.values())
+    return findings, ()
+
+
+def _check_job(evidence: Evidence, previous: JobEvidence, job: JobEvidence, findings: list[Finding]) -> CheckResult:
     last = previous.steps[-1].number if previous.steps else 0
     if evidence.manifest.resume_at and not any(rank.all(StopRecord) for rank in previous.ranks.values()):
         problem = f"job {previous.number} ended by itself after step {last}, so nothing was left to resume"
@@ -53,19 +100,26 @@ def _check_job(evidence: Evidence, previous: JobEvidence, job: JobEvidence) -> C
         why = "the test sets a tolerance for weights, update or gradient, so what it restores need not be exact"
         return replace(not_checked(NAME, why), is_allowed=True)
     if step is None:
-        return _check_by_fingerprints(evidence, previous, job)
+        result = _check_by_fingerprints(evidence, previous, job)
+        return _not_restored(job, last, findings) or result if result.passed else result
     if (lost := lost_weights(previous.ranks, job.ranks, step)) and not changes_weights_between_steps(previous.ranks):
         detail = f"job {job.number} restored some weights of step {step}, but not those of the optimizer of {lost[0]}"
         return _failed(f"{detail}; save and load every model in full precision", step + 1, "weights")
-    if lost := lost_optimizer_state(previous.ranks, job.ranks, step):
-        detail = (
-            f"job {job.number} restored the weights of step {step}, but not the optimizer state ({name_list(lost)})"
-        )
-        return _failed(
-            f"{detail}; save and load the optimizer's state_dict in full precision", step + 1, "optimizer_state"
-        )
+    keys = name_list(lost_optimizer_state(previous.ranks, job.ranks, step))
+    optimizer = Finding("optimizer state", keys or None, "save and load every optimizer's state_dict in full precision")
+    kinds = ["weights", optimizer.kind, *(finding.kind for finding in findings)]
     again = f", and took {plural(last - step, 'step')} again" if step < last else ""
-    return passed(NAME, f"job {job.number} began with the exact weights and optimizer state of step {step}{again}")
+    detail = f"job {job.number} began with the {name_list(kinds, len(kinds))} of step {step}{again}"
+    return _not_restored(job, step, [optimizer, *findings]) or passed(NAME, detail)
+
+
+def _not_restored(job: JobEvidence, step: int, findings: list[Finding]) -> CheckResult | None:
+    if not (lost := [finding for finding in findings if finding.lost]):
+        return None
+    what = ", nor ".join(f"the {finding.kind} ({finding.lost})" for finding in lost)
+    fixes = "; ".join(finding.fix for finding in lost)
+    detail = f"job {job.number} restored the weights of step {step}, but not {what}; {fixes}"
+    return _failed(detail, step + 1, _QUANTITIES[lost[0].kind])
 
 
 def _went_back(evidence: Evidence, job: JobEvidence, step: int, last: int) -> CheckResult:
@@ -91,7 +145,7 @@ def _check_by_fingerprints(evidence: Evidence, previous: JobEvidence, job: JobEv
     if not evidence.manifest.resume_at and changes_weights_between_steps(previous.ranks):
         return not_checked(NAME, "the script changes its weights between optimizer steps")
     furthest = worst("weights", weight_errors(first.starting_weights, last.weights, evidence.training.shapes))
-    if layouts[0] != layouts[1] and furthest.error <= _FINGERPRINT_ROUNDING:
+    if layouts[0] != layouts[1] and furthest.error <= FINGERPRINT_ROUNDING:
         return passed(NAME, f"job {job.number} began with the weights of step {last.number}, under another layout")
     how = f"{furthest.parameter} is about {furthest.error:.1e} from its value after step {last.number}"
     detail = f"job {job.number} began with weights that job {previous.number} never had, so they were not restored"

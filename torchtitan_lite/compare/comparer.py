@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
-from torchtitan_lite.compare.differences import Difference, StepComparison, compare_steps, driven_by_rounding, relative
+from torchtitan_lite.compare.differences import StepComparison, compare_steps, driven_by_rounding, relative
 from torchtitan_lite.compare.stages import causes, optimizer_settings
 from torchtitan_lite.compare.steps import Side, WrongStep
 from torchtitan_lite.compare.tolerances import Tolerances, extra_precision
@@ -133,9 +133,6 @@ def _add_step(result: Compared, step: StepComparison, only_given: bool) -> None:
     was_exact = result.exact_steps == number - 1
     if result.evidence.manifest.is_script_resume and step.ours.job > 1:
         del differences["starting_weights"]  # `restored` allows for a script that changes them between steps.
-        scales = [side.state.get("loss_scale") for side in (step.ours, step.theirs)]
-        if was_exact and all(scales) and scales[0] != scales[1]:
-            differences["loss_scale"] = Difference("loss_scale", math.inf)
     if follows_exact_resume(result, number) and tolerances.precision not in (None, "float64"):
         tolerances = replace(tolerances, precision="float32")
     for quantity, difference in differences.items():
@@ -178,7 +175,6 @@ def _explain(result: Compared, step: WrongStep) -> None:
     notes = [None if hides_parameters else step.which_differ(quantity), str(cause)]
     if step.ours.is_resume:
         notes.append(f"this is the first step of job {step.ours.job.number}")
-    notes.append(_not_restored(result, step, quantity))
     if extra := extra_precision(result.evidence, result.reference, result.tolerances):
         notes.append(f"it {extra}, and the reference does not; if that is meant, set a tolerance")
     result.wrong_step = step
@@ -202,21 +198,6 @@ def _explain(result: Compared, step: WrongStep) -> None:
         f"at step {step.number} {what} differs from {result.label}{amount} "
         f"({allowed}{tolerances.source(quantity)}){pattern}"
     )
-
-
-def _not_restored(result: Compared, step: WrongStep, quantity: str) -> str | None:
-    """What `restored` cannot see, since it shows only in the steps that follow."""
-    if not result.evidence.manifest.is_script_resume or step.ours.job.number == 1:
-        return None
-    first = step.ours.job.steps[0]
-    ours, theirs = (
-        side.state.get("random_state") for side in (first, result.reference.training.steps[first.number - 1])
-    )
-    from_the_passes = quantity in ("gradient", "grad_norm", "loss") and result.exact_steps == step.number - 1
-    if from_the_passes and ours and theirs and ours != theirs:
-        return "the random state was not restored"
-    lost = {"lr": "the learning rate schedule", "loss_scale": "the loss scale"}.get(quantity)
-    return lost and f"{lost} was not restored"
 
 
 def observed_losses(compared: Compared) -> list[tuple[float, float, float]]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Repeat = Literal["replay", "float64"]
+Repeat = Literal["replay", "float64", "random_state"]
 """The ways in which the runner repeats a test, in jobs of their own, so that the test's own jobs are only watched."""
 
 
@@ -13,6 +13,8 @@ class Controls:
     """Each rank of each job derives its generators' first state from it."""
     stop: int | None = None
     """The step after which the job ends. In a script's resume, the earlier jobs' steps count too."""
+    restored_steps: tuple[int, ...] = ()
+    """The step that each later job of a resume goes back to. The random state of that step is carried over."""
     float64: bool = False
     """Every floating-point dtype that the program names means float64."""
     replay_steps: int = 0

@@ -22,6 +22,7 @@ LintId = Literal[
     "same_data",
     "repeated_data",
     "same_seed",
+    "random_state",
     "not_learning",
     "eval_mode",
     "memory_growth",

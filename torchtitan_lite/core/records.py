@@ -408,6 +408,52 @@ class ResumeRecord(Record, kind="resume"):
 
     restored_step: int | None
     """The step after which the previous job had these weights. None if it never had them."""
+    has_saved_optimizer: bool = False
+    """Whether the optimizer's state is one that the previous job reached by training."""
+
+
+@dataclass
+class LoaderPosition:
+    """A batch that a data loader handed out."""
+
+    indices: int
+    """A checksum."""
+    samples: int
+    """The length of the dataset."""
+    is_drawn: bool
+    """Whether a new random draw picked it, as at the start of a shuffled epoch, and not the order of an open epoch."""
+
+
+@dataclass
+class StepStateRecord(Record, kind="step_state"):
+    """Hashes of the state with which a step began."""
+
+    step: int
+    generators_at_call: dict[str, int] = field(default_factory=dict)
+    """As the step's first model call began."""
+    generators_at_end: dict[str, int] = field(default_factory=dict)
+    buffers: int = 0
+    """Those of that call's model which belong in a checkpoint. 0 if it has none."""
+    loss_scale: int | None = None
+    position: LoaderPosition | None = None
+    """The step's last batch."""
+
+
+@dataclass
+class CheckpointRecord(Record, kind="checkpoint"):
+    """The script is about to save tensors after a step, or a later job to load some before its first."""
+
+    action: Literal["save", "load"]
+    steps_done: int
+    path: str | None
+    """A file, or the folder of a distributed checkpoint. None for a buffer in memory."""
+
+
+@dataclass
+class EpochLengthRecord(Record, kind="epoch_length"):
+    """Of the data loader that gave the first training batch."""
+
+    batches: int
 
 
 @dataclass

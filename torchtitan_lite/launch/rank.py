@@ -24,6 +24,8 @@ from torchtitan_lite.core.live import LAUNCH, STOP_REQUEST, TEARDOWN, Frame, Ran
 from torchtitan_lite.core.secrets import fill_variables
 from torchtitan_lite.launch import masking
 from torchtitan_lite.launch.job import LIBRARIES_VARIABLE, JobSpec
+from torchtitan_lite.launch.piped_input import connect_input
+from torchtitan_lite.launch.placeholders import fill_in_rank
 from torchtitan_lite.launch.preload import rebind_torch_functions
 from torchtitan_lite.probe import liveness
 from torchtitan_lite.probe.context import ProbeContext
@@ -92,7 +94,9 @@ class RankProcess:
             from torchtitan_lite.launch.spawn import track_workers
             from torchtitan_lite.probe.install import install_probe
 
-            _prepare_main(spec.script, spec.module, [fill_variables(arg, os.environ) for arg in spec.args])
+            args = [fill_variables(arg, os.environ) for arg in fill_in_rank(spec.args, spec.folders)]
+            _prepare_main(spec.script, spec.module, args)
+            connect_input(self.context.rank)
             install_probe(self.context)
             if spec.ngpu == 1 and not spec.plain_fork:
                 track_workers(self, libraries)

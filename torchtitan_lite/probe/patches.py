@@ -83,6 +83,7 @@ PATCHES: dict[str, list[Target]] = {
     "on_compose_config": _in("hydra._internal.hydra", "Hydra.compose_config"),
     # `record/loaders.py`
     "on_fetch": _in("torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch"),
+    "on_next_indices": _in("torch.utils.data.dataloader", "_BaseDataLoaderIter._next_index"),
     "on_distributed_epoch": _in("torch.utils.data.distributed", "DistributedSampler.__iter__"),
     "on_random_epoch": _in("torch.utils.data.sampler", "RandomSampler.__iter__", "SubsetRandomSampler.__iter__"),
     # `record/files.py`: these open a file outside Python, which raises no audit event

@@ -161,6 +161,8 @@ def plan_repeat(test: PlannedTest, evidence: "Evidence", kind: Repeat) -> Planne
     definition = replace(_plain(definition), name=relative.removeprefix(f"{REFERENCES}/"), writes=())
     if kind == "float64":
         controls = Controls(float64=True)
+    elif kind == "random_state":
+        controls = Controls(restored_steps=tuple(job.steps[0].number - 1 for job in evidence.jobs[1:]))
     else:
         definition = replace(definition, replay=test.definition.replay)
         stops_early = len(evidence.jobs) == 1 and definition.replay_steps < len(evidence.training.steps)

@@ -5,6 +5,7 @@ Each `lose_*` habit leaves one thing out of the resume.
 
 import itertools
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -17,7 +18,10 @@ dist.init_process_group("gloo")
 rank = dist.get_rank()
 torch.manual_seed(0)
 net = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Dropout(0 if "no_dropout" in habits else 0.1), nn.Linear(32, 4))
-torch.manual_seed(rank + 1)
+if "batch_norm" in habits:
+    net.append(nn.BatchNorm1d(4))
+torch.manual_seed(time.time_ns() if "clock" in habits else rank + 1)
+own_generator = torch.Generator().manual_seed(rank)
 head = torch.optim.SGD(net[3].parameters(), lr=1e-2) if "two_optimizers" in habits else None
 optimizer = torch.optim.AdamW((net[0] if head else net).parameters(), lr=1e-2)
 parts = {
@@ -27,7 +31,7 @@ parts = {
     "scaler": torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=1),
     "average": AveragedModel(net, multi_avg_fn=get_ema_multi_avg_fn(0.9)),
 }
-first = position = 0
+first = position = counter = 0
 file = folder / f"rank{rank}.pt"
 if "resume" in habits:
     saved = torch.load(file)
@@ -35,7 +39,10 @@ if "resume" in habits:
         if f"lose_{name}" not in habits:
             part.load_state_dict(saved[name])
     first = saved["step"]
-    position = 0 if "lose_position" in habits else first
+    position = 0 if "lose_position" in habits else first + ("lose_batch" in habits)
+    counter = 0 if "lose_counter" in habits else first
+    if "lose_buffers" in habits:
+        net[-1].reset_running_stats()
     if "lose_random" not in habits:
         torch.set_rng_state(saved["random"])
     if "round_weights" in habits:
@@ -44,14 +51,28 @@ if "resume" in habits:
         state["exp_avg_sq"] = state["exp_avg_sq"].bfloat16().float()
 model = nn.parallel.DistributedDataParallel(net)
 samples = torch.randn(64, 8, 8, generator=torch.Generator().manual_seed(rank))
-loader = torch.utils.data.DataLoader(
-    samples[position:], None, num_workers=int("workers" in habits), generator=torch.Generator()
-)
+
+
+class Augmented(torch.utils.data.TensorDataset):
+    def __getitem__(self, index):
+        return samples[index] + (torch.rand(()) if "augment" in habits else 0)
+
+
+data, order = (Augmented(samples), range(position, 64)) if "sampler" in habits else (samples[position:], None)
+workers = int("workers" in habits)
+loader = torch.utils.data.DataLoader(data, None, sampler=order, num_workers=workers, generator=torch.Generator())
 
 try:
     for step, batch in enumerate(itertools.cycle(() if "idle" in habits else loader), first + 1):
+        if "random_samples" in habits:
+            batch = samples[:, 0][torch.randint(64, (8,))]
+        if "ragged" in habits:
+            batch = batch[: 4 + int(batch.sum().abs() * 100) % 5]
+        if habits & {"noise", "own_noise"}:
+            batch = batch + torch.randn(batch.shape, generator=own_generator if "own_noise" in habits else None)
+        counter += 1
         with torch.autocast("cpu", enabled="bfloat16" in habits):
-            loss = (model(batch).float() - batch[:, :4]).square().mean()
+            loss = (model(batch).float() - batch[:, :4] / counter).square().mean()
         parts["scaler"].scale(loss).backward()
         parts["scaler"].step(optimizer)
         if head:

@@ -67,7 +67,9 @@ class StateRecorder(Instrument):
             default=None,
         )
         steps_before = best.steps_done if best else max((old.steps_done for old in earlier), default=0)
-        self.context.write(ResumeRecord(best.steps_done if best else None))
+        with_optimizer = [old.steps_done for old in earlier if old.optimizer == state.optimizer]
+        has_optimizer = bool(state.optimizer) and min(with_optimizer, default=0) > 0
+        self.context.write(ResumeRecord(best.steps_done if best else None, has_optimizer))
         LiveFolder(self.context.folders).write(f"{RESUMED}{steps_before}")
         return steps_before
 
