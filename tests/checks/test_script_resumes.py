@@ -23,7 +23,7 @@ FAULTY = {
 }
 # name: (habits, what the resume loses, the kinds that the verdict must name, whether the lint is raised)
 LOST = {
-    "optimizer": ("bfloat16", "optimizer", ["optimizer state"], False),
+    "optimizer": ("bfloat16", "optimizer", ["optimizer state", "schedule"], False),  # It holds the rate.
     "schedule": ("bfloat16", "schedule", ["schedule"], False),
     "scaler": ("bfloat16", "scaler", ["loss scale"], False),
     "average": ("bfloat16", "average", ["moving average"], False),

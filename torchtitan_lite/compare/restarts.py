@@ -192,7 +192,7 @@ class Restart:
         for read in (_inputs, _indices):
             for rank, now in read(ours[0]).items():
                 history = [read(side).get(rank) for side in unbroken[: count + 1]]
-                if now in history and history[count] not in history[:count]:
+                if now in history[:count] and history[count] not in history[:count]:
                     before = history.index(now)
                     if is_telling or (ours[1:] and read(ours[1]).get(rank) == history[before + 1]):
                         return before + 1

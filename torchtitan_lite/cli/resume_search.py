@@ -1,0 +1,131 @@
+"""`try` looks for a way to resume the script. A guess counts only if the saved state comes back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torchtitan_lite.cli.resume_guesses import Guesses, ResumeGuess, SaveGuess, save_records
+from torchtitan_lite.core.errors import DamagedEvidence
+from torchtitan_lite.core.folders import JobFolders
+from torchtitan_lite.core.records import CheckpointRecord, ResumeRecord, StopRecord
+from torchtitan_lite.core.text import name_list, one_line, plural
+from torchtitan_lite.evidence.records import JobRecords, read_job_records
+from torchtitan_lite.results.model import FAILURES, TestResult
+from torchtitan_lite.suite.toml_suite import override_strings
+
+_MOST_TRIALS = 6
+_STEPS_AFTER_THE_RESTART = 3
+_ABOUT_THE_RESUME = ("restored", "resume", "replicas", "lint:random_state")
+
+Trial = Callable[[dict[str, Any], str], TestResult | None]
+"""Runs a resume test with these keys, and says what it tries. None once the user has interrupted."""
+
+
+@dataclass(frozen=True)
+class FoundResume:
+    keys: dict[str, Any]
+    """Of the test that the last trial ran."""
+    how: str
+
+
+def find_resume(test: TestResult, out: Path, given: Sequence[str] | None, trial: Trial) -> FoundResume | str:
+    """Or else why no resume was tested. `test` is the one that trained the script, and `given` is `--resume-args`."""
+    if not (job := _records(test, out, 1)):
+        return "its records are missing"
+    guesses, steps = Guesses(job, len(test.steps)), len(test.steps)
+    if not guesses.middle:
+        return f"it ended after {plural(steps, 'step')}, which leaves nothing to resume"
+    ways_to_save = list(dict.fromkeys(guesses.ways_to_save()))
+    if given is not None and not ways_to_save:  # It may save in a way that the probe does not see.
+        ways_to_save = [SaveGuess(guesses.middle)]
+    problems: list[str] = []
+    for save in ways_to_save:
+        saves = [one for one in save_records(job) if not save.args and one.steps_done <= save.stop]
+        tried: set[ResumeGuess] = set()
+        while len(problems) < _MOST_TRIALS:
+            ways = guesses.ways_to_resume(save.stop, saves) if given is None else [ResumeGuess(tuple(given))]
+            if (resume := next((way for way in ways if way not in tried), None)) is None:
+                break
+            tried.add(resume)
+            keys, how = _keys(save, resume, steps, is_guess=given is None), _describe(save, resume)
+            if (result := trial(keys, how)) is None:
+                return "the run was interrupted"
+            first, second = _records(result, out, 1), _records(result, out, 2)
+            saves = save_records(first)
+            is_ours = given is None or (bool(save.args) and _why_unusable(result, first))
+            problem = _why_unusable(result, first) or _why_not_resumed(result, second, resume)
+            if not problem or (not is_ours and (saves or save is ways_to_save[-1])):
+                return FoundResume(keys, how)
+            problems.append(f"{how}: {problem}" if saves else f"{_saving(save)}: {_why_no_save(result, first)}")
+            if not saves or _why_unusable(result, first):
+                break
+    return _why_none(guesses, problems, steps)
+
+
+def _keys(save: SaveGuess, resume: ResumeGuess, steps: int, is_guess: bool) -> dict[str, Any]:
+    keys = {
+        "overrides": override_strings(save.args),
+        "resume_at": [save.stop],
+        "resume_args": override_strings(resume.args),
+        "max_steps": save.stop + _STEPS_AFTER_THE_RESTART if steps < save.stop + 2 else None,
+        "allow_unchecked": ["resume", *["restored"] * is_guess],
+    }
+    return {key: value for key, value in keys.items() if value}
+
+
+def _saving(save: SaveGuess) -> str:
+    return f"stopped after step {save.stop}" + (f" with {_shown(save.args)}" if save.args else "")
+
+
+def _describe(save: SaveGuess, resume: ResumeGuess) -> str:
+    return f"{_saving(save)}, and started again " + (f"with {_shown(resume.args)}" if resume.args else "as it is")
+
+
+def _shown(args: Sequence[str]) -> str:
+    return f"`{' '.join(override_strings(args))}`"
+
+
+def _records(test: TestResult, out: Path, job: int) -> JobRecords:
+    try:
+        return read_job_records(JobFolders(out / (test.folder or test.name), job))
+    except DamagedEvidence:
+        return {}
+
+
+def _why_unusable(result: TestResult, first: JobRecords) -> str | None:
+    """What went wrong before the restart, or without one."""
+    if len(result.jobs) < 2 or any(check.detail.startswith("its reference") for check in result.checks):
+        return one_line(str(result.reason), 200)
+    if not any(rank.written(StopRecord) for rank in first.values()):
+        return "the script ended before that"
+    return None
+
+
+def _why_no_save(result: TestResult, first: JobRecords) -> str:
+    return (_why_unusable(result, first) if len(result.jobs) < 2 else None) or "it saved nothing"
+
+
+def _why_not_resumed(result: TestResult, job: JobRecords, guess: ResumeGuess) -> str | None:
+    starts = [start for rank in job.values() for start in rank.written(ResumeRecord)]
+    has_optimizer = any(start.has_saved_optimizer for start in starts)
+    if not has_optimizer and not any(start.restored_step for start in starts):
+        if result.diagnosis:
+            return one_line(result.diagnosis.summary, 200)
+        loads = any(one.action == "load" for rank in job.values() for one in rank.written(CheckpointRecord))
+        return "the weights did not come back" + ("" if loads else ", and it loaded nothing")
+    failures = [check for check in result.checks if check.passed is False]
+    starts_over = any("data position" in check.detail or "schedule" in check.detail for check in failures)
+    if guess.may_only_fine_tune and not has_optimizer and starts_over:
+        return "only the weights came back, as for fine-tuning"
+    is_other_fault = result.status in FAILURES and not result.diagnosis
+    if result.status == "inconclusive" or (is_other_fault and all(one.name not in _ABOUT_THE_RESUME for one in failures)):
+        return one_line(str(result.reason), 200)
+    return None
+
+
+def _why_none(guesses: Guesses, problems: list[str], steps: int) -> str:
+    flags = guesses.related_flags
+    seen = f"of its options, {name_list(flags, 12)} may concern checkpoints" if flags else ""
+    tried = "; ".join(problems) or f"it saved nothing to resume from in {plural(steps, 'step')}"
+    return f"{tried}; {seen or 'no option for checkpoints was seen'}"
