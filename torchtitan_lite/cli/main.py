@@ -53,22 +53,24 @@ def _dispatch(arguments: list[str]) -> int:
     command = import_module(f"torchtitan_lite.cli.{module_name}")
     parser = argparse.ArgumentParser(prog=f"titan-test {name}", description=summary, allow_abbrev=False)
     command.add_arguments(parser)
-    # What follows -- belongs to the user's script, and must reach it as it was typed.
-    end = arguments.index("--") if name in _TAKE_SCRIPT_ARGS and "--" in arguments[2:] else len(arguments)
-    args = argparse.Namespace()
+    ours, args, problem = arguments[1:], argparse.Namespace(), None
+    if name in _TAKE_SCRIPT_ARGS:  # The script's arguments must reach it as they were typed.
+        from torchtitan_lite.cli.start_command import split_words
+
+        ours, args.start, problem = split_words(ours, parser)
     try:
-        _, unknown = parser.parse_known_args(_respell(arguments[1:end], parser), args)
+        _, unknown = parser.parse_known_args(_respell(ours, parser), args)
     except SystemExit as refusal:
         if not refusal.code:  # --help
             raise
         with _guard_reports(name, args):  # argparse may have read the folder before the faulty argument.
             raise
-    if name in _TAKE_SCRIPT_ARGS:
-        args.arguments = [*args.arguments, *arguments[end + 1 :]]
     with _guard_reports(name, args):
         if unknown:
             hint = did_you_mean(unknown[0].partition("=")[0], parser._option_string_actions)
             raise UsageError(f"unknown argument {unknown[0]!r}{hint}")
+        if problem:
+            raise problem
         return int(command.execute(args))
 
 

@@ -2,8 +2,9 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import median, mode
 
 from torchtitan_lite.core.records import (
@@ -24,7 +25,21 @@ _OFTEN = {"every", "interval", "freq", "frequency", "period", "steps", "step", "
 _RESUME = {"resume", "continue", "restart"}
 _LOAD = {"load", "restore", *_CHECKPOINT}
 # The other words that the name of such an option may have.
-_FILLERS = {"from", "path", "dir", "folder", "file", "last", "latest", "auto", "training", "train", "state", "if", "run"}
+_FILLERS = {
+    "from",
+    "path",
+    "dir",
+    "folder",
+    "file",
+    "last",
+    "latest",
+    "auto",
+    "training",
+    "train",
+    "state",
+    "if",
+    "run",
+}
 _SAVES_SOMETHING_ELSE = {"images", "image", "samples", "video", "log", "limit", "keep", "max", "secs", "seconds"}
 _SAVES_SOMETHING_ELSE |= {"minutes", "hours", "time", "start", "first", "initial", "gradient", "activation", *_RESUME}
 _CPU_SECONDS_FOR_AN_EPOCH = 30
@@ -106,7 +121,7 @@ class Guesses:
         if not (self._was_stopped and lengths and batches and steps[1:]):
             return None
         epoch = math.ceil(lengths[0].batches / batches)
-        seconds = median(step.cpu_seconds - last.cpu_seconds for last, step in zip(steps, steps[1:], strict=False))
+        seconds = median(step.cpu_seconds - last.cpu_seconds for last, step in pairwise(steps))
         return epoch if epoch <= _MOST_STEPS_IN_AN_EPOCH and epoch * seconds <= _CPU_SECONDS_FOR_AN_EPOCH else None
 
     def ways_to_resume(self, stop: int, saves: list[CheckpointRecord]) -> list[ResumeGuess]:
@@ -135,7 +150,7 @@ class Guesses:
         return [option for _, option in sorted(ranked, key=lambda pair: pair[0])]
 
 
-def _values(option: Option, step: int, is_folder: bool) -> list[object]:
+def _values(option: Option, step: int, is_folder: bool) -> Sequence[object]:
     name = _name(option)
     if option.choices:
         return [choice for choice in ("resume", "latest", "last", "auto", "true") if choice in option.choices][:1]

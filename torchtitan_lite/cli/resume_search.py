@@ -119,7 +119,9 @@ def _why_not_resumed(result: TestResult, job: JobRecords, guess: ResumeGuess) ->
     if guess.may_only_fine_tune and not has_optimizer and starts_over:
         return "only the weights came back, as for fine-tuning"
     is_other_fault = result.status in FAILURES and not result.diagnosis
-    if result.status == "inconclusive" or (is_other_fault and all(one.name not in _ABOUT_THE_RESUME for one in failures)):
+    if result.status == "inconclusive" or (
+        is_other_fault and all(one.name not in _ABOUT_THE_RESUME for one in failures)
+    ):
         return one_line(str(result.reason), 200)
     return None
 

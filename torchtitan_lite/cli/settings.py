@@ -55,7 +55,8 @@ def with_paths_below(cwd: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(value, list):
             return [moved(key, item) for item in value]
         is_path = (
-            key in ("cwd", "writes")
+            key in ("cwd", "writes", "script")
+            or (key == "accelerate" and isinstance(value, str))
             or (key == "python" and os.sep in value)
             or (key in ("hooks", "checks") and value.rpartition(":")[0].strip().endswith(".py"))
         )

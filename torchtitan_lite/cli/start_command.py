@@ -12,6 +12,7 @@ from typing import Any
 
 from torchtitan_lite.core.arguments import is_option, split_args
 from torchtitan_lite.core.errors import UsageError, did_you_mean
+from torchtitan_lite.suite.toml_suite import override_strings
 
 _PYTHON = re.compile(r"python[\d.]*")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
@@ -43,10 +44,16 @@ class Start:
     """On one machine, if the command says."""
 
 
-def split_words(words: list[str], parser: argparse.ArgumentParser) -> tuple[list[str], Start]:
-    """Our own arguments, and the program with its arguments. Ours come before a launcher's program, or before `--`."""
+def split_words(words: list[str], parser: argparse.ArgumentParser) -> tuple[list[str], Start, UsageError | None]:
+    """Our own arguments, and the program with its arguments. Ours come before a launcher's program, or before `--`.
+
+    An error is returned, since the reports of an output folder among our arguments should show it.
+    """
     reader = _Reader(words, parser)
-    return reader.ours, reader.read()
+    try:
+        return reader.ours, reader.read(), None
+    except UsageError as error:
+        return reader.ours, Start(), error
 
 
 class _Reader:
@@ -121,7 +128,7 @@ class _Reader:
         if launcher.startswith("accelerate"):
             start.keys["accelerate"] = names.get("configfile") or True
             if rest := _without(flags, {"m", "module", "nopython", "configfile"}):
-                start.keys["accelerate_args"] = rest
+                start.keys["accelerate_args"] = override_strings(rest)
         elif launcher == "deepspeed" and "nolocalrank" not in names:
             start.args.append("--local_rank={local_rank}")
         elif launcher == "torch.distributed.launch" and "useenv" not in names:

@@ -6,6 +6,7 @@
     rank<N>.progress   the rank        `Progress`
     rank<N>.snapshot   the rank        `Snapshot`
     rank<N>.error      the rank        `RankError`
+    rank<N>.size       the rank        `ModelSize`
     rank<N>.stack      faulthandler    the stacks of a rank that can no longer run Python
     workers            rank 0          `Workers`
     snapshot, stop     the watchdog    nothing: the file is the request
@@ -154,6 +155,16 @@ class RankError:
     traceback: str
     frames: list[Frame]
     phase: str
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    """The parameters that a rank holds in the machine's main memory."""
+
+    pid: int
+    weight_bytes: int
+    trained_bytes: int
+    """Of those that an optimizer was given."""
 
 
 @dataclass(frozen=True)

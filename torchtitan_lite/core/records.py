@@ -90,6 +90,8 @@ class Option:
     type: str = ""
     """Such as "int" or "str", where the parser or the value tells."""
     choices: list[str] = field(default_factory=list)
+    is_unset: bool = False
+    """Whether it was parsed to None or to empty text."""
 
 
 @dataclass

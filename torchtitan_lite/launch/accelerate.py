@@ -77,7 +77,7 @@ def print_answer(*flags: str) -> None:
     imported = dict(os.environ)
     args = launch.launch_command_parser().parse_args([*flags, "script.py"])
     has_config = bool(args.config_file) or os.path.isfile(launch.default_config_file)
-    replacements = {
+    replacements: dict[str, Any] = {
         "multi_gpu_launcher": lambda args: answer(args, launch.prepare_multi_gpu_env(args)),
         "deepspeed_launcher": lambda args: answer(args, launch.prepare_deepspeed_cmd_env(args)[1]),
         "simple_launcher": lambda args: answer(args, launch.prepare_simple_launcher_cmd_env(args)[1]),

@@ -6,6 +6,7 @@ import shlex
 
 from torchtitan_lite.core.secrets import VARIABLE, is_secret, redact, redact_args
 from torchtitan_lite.launch.job import Job
+from torchtitan_lite.launch.placeholders import RANK_PLACEHOLDER
 
 
 def torchrun_command(job: Job) -> str:
@@ -27,6 +28,8 @@ def torchrun_command(job: Job) -> str:
     args = [*torchrun, "--standalone", "--nproc_per_node", str(job.ngpu), *program, *job.args]
     command = " ".join(map(_quoted, redact_args(args, known)))
     note = ["# torchrun has no simulated GPUs: this uses real ones, if any"] if job.device == "simulated" else []
+    if left := [match[0] for arg in job.args for match in RANK_PLACEHOLDER.finditer(arg)]:
+        note.append(f"# fill in {' and '.join(dict.fromkeys(left))}")
     return " ".join(["cd", shlex.quote(str(job.cwd)), "&&", *settings, command, *note])
 
 

@@ -58,6 +58,8 @@ class Job:
     """`module:function` names. A separate warm server calls them once, then forks every job that names them."""
     preload: tuple[str, ...] = ()
     """Modules that such a server imports first. One that forks cannot share is left out, with a warning."""
+    auto_preload: tuple[str, ...] = ()
+    """Those of them that the user did not choose, and is not warned of."""
     plain_fork: bool = False
     """For a program that depends neither on the seed of `hash` nor on how Python exits: the cheapest launch will do."""
 
@@ -75,6 +77,8 @@ class JobControl:
     """Called with the phase and the step of the slowest rank, when they change."""
     on_output: Callable[[int, str], None] | None = None
     """Called with a rank and a line of its log."""
+    on_warning: Callable[[str], None] = lambda _: None
+    """Called with what the user should hear before the job ends."""
 
 
 class Launcher(Protocol):

@@ -23,6 +23,7 @@ from torchtitan_lite.launch.isolation.view import with_view
 from torchtitan_lite.launch.job import BOOT, LIBRARIES_VARIABLE, Job, JobControl, JobSpec
 from torchtitan_lite.launch.launchers import LauncherSettings
 from torchtitan_lite.launch.node import DONE, Ready, receive, send
+from torchtitan_lite.launch.preload import module_warned_of
 from torchtitan_lite.launch.watchdog import launcher_failure, not_started, prepare_folders, watch
 
 _PROBE_LIBRARIES = ("psutil", "tomli", "wrapt")
@@ -77,10 +78,13 @@ class WarmLauncher:
         outcome, running = self._fork(job, control)
         if running.refusal:
             outcome, _ = self._fork(replace(job, preload=()), control)
-            return outcome.model_copy(update={"warnings": (running.refusal, *outcome.warnings), "import_seconds": {}})
-        if not running.started and outcome.ending != "interrupted":
+            outcome = outcome.model_copy(
+                update={"warnings": (running.refusal, *outcome.warnings), "import_seconds": {}}
+            )
+        elif not running.started and outcome.ending != "interrupted":
             outcome, _ = self._fork(job, control)  # The server may have died with the request in its queue.
-        return outcome
+        warnings = tuple(text for text in outcome.warnings if module_warned_of(text) not in job.auto_preload)
+        return outcome.model_copy(update={"warnings": warnings})
 
     def close(self) -> None:
         for server in self._servers.values():

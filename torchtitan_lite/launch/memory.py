@@ -67,7 +67,9 @@ class MemoryWatch:
                 held += psutil.Process(one.pid).memory_info().rss
         if held < self._free_at_start / 4:
             return None
-        return f"the job does not fit this machine, and was ended when its ranks held {size(held)}: {self._needs(sizes)}"
+        return (
+            f"the job does not fit this machine, and was ended when its ranks held {size(held)}: {self._needs(sizes)}"
+        )
 
     def _sizes(self) -> list[ModelSize]:
         names = (name for name in self._live.names() if name.endswith(".size"))

@@ -15,7 +15,7 @@ _CHUNK_BYTES = 2**16
 
 @contextmanager
 def serving_piped_input() -> Iterator[None]:
-    """For the launchers that are opened inside it. Input is read only as fast as a rank takes it, so it may be endless."""
+    """For launchers that are opened inside it. Input is read as fast as a rank takes it, so it may be endless."""
     try:
         mode = os.fstat(0).st_mode
     except OSError:

@@ -5,6 +5,7 @@ import gc
 import importlib
 import os
 import pkgutil
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -46,6 +47,12 @@ class Preloaded:
                 module = self.variables_read[name]
                 return f"preload was skipped for this test: it sets {name}, which {module} reads when it is imported"
         return ""
+
+
+def module_warned_of(warning: str) -> str | None:
+    """The module that one of this file's warnings is about."""
+    match = re.match(r"(\S+) was not preloaded|preload was skipped .*, which (\S+) reads", warning)
+    return match and (match[1] or match[2])
 
 
 def import_for_forks(modules: Sequence[str]) -> None:

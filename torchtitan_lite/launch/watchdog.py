@@ -21,6 +21,7 @@ from torchtitan_lite.core.live import (
 from torchtitan_lite.core.outcome import Ending, JobOutcome, LauncherFailure
 from torchtitan_lite.core.secrets import redact
 from torchtitan_lite.launch.job import Job, JobControl
+from torchtitan_lite.launch.memory import MemoryWatch
 
 _POLL_SECONDS = 0.2
 _SNAPSHOT_SECONDS = 3.0
@@ -69,7 +70,8 @@ def not_started(job: Job, launcher: str, summary: str) -> JobOutcome:
 
 def watch(job: Job, control: JobControl, running: RunningJob, launcher: str) -> JobOutcome:
     """Returns when every process of the job is gone."""
-    return _Watchdog(job, control, running).run(launcher)
+    memory = None if launcher == "slurm" else MemoryWatch(LiveFolder(job.folders))
+    return _Watchdog(job, control, running, memory).run(launcher)
 
 
 def launcher_failure(summary: str, output: str) -> LauncherFailure:
@@ -85,7 +87,9 @@ def _without_secrets(failure: LauncherFailure, job: Job) -> LauncherFailure:
 
 
 class _Watchdog:
-    def __init__(self, job: Job, control: JobControl, running: RunningJob) -> None:
+    def __init__(self, job: Job, control: JobControl, running: RunningJob, memory: MemoryWatch | None) -> None:
+        self._memory = memory
+        self._out_of_memory: str | None = None
         self._job = job
         self._control = control
         self._running = running
@@ -100,7 +104,7 @@ class _Watchdog:
         try:
             ending = self._follow()
             idle_seconds = time.monotonic() - self._progress_time
-            if ending not in ("exited", "interrupted"):
+            if ending not in ("exited", "interrupted") and not self._out_of_memory:
                 self._collect_snapshots(ending)
         finally:
             self._stop()
@@ -140,13 +144,20 @@ class _Watchdog:
             self._note_progress(ranks)
             if self._control.cancel.is_set():
                 return "interrupted"
-            if any(rank.failed for rank in ranks):
+            if any(rank.failed for rank in ranks) or self._is_out_of_memory():
                 return "crash"
             if self._stalled_seconds(ranks) > self._job.stall_timeout:
                 return "stall"
             if time.monotonic() - self._start_time > self._job.timeout:
                 return "deadline"
         return "exited"
+
+    def _is_out_of_memory(self) -> bool:
+        if self._memory:
+            if warning := self._memory.warning():
+                self._control.on_warning(warning)
+            self._out_of_memory = self._memory.why_to_end()
+        return bool(self._out_of_memory)
 
     def _note_progress(self, ranks: list[RankState]) -> None:
         progress = [(rank.progress, rank.exit_code) for rank in ranks]
@@ -226,6 +237,8 @@ class _Watchdog:
         return [f"the job left processes behind, which were killed: {', '.join(left[:5])}{more}"]
 
     def _launcher_failure(self, ending: Ending, ranks: list[RankState]) -> LauncherFailure | None:
+        if self._out_of_memory:
+            return LauncherFailure(kind="out_of_memory", summary=self._out_of_memory)
         if failure := self._running.failure():
             return failure
         if not self._running.started:

@@ -48,6 +48,7 @@ INSTRUMENTS = [
     "record.state:StateRecorder",
     "record.step_state:StepStateRecorder",
     "record.checkpoints:CheckpointRecorder",
+    "record.model_size:ModelSizeReporter",
     "replay.recorder:ReplayRecorder",
     "record.profiler:Profiler",
     "record.gpu_requests:GpuRequestRecorder",

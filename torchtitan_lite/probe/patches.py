@@ -81,6 +81,9 @@ PATCHES: dict[str, list[Target]] = {
     # `record/options.py`
     "on_parse_arguments": _in("argparse", "ArgumentParser.parse_known_args"),
     "on_compose_config": _in("hydra._internal.hydra", "Hydra.compose_config"),
+    "on_jsonargparse": _in("jsonargparse", "ArgumentParser.parse_args"),
+    "on_tyro": _in("tyro", "cli"),
+    "on_click": _in("click.core", "Command.invoke") + _in("typer._click.core", "Command.invoke"),
     # `record/loaders.py`
     "on_fetch": _in("torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch"),
     "on_next_indices": _in("torch.utils.data.dataloader", "_BaseDataLoaderIter._next_index"),

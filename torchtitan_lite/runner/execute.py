@@ -28,7 +28,7 @@ from torchtitan_lite.launch.isolation import changes
 from torchtitan_lite.launch.isolation.policy import Policy
 from torchtitan_lite.launch.job import Job, JobControl, Launcher
 from torchtitan_lite.launch.scheduler import Scheduler
-from torchtitan_lite.results.events import JobProgressed, JobsEnded, JobsStarted, Listener, RankOutput
+from torchtitan_lite.results.events import JobProgressed, JobsEnded, JobsStarted, Listener, Notice, RankOutput
 from torchtitan_lite.results.output_folder import LOCK, MARKER, OwnedFolder, remove_tree
 from torchtitan_lite.runner.machine import Devices, default_jobs
 from torchtitan_lite.runner.options import RunOptions
@@ -194,9 +194,10 @@ def _isolate(test: PlannedTest, jobs: Sequence[Job], folder: OwnedFolder, out: P
         staging=real(folder.staging),
         store=real(folder.store),
         hidden=sorted(name for name in hidden if os.path.dirname(name) not in hidden),
-        writes=[real(path) for path in jobs[0].writes],
+        writes=[real(path) for path in jobs[0].writes if not test.definition.private],
         named=sorted({real(cwd / os.path.expanduser(name)) for name in named}),
         shared=[],
+        is_private=test.definition.private,
     )
     return policy.on_this_machine({**os.environ, **jobs[0].env})
 
@@ -206,6 +207,7 @@ def _run_job(test: PlannedTest, job: Job, context: RunContext) -> JobOutcome:
     control = JobControl(
         cancel=context.cancel,
         on_progress=lambda phase, step: listener(JobProgressed(test.name, phase, step)),
+        on_warning=lambda text: listener(Notice(f"{test.name}: {text}")),
         on_output=(lambda rank, line: listener(RankOutput(test.name, rank, line))) if context.options.verbose else None,
     )
     remote_env = remote_cache_env(definition.remote_cache) if definition.remote_cache else {}

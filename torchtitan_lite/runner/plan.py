@@ -15,6 +15,7 @@ from torchtitan_lite.core.devices import Device
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.folders import REFERENCES, JobFolders
 from torchtitan_lite.core.manifest import Expect, JobManifest, Manifest, ReferenceLink, Tolerance
+from torchtitan_lite.launch.accelerate import accelerate_launch
 from torchtitan_lite.launch.command import torchrun_command
 from torchtitan_lite.launch.compile_cache import WARM_UP, missing_compiler, missing_redis
 from torchtitan_lite.launch.job import Job
@@ -245,11 +246,18 @@ def refuse_what_cannot_run(tests: Sequence[PlannedTest], options: RunOptions) ->
             raise UsageError(f"test {test.name!r} needs {definition.gpus} GPUs, and --ngpu is {options.ngpu}; raise it")
         if definition.remote_cache and not definition.program.python and (problem := missing_redis()):
             raise UsageError(f"{definition.origin}: {problem}")
+        _accelerate_env(definition)
         if not is_local:
             sbatch_options(definition.slurm, f"test {test.name!r}")
     compiling = [test.name for test in tests if test.trainer.compiles == "yes"]
     if compiling and is_local and (problem := missing_compiler()):
         raise UsageError(f"{problem}. These tests need it: {', '.join(compiling)}")
+
+
+def _accelerate_env(test: TestDefinition) -> dict[str, str]:
+    if not test.accelerate:
+        return {}
+    return accelerate_launch(test.accelerate_args, test.accelerate_config, test.program.python, test.cwd).env
 
 
 def start_priorities(tests: Sequence[PlannedTest]) -> dict[PlannedTest, float]:
@@ -289,7 +297,7 @@ def build_jobs(test: PlannedTest, options: RunOptions, gpus: Sequence[str] = ())
             script=test.trainer.script,
             module=test.trainer.module,
             args=job.args,
-            env=definition.env,
+            env={**_accelerate_env(definition), **definition.env},
             device=test.device,
             gpus=tuple(gpus),
             device_library=test.device_library,
@@ -301,6 +309,7 @@ def build_jobs(test: PlannedTest, options: RunOptions, gpus: Sequence[str] = ())
             slurm=owners[0].slurm,
             writes=definition.writes,
             preload=definition.preload,
+            auto_preload=definition.auto_preload,
             plain_fork=adapter_for(definition).plain_fork,
             warm_up=(WARM_UP,) if warms_up else (),
         )

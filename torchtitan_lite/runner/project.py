@@ -31,7 +31,7 @@ class Tree(NamedTuple):
 
 
 def project_roots(test: TestDefinition) -> list[str]:
-    files = filter(None, (test.program.script, test.program.config))
+    files = filter(None, (test.program.script, test.program.config, test.accelerate_config))
     roots = {_root(Path(os.path.realpath(folder))) for folder in (test.cwd, *(file.parent for file in files))}
     return sorted(str(root) for root in roots if roots.isdisjoint(root.parents))
 

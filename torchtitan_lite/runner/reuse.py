@@ -43,6 +43,7 @@ _NO_EFFECT_ON_A_VERDICT = frozenset({"description", "tags", "matrix", "suite_fil
 def definition_digest(definition: TestDefinition) -> str:
     """A key that is newer than version 2 of the folders counts only when it is set, so their digests still match."""
     newer = {"allow_unchecked", "writes", "checked_gradients", "seed"}
+    newer |= {"accelerate", "accelerate_args", "auto_preload", "private"}
     fields = {**vars(definition), "checked_gradients": definition.expect.checked_gradients}
     left_out = _NO_EFFECT_ON_A_VERDICT | {name for name in newer if not fields[name]}
     left_out |= {"reference_args"} if definition.reference_args is None else set()

@@ -14,6 +14,7 @@ from torchtitan_lite.suite.entries import Entry, Settings
 from torchtitan_lite.suite.matrix import expand_matrix
 from torchtitan_lite.suite.model import MAX_RANKS, MAX_TESTS, Expect, Program, TestDefinition, Tolerance, place
 from torchtitan_lite.suite.names import check_name
+from torchtitan_lite.suite.script_source import libraries_to_preload
 from torchtitan_lite.suite.validation import ValidateForTrainer
 
 PROGRAM_KEYS = ("config", "script", "module")
@@ -87,16 +88,23 @@ def _definition(entry: Entry, keys: dict[str, Any], source: Source) -> TestDefin
     if isinstance(keys.get("replicas"), list):
         keys["replicas"] = tuple(keys["replicas"])
     reference_args = _reference_args(keys)
+    program, cwd = _program(keys, source), _working_directory(keys.pop("cwd", None), source)
+    accelerate = keys.pop("accelerate", "accelerate_args" in keys)
+    preload = dict.fromkeys(keys.pop("preload", ()))
+    found = libraries_to_preload(program.script, program.module, cwd) if "auto" in preload else []
     return TestDefinition(
         name=entry.name,
-        program=_program(keys, source),
-        cwd=_working_directory(keys.pop("cwd", None), source),
+        program=program,
+        cwd=cwd,
+        accelerate=source.path(accelerate) if isinstance(accelerate, str) else accelerate,
+        accelerate_args=split_args(keys.pop("accelerate_args", ())),
         runs=tuple(flavor + split_args(run) for run in entry.runs or [entry.overrides or []]),
         tags=_tags(keys.pop("tags", [])),
         resume_at=tuple(keys.pop("resume_at", ())),
         resume_args=split_args(keys.pop("resume_args", ())),
         reference_args=reference_args,
-        preload=tuple(dict.fromkeys(keys.pop("preload", ()))),
+        preload=tuple(name for name in dict.fromkeys([*found, *preload]) if name != "auto"),
+        auto_preload=tuple(name for name in found if name not in preload),
         hooks=tuple(_function(text, source) for text in keys.pop("hooks", ())),
         checks=tuple(_function(text, source) for text in keys.pop("checks", ())),
         fail_on=tuple(keys.pop("fail_on", ())),

@@ -139,6 +139,10 @@ class Settings(Table):
     """The ranks' working directory, relative to this file; this file's folder by default."""
     python: Filled | None = None
     """The interpreter of the ranks, when it is not the runner's."""
+    accelerate: bool | Filled | None = None
+    """A config of Accelerate, relative to this file. The ranks get what `accelerate launch` would give them."""
+    accelerate_args: Texts | None = None
+    """Flags of `accelerate launch`. They imply `accelerate = true`, which takes Accelerate's default config."""
     model_flavor: Filled | None = None
     """Short for a leading `--model.flavor` override."""
     description: Text | None = None
@@ -162,7 +166,7 @@ class Settings(Table):
     resume_at: Annotated[list[Annotated[int, Field(ge=1)]], Field(max_length=MAX_RUNS)] | None = None
     """Steps after which the job is stopped and started again. The result must equal the unbroken run."""
     resume_args: Texts | None = None
-    """Arguments added to each job that `resume_at` starts again."""
+    """Arguments added to each job that `resume_at` starts again. {checkpoint} is the file that was saved last."""
     max_steps: Annotated[int, Field(ge=1)] | None = None
     """The runner ends the ranks after this many optimizer steps."""
     seed: Annotated[int, Field(ge=0)] | None = None
@@ -190,7 +194,7 @@ class Settings(Table):
     remote_cache: Filled | None = None
     """The URL of a Redis server for torch's remote compile cache."""
     preload: ModuleNames | None = None
-    """Installed modules that are imported once, before ranks are forked. They add to the suite's."""
+    """Installed modules that are imported once, before ranks are forked, or "auto". They add to the suite's."""
     hooks: Names | None = None
     """Functions, as `file.py:name` or `module:name`, called in each rank at every step. They add to the suite's."""
     checks: Names | None = None
@@ -203,6 +207,8 @@ class Settings(Table):
     """Checks that may lack evidence without making the test inconclusive, or "all". They add to the suite's."""
     writes: Names | None = None
     """Files and folders, relative to this file, that the test may really change. They add to the suite's."""
+    private: bool | None = None
+    """What a script writes to temporary folders and ~/.cache stays private to the test, and `writes` does not apply."""
     expect: Expect | None = None
     tolerance: Tolerance | None = None
     slurm: dict[Filled, Annotated[Text | int | bool, BeforeValidator(_setting)]] | None = None

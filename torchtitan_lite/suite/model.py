@@ -60,6 +60,9 @@ class TestDefinition:
     description: str = ""
     tags: tuple[str, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
+    accelerate: Path | bool = False
+    """A config file, or True for Accelerate's default one."""
+    accelerate_args: tuple[str, ...] = ()
     timeout: float | None = None
     stall_timeout: float | None = None
     matches: str | None = None
@@ -87,6 +90,8 @@ class TestDefinition:
     cannot_run_here: bool = False
     """It is skipped for lack of ranks or packages, and not by the suite's `skip`."""
     preload: tuple[str, ...] = ()
+    auto_preload: tuple[str, ...] = ()
+    """Those of them that "auto" stands for."""
     hooks: tuple[str, ...] = ()
     """`/absolute/file.py:function` or `module:function`, called in each rank at every step."""
     checks: tuple[str, ...] = ()
@@ -97,6 +102,7 @@ class TestDefinition:
     allow_unchecked: tuple[str, ...] = ()
     writes: tuple[Path, ...] = ()
     """Absolute paths that the test's jobs may really change."""
+    private: bool = False
     expect: Expect = field(default_factory=Expect)
     tolerance: Tolerance = field(default_factory=Tolerance)
     slurm: Mapping[str, str | int] = field(default_factory=dict)
@@ -112,6 +118,10 @@ class TestDefinition:
     @property
     def replay_steps(self) -> int:
         return DEFAULT_REPLAY_STEPS if self.replay is True else int(self.replay)
+
+    @property
+    def accelerate_config(self) -> Path | None:
+        return self.accelerate if isinstance(self.accelerate, Path) else None
 
     @property
     def gpus(self) -> int:

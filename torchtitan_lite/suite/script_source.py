@@ -1,6 +1,7 @@
 """What a script's source says about it, read without running it."""
 
 import ast
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -19,13 +20,24 @@ def calls_spawn(script: Path) -> bool:
     return any(_SPAWNS.search(ast.unparse(call.func)) for call in calls)
 
 
-def libraries_to_preload(script: Path) -> list[str]:
-    """The installed libraries that the script, or a module beside it, always imports.
+def module_file(module: str, cwd: Path) -> Path | None:
+    """The file that `python -m` would run. Nothing is imported to find it."""
+    folders, spec = [str(cwd), *sys.path], None
+    for part in [*module.split("."), "__main__"]:
+        if (spec := PathFinder.find_spec(part, folders)) is None or spec.submodule_search_locations is None:
+            break
+        folders = [os.path.join(folder, part) for folder in folders]
+    return Path(spec.origin) if spec and spec.origin else None
+
+
+def libraries_to_preload(script: Path | None, module: str | None, cwd: Path) -> list[str]:
+    """The installed libraries that the program, or a module beside it, always imports.
 
     The list ends where the code first touches the environment or `sys.path`, since later imports may depend on that.
     """
+    file = script or (module_file(module, cwd) if module else None)
     libraries: dict[str, None] = {}
-    for statement in _statements(script, script.resolve().parent, set()):
+    for statement in _statements(file, script.resolve().parent if script else cwd, set()) if file else ():
         if isinstance(statement, ast.Import | ast.ImportFrom):
             libraries.update(dict.fromkeys(_installed(statement)))
         elif not isinstance(statement, ast.FunctionDef | ast.ClassDef) and _CHANGES_IMPORTS.search(

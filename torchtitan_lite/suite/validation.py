@@ -60,6 +60,8 @@ def _check_files(test: TestDefinition) -> None:
         _require_file(program.config, "job config")
     if program.script:
         _require_file(program.script, "script")
+    if test.accelerate_config:
+        _require_file(test.accelerate_config, "Accelerate config")
     if program.python and not shutil.which(program.python):
         raise UsageError(f"there is no interpreter {program.python!r}")
     if program.module and not program.python:

@@ -31,6 +31,8 @@ class Policy(NamedTuple):
     """Paths that the test's arguments and variables may name. New files are likely to appear there."""
     shared: list[str]
     """Temporary folders, devices and caches. `on_this_machine` fills them in."""
+    is_private: bool = False
+    """Whether the temporary folders and the home's cache are private too."""
 
     def on_this_machine(self, env: Mapping[str, str]) -> "Policy":
         home = os.path.realpath(env.get("HOME") or os.path.expanduser("~"))
@@ -43,11 +45,22 @@ class Policy(NamedTuple):
     def hidden_paths(self) -> set[str]:
         return {os.path.join(self.out, name) for name in self.hidden}
 
+    @property
+    def scratch(self) -> list[str]:
+        """The shared folders in which a script may keep its checkpoints."""
+        temporary = [os.environ.get(name, "") for name in ("TMPDIR", "XDG_CACHE_HOME")]
+        folders = {"/tmp", "/var/tmp", os.path.expanduser("~/.cache"), *filter(os.path.isabs, temporary)}
+        return [
+            path for path in map(os.path.realpath, folders) if path in self.shared and not is_inside(path, ["/dev"])
+        ]
+
     def rule(self, path: str) -> Rule:
         """The rule of the innermost folder that has one. `writes` also covers a working directory inside it."""
         rules: dict[str, Rule] = dict.fromkeys(self.shared, "shared")
         if not is_inside(self.cwd, self.writes):
             rules[self.cwd] = "private"
+        if self.is_private:
+            rules |= dict.fromkeys(self.scratch, "private")
         rules |= dict.fromkeys(self.writes, "shared")
         rules |= {self.out: "private", self.own: "shared" if self.own in self.writes else "own"}
         while path not in rules and path != "/":

@@ -60,14 +60,17 @@ def open_view(policy: Policy, env: Mapping[str, str], nnodes: int = 0) -> Iterat
     earlier = level_file.read_text() if level_file.exists() else None
     problem = "an overlay is not shared between nodes" if nnodes > 1 else "the test's first job had no overlay"
     if nnodes <= 1 and earlier in (None, "overlay"):
-        with _holder(policy, detached=nnodes > 0) as answer:
-            if "holder" in answer:
-                level_file.write_text("overlay")
-                yield View(policy, "overlay", answer["staging"], int(answer["holder"]))
-                return
+        # No overlay can cover a temporary folder that has mounts in it.
+        for wanted in [policy, *[policy._replace(is_private=False)] * policy.is_private]:
+            with _holder(wanted, detached=nnodes > 0) as answer:
+                if "holder" in answer:
+                    level_file.write_text("overlay")
+                    yield View(wanted, "overlay", answer["staging"], int(answer["holder"]))
+                    return
         problem = answer["problem"]
         if earlier:
             raise OSError(f"cannot show this job the files that the test's earlier jobs wrote: {problem}")
+    policy = policy._replace(is_private=False)
     view = View(policy, "landlock" if kernel.has_landlock() else "python", policy.staging, problem=problem)
     if view.cwd != policy.cwd:
         mirror.create(policy)

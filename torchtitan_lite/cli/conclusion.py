@@ -1,0 +1,171 @@
+"""What `try` ends with: what it tested, what that proved and what it did not, and what to do next."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torchtitan_lite.cli.resume_search import FoundResume
+from torchtitan_lite.core.text import one_line, plural
+from torchtitan_lite.launch.simulated import needs_real_gpu
+from torchtitan_lite.report.console import Screen
+from torchtitan_lite.results.model import FAILURES, RunResult, StoredCheck, TestResult
+from torchtitan_lite.results.steps import step_list
+from torchtitan_lite.suite.model import TestDefinition
+from torchtitan_lite.suite.toml_suite import toml_value
+
+ON_GPUS = "it runs on real GPUs"
+_RESUMES = "it resumes from a checkpoint"
+_CLAIMS = {
+    "trained": "it trains",
+    "replay": "its gradients are right for its inputs",
+    "replicas": "the ranks hold the same weights",
+    "matches": "it trains the same as on one rank",
+    "microbatches": "it trains the same without accumulation",
+    "restored": _RESUMES,
+    "resume": "after a resume it trains the same as an unbroken run",
+    "lint:same_data": "no data-parallel ranks read the same samples",
+}
+_ABOUT_SEVERAL_RANKS = ("replicas", "matches", "lint:same_data")
+_WRAPPERS = {"none": "no data-parallel wrapper", "deepspeed": "DeepSpeed"}
+_WRAPPERS |= {f"zero{stage}": f"DeepSpeed ZeRO-{stage}" for stage in (1, 2, 3)}
+_DEVICES = {"cpu": "the CPU", "simulated": "simulated GPUs", "cuda": "GPUs"}
+_FAILED_IMPORT = re.compile(
+    r"^\s+(import \w|from \S+ import )|^(\w*Import|ModuleNotFound|Syntax|Indentation)Error", re.M
+)
+_BUILT_ON_ACCELERATE = {"accelerate", "trl", "transformers.Trainer"}
+
+
+def failed_to_import(test: TestResult) -> bool:
+    return not test.steps and bool(test.diagnosis and _FAILED_IMPORT.search(test.diagnosis.first_error or ""))
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    definition: TestDefinition
+    result: RunResult
+    """Its first test trained the script. A second is that of the resume."""
+    ranks: int
+    resume: FoundResume | str | None
+    """Or why none was tested."""
+    unproved: list[str]
+    saved_as: str | None
+    """The command that runs the saved suite."""
+
+    @property
+    def _test(self) -> TestResult:
+        return self.result.tests[0]
+
+    def print(self) -> None:
+        test, tests = self._test, self.result.tests
+        steps = {step.step for step in test.steps}
+        claimed = _CLAIMS.keys() - (_ABOUT_SEVERAL_RANKS if self.ranks == 1 else ())
+        checks = [check for check in test.checks if check.name in claimed]
+        checks += [check for one in tests[1:] for check in one.checks if check.name in ("restored", "resume")]
+        proved = [check for check in checks if check.passed or (check.passed is None and check.steps)]
+        is_whole = test.status == "passed" and all(one.step_numbers == steps for one in proved if one in test.checks)
+        extent = f"for {plural(len(steps), 'step')} " if is_whole else ""
+        failed = {check.name for one in tests for check in one.checks if check.passed is False}
+        lints = {lint.id: lint for one in reversed(tests) for lint in one.lints if f"lint:{lint.id}" not in failed}
+        sections = {
+            "Tested": list(self._what_was_tested()),
+            f"Proved, {extent}on {plural(self.ranks, 'rank')}": [_claim(one, one.step_numbers) for one in proved],
+            "Failed": [
+                f"{one.name}: {one.reason}" for one in tests if one.status in (*FAILURES, "xfailed", "interrupted")
+            ],
+            "Inconclusive": [f"{one.name}: {one.reason}" for one in tests if one.status == "inconclusive"],
+            "Lints": [f"{lint.id}: {lint.detail}" for lint in lints.values()],
+            "Not proved": [*_gaps(checks, steps), *self.unproved, *self._never_tested()],
+            "Next": list(self._next_steps()),
+        }
+        screen = Screen()
+        screen.say()
+        for title, lines in sections.items():
+            if lines:
+                screen.say(screen.text(title, "bold"))
+            for line in lines:
+                screen.say(f"  - {one_line(line, 2000)}")
+
+    def _what_was_tested(self) -> Iterator[str]:
+        test, seen = self._test, self._test.observed
+        ranks, device = plural(self.ranks, "rank"), _DEVICES.get(str(test.device), str(test.device))
+        if seen is None:
+            yield f"{ranks} on {device}, which took no step"
+            return
+        layout = [f"{ranks} with {_WRAPPERS.get(seen.data_parallel, seen.data_parallel.upper())}"]
+        layout += [f"parameters in {seen.shards} shards"] * (seen.shards > 1)
+        layout += [f"{seen.accumulation} backward passes a step"] * (seen.accumulation > 1)
+        layout += ["compiled"] * bool(seen.compiled_graphs) + ["activation checkpointing"] * bool(
+            seen.recomputed_modules
+        )
+        yield f"{', '.join(layout)}, in {seen.precision}, on {device}, for {plural(len(test.steps), 'step')}"
+        if isinstance(self.resume, FoundResume):
+            yield f"a resume: {self.resume.how}"
+
+    def _never_tested(self) -> Iterator[str]:
+        test = self._test
+        if not test.checks:
+            yield "anything about its training: the job did not finish"
+            return
+        if self.ranks == 1:
+            yield "anything about several ranks: it ran on one"
+        checks = {check.name: check for check in test.checks}
+        # Replay accepts one factor on every gradient, such as a sum over the ranks in place of a mean.
+        factor = checks["replay"].gradient_factor if "replay" in checks else None
+        if factor not in (None, 1) and not ("matches" in checks and checks["matches"].passed is not None):
+            seen = f"they are {factor:.4g} times the twins' mean, which only a comparison with one rank can judge"
+            yield f"the scale of the gradients is right: {seen}"
+        if isinstance(self.resume, str):
+            yield f"{_RESUMES}: {self.resume}"
+        if test.cuda_on_cpu:
+            yield f"{ON_GPUS}: simulated ones cannot show stream races, kernels' numerics or memory limits"
+
+    def _next_steps(self) -> Iterator[str]:
+        test, result = self._test, self.result
+        if any(needs_real_gpu(one.diagnosis) for one in result.tests):
+            yield "turn off what needs a real GPU, or try on a machine that has GPUs"
+        elif result.exit_code() == 3:
+            names = dict.fromkeys(check.name for one in result.tests for check in one.unchecked if check.required)
+            accept = shlex.quote(f"allow_unchecked={toml_value(list(names))}")
+            yield f"remove the cause of what could not be checked; to pass without that evidence, add --set {accept}"
+        elif failed_to_import(test):
+            yield (
+                "make its imports work: install what is missing, name its interpreter with --set python=PATH, "
+                "or start a package's module with -m"
+            )
+        elif test.diagnosis and test.diagnosis.kind == "out_of_memory":
+            yield "give it a small model and batch after --; the faults that these checks find show at any size"
+        elif not test.steps:
+            yield "make it reach its first step: put its arguments after --, and add --verbose to see its output"
+        elif result.exit_code():
+            yield "fix the failure, and try again; report.html in the output folder has the details"
+        elif any(check.name == "matches" and check.passed is None for check in test.checks):
+            yield "if one rank needs other arguments, such as its batch size, give them with --reference-args"
+        if isinstance(self.resume, str) and test.status not in FAILURES:
+            yield (
+                f"if it can resume, make it save within {plural(len(test.steps), 'step')}, and give its flags, "
+                "as in --resume-args='--resume {checkpoint}'"
+            )
+        imports = {part for name in self.definition.preload for part in (name, name.partition(".")[0])}
+        is_ddp = test.observed is not None and test.observed.data_parallel == "ddp"
+        if is_ddp and imports & _BUILT_ON_ACCELERATE and not self.definition.accelerate:
+            yield "if you train it with FSDP or DeepSpeed through `accelerate launch`, add --accelerate CONFIG.yaml"
+        if self.saved_as:
+            yield f"run the saved suite with: {self.saved_as}"
+        else:
+            yield "add --write FILE.toml to save these tests as a suite"
+
+
+def _claim(check: StoredCheck, steps: set[int]) -> str:
+    if check.name == "restored" and check.passed:
+        return f"{_RESUMES}: {check.detail}"
+    return _CLAIMS[check.name] + (f" ({step_list(steps)})" if steps else "")
+
+
+def _gaps(checks: list[StoredCheck], steps: set[int]) -> Iterator[str]:
+    for check in checks:
+        left_out = steps - check.step_numbers if check.steps else set()
+        if check.passed is None:
+            yield f"{_claim(check, left_out)}: {check.why_not_checked}"
+        elif check.passed and left_out:
+            yield f"{_claim(check, left_out)}: {check.name} did not cover {'them' if len(left_out) > 1 else 'it'}"
