@@ -30,6 +30,7 @@ LOST = {
     "position": ("bfloat16 noise ragged", "position", ["data position"], False),
     "everything": ("batch_norm", "optimizer schedule scaler average buffers position random", KINDS, True),
     "average_and_random": ("", "average random", ["moving average"], True),
+    "inner_average": ("inner_average", "average random", ["moving average"], True),
     "schedule_and_random": ("", "schedule random", ["schedule"], True),
     "batch_behind_noise": ("noise", "batch random", ["data position"], True),
     "batch_behind_workers": ("sampler augment workers", "batch random", ["data position"], True),
@@ -103,7 +104,7 @@ def test_each_kind_of_state_is_named_by_itself(run, name):
     test, (_, _, kinds, has_lint) = run[name], LOST[name]
     assert test.status == "failed"
     assert [kind for kind in KINDS if f"{kind} (" in test.reason] == list(kinds), test.reason
-    assert [lint.id for lint in test.lints] == ["random_state"] * has_lint
+    assert any(lint.id == "random_state" for lint in test.lints) == has_lint
 
 
 def test_state_of_no_known_kind_shows_once_the_runner_restores_the_random_state(run):

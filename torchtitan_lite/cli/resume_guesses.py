@@ -162,7 +162,7 @@ def _values(option: Option, step: int, is_folder: bool) -> Sequence[object]:
         return [step if name & {"step", "iter"} else 1]
     file, folder = "{checkpoint}", "{checkpoint_dir}"
     if is_folder or name & {"dir", "folder"} or {"resume", "from", "checkpoint"} <= name:
-        return [folder, f"{folder}/..", file]
+        return [folder, f"{folder}/..", *[file] * (not is_folder or "checkpoint" not in name)]
     return [file, folder, f"{folder}/.."]
 
 

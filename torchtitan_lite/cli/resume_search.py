@@ -1,5 +1,6 @@
 """`try` looks for a way to resume the script. A guess counts only if the saved state comes back."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 from torchtitan_lite.cli.resume_guesses import Guesses, ResumeGuess, SaveGuess, save_records
 from torchtitan_lite.core.errors import DamagedEvidence
-from torchtitan_lite.core.folders import JobFolders
+from torchtitan_lite.core.folders import LOGS, JobFolders
 from torchtitan_lite.core.records import CheckpointRecord, ResumeRecord, StopRecord
 from torchtitan_lite.core.text import name_list, one_line, plural
 from torchtitan_lite.evidence.records import JobRecords, read_job_records
@@ -16,6 +17,7 @@ from torchtitan_lite.suite.toml_suite import override_strings
 
 _MOST_TRIALS = 6
 _STEPS_AFTER_THE_RESTART = 3
+_ERROR = re.compile(r"\b\w+Error: .*")
 _ABOUT_THE_RESUME = ("restored", "resume", "replicas", "lint:random_state")
 
 Trial = Callable[[dict[str, Any], str], TestResult | None]
@@ -39,7 +41,7 @@ def find_resume(test: TestResult, out: Path, given: Sequence[str] | None, trial:
     ways_to_save = list(dict.fromkeys(guesses.ways_to_save()))
     if given is not None and not ways_to_save:  # It may save in a way that the probe does not see.
         ways_to_save = [SaveGuess(guesses.middle)]
-    problems: list[str] = []
+    problems: list[tuple[str, str]] = []
     for save in ways_to_save:
         saves = [one for one in save_records(job) if not save.args and one.steps_done <= save.stop]
         tried: set[ResumeGuess] = set()
@@ -53,12 +55,16 @@ def find_resume(test: TestResult, out: Path, given: Sequence[str] | None, trial:
                 return "the run was interrupted"
             first, second = _records(result, out, 1), _records(result, out, 2)
             saves = save_records(first)
-            is_ours = given is None or (bool(save.args) and _why_unusable(result, first))
-            problem = _why_unusable(result, first) or _why_not_resumed(result, second, resume)
-            if not problem or (not is_ours and (saves or save is ways_to_save[-1])):
+            unusable = _why_unusable(result, first)
+            problem = unusable or _why_not_resumed(result, second, resume)
+            is_as_given = given is not None and not (save.args and unusable) and (saves or save is ways_to_save[-1])
+            if not problem or is_as_given:
                 return FoundResume(keys, how)
-            problems.append(f"{how}: {problem}" if saves else f"{_saving(save)}: {_why_no_save(result, first)}")
-            if not saves or _why_unusable(result, first):
+            if not unusable and result.diagnosis and _loads_a_save(second, saves, resume):
+                logs = out / (result.folder or result.name) / LOGS
+                return f"{how}, it opened its checkpoint, and failed before its first step (see {logs}): {problem}"
+            problems.append((how, problem) if saves else (_saving(save), _why_no_save(result, first)))
+            if not saves or unusable:
                 break
     return _why_none(guesses, problems, steps)
 
@@ -106,14 +112,25 @@ def _why_no_save(result: TestResult, first: JobRecords) -> str:
     return (_why_unusable(result, first) if len(result.jobs) < 2 else None) or "it saved nothing"
 
 
+def _loads(job: JobRecords) -> list[CheckpointRecord]:
+    return [one for rank in job.values() for one in rank.written(CheckpointRecord) if one.action == "load"]
+
+
+def _loads_a_save(job: JobRecords, saves: list[CheckpointRecord], guess: ResumeGuess) -> bool:
+    """A script may move its file after the save, but then it was given the file's path."""
+    saved, loaded = {one.path for one in saves if one.path}, {one.path for one in _loads(job)}
+    is_one_file = len(saved) <= 1 and any("{checkpoint}" in arg for arg in guess.args)
+    return bool(saved & loaded) or (is_one_file and bool(loaded))
+
+
 def _why_not_resumed(result: TestResult, job: JobRecords, guess: ResumeGuess) -> str | None:
     starts = [start for rank in job.values() for start in rank.written(ResumeRecord)]
     has_optimizer = any(start.has_saved_optimizer for start in starts)
     if not has_optimizer and not any(start.restored_step for start in starts):
         if result.diagnosis:
-            return one_line(result.diagnosis.summary, 200)
-        loads = any(one.action == "load" for rank in job.values() for one in rank.written(CheckpointRecord))
-        return "the weights did not come back" + ("" if loads else ", and it loaded nothing")
+            errors = _ERROR.findall(result.diagnosis.first_error or "") if " exited " in result.diagnosis.summary else []
+            return one_line(errors[-1] if errors else result.diagnosis.summary, 300)
+        return "the weights did not come back" + ("" if _loads(job) else ", and it loaded nothing")
     failures = [check for check in result.checks if check.passed is False]
     starts_over = any("data position" in check.detail or "schedule" in check.detail for check in failures)
     if guess.may_only_fine_tune and not has_optimizer and starts_over:
@@ -126,8 +143,12 @@ def _why_not_resumed(result: TestResult, job: JobRecords, guess: ResumeGuess) ->
     return None
 
 
-def _why_none(guesses: Guesses, problems: list[str], steps: int) -> str:
+def _why_none(guesses: Guesses, problems: list[tuple[str, str]], steps: int) -> str:
     flags = guesses.related_flags
     seen = f"of its options, {name_list(flags, 12)} may concern checkpoints" if flags else ""
-    tried = "; ".join(problems) or f"it saved nothing to resume from in {plural(steps, 'step')}"
-    return f"{tried}; {seen or 'no option for checkpoints was seen'}"
+    first_with = {problem: how for how, problem in reversed(problems)}
+    tried = "; ".join(f"{how}: {problem}" for how, problem in problems if first_with[problem] == how)
+    if len(problems) > 1:
+        tried = f"none of {len(problems)} guesses worked; {tried}"
+    nothing = f"it saved nothing to resume from in {plural(steps, 'step')}"
+    return f"{tried or nothing}; {seen or 'no option for checkpoints was seen'}"

@@ -22,6 +22,7 @@ from torchtitan_lite.evidence.training import AVERAGE_PREFIX, Fingerprints, comp
 FINGERPRINT_ROUNDING = 2e-6
 # Fewer samples than this may come up twice by chance.
 _TELLING_ROWS = 4
+_SAVE_THE_AVERAGE = "save and load the average's state_dict in full precision"
 
 Pair = tuple[Side, Side]
 """One step of the resumed test, and of the unbroken run."""
@@ -92,6 +93,19 @@ class Restart:
         return Finding("loss scale", how, "save and load the GradScaler's state_dict")
 
     def _moving_average(self) -> Finding | None:
+        found = [finding for finding in (self._average_beside_model(), self._average_inside_model()) if finding]
+        return max(found, key=lambda finding: finding.lost is not None, default=None)
+
+    def _average_inside_model(self) -> Finding | None:
+        """Parameters that move without an optimizer."""
+        before, after = ([_untrained(side) for side in pair] for pair in (self._earlier[-1], self._first))
+        moves = any(_untrained(theirs) != after[1] for _, theirs in self._earlier)
+        if not (self._same_layout and moves and before[0] == before[1] and _same_weights(self._earlier[-1])):
+            return None
+        how = "the parameters that no optimizer updates differ" if after[0] != after[1] else None
+        return Finding("moving average", how, _SAVE_THE_AVERAGE)
+
+    def _average_beside_model(self) -> Finding | None:
         """An average is a mix of its last value and the weights, so it is no further off than they are."""
         if not _averages(self._first[0]).keys() & _averages(self._first[1]).keys():
             return None
@@ -105,7 +119,7 @@ class Restart:
             allowed = 2 * allowed + 5 * FINGERPRINT_ROUNDING * size
         gap = _gap(*map(_averages, self._first))
         how = f"it is about {gap / (size or 1):.1e} from that of the unbroken run" if gap > allowed else None
-        return Finding("moving average", how, "save and load the average's state_dict in full precision")
+        return Finding("moving average", how, _SAVE_THE_AVERAGE)
 
     def _buffers(self) -> Finding | None:
         """Only rank 0's, since DDP copies them to the other ranks."""
@@ -227,6 +241,10 @@ def _states(side: Side) -> dict[int, StepStateRecord]:
 
 def _first_rank(side: Side) -> StepStateRecord:
     return _states(side).get(0, StepStateRecord(side.number))
+
+
+def _untrained(side: Side) -> list[int]:
+    return [state.untrained for state in _states(side).values()]
 
 
 def _hashes(side: Side, when: Literal["call", "end"]) -> dict[tuple[int, str], int]:

@@ -436,6 +436,8 @@ class StepStateRecord(Record, kind="step_state"):
     generators_at_end: dict[str, int] = field(default_factory=dict)
     buffers: int = 0
     """Those of that call's model which belong in a checkpoint. 0 if it has none."""
+    untrained: int = 0
+    """The trained models' parameters that no optimizer holds, before the step's first update. 0 if there are none."""
     loss_scale: int | None = None
     position: LoaderPosition | None = None
     """The step's last batch."""
@@ -443,7 +445,7 @@ class StepStateRecord(Record, kind="step_state"):
 
 @dataclass
 class CheckpointRecord(Record, kind="checkpoint"):
-    """The script is about to save tensors after a step, or a later job to load some before its first."""
+    """The script is about to save tensors after a step, or a later job to load some that exist before its first."""
 
     action: Literal["save", "load"]
     steps_done: int

@@ -31,6 +31,8 @@ parts = {
     "scaler": torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=1),
     "average": AveragedModel(net, multi_avg_fn=get_ema_multi_avg_fn(0.9)),
 }
+if "inner_average" in habits:  # As a child of the module that holds the trained one.
+    task = nn.ModuleDict({"net": net, "average": parts["average"]})
 first = position = counter = 0
 file = folder / f"rank{rank}.pt"
 if "resume" in habits:

@@ -34,7 +34,8 @@ class CheckpointRecorder(Instrument):
         with self.guard():
             path = target if isinstance(target, str | os.PathLike) else getattr(target, "name", None)
             path = os.path.abspath(path) if isinstance(path, str | os.PathLike) else None
-            if not self.context.is_muted:
+            is_absent = action == "load" and path and not os.path.exists(path)
+            if not (self.context.is_muted or is_absent):
                 self.context.write(CheckpointRecord(action, self.context.steps_done, path))
 
     def on_next_batch(self, original: Original, batches: Any) -> Any:

@@ -4,7 +4,7 @@ import threading
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,8 +14,9 @@ from torch.utils.data import IterableDataset, RandomSampler, SubsetRandomSampler
 from torchtitan_lite.core.records import LoaderPosition, StepStateRecord
 from torchtitan_lite.probe.context import Instrument, Original, ProbeContext
 from torchtitan_lite.probe.generators import global_generators, own_generators, state_hashes
+from torchtitan_lite.probe.names import named_parameters
 from torchtitan_lite.probe.record.averages import module_lookups
-from torchtitan_lite.probe.step import BackwardPass, ModelCall, Step
+from torchtitan_lite.probe.step import BackwardPass, ModelCall, Step, Update
 from torchtitan_lite.probe.tensors import hash_of
 
 _MOST_NESTED_SAMPLERS = 4
@@ -44,6 +45,15 @@ class StepStateRecorder(Instrument):
         scalers = self.context.tracker.scalers if self.context.tracker else ()
         if self._record.loss_scale is None and (states := list(filter(None, (one.state_dict() for one in scalers)))):
             self._record.loss_scale = zlib.crc32(repr(states).encode())
+
+    def before_update(self, update: Update) -> None:
+        if not self._record.untrained:
+            registry = self.context.parameters
+            registry.track(update.parameters)
+            optimized = registry.optimized_ids()
+            every = (parameter for model in registry.models() for _, parameter in named_parameters(model))
+            # ZeRO-3 gathers and frees a parameter as it sees fit.
+            self._record.untrained = _hash(p for p in every if id(p) not in optimized and not hasattr(p, "ds_id"))
 
     def warm_up_discarded(self) -> None:
         self._record = StepStateRecord(0)
@@ -98,5 +108,9 @@ def _samplers(sampler: Any) -> Iterator[Any]:
 
 def _hash_of_buffers(model: nn.Module) -> int:
     buffers = (look_up() for look_up in module_lookups(model, with_parameters=False).values())
-    hashes = [hash_of(one) for one in buffers if type(one) is torch.Tensor and one.is_floating_point()]
+    return _hash(one for one in buffers if type(one) is torch.Tensor and one.is_floating_point())
+
+
+def _hash(tensors: Iterable[torch.Tensor]) -> int:
+    hashes = sorted(hash_of(tensor) for tensor in tensors if not nn.parameter.is_lazy(tensor))
     return zlib.crc32(repr(hashes).encode()) if hashes else 0
