@@ -135,7 +135,7 @@ class Restart:
             return None
         if other is None or (other.cause == "random" and not other.again):
             return Finding("data position")
-        step, fix = self.step + other.index, "save the position in the data, and skip to it"
+        step, fix = self.step + other.index, "save the position in the data and the seed of its order"
         if other.cause != "position":
             fix = "save the position in the data, and every rank's random state, which may pick the samples"
         if other.again:
