@@ -10,7 +10,7 @@ from torchtitan_lite.evidence.load import Evidence
 
 # Reports show the results in this order.
 _MODULES = ["learning", "trained", "device", "restored", "replay", "recording", "matches", "one_rank"]
-_MODULES += ["metrics", "replicas", "master_weights"]
+_MODULES += ["resume", "metrics", "replicas", "master_weights"]
 _MODULES += ["expectations", "budgets", "lints.data", "lints.training", "lints.weights", "lints.shards"]
 _MODULES += ["lints.gradients", "lints.leaks", "lints.losses"]
 for _name in _MODULES:

@@ -23,6 +23,7 @@ LintId = Literal[
     "same_data",
     "repeated_data",
     "same_seed",
+    "random_state",
     "split_dependent",
     "not_learning",
     "eval_mode",

@@ -83,8 +83,12 @@ PATCHES: dict[str, list[Target]] = {
     # `record/options.py`
     "on_parse_arguments": _in("argparse", "ArgumentParser.parse_known_args"),
     "on_compose_config": _in("hydra._internal.hydra", "Hydra.compose_config"),
+    "on_jsonargparse": _in("jsonargparse", "ArgumentParser.parse_args"),
+    "on_tyro": _in("tyro", "cli"),
+    "on_click": _in("click.core", "Command.invoke") + _in("typer._click.core", "Command.invoke"),
     # `record/loaders.py`
     "on_fetch": _in("torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch"),
+    "on_next_indices": _in("torch.utils.data.dataloader", "_BaseDataLoaderIter._next_index"),
     "on_distributed_epoch": _in("torch.utils.data.distributed", "DistributedSampler.__iter__"),
     "on_sequential_epoch": _in("torch.utils.data.sampler", "SequentialSampler.__iter__"),
     "on_random_epoch": _in("torch.utils.data.sampler", "RandomSampler.__iter__", "SubsetRandomSampler.__iter__"),

@@ -15,6 +15,7 @@ from torchtitan_lite.core.devices import Device
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.folders import REFERENCES, JobFolders
 from torchtitan_lite.core.manifest import Expect, JobManifest, Manifest, ReferenceLink, Tolerance
+from torchtitan_lite.launch.accelerate import accelerate_launch
 from torchtitan_lite.launch.command import torchrun_command
 from torchtitan_lite.launch.compile_cache import WARM_UP, missing_compiler, missing_redis
 from torchtitan_lite.launch.job import Job
@@ -173,6 +174,8 @@ def plan_repeat(test: PlannedTest, evidence: "Evidence", kind: Repeat, relative:
     elif kind == "perturbation":
         definition = replace(definition, resume_at=())
         controls = Controls(perturbation=True, stop=min(max(len(evidence.training.steps), 2), 4))
+    elif kind == "random_state":
+        controls = Controls(restored_steps=tuple(job.steps[0].number - 1 for job in evidence.jobs[1:]))
     elif kind == "taped":
         definition, controls = _with_tape(definition, evidence, relative, tapes)
     else:
@@ -213,7 +216,8 @@ def _with_tape(
         tape_bytes=room(tape) // ranks,
         syncs_batch_norm=len(test.jobs[0].batches.grid.data_parallel[0]) == ranks,
     )
-    definition = replace(definition, writes=(tape,), hooks=())
+    # A script that resumes by itself must not find what the other job of the pair has saved.
+    definition = replace(definition, private=True, hooks=())
     for name in (name for name in variant if name != FLOAT64):
         feed = feed_named(test, name)
         runs = ((*definition.runs[0], *(definition.reference_args or ()), *feed.args),)
@@ -247,11 +251,18 @@ def refuse_what_cannot_run(tests: Sequence[PlannedTest], options: RunOptions) ->
             raise UsageError(f"test {test.name!r} needs {definition.gpus} GPUs, and --ngpu is {options.ngpu}; raise it")
         if definition.remote_cache and not definition.program.python and (problem := missing_redis()):
             raise UsageError(f"{definition.origin}: {problem}")
+        _accelerate_env(definition)
         if not is_local:
             sbatch_options(definition.slurm, f"test {test.name!r}")
     compiling = [test.name for test in tests if test.trainer.compiles == "yes"]
     if compiling and is_local and (problem := missing_compiler()):
         raise UsageError(f"{problem}. These tests need it: {', '.join(compiling)}")
+
+
+def _accelerate_env(test: TestDefinition) -> dict[str, str]:
+    if not test.accelerate:
+        return {}
+    return accelerate_launch(test.accelerate_args, test.accelerate_config, test.program.python, test.cwd).env
 
 
 def start_priorities(tests: Sequence[PlannedTest]) -> dict[PlannedTest, float]:
@@ -292,7 +303,7 @@ def build_jobs(test: PlannedTest, options: RunOptions, gpus: Sequence[str] = ())
             script=test.trainer.script,
             module=test.trainer.module,
             args=job.args,
-            env=definition.env,
+            env={**_accelerate_env(definition), **definition.env},
             device=test.device,
             gpus=tuple(gpus),
             device_library=test.device_library,
@@ -304,6 +315,7 @@ def build_jobs(test: PlannedTest, options: RunOptions, gpus: Sequence[str] = ())
             slurm=owners[0].slurm,
             writes=definition.writes,
             preload=definition.preload,
+            auto_preload=definition.auto_preload,
             plain_fork=adapter_for(definition).plain_fork,
             warm_up=(WARM_UP,) if warms_up else (),
         )
