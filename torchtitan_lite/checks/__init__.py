@@ -10,7 +10,7 @@ from torchtitan_lite.evidence.load import Evidence
 
 # Reports show the results in this order.
 _MODULES = ["learning", "trained", "device", "restored", "replay", "recording", "matches", "metrics", "replicas"]
-_MODULES += ["expectations", "budgets", "lints.data", "lints.training", "lints.weights"]
+_MODULES += ["unchanged", "expectations", "budgets", "lints.data", "lints.training", "lints.weights"]
 for _name in _MODULES:
     import_module(f"{__name__}.{_name}")
 

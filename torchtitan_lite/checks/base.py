@@ -6,7 +6,7 @@ from typing import Literal
 
 from torchtitan_lite.core.errors import MissingEvidence
 from torchtitan_lite.evidence.load import Evidence, NotRepeated
-from torchtitan_lite.results.model import Comparison, Divergence
+from torchtitan_lite.results.model import Change, Comparison, Divergence
 
 Kind = Literal["check", "lint", "warning"]
 """A lint is a check that only warns, unless `fail_on` names it. A warning has no id, and never fails a test."""
@@ -20,6 +20,7 @@ class CheckResult:
     detail: str
     divergence: Divergence | None = None
     comparison: Comparison | None = None
+    change: Change | None = None
     kind: Kind = "check"
     step: int | None = None
     """Where a lint first shows."""

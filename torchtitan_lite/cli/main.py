@@ -18,6 +18,7 @@ COMMANDS = {
     "check": ("check", "judge an output folder again, without training"),
     "report": ("report", "rebuild the reports of an output folder, or merge shards"),
     "compare": ("compare", "compare two output folders"),
+    "bisect": ("bisect", "find the first commit at which a test changes or fails"),
     "profile": ("profile", "show self and total time per operator of a profiler trace"),
     "compile-trace": ("compile_trace", "show compile time, recompiles and graph breaks of a TORCH_TRACE dump"),
     "compile-cost": ("compile_cost", "gate compile time on a count that repeats"),

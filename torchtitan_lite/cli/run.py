@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -28,8 +29,9 @@ from torchtitan_lite.report.terminal import TerminalReporter
 from torchtitan_lite.results.model import RunResult
 from torchtitan_lite.results.storage import load_results
 from torchtitan_lite.runner import options as defaults
+from torchtitan_lite.runner.against.sides import find_repository
 from torchtitan_lite.runner.machine import find_devices
-from torchtitan_lite.runner.options import RunOptions
+from torchtitan_lite.runner.options import Against, RunOptions
 from torchtitan_lite.runner.plan import build_jobs, plan_tests
 from torchtitan_lite.runner.reuse import earlier_passes, still_valid_passes
 from torchtitan_lite.runner.run import Runner
@@ -51,7 +53,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="print each job's torchrun command and run nothing")
 
 
-def add_run_options(parser: argparse.ArgumentParser) -> None:
+def add_run_options(parser: argparse.ArgumentParser, can_compare: bool = True) -> None:
+    parser.set_defaults(against=None, against_python=None, accept=[])
+    if can_compare:
+        add = parser.add_argument_group("did a change alter training?").add_argument
+        add("--against", metavar="REV", help="also run each test on this git revision's merge base, and compare")
+        add("--against-python", metavar="PATH", help="also run each test under this interpreter, and compare")
+        add(
+            "--accept",
+            action="append",
+            default=[],
+            metavar="GLOB",
+            help="tests that are meant to change; written like --test",
+        )
     add = parser.add_argument_group("running tests").add_argument
     add("--device", type=str.lower, choices=DEVICE_CHOICES, default="auto", help=DEVICE_HELP)
     add(
@@ -112,7 +126,31 @@ def run_options(args: argparse.Namespace, out: Path) -> RunOptions:
         compile_cache_dir=args.compile_cache,
         compile_cache_mb=args.compile_cache_mb,
         slurm=dict(args.slurm),
+        against=_against(args),
     )
+
+
+def _against(args: argparse.Namespace) -> Against | None:
+    accept = tuple(glob.strip() for value in args.accept for glob in value.split(",") if glob.strip())
+    for flag, value in [("--against", args.against), ("--against-python", args.against_python)]:
+        if value is not None and not value.strip():
+            raise UsageError(f"{flag} is empty")
+    if not args.against and not args.against_python:
+        if accept:
+            raise UsageError("--accept needs --against or --against-python")
+        return None
+    python = args.against_python and os.path.expanduser(args.against_python)
+    if python and os.sep in python:
+        python = os.path.abspath(os.path.join(python, "bin", "python") if os.path.isdir(python) else python)
+    return Against(
+        args.against, python, accept, tuple(getattr(args, "override", ())), getattr(args, "config_dir", None)
+    )
+
+
+def against_flags(args: argparse.Namespace) -> tuple[str, ...]:
+    given = [("--against", args.against), ("--against-python", args.against_python)]
+    given += [("--accept", glob) for glob in args.accept]
+    return tuple(word for flag, value in given if value for word in (flag, value))
 
 
 def execute(args: argparse.Namespace) -> int:
@@ -180,7 +218,13 @@ def _still_valid_passes(selection: Selection, options: RunOptions) -> dict[str, 
     if not (options.out / RESULTS).exists():
         return {}
     devices = find_devices(options)
-    return still_valid_passes(load_results(options.out), selection, options, devices.kind)
+    last = load_results(options.out)
+    if options.against:  # A pass says nothing about a revision that it was not compared with.
+        revision = options.against.revision
+        commit = revision and find_repository(selection.tests, "--against").merge_base(revision, "--against")
+        if not last.against or (last.against.commit, last.against.python) != (commit, options.against.python):
+            return {}
+    return still_valid_passes(last, selection, options, devices.kind)
 
 
 def _passes_of_other_tests(selection: Selection, out: Path) -> dict[str, str]:
@@ -190,7 +234,7 @@ def _passes_of_other_tests(selection: Selection, out: Path) -> dict[str, str]:
 
 def _rerun_command(args: argparse.Namespace) -> tuple[str, ...]:
     program = ["python", sys.argv[0]] if Path(sys.argv[0]).name == "test_runner.py" else ["titan-test", "run"]
-    command = [*program, str(args.out), *selection_flags(args)]
+    command = [*program, str(args.out), *selection_flags(args), *against_flags(args)]
     for name in _REPEATED_IN_A_RERUN:
         if (value := getattr(args, name)) not in (None, "auto"):
             command += [f"--{name.replace('_', '-')}", value if isinstance(value, str) else f"{value:g}"]

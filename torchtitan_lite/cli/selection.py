@@ -1,4 +1,4 @@
-"""The flags that choose tests, shared by `run`, `list` and `shrink`."""
+"""The flags that choose tests, shared by `run`, `list`, `shrink` and `bisect`."""
 
 import argparse
 import math
@@ -6,14 +6,16 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from torchtitan_lite.core.arguments import split_args
+from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.secrets import redact_args
 from torchtitan_lite.runner.selection import Criteria, load_tests, select
 from torchtitan_lite.suite.config_dir import default_config_dir
-from torchtitan_lite.suite.model import DEFAULT_NGPU, MAX_RANKS, MAX_SHARDS, Selection
+from torchtitan_lite.suite.model import DEFAULT_NGPU, MAX_RANKS, MAX_SHARDS, Selection, TestDefinition
 from torchtitan_lite.suite.shards import recorded_seconds
 
 
@@ -59,6 +61,18 @@ def add_selection_arguments(parser: argparse.ArgumentParser) -> None:
 def select_tests(args: argparse.Namespace, only: Collection[str] | None = None) -> Selection:
     """`only` narrows the selection by exact names. It, or a shard, may leave nothing."""
     return select(load_tests(args.suite, args.config_dir), criteria_from(args), only)
+
+
+def select_one(tests: Sequence[TestDefinition], criteria: Criteria, name: str) -> Selection:
+    selection = select(tests, replace(criteria, tests=[name], shard=None))
+    test, *others = selection.tests
+    if others:
+        raise UsageError(f"{name!r} names {len(others) + 1} tests; choose one, such as {test.name!r}")
+    if (criteria.tests or criteria.shard) and not select(tests, criteria, only=[test.name]).tests:
+        raise UsageError(f"--test or --shard leaves out {test.name!r}")
+    if test.skip:
+        raise UsageError(f"{test.name!r} is skipped: {test.skip}")
+    return selection
 
 
 def note_unused_suites(args: argparse.Namespace) -> None:

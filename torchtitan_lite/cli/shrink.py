@@ -1,14 +1,12 @@
 """`titan-test shrink`."""
 
 import argparse
-from dataclasses import replace
 from pathlib import Path
 
 from torchtitan_lite.cli.run import add_run_options, on_stop_signals, run_options
-from torchtitan_lite.cli.selection import add_selection_arguments, criteria_from, note_unused_suites
-from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.cli.selection import add_selection_arguments, criteria_from, note_unused_suites, select_one
 from torchtitan_lite.runner.run import Runner
-from torchtitan_lite.runner.selection import load_tests, select
+from torchtitan_lite.runner.selection import load_tests
 from torchtitan_lite.shrink import ShrinkTarget, Trials
 
 
@@ -22,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the output folder, which ends up with the smallest failing run (default %(default)s)",
     )
     add_selection_arguments(parser)
-    add_run_options(parser)
+    add_run_options(parser, can_compare=False)
 
 
 def execute(args: argparse.Namespace) -> int:
@@ -37,11 +35,5 @@ def execute(args: argparse.Namespace) -> int:
 
 def _target(args: argparse.Namespace) -> ShrinkTarget:
     tests, criteria = load_tests(args.suite, args.config_dir), criteria_from(args)
-    test, *others = select(tests, replace(criteria, tests=[args.name], shard=None)).tests
-    if others:
-        raise UsageError(f"{args.name!r} names {len(others) + 1} tests; choose one, such as {test.name!r}")
-    if (criteria.tests or criteria.shard) and not select(tests, criteria, only=[test.name]).tests:
-        raise UsageError(f"--test or --shard leaves out {test.name!r}")
-    if test.skip:
-        raise UsageError(f"{test.name!r} is skipped: {test.skip}")
+    [test] = select_one(tests, criteria, args.name).tests
     return ShrinkTarget(test.name, tests, criteria)

@@ -6,7 +6,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from torchtitan_lite.cli.run import add_run_options, exit_code, on_stop_signals, refuse_empty_run, run_options
+from torchtitan_lite.cli.run import (
+    add_run_options,
+    against_flags,
+    exit_code,
+    on_stop_signals,
+    refuse_empty_run,
+    run_options,
+)
 from torchtitan_lite.cli.starter_suite import StarterSuite, add_script_arguments
 from torchtitan_lite.core.errors import DamagedEvidence, UsageError
 from torchtitan_lite.core.folders import JobFolders
@@ -33,6 +40,7 @@ _CLAIMS = {
     "replay": "its gradients are right for its inputs",
     "replicas": "the ranks hold the same weights",
     "matches": "it trains the same as on one rank",
+    "unchanged": "it trains as it did before",
     "resume": "it resumes from a checkpoint",
     "lint:same_data": "no data-parallel ranks read the same samples",
 }
@@ -57,6 +65,7 @@ def execute(args: argparse.Namespace) -> int:
         args.device = "cpu"
     command: tuple[str, ...] = ("titan-test", "run", str(args.out), "--suite", str(file), "--ngpu", str(args.ngpu))
     command += () if args.device == "auto" else ("--device", args.device)
+    command += against_flags(args)
     runner = Runner(replace(run_options(args, args.out), rerun=command))
     unproved: dict[str, str] = {}
     with on_stop_signals(runner.interrupt), runner:
@@ -183,7 +192,7 @@ def _print_conclusion(
 def _claims(starter: StarterSuite, ranks: int) -> set[str]:
     """One rank proves nothing about ranks, and only one kind of suite has a one-rank test to compare with."""
     if ranks == 1:
-        return {"trained", "replay", "resume"}
+        return {"trained", "replay", "resume", "unchanged"}
     return _CLAIMS.keys() - ({"matches"} if not starter.is_compared else set())
 
 

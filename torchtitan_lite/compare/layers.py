@@ -10,7 +10,7 @@ from torchtitan_lite.evidence.load import Evidence
 from torchtitan_lite.results.model import LayerError
 
 # The most that rounding moves the moments of an output between correct layouts, by precision.
-_MOMENT_TOLERANCES = {"float64": 1e-8, "float32": 3e-6, "tf32": 1e-3, "float16": 1e-3, "bfloat16": 2e-3, "float8": 2e-2}
+MOMENT_TOLERANCES = {"float64": 1e-8, "float32": 3e-6, "tf32": 1e-3, "float16": 1e-3, "bfloat16": 2e-3, "float8": 2e-2}
 # Between two tests, a module is named only if its error is this many times that of the modules before it.
 _JUMP = 10
 
@@ -79,10 +79,14 @@ def first_wrong_in_replay(
 
 
 def first_wrong_between(
-    evidence: Evidence, reference: Evidence, step: int, gradients: Mapping[str, Measured]
+    evidence: Evidence,
+    reference: Evidence,
+    step: int,
+    gradients: Mapping[str, Measured],
+    forward: list[Layer] | None = None,
 ) -> FirstWrongLayer:
     """For a test whose gradients first differ from the reference's at `step`. It names no module when in doubt."""
-    forward = _compare_moments(evidence, reference)
+    forward = _compare_moments(evidence, reference) if forward is None else forward
     by_name = {layer.name: layer for layer in forward}
     own = _by_owner(gradients, by_name)
     produced = {name: max(own[name], key=lambda m: m.excess) for name in _backward_order(forward) if name in own}
@@ -150,8 +154,13 @@ def _chart(forward: Iterable[Layer], backward: Mapping[str, Measured]) -> list[L
 def _compare_moments(evidence: Evidence, reference: Evidence) -> list[Layer]:
     """The modules whose calls both tests saw, in the order of the test with fewer ranks."""
     sides = sorted((reference, evidence), key=lambda side: side.manifest.ngpu)
-    first, second = map(_read_moments, sides)
-    tolerance = max(_MOMENT_TOLERANCES[side.training.precision] for side in sides)
+    tolerance = max(MOMENT_TOLERANCES[side.training.precision] for side in sides)
+    return compare_layers(read_moments(sides[0]), read_moments(sides[1]), tolerance)
+
+
+def compare_layers(
+    first: Mapping[str, LayerMoments], second: Mapping[str, LayerMoments], tolerance: float
+) -> list[Layer]:
     layers = []
     for name in filter(second.__contains__, first):
         layer = Layer(name, first[name].caller)
@@ -163,7 +172,7 @@ def _compare_moments(evidence: Evidence, reference: Evidence) -> list[Layer]:
     return layers
 
 
-def _read_moments(evidence: Evidence) -> dict[str, LayerMoments]:
+def read_moments(evidence: Evidence) -> dict[str, LayerMoments]:
     found: dict[str, LayerMoments] = {}
     for records in evidence.jobs[0].ranks.values():
         for layer in (layer for record in records.all(LayersRecord) for layer in record.layers):

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from torchtitan_lite.compare.comparer import compare
-from torchtitan_lite.compare.tolerances import DEFAULTS, tolerances_for
+from torchtitan_lite.compare.causes import explain
+from torchtitan_lite.compare.changes import Changes, StepChange, find_changes
+from torchtitan_lite.compare.tolerances import DEFAULTS
 from torchtitan_lite.core.errors import DamagedEvidence, MissingEvidence
 from torchtitan_lite.core.text import name_list
 from torchtitan_lite.evidence.load import read_evidence
@@ -15,6 +16,7 @@ from torchtitan_lite.results.model import FAILURES, FOLDER_VERSION, PROBLEMS, Ru
 Effect = Literal["regression", "improvement", "note"]
 
 QUANTITIES = ("loss", "grad_norm", "lr")
+_LAST_BITS = 2e-6
 PASSING = ("passed", "flaky")
 
 Metric = Callable[[TestResult], float | None]
@@ -66,7 +68,10 @@ def compare_runs(old: RunResult, new: RunResult, folders: tuple[Path, Path] | No
         comparable = is_baseline and (before.device or old.device) == (after.device or new.device)
         is_current = folders and old.folder_version == new.folder_version == FOLDER_VERSION
         training = _training(before, after, *folders) if folders and is_current else None
-        metrics = [*(_numerics(before, after) if training is None else training), *_counts(before, after)]
+        metrics = list(_numerics(before, after)) if training is None else training
+        is_changed = any(change.effect == "regression" for change in metrics)
+        for count in _counts(before, after):  # Doing less is no improvement if the training changed.
+            metrics.append(replace(count, effect="note") if is_changed and count.effect == "improvement" else count)
         changes += metrics if comparable else [replace(change, effect="note") for change in metrics]
         changes += _noisy(before, after)
     for name, test in later.items():
@@ -123,24 +128,33 @@ def _training(old: TestResult, new: TestResult, old_out: Path, new_out: Path) ->
         earlier, later = read_evidence(old_out, old.folder), read_evidence(new_out, new.folder)
         if earlier.why_unknown or later.why_unknown:
             return None
-        compared = compare(later, earlier, tolerances_for(later, earlier), "the earlier run")
+        if earlier.manifest.ngpu != later.manifest.ngpu or len(earlier.jobs) != len(later.jobs):
+            return None
+        changes = find_changes(later, earlier, _is_regression)
     except (DamagedEvidence, MissingEvidence):
         return None
-    if (found := compared.divergence) is None or (found.quantity == "steps" and new.status not in PASSING):
-        return []
-    if found.quantity == "steps":
+    if changes.first:
+        found = explain(changes.first, changes.renames)
+        stage = f"differs at the stage {found.divergence.stage}"
+        return [Change(new.name, "training", "baseline", stage, "regression", str(found), found.divergence.step)]
+    if len(old.steps) != len(new.steps) and new.status in PASSING:
         return [Change(new.name, "steps", str(len(old.steps)), str(len(new.steps)), "regression")]
-    return [
-        Change(
-            new.name,
-            "training",
-            "baseline",
-            f"differs at the stage {found.stage}",
-            "regression",
-            compared.description,
-            found.step,
-        )
-    ]
+    if largest := changes.largest():
+        detail = f"by up to {largest:.1e}; `run --against` uses float64 to tell a small change from rounding"
+        return [Change(new.name, "training", "baseline", "differs by as little as rounding", "note", detail)]
+    return []
+
+
+def _is_regression(step: StepChange, before: Changes) -> bool:
+    """Without a repeat in float64, only the size of an error tells."""
+    if step.mismatches or any(errors.overall > step.rounding(name) for name, errors in step.errors.items()):
+        return True
+    # From equal weights and gradients, an update or an average in float32 is off only in its last bits.
+    quantity = step.first_above(0.0)
+    if quantity not in ("starting_weights", "weights", "buffers") or any(before.worst["weights"].values()):
+        return False
+    errors = step.errors[quantity]
+    return errors.overall > _LAST_BITS and all(tensor.dtype in ("float32", "float64") for tensor in errors.tensors)
 
 
 def _numerics(old: TestResult, new: TestResult) -> Iterator[Change]:

@@ -120,11 +120,25 @@ class JobManifest(BaseModel):
 
 
 class ReferenceLink(BaseModel):
-    check: Literal["matches", "resume"]
+    check: Literal["matches", "resume", "unchanged"]
     label: str
     """What messages call the reference, such as "one rank"."""
     folder: str
     """Relative to the output folder."""
+
+
+class AgainstManifest(BaseModel):
+    """A test's comparison with another revision or interpreter."""
+
+    label: str
+    is_accepted: bool = False
+    why_new: str | None = None
+    """Why the old revision has no such test."""
+    has_other_arguments: bool = False
+    root: str | None = None
+    """The repository's folder."""
+    packages: list[str] = []
+    """Those that differ, with both versions."""
 
 
 class Manifest(BaseModel):
@@ -149,6 +163,7 @@ class Manifest(BaseModel):
     """The folders in which the runner repeats the test under a control, if a check needs that."""
     repeat_of: str | None = None
     """In such a folder, the id of the repeated test's first job."""
+    against: AgainstManifest | None = None
     why_no_reference: str | None = None
     if_comparable: bool = False
     replicas: bool | Sequence[str] = True
@@ -184,6 +199,31 @@ class Manifest(BaseModel):
     warnings: list[str] = []
 
 
+class Hunk(BaseModel):
+    """Consecutive lines that differ between two revisions. A binary file has one, with no lines."""
+
+    file: str
+    line: int
+    """In the new revision."""
+    removed: list[str] = []
+    added: list[str] = []
+    scope: str = ""
+    """The class and function around it."""
+    old_lines: tuple[int, int] | None = None
+    """The first and last line of the statements that it touches, as is `new_lines`."""
+    new_lines: tuple[int, int] | None = None
+
+
+class SourceEvidence(BaseModel):
+    """What one side of a comparison between revisions read."""
+
+    uses_repository: bool
+    problem: str | None = None
+    """How it ran other code than its revision's."""
+    hunks: list[Hunk] = []
+    """On the new side, the diff of the files that it read."""
+
+
 class FileEvidence(BaseModel):
     """`files.json`: written after the test's last job, since tidying deletes some of the files."""
 
@@ -192,6 +232,7 @@ class FileEvidence(BaseModel):
     """Bytes by kind of artifact."""
     jobs: list[dict[str, Any]] = []
     """For each job, what the adapter read from the job's output files."""
+    sources: SourceEvidence | None = None
 
 
 class UserCheckOutcome(BaseModel):

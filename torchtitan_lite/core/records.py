@@ -366,10 +366,13 @@ class LayerMoments:
     caller: str | None
     input: Moments | None
     output: Moments | None
+    kind: str = ""
+    """The module's class."""
 
     def __add__(self, other: "LayerMoments") -> "LayerMoments":
         given = self.input and other.input and self.input + other.input
-        return LayerMoments(self.name, self.caller, given, self.output and other.output and self.output + other.output)
+        returned = self.output and other.output and self.output + other.output
+        return LayerMoments(self.name, self.caller, given, returned, self.kind)
 
 
 @dataclass
@@ -377,6 +380,14 @@ class LayersRecord(Record, kind="layers"):
     """What the modules were given and returned in a job's first step, in the order in which their calls ended."""
 
     layers: list[LayerMoments]
+
+
+@dataclass
+class LinesRecord(Record, kind="lines"):
+    """The project's lines that first ran in this step, or before it, by file."""
+
+    step: int
+    lines: dict[str, list[int]]
 
 
 # Stops and resumes of a script

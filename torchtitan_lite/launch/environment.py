@@ -12,6 +12,9 @@ _READ_AT_START = re.compile(
     r"|MALLOC_|GLIBC_|GLOG_|LC_).*|LANG|CXX"
 )
 _READ_LATER = re.compile(r"TORCH_NCCL_.*|TORCH_HOME|PYTHONUNBUFFERED")
+FIXED_HASH_SEEDS = "TITAN_TEST_HASH_SEEDS"
+"""With this variable, ranks still hash strings differently, but each does so alike in every run."""
+_MOST_HASH_SEEDS = 4
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
 
@@ -23,6 +26,18 @@ def has_gpu_driver() -> bool:
 def base_environment(extra: Mapping[str, str]) -> dict[str, str]:
     """What every job of a launcher starts from. One thread a rank is fastest, and makes sums repeatable."""
     return {"OMP_NUM_THREADS": "1", **os.environ, **extra}
+
+
+def hash_group(rank: int, run: int, ngpu: int, plain_fork: bool) -> int:
+    """Ranks of one group share a seed of `hash`. `run` is the job's number."""
+    # Two seeds give a set of four strings the same order once in 24 runs, and four seeds once in 14,000.
+    return 0 if plain_fork else (rank + run - 1) % min(max(ngpu, 2), _MOST_HASH_SEEDS)
+
+
+def hash_environment(env: Mapping[str, str], group: int) -> dict[str, str]:
+    """What a new interpreter needs on top of `env`. The user's own seed stays."""
+    is_ours = FIXED_HASH_SEEDS in env and not env.get("PYTHONHASHSEED", "").isdecimal()
+    return {"PYTHONHASHSEED": str(group + 1)} if is_ours else {}
 
 
 def job_environment(job: Job) -> dict[str, str]:

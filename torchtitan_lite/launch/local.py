@@ -18,7 +18,14 @@ from pathlib import Path
 import psutil
 
 from torchtitan_lite.core.outcome import JobOutcome, LauncherFailure
-from torchtitan_lite.launch.environment import base_environment, job_environment, read_at_start, simulated_environment
+from torchtitan_lite.launch.environment import (
+    base_environment,
+    hash_environment,
+    hash_group,
+    job_environment,
+    read_at_start,
+    simulated_environment,
+)
 from torchtitan_lite.launch.isolation.view import with_view
 from torchtitan_lite.launch.job import BOOT, LIBRARIES_VARIABLE, Job, JobControl, JobSpec
 from torchtitan_lite.launch.launchers import LauncherSettings
@@ -26,7 +33,6 @@ from torchtitan_lite.launch.node import DONE, Ready, receive, send
 from torchtitan_lite.launch.watchdog import launcher_failure, not_started, prepare_folders, watch
 
 _PROBE_LIBRARIES = ("psutil", "tomli", "wrapt")
-_MOST_HASH_SEEDS = 4
 
 
 class AutoLauncher:
@@ -88,7 +94,7 @@ class WarmLauncher:
 
     def _server(self, device_library: str | None, number: int) -> "_WarmServer":
         """Simulated GPUs are part of torch's import, so jobs that have them get servers of their own."""
-        env = {**self._env, **simulated_environment(device_library)}
+        env = {**self._env, **simulated_environment(device_library), **hash_environment(self._env, number)}
         with self._lock:
             new = _WarmServer(() if number else self._preload, env)
             return self._servers.setdefault((device_library, number), new)
@@ -96,13 +102,10 @@ class WarmLauncher:
     def _fork(self, job: Job, control: JobControl) -> tuple[JobOutcome, "_LocalJob"]:
         prepare_folders(job)
         seed_is_fixed = self._env.get("PYTHONHASHSEED", "").isdecimal()
-        # Two seeds give a set of four strings the same order once in 24 runs, and four seeds once in 14,000.
-        count = 1 if job.plain_fork or seed_is_fixed else min(max(job.ngpu, 2), _MOST_HASH_SEEDS)
         ranks_by_server: dict[_WarmServer, list[int]] = {}
         for rank in range(job.ngpu):
-            ranks_by_server.setdefault(
-                self._server(job.device_library, (rank + job.folders.run - 1) % count), []
-            ).append(rank)
+            group = 0 if seed_is_fixed else hash_group(rank, job.folders.run, job.ngpu, job.plain_fork)
+            ranks_by_server.setdefault(self._server(job.device_library, group), []).append(rank)
         with contextlib.ExitStack() as stack:
             spec = stack.enter_context(with_view(JobSpec.of(job, job_environment(job)), self._env))
             connections = []

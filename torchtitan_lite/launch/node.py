@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,6 +11,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from torchtitan_lite.core.live import StoreAddress
+from torchtitan_lite.launch.environment import hash_environment, hash_group
 from torchtitan_lite.launch.isolation import guard
 from torchtitan_lite.launch.isolation.view import View, enter
 from torchtitan_lite.launch.job import BOOT, JobSpec
@@ -147,7 +149,11 @@ def run_torchrun() -> None:
 
 def supervise_rank() -> int:
     die_with(os.getppid())
-    spec = JobSpec.from_json(os.environ.pop(SPEC_VARIABLE))
+    spec = JobSpec.from_json(os.environ[SPEC_VARIABLE])
+    group = hash_group(int(os.environ["RANK"]), spec.job_number, spec.ngpu, spec.plain_fork)
+    if seed := hash_environment(os.environ, group):  # torchrun gives all ranks the same variables.
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], {**os.environ, **seed})
+    del os.environ[SPEC_VARIABLE]
     name = f"rank{os.environ['RANK']}"
     supervisor = Supervisor(spec)
     supervisor.start(name, lambda: run_rank(_isolate(spec), {}, full_exit=True))

@@ -3,6 +3,7 @@
 import contextlib
 import getpass
 import math
+import os
 import re
 import shutil
 import subprocess
@@ -17,7 +18,7 @@ from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.live import HEARTBEAT, Heartbeat, NodeState
 from torchtitan_lite.core.outcome import JobOutcome, LauncherFailure
 from torchtitan_lite.core.secrets import redact
-from torchtitan_lite.launch.environment import job_environment, simulated_environment
+from torchtitan_lite.launch.environment import hash_environment, job_environment, simulated_environment
 from torchtitan_lite.launch.job import BOOT, Job, JobControl, JobSpec
 from torchtitan_lite.launch.launchers import LauncherSettings
 from torchtitan_lite.launch.local import probe_libraries
@@ -73,7 +74,7 @@ class SlurmLauncher:
         if missing := [name for name in ("sbatch", "srun", "squeue", "scancel") if not shutil.which(name)]:
             raise UsageError(f"--launcher slurm needs Slurm's commands, and cannot find {', '.join(missing)}")
         self._submitit = submitit
-        self._env = settings.env
+        self._env = {**settings.env, **hash_environment({**os.environ, **settings.env}, 0)}
         self._resources = sbatch_options(settings.slurm, "--slurm")
 
     def run(self, job: Job, control: JobControl) -> JobOutcome:

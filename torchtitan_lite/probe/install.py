@@ -11,7 +11,9 @@ from torchtitan_lite.probe.control.fake_world import set_world_size
 from torchtitan_lite.probe.patches import apply_patches
 
 EARLY_INSTRUMENTS = [
+    "control.revision:OtherRevision",
     "record.files:FileJournal",
+    "record.lines:LineRecorder",
     "record.compiler:CompileRecorder",
     "record.memory:MemoryRecorder",
     "record.options:OptionRecorder",

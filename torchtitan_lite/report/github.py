@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from torchtitan_lite.core.text import duration, one_line, printable
+from torchtitan_lite.core.text import duration, name_list, one_line, printable
 from torchtitan_lite.report import wording
 from torchtitan_lite.report.console import Screen
 from torchtitan_lite.results.model import RunResult, TestResult
@@ -15,7 +15,8 @@ LEVELS = {"failed": "error", "timeout": "error", "inconclusive": "error", "flaky
 _MESSAGE_ESCAPES = {"%": "%25", "\n": "%0A"}
 _PROPERTY_ESCAPES = {**_MESSAGE_ESCAPES, ":": "%3A", ",": "%2C"}
 # GitHub discards a step summary that is larger than 1 MiB.
-FAILURES_BYTES = 500_000
+FAILURES_BYTES = 450_000
+CHANGES_BYTES = 20_000
 LINTS_BYTES = 50_000
 UNCHECKED_BYTES = 50_000
 TABLE_BYTES = 400_000
@@ -37,6 +38,7 @@ def render_summary(result: RunResult) -> str:
     rows = (_row(test, result.device) for test in wording.worst_first(result.tests))
     blocks = [
         f"## titan-test: {_text(wording.headline(result))}",
+        *_changes(result),
         _text("; ".join(f"{name} {value}" for name, value in facts.items() if value)),
         *(f"**Warning:** {_text(warning)}" for warning in result.warnings[:20]),
         *_within(FAILURES_BYTES, map(_failure, wording.problems(result)), "More failures are in report.html."),
@@ -51,6 +53,45 @@ def render_summary(result: RunResult) -> str:
         ),
     ]
     return "\n\n".join(block for block in blocks if block) + "\n"
+
+
+def _changes(result: RunResult) -> list[str]:
+    """The answer to a reviewer's question comes first. Tests that share a cause share a row."""
+    if not result.against or not (tally := wording.change_tally(result)):
+        return []
+    rows: dict[tuple[str, ...], list[str]] = {}
+    diffs: dict[tuple[str, ...], None] = {}
+    for verdict in list(wording.CHANGE_TEXT)[:-1]:
+        for test in (test for test in result.tests if test.change and test.change.verdict == verdict):
+            rows.setdefault(_change_cells(test), []).append(test.name)
+            diffs[tuple(wording.diff_lines(test, 2))] = None
+    lines = (f"| {' | '.join(map(_text, [name_list(names), *cells]))} |" for cells, names in rows.items())
+    table = [
+        "| Tests | Training | From | Why |",
+        "|---|---|---|---|",
+        *_within(CHANGES_BYTES, lines, "\nMore are in report.html."),
+    ]
+    packages = name_list(result.against.package_changes, 20)
+    return [
+        f"**Training {_text(tally)}**",
+        f"Packages that differ: {_text(packages)}" if packages else "",
+        "\n".join(table) if rows else "",
+        *(_fenced("diff", list(diff)) for diff in [diff for diff in diffs if diff][:2]),
+    ]
+
+
+def _change_cells(test: TestResult) -> tuple[str, ...]:
+    change = test.change
+    assert change
+    module = change.module and change.module + (f" ({change.module_class})" if change.module_class else "")
+    where = ", ".join(filter(None, [f"step {change.step}" if change.step else None, change.stage, module]))
+    detail = wording.change_detail(test)
+    why = re.sub(r"^.*? at step \d+[^:]*: ", "", detail) if change.step else detail.partition(": ")[2] or detail
+    return (
+        wording.CHANGE_TEXT[change.verdict],
+        where,
+        "float64 shows no difference" if change.verdict == "rounding" else one_line(why.partition("; ")[0], 200),
+    )
 
 
 def _failure(test: TestResult) -> str:
@@ -135,8 +176,10 @@ def publish(result: RunResult) -> None:
 
 
 def _annotation(test: TestResult) -> str:
-    properties = {}
-    if test.suite_file:
+    properties: dict[str, str] = {}
+    if test.change and test.change.lines:
+        properties |= {"file": test.change.lines[0].file, "line": str(test.change.lines[0].line)}
+    elif test.suite_file:
         properties["file"] = _in_workspace(test.suite_file)
         if test.suite_line:
             properties["line"] = str(test.suite_line)

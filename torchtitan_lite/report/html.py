@@ -79,6 +79,7 @@ def _facts(result: RunResult) -> list[str | None]:
     devices, cached = wording.devices(result), sum(test.cached for test in result.tests)
     return [
         duration(result.seconds),
+        wording.change_tally(result) or None,
         "a fake world that trained nothing" if result.is_fake_world else None,
         f"{cached:,} cached" if cached else None,
         wording.unchecked_count(result.tests) or None,

@@ -18,6 +18,7 @@ from torchtitan_lite.results.output_folder import OwnedFolder, files_in, remove_
 MOST_NAMED = 20
 SETTINGS: dict[str, Callable[[RunResult], str | None]] = {
     "commit": lambda run: run.environment.commit,
+    "--against": lambda run: run.against.label if run.against else None,
     "torch version": lambda run: run.environment.torch,
     "device": lambda run: run.device,
 }
@@ -99,17 +100,20 @@ def merge(sources: Sequence[Source], into: Path) -> RunResult:
     tests = [test for run in runs for test in run.tests]
     if len(runs) > 1:
         tests.sort(key=lambda test: (os.path.basename(test.suite_file or ""), test.suite_line or 0, test.name))
-    return RunResult(
+    merged = RunResult(
         folder_version=min(run.folder_version for run in runs),
         device=runs[0].device,
         seconds=max(run.seconds for run in runs),
         tests=tests,
         started_at=min((run.started_at for run in runs if run.started_at), default=None),
         environment=runs[0].environment,
+        against=runs[0].against,
         references=[reference for run in runs for reference in run.references],
         definitions={name: digest for run in runs for name, digest in run.definitions.items()},
         warnings=warnings,
     )
+    merged.require_a_comparison()
+    return merged
 
 
 def _differences(runs: Sequence[RunResult]) -> Iterator[str]:

@@ -76,6 +76,8 @@ def print_closing(screen: Screen, result: RunResult, out: Path) -> None:
         _print_failure(screen, test, out, first_with_error)
     worst = wording.worst_first(result.tests)[0].status if result.tests else "skipped"
     screen.say()
+    if tally := wording.change_tally(result):
+        screen.say(screen.text(one_line(tally), "bold"))
     screen.say(screen.text(one_line(wording.headline(result)), f"bold {STATUS_STYLES[worst]}"))
 
 
@@ -119,6 +121,9 @@ def _print_failure(screen: Screen, test: TestResult, out: Path, first_with_error
         field("module", f"{module} is the first that differs")
     for failure in wording.other_failures(test):
         field("also", failure)
+    if diff := "\n".join(wording.diff_lines(test)):
+        field("diff", f"same as in {first_with_error[diff]}" if diff in first_with_error else diff)
+        first_with_error.setdefault(diff, one_line(test.name))
     if error := "\n".join(wording.traceback_tail(test, TRACEBACK_LINES)):
         field("error", f"same as in {first_with_error[error]}" if error in first_with_error else error)
         first_with_error.setdefault(error, one_line(test.name))

@@ -3,12 +3,13 @@
 import json
 import math
 import re
+import shlex
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from torchtitan_lite.core.text import duration, name_list, one_line, plural, size
-from torchtitan_lite.results.model import FAILURES, PROBLEMS, Lint, RunResult, Status, TestResult
+from torchtitan_lite.results.model import FAILURES, PROBLEMS, ChangeVerdict, Lint, RunResult, Status, TestResult
 
 # Worst first, the order in which reports list tests.
 STATUS_TEXT: dict[Status, str] = {
@@ -20,6 +21,16 @@ STATUS_TEXT: dict[Status, str] = {
     "passed": "passed",
     "xfailed": "failed as expected",
     "skipped": "skipped",
+}
+# Worst first.
+CHANGE_TEXT: dict[ChangeVerdict, str] = {
+    "changed": "changed",
+    "not_repeatable": "not repeatable",
+    "not_checked": "not compared",
+    "accepted": "changed, accepted",
+    "new": "new",
+    "rounding": "equal up to rounding",
+    "same": "the same",
 }
 MAX_ERROR = "max error of any step"
 LINT_DOCS = "docs/lints.md"
@@ -55,11 +66,39 @@ def other_failures(test: TestResult) -> list[str]:
 
 
 def how_to_accept(test: TestResult) -> str:
-    """For an inconclusive test, the suite key that would let it pass."""
+    """For an inconclusive or a changed test, the suite key or the flag that would let it pass."""
+    if test.status == "failed" and test.change and test.change.verdict == "changed":
+        return f"if the change is meant, add --accept {shlex.quote(test.name)}"
     names = dict.fromkeys(check.name for check in test.unchecked if check.required)
     if test.status != "inconclusive" or not names:
         return ""
     return f"to pass without this evidence, set allow_unchecked = {json.dumps(list(names))}"
+
+
+def change_detail(test: TestResult) -> str:
+    return next((check.why_not_checked for check in test.checks if check.name == "unchanged"), "")
+
+
+def change_tally(result: RunResult) -> str:
+    """Such as "against main (1a2b3c4): 1 changed, 5 the same"; empty for a run without `--against`."""
+    counts = Counter(
+        test.change.verdict if test.change else "not_checked" for test in result.tests if test.status != "skipped"
+    )
+    parts = [
+        f"{counts[verdict]:,} {text.replace('changed, ', '')}"
+        for verdict, text in CHANGE_TEXT.items()
+        if counts[verdict]
+    ]
+    return f"against {result.against.label}: {', '.join(parts)}" if result.against and parts else ""
+
+
+def diff_lines(test: TestResult, most_hunks: int = 3) -> list[str]:
+    """The changed lines that ran, as in a unified diff."""
+    lines = []
+    for hunk in test.change.lines[:most_hunks] if test.change else ():
+        lines += [f"@@ {hunk.file}:{hunk.line} {hunk.scope}".rstrip()]
+        lines += [*(f"-{line}" for line in hunk.removed), *(f"+{line}" for line in hunk.added)]
+    return lines
 
 
 def unchecked_count(tests: Sequence[TestResult]) -> str:
@@ -92,6 +131,8 @@ def marks(test: TestResult, run_device: str) -> dict[str, str]:
     found = {}
     if test.fake_world:
         found["fake world"] = f"one step on fake tensors and {test.fake_world:,} simulated ranks; nothing was trained"
+    if test.change:
+        found[CHANGE_TEXT[test.change.verdict]] = change_detail(test)
     if test.cached:
         found["cached"] = "not run again: nothing that it depends on has changed since it passed"
     if test.device and test.device != run_device:

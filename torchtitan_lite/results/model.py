@@ -120,6 +120,49 @@ class Comparison(Model):
     """At the first bad step, in order of execution."""
 
 
+ChangeVerdict = Literal["same", "rounding", "changed", "accepted", "new", "not_repeatable", "not_checked"]
+
+
+class ChangedLines(Model):
+    file: str
+    """Relative to the repository."""
+    line: int
+    scope: str = ""
+    """The class and function around them."""
+    removed: list[str] = []
+    added: list[str] = []
+
+
+class Change(Model):
+    """How a test's training compares with the old side of `--against` or `--against-python`."""
+
+    verdict: ChangeVerdict
+    step: int | None = None
+    """The first that differs, as are the stage, the module and the setting."""
+    stage: Stage | None = None
+    module: str | None = None
+    module_class: str | None = None
+    setting: str | None = None
+    lines: list[ChangedLines] = []
+    """Those of the diff that had run by that step, the likeliest cause first."""
+
+
+class OldSide(Model):
+    """What `--against` or `--against-python` compared the tests with."""
+
+    label: str
+    commit: str | None = None
+    python: str | None = None
+    packages: dict[str, tuple[str | None, str | None]] = {}
+    """The old and the new version of each package that differs. Null where it is absent."""
+
+    @property
+    def package_changes(self) -> list[str]:
+        """Those that both sides have come first."""
+        ordered = sorted(self.packages.items(), key=lambda item: None in item[1])
+        return [f"{name} {old or 'absent'} -> {new or 'absent'}" for name, (old, new) in ordered]
+
+
 class Lint(Model):
     """A known mistake that one run shows. docs/lints.md explains each id."""
 
@@ -356,6 +399,7 @@ class TestResult(Model):
     jobs: list[JobResult] = []
     attempts: list[Attempt] = []
     comparisons: list[Comparison] = []
+    change: Change | None = None
     diagnosis: Diagnosis | None = None
     observed: Observed | None = None
     cache_waits: list[CacheWait] = []
@@ -416,6 +460,7 @@ class RunResult(Model):
     """ISO 8601."""
     environment: Environment = Field(default_factory=Environment)
     shard: Shard | None = None
+    against: OldSide | None = None
     references: list[ReferenceRun] = []
     passed_earlier: list[str] = []
     """Tests that this run left out and that passed in this folder before, so `--last-failed` leaves them out too."""
@@ -426,6 +471,14 @@ class RunResult(Model):
     @property
     def is_fake_world(self) -> bool:
         return any(test.fake_world for test in self.tests)
+
+    def require_a_comparison(self) -> None:
+        """A whole run in which every test is new has shown nothing about the change, so its passes are inconclusive."""
+        finished = [test for test in self.tests if test.status in ("passed", "flaky")]
+        is_compared = any(test.change and test.change.verdict != "new" for test in self.tests)
+        for test in finished if self.against and not self.shard and not is_compared else ():
+            why = (check.why_not_checked for check in test.unchecked if check.name == "unchanged")
+            test.status, test.reason = "inconclusive", ": ".join(["no test could be compared", *why])
 
     def exit_code(self, if_interrupted: int = 1) -> int:
         statuses = {test.status for test in self.tests}

@@ -172,8 +172,8 @@ def execute(
             changes.publish(isolation)
     finally:
         accesses = folder.collect()
-    _record_files(test, folder, manifest)
     accesses = changes.with_real_paths(isolation, accesses) if isolation else accesses
+    _record_files(test, folder, manifest, accesses)
     holds_gpus = outcomes[-1].unkillable and bool(gpus)
     return Executed(test, outcomes, holds_gpus, accesses=accesses, isolation=isolation)
 
@@ -187,6 +187,8 @@ def _isolate(test: PlannedTest, jobs: Sequence[Job], folder: OwnedFolder, out: P
     named = {part for text in texts for part in (text, text.partition("=")[2]) if "/" in part and "\0" not in part}
     own = test.relative_folder
     hidden = {*others, *folders.RESERVED_NAMES, MARKER, LOCK} - {own, own.partition("/")[0]}
+    moves = test.definition.moves
+    hidden -= {folders.REVISIONS} if moves else set()
     policy = Policy(
         cwd=real(cwd),
         out=real(out),
@@ -197,6 +199,7 @@ def _isolate(test: PlannedTest, jobs: Sequence[Job], folder: OwnedFolder, out: P
         writes=[real(path) for path in jobs[0].writes],
         named=sorted({real(cwd / os.path.expanduser(name)) for name in named}),
         shared=[],
+        private=list(moves[0]) if moves else [],
     )
     return policy.on_this_machine({**os.environ, **jobs[0].env})
 
@@ -237,9 +240,11 @@ def _ran_out_of_space(job: Job) -> bool:
     )
 
 
-def _record_files(test: PlannedTest, folder: OwnedFolder, manifest: Manifest) -> None:
+def _record_files(test: PlannedTest, folder: OwnedFolder, manifest: Manifest, accesses: Sequence[Access]) -> None:
     """Shrink the traces first, so that the sizes are those that stay on disk."""
     shrink_traces(test.folder)
     read_by_adapter = adapter_for(test.definition).read_output_files(test.trainer)
     evidence = FileEvidence(sizes=artifact_sizes(folder, manifest), jobs=read_by_adapter)
+    if test.against and not test.source and (sources := test.against.evidence(accesses)):
+        evidence.sources = without_secrets(sources, test.definition)
     save(evidence, test.folder / folders.FILE_EVIDENCE)

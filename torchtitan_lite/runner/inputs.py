@@ -13,15 +13,16 @@ from typing import Literal, NamedTuple
 from torchtitan_lite.core.file_access import PACKAGE_FOLDER, Access
 from torchtitan_lite.core.secrets import is_secret
 
-Kind = Literal["file", "listing", "package", "tree", "native"]
+Kind = Literal["file", "listing", "package", "tree", "native", "sizes"]
 """A file's content; a folder's names; every file of an installed package, or of a folder that an argument names; a
-folder's files in formats that libraries read outside Python."""
+folder's files in formats that libraries read outside Python; the sizes of a package's files, which another machine's
+install shares."""
 
 MOST_FILES = 10_000
 """Every passed test pays for its digests, so a larger data set means that the test is never reused."""
 LARGEST_HASHED = 2 * 2**20
 _CLOCK_TICK_SECONDS = 0.02
-_NATIVE_SUFFIXES = (
+NATIVE_SUFFIXES = (
     ".safetensors",
     ".parquet",
     ".arrow",
@@ -108,12 +109,12 @@ class Disk:
         try:
             if kind == "file":
                 return self._file(path)
-            if kind in ("package", "tree"):
+            if kind in ("package", "tree", "sizes"):
                 return self._tree(one)
             names = sorted(set(os.listdir(path)).difference(NEVER_INPUTS))
             if kind == "listing":
                 return State(digest(names), self._listing_changed_ns(path, names))
-            return self._stamps(os.path.join(path, name) for name in names if name.endswith(_NATIVE_SUFFIXES))
+            return self._stamps(os.path.join(path, name) for name in names if name.endswith(NATIVE_SUFFIXES))
         except OSError as error:
             return State(type(error).__name__)
 
@@ -128,7 +129,8 @@ class Disk:
         """Read once a run. After a later change the digest is out of date, so the test runs again."""
         if one not in self._trees:
             paths = list(islice(self._walk(one.path), MOST_FILES + 1 if one.kind == "tree" else None))
-            self._trees[one] = None if one.kind == "tree" and len(paths) > MOST_FILES else self._stamps(paths)
+            is_too_large = one.kind == "tree" and len(paths) > MOST_FILES
+            self._trees[one] = None if is_too_large else self._stamps(paths, only_sizes=one.kind == "sizes")
         if (state := self._trees[one]) is None:
             raise TooManyFiles(one.path)
         return state
@@ -152,14 +154,15 @@ class Disk:
                 return type(error).__name__
         return self._contents[key]
 
-    def _stamps(self, paths: Iterable[str]) -> State:
+    def _stamps(self, paths: Iterable[str], only_sizes: bool = False) -> State:
         """Unlike the time of modification, the time of change cannot be set back."""
         stamps = []
         for path in paths:
             with suppress(FileNotFoundError):  # A link may lead nowhere.
                 status = os.stat(path)
                 stamps.append((path, status.st_ino, status.st_size, status.st_ctime_ns))
-        return State(digest(sorted(stamps)), max((stamp[-1] for stamp in stamps), default=0))
+        compared = [(path, size) for path, _, size, _ in stamps] if only_sizes else stamps
+        return State(digest(sorted(compared)), max((stamp[-1] for stamp in stamps), default=0))
 
     def _walk(self, root: str) -> Iterator[str]:
         if not os.path.isdir(root):

@@ -227,6 +227,7 @@ def _build_result(
         steps=[step.as_result() for step in evidence.training.steps if not manifest.fake_world],
         checks=[_as_stored(result) for result in results],
         comparisons=[result.comparison for result in results if result.comparison],
+        change=next((result.change for result in results if result.change), None),
         divergence=min(divergences, key=lambda divergence: divergence.step, default=None),
         diagnosis=diagnosis,
         culprit_ranks=diagnosis.culprit_ranks if diagnosis else [],

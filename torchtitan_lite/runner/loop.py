@@ -117,7 +117,8 @@ class _Run:
         return new
 
     def should_retry(self, test: PlannedTest, verdict: Verdict) -> bool:
-        references = filter(None, (self._verdicts.get(one.relative_folder) for one in test.references.values()))
+        needed = (one for check, one in test.references.items() if check != "unchanged")
+        references = filter(None, (self._verdicts.get(one.relative_folder) for one in needed))
         has_failed_reference = any(reference.result.status in (*FAILURES, "xfailed") for reference in references)
         can_pass = not has_failed_reference and not verdict.passed_despite_xfail and not self._context.cancel.is_set()
         can_retry = test.retries_used < self._context.options.retries and (test.folder / folders.OWNERSHIP).exists()

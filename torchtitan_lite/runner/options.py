@@ -11,6 +11,19 @@ DEFAULT_COMPILE_CACHE_MB = 2000
 
 
 @dataclass(frozen=True)
+class Against:
+    """The old side that each test is compared with."""
+
+    revision: str | None = None
+    python: str | None = None
+    accept: tuple[str, ...] = ()
+    """Globs of the tests that are meant to change."""
+    overrides: tuple[str, ...] = ()
+    """With `config_dir`, the selection flags that apply to the revision's own suite too."""
+    config_dir: Path | None = None
+
+
+@dataclass(frozen=True)
 class RunOptions:
     out: Path
     ngpu: int = 4
@@ -33,6 +46,7 @@ class RunOptions:
     """The digests of the definitions, by name, of the tests that passed in this folder and that this run leaves out."""
     changed: bool = False
     """Reuse the passes whose inputs have not changed."""
+    against: Against | None = None
     rerun: tuple[str, ...] = ()
     """The command that, followed by `--test NAME`, runs one test again."""
 

@@ -28,6 +28,7 @@ from torchtitan_lite.suite.shards import estimated_cost
 
 if TYPE_CHECKING:  # It imports numpy, which a run of only reused passes should not wait for.
     from torchtitan_lite.evidence.load import Evidence
+    from torchtitan_lite.runner.against.sides import Side
 
 Role = Literal["selected", "named", "derived"]
 """A selected test; one that only `matches` names; or one that the runner made up, which only has to train."""
@@ -45,7 +46,7 @@ class PlannedTest:
     label: str
     """What messages call it when it is a reference."""
     role: Role
-    references: dict[Literal["matches", "resume"], "PlannedTest"] = field(default_factory=dict)
+    references: dict[Literal["matches", "resume", "unchanged"], "PlannedTest"] = field(default_factory=dict)
     """By the check that uses each."""
     dependents: list["PlannedTest"] = field(default_factory=list)
     """The tests that it is a reference of."""
@@ -57,6 +58,8 @@ class PlannedTest:
     source_job: str | None = None
     """The id of that test's first job."""
     controls: Controls = field(default_factory=Controls)
+    against: "Side | None" = None
+    """Its part in a comparison with another revision."""
     retries_used: int = 0
     """How often it has been started again."""
     device_library: str | None = None
@@ -73,8 +76,8 @@ class PlannedTest:
     @property
     def is_script_resume(self) -> bool:
         """Whether several jobs of a script must train the same as a reference of one job."""
-        if self.source:
-            return self.source.is_script_resume
+        if same := self.source or (self.against and self.against.new_side):
+            return same.is_script_resume
         has_unknown_steps = len(self.trainer.jobs) > 1 and self.trainer.jobs[0].steps is None
         return has_unknown_steps and any(len(one.trainer.jobs) == 1 for one in self.references.values())
 
@@ -82,6 +85,7 @@ class PlannedTest:
     def record_state(self) -> bool:
         """Both sides of a resume record their whole state at each step."""
         test = self.source or self
+        test = (test.against and test.against.new_side) or test
         is_unbroken_run = any(one.is_script_resume or one.references.get("resume") is test for one in test.dependents)
         return is_unbroken_run or test.is_script_resume or "resume" in test.references
 
@@ -161,6 +165,8 @@ def plan_repeat(test: PlannedTest, evidence: "Evidence", kind: Repeat) -> Planne
     definition = replace(_plain(definition), name=relative.removeprefix(f"{REFERENCES}/"), writes=())
     if kind == "float64":
         controls = Controls(float64=True)
+    elif kind == "again":
+        controls = Controls(lines_below=test.against.manifest.root if test.against else None)
     else:
         definition = replace(definition, replay=test.definition.replay)
         stops_early = len(evidence.jobs) == 1 and definition.replay_steps < len(evidence.training.steps)
@@ -236,10 +242,11 @@ def build_jobs(test: PlannedTest, options: RunOptions, gpus: Sequence[str] = ())
         profile=definition.profile,
         deterministic=definition.deterministic,
         record_state=test.record_state,
-        record_layers=any("matches" in other.references for other in (compared, *compared.dependents)),
+        record_layers=bool(test.against)
+        or any("matches" in other.references for other in (compared, *compared.dependents)),
         hooks=definition.hooks,
     )
-    controls = replace(test.controls, seed=definition.seed, fake_world=test.trainer.fake_world)
+    controls = replace(test.controls, seed=definition.seed, moves=definition.moves, fake_world=test.trainer.fake_world)
     return [
         Job(
             name=test.name,
@@ -294,6 +301,7 @@ def build_manifest(test: PlannedTest, jobs: Sequence[Job], options: RunOptions) 
         ],
         repeats=test.repeat_folders,
         repeat_of=test.source_job,
+        against=test.against.manifest if test.against else None,
         why_no_reference=test.why_no_reference,
         if_comparable=definition.if_comparable,
         resume_at=list(definition.resume_at),

@@ -38,7 +38,9 @@ class Recheck:
         warnings = [warning for warning in stored.warnings if not warning.startswith(_TOLERANCE_NOTE)]
         if given := self._tolerance.model_dump(exclude_none=True):
             warnings.append(f"{_TOLERANCE_NOTE} {', '.join(f'{key}={value:g}' for key, value in given.items())}")
-        return stored.model_copy(update={"tests": tests, "warnings": warnings})
+        result = stored.model_copy(update={"tests": tests, "warnings": warnings})
+        result.require_a_comparison()
+        return result
 
     def _judge_again(self, stored: TestResult) -> TestResult:
         try:
@@ -50,6 +52,7 @@ class Recheck:
                 "checks": [],
                 "comparisons": [],
                 "divergence": None,
+                "change": None,
             }
             return stored.model_copy(update=update)
         of_the_run = {"artifact_bytes", "cached", "started", "suite_file", "suite_line", "rerun"}

@@ -1,6 +1,7 @@
 """Decides which earlier passes are still valid, for `--changed` and `--last-failed`."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -17,8 +18,9 @@ from torchtitan_lite.core.file_access import Access
 from torchtitan_lite.core.manifest import load, save
 from torchtitan_lite.core.secrets import hide, secret_values
 from torchtitan_lite.launch.command import torchrun_command
-from torchtitan_lite.results.model import Environment, RunResult, TestResult
+from torchtitan_lite.results.model import Environment, ReferenceRun, RunResult, TestResult
 from torchtitan_lite.results.output_folder import OwnedFolder
+from torchtitan_lite.runner.against.checkout import Checkout
 from torchtitan_lite.runner.inputs import (
     MOST_FILES,
     Disk,
@@ -38,11 +40,14 @@ from torchtitan_lite.suite.loading import matches_chain
 from torchtitan_lite.suite.model import Selection, TestDefinition
 
 _NO_EFFECT_ON_A_VERDICT = frozenset({"description", "tags", "matrix", "suite_file", "suite_line", "written"})
+_OF_A_CI_JOB = re.compile(
+    r"(GITHUB|GITLAB|CI|ACTIONS|RUNNER|BUILDKITE)_|(HOSTNAME|INVOCATION_ID|JOURNAL_STREAM|SYSTEMD_EXEC_PID|TITAN_ACCEPT)$"
+)
 
 
 def definition_digest(definition: TestDefinition) -> str:
     """A key that is newer than version 2 of the folders counts only when it is set, so their digests still match."""
-    newer = {"allow_unchecked", "writes", "checked_gradients", "seed"}
+    newer = {"allow_unchecked", "writes", "checked_gradients", "seed", "moves"}
     fields = {**vars(definition), "checked_gradients": definition.expect.checked_gradients}
     left_out = _NO_EFFECT_ON_A_VERDICT | {name for name in newer if not fields[name]}
     kept = ((name, value) for name, value in fields.items() if name not in left_out)
@@ -126,7 +131,7 @@ class PassCache:
             self._projects(test)
 
     def _projects(self, test: PlannedTest) -> dict[str, Tree | None]:
-        roots = project_roots(test.definition)
+        roots = [] if test.definition.moves else project_roots(test.definition)  # A revision's tree does not change.
         self._trees |= {root: read_tree(root, self._left_out, self._disk) for root in roots if root not in self._trees}
         return {root: self._trees[root] for root in roots}
 
@@ -155,6 +160,8 @@ class PassCache:
         found = inputs_of(accesses, filled_texts(definition, args), definition.cwd)
         if test.trainer.script:
             found.setdefault(Input("file", str(test.trainer.script)), False)
+        if checkout := _checkout(test):
+            found = checkout.outside_inputs(found)
         if len(found) > MOST_FILES:
             found = {}
             gaps.append("it reads too many files to compare")
@@ -181,7 +188,7 @@ class PassCache:
         stored = StoredPass(
             settings=self._settings(test),
             recorded=self._recorded(test),
-            variables=variable_hints(self._variables),
+            variables=variable_hints(self._variables_of(test)),
             inputs=inputs,
             projects={_storable(root, secrets): tree.digest for root, tree in projects.items() if tree},
             references={one.relative_folder: self._stamps.get(one, "") for one in test.references.values()},
@@ -224,7 +231,7 @@ class PassCache:
         """The first reason to run the test again."""
         for name, now in self._settings(test).items():
             if stored.settings.get(name) != now:
-                hints = set(variable_hints(self._variables).items()) ^ set(stored.variables.items())
+                hints = set(variable_hints(self._variables_of(test)).items()) ^ set(stored.variables.items())
                 return f"the variable {min(hints)[0]} changed" if name == "a variable" and hints else f"{name} changed"
         if stored.why_incomplete:
             return stored.why_incomplete
@@ -247,18 +254,49 @@ class PassCache:
     def _settings(self, test: PlannedTest) -> dict[str, str]:
         options, environment, definition = self._options, self._environment, test.definition
         flags = options.launcher, options.requires_gpus, options.timeout, options.stall_timeout, options.keep
+        compared = {}
+        if checkout := _checkout(test):
+            compared = {"the revision": digest(checkout.tree), "an untracked file": digest(checkout.links)}
+        elif test.against:
+            compared = {"--against": digest(None if is_old_side(test) else test.against.manifest)}
         return {
+            **compared,
             "its definition": digest(definition_digest(definition), definition.description, definition.tags),
             "its command": digest([job.args for job in test.trainer.jobs]),
             "a flag": digest(flags, options.compile_cache, sorted(options.slurm.items())),
             "the device": digest(test.device, environment.device_name, environment.platform),
             "a version": digest(environment.torchtitan_lite, environment.torch, environment.python),
-            "a variable": digest(self._variables),
+            "a variable": digest(self._variables_of(test)),
         }
+
+    def _variables_of(self, test: PlannedTest) -> dict[str, str]:
+        """An old side is meant to outlast a push, and each CI job has other values for the service's variables."""
+        return {
+            name: value for name, value in self._variables.items() if not (_checkout(test) and _OF_A_CI_JOB.match(name))
+        }
+
+    def settle_old_sides(self, cached: Iterable[PlannedTest], result: RunResult) -> None:
+        """Call it when the tests are judged. A cached old side's repeats belong to this run too."""
+        verdicts = {test.name: test.change.verdict for test in result.tests if test.change}
+        listed = {reference.folder for reference in result.references}
+        for test in filter(is_old_side, [*cached, *self._stored]):
+            if verdicts.get(test.dependents[0].name) == "not_repeatable":
+                forget_pass(test.folder)  # It may depend on something that was not seen.
+            for folder in set(test.repeat_folders.values()) - listed:
+                if (self._options.out / folder / folders.MANIFEST).exists():
+                    result.references.append(ReferenceRun(name=os.path.basename(folder), folder=folder))
 
     def _recorded(self, test: PlannedTest) -> list[str]:
         probe = asdict(build_jobs(test, self._options)[0].probe)
         return [name for name, value in probe.items() if value is True]
+
+
+def is_old_side(test: PlannedTest) -> bool:
+    return bool(test.against and test.against.new_side)
+
+
+def _checkout(test: PlannedTest) -> Checkout | None:
+    return test.against.checkout if test.against else None
 
 
 def _secrets(test: PlannedTest) -> list[str]:

@@ -9,7 +9,10 @@ from pathlib import Path
 
 from torchtitan_lite.adapters import adapter_for
 from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.folders import REVISIONS
+from torchtitan_lite.core.text import plural
 from torchtitan_lite.launch.compile_cache import CompileCache
+from torchtitan_lite.launch.environment import FIXED_HASH_SEEDS
 from torchtitan_lite.launch.job import Launcher
 from torchtitan_lite.launch.launchers import open_launcher
 from torchtitan_lite.launch.simulated import device_library
@@ -18,11 +21,12 @@ from torchtitan_lite.results import output_folder
 from torchtitan_lite.results.earlier_failures import keep_earlier_failures
 from torchtitan_lite.results.events import Event, Listener, Notice, RunFinished, RunStarted, TestJudged
 from torchtitan_lite.results.model import RunResult
+from torchtitan_lite.runner.against.sides import Sides
 from torchtitan_lite.runner.inputs import Disk
 from torchtitan_lite.runner.machine import describe_environment, find_devices
 from torchtitan_lite.runner.options import RunOptions
 from torchtitan_lite.runner.plan import PlannedTest, plan_tests, refuse_what_cannot_run
-from torchtitan_lite.runner.reuse import PassCache
+from torchtitan_lite.runner.reuse import PassCache, is_old_side
 from torchtitan_lite.runner.store import NOT_RUN, ResultStore
 from torchtitan_lite.runner.variables import FillingLauncher, filled_texts
 from torchtitan_lite.suite.model import Selection
@@ -43,6 +47,7 @@ class Runner:
 
     def __enter__(self) -> "Runner":
         self._resources.enter_context(output_folder.hold_output_folder(self._options.out))
+        self._resources.callback(output_folder.remove_tree, self._options.out / REVISIONS)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -53,9 +58,15 @@ class Runner:
         self.interrupted = True
         self._cancel.set()
 
-    def run(self, selection: Selection, listener: Listener = lambda event: None) -> RunResult:
+    def run(
+        self, selection: Selection, listener: Listener = lambda event: None, sides: Sides | None = None
+    ) -> RunResult:
+        """`sides` replaces those that the options ask for."""
         options, devices, out = self._options, self._devices, self._options.out
-        tests = plan_tests(selection, out, devices.kind, devices.most_gpus)
+        sides = sides or (Sides.of(options.against, selection, out) if options.against else None)
+        tests = plan_tests(sides.new_selection(selection) if sides else selection, out, devices.kind, devices.most_gpus)
+        if sides:
+            sides.add_to_plan(tests, selection, out)
         refuse_what_cannot_run(tests, options)
         for test in tests:
             filled_texts(test.definition, test.definition.all_args)  # Refuses a variable that is not set.
@@ -66,16 +77,21 @@ class Runner:
         # A test's definition is compared by itself, so an edit to one entry does not run the others.
         suites = {test.suite_file for test in (*selection.tests, *selection.references.values()) if test.suite_file}
         pass_cache = PassCache(options, environment, self._disk, [*suites, self._cache.folder])
-        cached = pass_cache.find(tests) if options.changed else {}
+        cached = pass_cache.find([test for test in tests if options.changed or is_old_side(test)])
         to_run = [test for test in tests if test not in cached]
         listener = _one_event_at_a_time(listener)
         _build_simulated_gpus(to_run, listener)
         launcher = self._open_launcher(to_run) if to_run else None
         store = ResultStore(options, selection, tests, devices.kind, environment, listener)
+        store.result.against = sides.description if sides else None
         self._begin(selection, tests, store, listener)
+        for notice in sides.notices if sides else ():
+            listener(Notice(notice))
         try:
             for test, stored in cached.items():
                 store.add_cached(test, stored)
+            if reused := sum(map(is_old_side, cached)):
+                listener(Notice(f"The old side of {plural(reused, 'test')} is cached."))
             for test, reason in pass_cache.reasons.items():
                 listener(Notice(f"{test.name} runs again: {reason}"))
             if launcher:
@@ -89,6 +105,8 @@ class Runner:
                 run_tests(to_run, cached, context, store, pass_cache)
         finally:
             output_folder.remove_empty_staging(out)
+            store.result.require_a_comparison()
+            pass_cache.settle_old_sides(cached, store.result)
             store.save()
             for warning in write_reports(store.result, out):
                 store.warn(warning)
@@ -103,8 +121,9 @@ class Runner:
             libraries = list({test.device_library for test in tests if not test.definition.program.python})
             try:
                 self._resources.enter_context(self._cache)
+                env = {**self._cache.env, **({FIXED_HASH_SEEDS: "1"} if options.against else {})}
                 self._launcher = FillingLauncher(
-                    open_launcher(options.launcher, preload, self._cache.env, options.slurm, libraries)
+                    open_launcher(options.launcher, preload, env, options.slurm, libraries)
                 )
             except OSError as error:  # Such as no room for a temporary file.
                 raise UsageError(f"cannot start the launcher: {error}") from None

@@ -97,6 +97,7 @@ def _lint_ids(value: Any) -> Any:
 _CHECK_NAMES = (
     *("learning", "trained", "device", "exchange", "buffers", "restored", "replay", "resume", "matches", "loss"),
     *(
+        "unchanged",
         "replicas",
         "recording",
         "metrics",

@@ -23,14 +23,17 @@ def load_suites(suites: Sequence[Path], config_dir: Path | None, validate: Valid
         raise UsageError(f"--config_dir {config_dir}: no such folder")
     tests: list[TestDefinition] = []
     for file in dict.fromkeys(Path(os.path.abspath(file)) for file in suites or suites_in(folder)):
-        load = _LOADERS.get(file.suffix.lower())
-        if load is None:
-            hint = "; for a folder of suites, use --config_dir" if os.path.isdir(file) else ""
-            raise UsageError(f"{file}: a suite is a .toml or a .py file{hint}")
-        tests += load(Source(file, folder, validate))
+        tests += load_suite(Source(file, folder, validate))
         check_count(len(tests), file)
     check_together(tests)
     return tests
+
+
+def load_suite(source: Source) -> list[TestDefinition]:
+    if (load := _LOADERS.get(source.file.suffix.lower())) is None:
+        hint = "; for a folder of suites, use --config_dir" if os.path.isdir(source.file) else ""
+        raise UsageError(f"{source.file}: a suite is a .toml or a .py file{hint}")
+    return load(source)
 
 
 def check_together(tests: Sequence[TestDefinition]) -> None:

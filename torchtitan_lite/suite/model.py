@@ -95,6 +95,8 @@ class TestDefinition:
     allow_unchecked: tuple[str, ...] = ()
     writes: tuple[Path, ...] = ()
     """Absolute paths that the test's jobs may really change."""
+    moves: tuple[tuple[str, str], ...] = ()
+    """Set by the runner, for a test on another revision. See `core/moves.py`."""
     expect: Expect = field(default_factory=Expect)
     tolerance: Tolerance = field(default_factory=Tolerance)
     slurm: Mapping[str, str | int] = field(default_factory=dict)

@@ -88,7 +88,7 @@ def _fill(policy: Policy, original: str, copy: str, budget: int) -> None:
                 continue
             target = os.path.join(copy, os.path.relpath(entry.path, original))
             with suppress(OSError):  # What cannot be read or copied becomes a link.
-                if entry.is_symlink():
+                if entry.is_symlink() and not is_inside(os.readlink(entry.path), policy.private):
                     os.symlink(os.readlink(entry.path), target)
                 elif budget <= 0 or policy.rule(entry.path) != "private" or entry.name in (".git", "site-packages"):
                     pass

@@ -114,7 +114,7 @@ class _Builder:
     def _roots(self, wanted: list[str]) -> list[str]:
         """The folders to cover: the private ones, and protected ones in which the test may want to create files."""
         policy = self._policy
-        roots = {path for path in (policy.cwd, policy.out) if policy.rule(path) == "private"}
+        roots = {path for path in (policy.cwd, policy.out, *policy.private) if policy.rule(path) == "private"}
         for path in (*wanted, *self._writable_folders("/", depth=2)):
             widest = None
             while path != "/" and path not in _SYSTEM_FOLDERS and not self._mounts_below(path):

@@ -1,7 +1,7 @@
 """Which paths a test may change. Every path here is absolute, with its links resolved."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 Rule = Literal["private", "own", "shared", "protected"]
@@ -31,6 +31,8 @@ class Policy(NamedTuple):
     """Paths that the test's arguments and variables may name. New files are likely to appear there."""
     shared: list[str]
     """Temporary folders, devices and caches. `on_this_machine` fills them in."""
+    private: Sequence[str] = ()
+    """For a job on another revision: the working tree, and the revision's copy, which has links into it."""
 
     def on_this_machine(self, env: Mapping[str, str]) -> "Policy":
         home = os.path.realpath(env.get("HOME") or os.path.expanduser("~"))
@@ -46,6 +48,7 @@ class Policy(NamedTuple):
     def rule(self, path: str) -> Rule:
         """The rule of the innermost folder that has one. `writes` also covers a working directory inside it."""
         rules: dict[str, Rule] = dict.fromkeys(self.shared, "shared")
+        rules |= dict.fromkeys(self.private, "private")
         if not is_inside(self.cwd, self.writes):
             rules[self.cwd] = "private"
         rules |= dict.fromkeys(self.writes, "shared")

@@ -13,7 +13,7 @@ function testView(entry, siblings) {
     el("h1", { tabindex: -1 }, entry.name, " ", badge(entry.status), markBadges(entry)),
     entry.earlier && el("p.notice", `This result is ${entry.earlier}. The latest run left this test out.`),
     entry.description && el("p", entry.description),
-    Object.entries(entry.marks).map(([label, meaning]) => el("p.muted", el("b", label), `: ${meaning}`)),
+    Object.entries(entry.marks).filter(([, meaning]) => meaning !== entry.cause).map(([label, meaning]) => el("p.muted", el("b", label), `: ${meaning}`)),
     guarded(() => testPanels(entry, embedded(`test-${entry.index}`))));
 }
 
@@ -21,6 +21,7 @@ function testPanels(entry, { test, logs, files, step_count: stepCount }) {
   const checks = { Checks: () => checksPanel(test) }, training = { Training: () => trainingPanel(test, stepCount) };
   const parts = {
     Diagnosis: () => diagnosisPanel(test),
+    Change: () => changePanel(test),
     Layers: () => layersPanel(test),
     Lints: () => lintsPanel(test),
     ...(test.divergence ? { ...training, ...checks } : { ...checks, ...training }),
@@ -118,6 +119,24 @@ function diagnosisPanel({ diagnosis }) {
       el("h3", "Stacks ", el("span.muted", "(innermost call last)")),
       el("div.stacks", stacks.toSorted((a, b) => blamed(b) - blamed(a)).map(group)),
     ],
+  ];
+}
+
+/** Where the training first differs from the old side, and the lines of the diff that had run by then. */
+function changePanel({ change }) {
+  if (change?.step == null) return null;
+  const lines = (sign, tone, texts) => texts.map((text) => el(`div.toned.${tone}`, `${sign} ${text}`));
+  return [
+    facts({
+      "First step": change.step,
+      Stage: change.stage,
+      Module: change.module && change.module + (change.module_class ? ` (${change.module_class})` : ""),
+      Setting: change.setting,
+    }),
+    change.lines.map((hunk) => [
+      el("h3", el("code", `${hunk.file}:${hunk.line}`), " ", el("span.muted", hunk.scope)),
+      hunk.removed.length + hunk.added.length > 0 && el("pre", lines("−", "bad", hunk.removed), lines("+", "good", hunk.added)),
+    ]),
   ];
 }
 
