@@ -1,10 +1,31 @@
 # Copy to .github/workflows/. It expects suite.toml, and a requirements.txt that includes torchtitan-lite.
 name: Training tests
-on: [pull_request]
+on:
+  pull_request:
+    types: [opened, synchronize, reopened, labeled, unlabeled]
 permissions:
   contents: read
 
 jobs:
+  # Did the pull request alter training? The label changes-training says that it is meant to.
+  against:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v5
+        with: { fetch-depth: 0 }
+      - { name: Install, run: pip install -r requirements.txt }
+      - uses: actions/cache/restore@v4
+        with: { path: against/_references, key: "old-side-${{ github.run_id }}", restore-keys: old-side- }
+      - run: >-
+          titan-test run against --suite suite.toml --against "origin/$GITHUB_BASE_REF"
+          --accept "${{ contains(github.event.pull_request.labels.*.name, 'changes-training') && '*' || '' }}"
+      - if: always()
+        uses: actions/cache/save@v4
+        with: { path: against/_references, key: "old-side-${{ github.run_id }}" }
+      - if: always()
+        uses: actions/upload-artifact@v5
+        with: { name: against, path: against, overwrite: true, include-hidden-files: true }
+
   plan:
     runs-on: ubuntu-latest
     outputs:

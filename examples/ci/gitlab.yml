@@ -4,6 +4,22 @@ default:
   before_script:
     - pip install -r requirements.txt
 
+# Did the merge request alter training? The label changes-training says that it is meant to.
+against:
+  rules:
+    - if: $CI_PIPELINE_SOURCE == "merge_request_event"
+  variables: { GIT_DEPTH: "0" }
+  cache: { key: old-side-$CI_MERGE_REQUEST_IID, paths: [against/_references], when: always }
+  script:
+    - case ",$CI_MERGE_REQUEST_LABELS," in *,changes-training,*) accept='*' ;; *) accept= ;; esac
+    - titan-test run against --suite suite.toml --against "$CI_MERGE_REQUEST_DIFF_BASE_SHA" --accept "$accept"
+  artifacts:
+    when: always
+    expose_as: Training against the target branch
+    paths: [against/]
+    reports:
+      junit: against/junit.xml
+
 shard:
   parallel: 3
   script:

@@ -13,6 +13,7 @@ import pytest
 import yaml
 
 from tests.helpers import ONE_SERVER, ROOT, run_tests
+from tests.runner.against.repositories import TINY_SUITE, commit, git, tiny
 from torchtitan_lite.results.storage import load_results
 
 SUITE = """
@@ -63,8 +64,9 @@ def shell(script, cwd, env):
     return process.returncode == 0
 
 
-def run_github_job(job, checkout, artifacts, matrix):
+def run_github_job(job, checkout, artifacts, matrix, variables=None):
     def filled(text):
+        text = re.sub(r"\$\{\{ contains\(.*?\}\}", "", text)  # The pull request has no label.
         return re.sub(r"\$\{\{ matrix\.(\w+) \}\}", lambda match: str(matrix[match[1]]), text)
 
     is_green = True
@@ -74,10 +76,14 @@ def run_github_job(job, checkout, artifacts, matrix):
             continue
         if "run" in step:
             env = {name: filled(value) for name, value in step.get("env", {}).items()}
-            is_green &= shell(filled(step["run"]), checkout, {**env, "GITHUB_OUTPUT": "output.txt"})
+            is_green &= shell(filled(step["run"]), checkout, {**env, **(variables or {}), "GITHUB_OUTPUT": "output.txt"})
         elif action.startswith("actions/upload-artifact@"):
             assert inputs["include-hidden-files"], "a checkpoint's .metadata would be lost"
             shutil.copytree(checkout / inputs["path"], artifacts / filled(inputs["name"]))
+        elif action.startswith("actions/cache/save@"):
+            shutil.copytree(checkout / inputs["path"], artifacts.with_name("cache"), dirs_exist_ok=True)
+        elif action.startswith("actions/cache/restore@") and artifacts.with_name("cache").exists():
+            shutil.copytree(artifacts.with_name("cache"), checkout / inputs["path"])
         elif action.startswith("actions/download-artifact@"):
             assert inputs["merge-multiple"]
             for name in filter_by_glob(os.listdir(artifacts), inputs["pattern"]):
@@ -117,3 +123,39 @@ def test_three_gitlab_shards_merged_equal_one_run(repository, one_run, tmp_path)
     assert not shell("\n".join(merge["script"]), merging, {})
     assert verdicts(load_results(merging / "outputs")) == one_run
     assert (merging / merge["artifacts"]["reports"]["junit"]).is_file()
+
+
+@pytest.fixture
+def pull_request(tmp_path):
+    """Gives a function that pushes a script to a branch, and returns a new checkout at the same path."""
+    origin, checkout = tmp_path / "origin", tmp_path / "checkout"
+    commit(origin, {"train.py": tiny(), "suite.toml": TINY_SUITE})
+    git(origin, "switch", "--create", "feature")
+
+    def push(script):
+        commit(origin, {"train.py": script})
+        shutil.rmtree(checkout, ignore_errors=True)
+        git(tmp_path, "clone", origin, checkout)
+        return checkout
+
+    return push
+
+
+def test_the_github_job_fails_a_change_and_caches_the_old_side(pull_request, tmp_path):
+    job = yaml.safe_load((ROOT / "examples/ci/github.yml").read_text())["jobs"]["against"]
+    old_jobs = []
+    for number, (script, verdict) in enumerate([(tiny(imports="# A comment."), "1 the same"), (tiny("0.2"), "1 changed")]):
+        artifacts, summary = tmp_path / f"push{number}", tmp_path / f"summary{number}.md"
+        variables = {"GITHUB_BASE_REF": "main", "GITHUB_RUN_ID": str(number), "GITHUB_STEP_SUMMARY": str(summary)}
+        assert run_github_job(job, pull_request(script), artifacts, {}, variables) == (number == 0)
+        assert verdict in summary.read_text().split("\n\n")[1]
+        old_jobs.append((artifacts / "against/_references/tiny@old/records/run1/outcome.json").read_text())
+    assert old_jobs[0] == old_jobs[1]
+
+
+def test_the_gitlab_job_accepts_a_change_that_has_the_label(pull_request):
+    job, checkout = yaml.safe_load((ROOT / "examples/ci/gitlab.yml").read_text())["against"], pull_request(tiny("0.2"))
+    variables = {"CI_MERGE_REQUEST_DIFF_BASE_SHA": git(checkout, "rev-parse", "origin/main")}
+    for labels, is_green in [("bug", False), ("bug,changes-training", True)]:
+        assert shell("\n".join(job["script"]), checkout, {**variables, "CI_MERGE_REQUEST_LABELS": labels}) == is_green
+    assert (checkout / job["artifacts"]["reports"]["junit"]).is_file()

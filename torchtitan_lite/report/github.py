@@ -90,7 +90,7 @@ def _change_cells(test: TestResult) -> tuple[str, ...]:
     return (
         wording.CHANGE_TEXT[change.verdict],
         where,
-        "float64 shows no difference" if change.verdict == "rounding" else one_line(why.partition("; ")[0], 200),
+        "float64 shows no difference" if change.verdict == "rounding" else one_line("; ".join(why.partition("; changed lines")[0].split("; ")[:2]), 200),
     )
 
 

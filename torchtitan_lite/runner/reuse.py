@@ -41,7 +41,7 @@ from torchtitan_lite.suite.model import Selection, TestDefinition
 
 _NO_EFFECT_ON_A_VERDICT = frozenset({"description", "tags", "matrix", "suite_file", "suite_line", "written"})
 _OF_A_CI_JOB = re.compile(
-    r"(GITHUB|GITLAB|CI|ACTIONS|RUNNER|BUILDKITE)_|(HOSTNAME|INVOCATION_ID|JOURNAL_STREAM|SYSTEMD_EXEC_PID|TITAN_ACCEPT)$"
+    r"(GITHUB|GITLAB|CI|ACTIONS|RUNNER|BUILDKITE)_|(HOSTNAME|INVOCATION_ID|JOURNAL_STREAM|SYSTEMD_EXEC_PID)$"
 )
 
 

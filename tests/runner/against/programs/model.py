@@ -20,9 +20,11 @@ class Net(nn.Module):
         # The layers in front shift every name, so that some old names now belong to other parameters.
         front = [nn.Identity(), nn.Identity()] if change == "renamed" else []
         self.body = nn.Sequential(*front, nn.LayerNorm(8), Block(case), nn.LayerNorm(8), nn.Dropout(0.1))
-        self.head = nn.Linear(8, 1)
+        self.head, self.change = nn.Linear(8, 1), change
 
     def forward(self, x):
+        if self.change == "reordered":
+            return (self.body(x) * self.head.weight).flip(1).sum(1, keepdim=True) + self.head.bias
         return self.head(self.body(x))
 
     def never_called(self):

@@ -37,7 +37,7 @@ for step in range(4):
         x = x.flip(1)
     with torch.autocast("cpu", enabled=change == "autocast"):
         errors = (net(x).float() - x[:, :1].sin()).square()
-    loss = sum(errors.flip(0) / 6).sum() if change == "reordered" else errors.mean()
+    loss = errors.mean()
     loss.backward()
     for name, parameter in net.named_parameters():
         if case != "split" or not name.startswith("head"):
