@@ -76,7 +76,9 @@ def run_github_job(job, checkout, artifacts, matrix, variables=None):
             continue
         if "run" in step:
             env = {name: filled(value) for name, value in step.get("env", {}).items()}
-            is_green &= shell(filled(step["run"]), checkout, {**env, **(variables or {}), "GITHUB_OUTPUT": "output.txt"})
+            is_green &= shell(
+                filled(step["run"]), checkout, {**env, **(variables or {}), "GITHUB_OUTPUT": "output.txt"}
+            )
         elif action.startswith("actions/upload-artifact@"):
             assert inputs["include-hidden-files"], "a checkpoint's .metadata would be lost"
             shutil.copytree(checkout / inputs["path"], artifacts / filled(inputs["name"]))
@@ -144,7 +146,9 @@ def pull_request(tmp_path):
 def test_the_github_job_fails_a_change_and_caches_the_old_side(pull_request, tmp_path):
     job = yaml.safe_load((ROOT / "examples/ci/github.yml").read_text())["jobs"]["against"]
     old_jobs = []
-    for number, (script, verdict) in enumerate([(tiny(imports="# A comment."), "1 the same"), (tiny("0.2"), "1 changed")]):
+    for number, (script, verdict) in enumerate(
+        [(tiny(imports="# A comment."), "1 the same"), (tiny("0.2"), "1 changed")]
+    ):
         artifacts, summary = tmp_path / f"push{number}", tmp_path / f"summary{number}.md"
         variables = {"GITHUB_BASE_REF": "main", "GITHUB_RUN_ID": str(number), "GITHUB_STEP_SUMMARY": str(summary)}
         assert run_github_job(job, pull_request(script), artifacts, {}, variables) == (number == 0)

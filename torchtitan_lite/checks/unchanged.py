@@ -148,14 +148,16 @@ def _is_sure(step: StepChange) -> bool:
 def _repeats(new: Evidence, old: Evidence, kind: Repeat, how: str) -> list[Evidence]:
     repeats, problems = [], []
     folders: list[str] = []
+    is_pending = False
     for side, whose in [(new, "its repeat"), (old, "the old side's repeat")]:
         try:
             repeats.append(side.repeated(kind))
         except MissingEvidence as missing:
             problems.append(f"{whose}{how} {missing}")
-            folders.extend(missing.folders if isinstance(missing, NotRepeated) else ())
+            if isinstance(missing, NotRepeated):
+                folders, is_pending = [*folders, *missing.folders], is_pending or missing.is_pending
     if problems:
-        raise NotRepeated(problems[0], *folders)
+        raise NotRepeated(problems[0], *folders, is_pending=is_pending)
     return repeats
 
 
@@ -172,7 +174,7 @@ def _in_float64(new: Evidence, old: Evidence, own: Changes) -> _Difference | Non
                 raise MissingEvidence(f"a repeat in float64 is incomplete: {gap}")
     except MissingEvidence as missing:
         folders = missing.folders if isinstance(missing, NotRepeated) else ()
-        if not own.first.is_beyond_rounding or not all(_has_run(new, old, folder) for folder in folders):
+        if not own.first.is_beyond_rounding or (isinstance(missing, NotRepeated) and missing.is_pending):
             raise NotRepeated(f"rounding may be the cause, and {missing}", *folders) from None
         return replace(
             _difference(new, old, own), note="that is too large for rounding, and float64 could not be tried"
@@ -199,14 +201,6 @@ def _allowed(wide: Changes, last_step: float = float("inf")) -> float:
         error for name in ("gradient", "weights") for step, error in wide.worst[name].items() if step <= last_step
     )
     return max(_FLOAT64_ROUNDING, _JUMP * max(earlier, default=0.0))
-
-
-def _has_run(new: Evidence, old: Evidence, folder: str) -> bool:
-    try:
-        repeat = read_evidence(new.out, folder)
-    except DamagedEvidence:
-        return False
-    return repeat.manifest.repeat_of in [side.jobs[0].outcome.job_id for side in (new, old)] and bool(repeat.diagnosis)
 
 
 def _changed(new: Evidence, old: Evidence, difference: _Difference, against: AgainstManifest) -> CheckResult:

@@ -60,7 +60,9 @@ def test_each_kind_of_install_gives_the_old_side_its_own_code(tmp_path):
 
     for name in ("editable", "on_path", "installed", "vendored", "from_python"):
         assert "lr is 0.25 for every parameter, and was 0.1" in (run[name].reason or ""), name
-    assert [(hunk.file, hunk.added) for hunk in run["vendored"].change.lines] == [("third_party/vendored.py", ["RATE = 0.25"])]
+    assert [(hunk.file, hunk.added) for hunk in run["vendored"].change.lines] == [
+        ("third_party/vendored.py", ["RATE = 0.25"])
+    ]
     assert [hunk.file for hunk in run["installed"].change.lines] == ["installed/rate.py"]
     assert run["outdated"].status == "inconclusive" and "out of date" in run["outdated"].reason
 
@@ -71,7 +73,9 @@ def test_another_interpreter_is_compared_and_its_packages_are_named(tmp_path):
     shared = "\n".join(folder for folder in sys.path if folder.endswith("-packages"))
     write(site, {"shared.pth": shared, "schedules.py": "RATE = 0.5", "schedules-1.0.dist-info/METADATA": ""})
     # The rate of `hashed` shows whether each rank has the same seed of `hash` under torchrun as in a warm fork.
-    upgraded = tiny("__import__('schedules').RATE if importlib.util.find_spec('schedules') else 0.1", "import importlib.util")
+    upgraded = tiny(
+        "__import__('schedules').RATE if importlib.util.find_spec('schedules') else 0.1", "import importlib.util"
+    )
     suite = f'{TINY_SUITE}[[test]]\nname = "hashed"\nscript = "hashed.py"\nngpu = 2\nreplicas = false'
     write(tmp_path, {"train.py": upgraded, "hashed.py": tiny("hash('a') % 1000 / 1e4 + 0.01"), "suite.toml": suite})
     flags = "--suite", "suite.toml", "--against-python", tmp_path / "old/bin/python"
@@ -83,7 +87,9 @@ def test_another_interpreter_is_compared_and_its_packages_are_named(tmp_path):
 
 def test_try_compares_uncommitted_changes_and_compare_agrees(tmp_path):
     average = "average = [old.lerp_(new.detach(), {}) for old, new in zip(copy.parameters(), model.parameters())]"
-    script = tiny("1e-2").replace("optimizer =", "copy = __import__('copy').deepcopy(model).requires_grad_(False)\noptimizer =")
+    script = tiny("1e-2").replace(
+        "optimizer =", "copy = __import__('copy').deepcopy(model).requires_grad_(False)\noptimizer ="
+    )
     commit(tmp_path, {"train.py": f"{script}    {average.format(0.01)}"})
     words = "try", "train.py", "--ngpu", "1", "--set", "cuda_on_cpu=false", "--against", "main", "--out"
     same = titan_test_in_process(*words, "outputs/old", cwd=tmp_path)

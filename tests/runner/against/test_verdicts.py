@@ -9,11 +9,16 @@ from tests.runner.against.repositories import PROGRAMS, commit, git, write
 from tests.servers import titan_test_in_process
 from torchtitan_lite.results.storage import load_results
 
-CASES = "comment renamed reordered fused activation decay average samples summed autocast split clock old_crash absolute"
+CASES = (
+    "comment renamed reordered fused activation decay average samples summed autocast split clock old_crash absolute"
+)
 
 
 def suite(root, cases, decay):
-    tests = [f'{{ name = "{case}", args = ["{case}"], ngpu = {2 if case in ("comment", "summed", "split") else 1} }}' for case in cases]
+    tests = [
+        f'{{ name = "{case}", args = ["{case}"], ngpu = {2 if case in ("comment", "summed", "split") else 1} }}'
+        for case in cases
+    ]
     tests += [f'{{ name = "{name}", args = ["{name}", "{decay}"] }}' for name in ("argument", "intended")]
     hidden_path = str(root / "src/library/model.py")[::-1]
     defaults = f'script = "train.py", ngpu = 1, replicas = false, env = {{ LIBRARY_FILE = "{hidden_path}" }}'
@@ -39,8 +44,20 @@ def root(tmp_path_factory):
     git(root, "switch", "feature")
     write(root, {"data/a.txt": "7"})
     git(root, "stash")
-    model = model.replace("IS_NEW = False", "IS_NEW = True").replace(', approximate="tanh"', "").replace("return 1", "return 2")
-    write(root, {"src/library/model.py": model, "data/extra/b.txt": "0.5", "data/extra/last_run.log": "", "../scale.txt": "0.25"})
+    model = (
+        model.replace("IS_NEW = False", "IS_NEW = True")
+        .replace(', approximate="tanh"', "")
+        .replace("return 1", "return 2")
+    )
+    write(
+        root,
+        {
+            "src/library/model.py": model,
+            "data/extra/b.txt": "0.5",
+            "data/extra/last_run.log": "",
+            "../scale.txt": "0.25",
+        },
+    )
     return root
 
 
@@ -109,7 +126,9 @@ def test_the_reports_lead_with_the_changes(run):
 def test_a_copied_folder_is_judged_alike(run):
     assert titan_test_in_process("check", run.out).returncode == 1
     again = load_results(run.out)
-    assert [(t.status, t.reason, t.change) for t in again.tests] == [(t.status, t.reason, t.change) for t in run.result.tests]
+    assert [(t.status, t.reason, t.change) for t in again.tests] == [
+        (t.status, t.reason, t.change) for t in run.result.tests
+    ]
 
 
 def test_a_second_push_runs_only_the_new_side_until_the_data_changes(root, run):

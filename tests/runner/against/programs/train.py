@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from library.model import IS_NEW, Net
-from torch import nn
 
 case = sys.argv[1]
 change = case if IS_NEW else None
