@@ -142,7 +142,7 @@ def _is_sure(step: StepChange) -> bool:
     """Whether float64 has nothing to add. A forward pass can magnify rounding, and what follows it cannot."""
     if step.mismatches or step.errors["gradient"].overall > _NEVER_ROUNDING:
         return True
-    return step.is_beyond_rounding and (step.has_same_loss or step.first_above(0.0) != "gradient")
+    return step.is_beyond_rounding and (step.has_same_forward or step.first_above(0.0) != "gradient")
 
 
 def _repeats(new: Evidence, old: Evidence, kind: Repeat, how: str) -> list[Evidence]:

@@ -8,7 +8,6 @@ from typing import get_args
 import numpy as np
 
 from torchtitan_lite.compare.changes import ONE_BIT, Errors, Mismatch, StepChange
-from torchtitan_lite.compare.differences import relative
 from torchtitan_lite.compare.layers import (
     MOMENT_TOLERANCES,
     FirstWrongLayer,
@@ -19,7 +18,7 @@ from torchtitan_lite.compare.layers import (
 )
 from torchtitan_lite.compare.steps import Side, which_parameters
 from torchtitan_lite.core.records import CollectivesRecord, StartingBuffersRecord
-from torchtitan_lite.core.text import name_list
+from torchtitan_lite.core.text import name_list, plural
 from torchtitan_lite.evidence.batches import differs_beyond_rounding
 from torchtitan_lite.evidence.step_tables import unequal_copies
 from torchtitan_lite.results.model import Divergence, LayerError, Stage
@@ -124,9 +123,9 @@ def _causes(step: StepChange, quantity: str, layers: FirstWrongLayer, tolerance:
     elif quantity == "clipped_grad_norm":
         yield "clipping", "the gradients agree before clipping"
     losses = [side.step.loss for side in (new, old)]
-    loss_error = None if losses[0] is None or losses[1] is None else relative(losses[0], losses[1])
+    loss_error = step.loss_error
     factor = _common_factor(step.errors["gradient"])
-    if not step.has_same_loss and factor is None:
+    if loss_error != 0 and factor is None:
         yield from _other_inputs(step)
     if layers.direction == "forward" and factor is None:
         yield "forward", "its output is the first that differs" if layers.module else "the forward pass differs"
@@ -136,7 +135,8 @@ def _causes(step: StepChange, quantity: str, layers: FirstWrongLayer, tolerance:
         and loss_error > _MINOR * tolerance
         and (loss_error > 1e-6 or not tolerance or new.evidence.training.precision == "float64")
     ):
-        values = f"the loss is {losses[0]:.8g}, and was {losses[1]:.8g}"
+        now, then = (f"{loss or 0:.8g}" for loss in losses)
+        values = f"the loss is {now}, and was {then}" if now != then else f"a rank's loss differs by {loss_error:.1e}"
         # Modules are recorded only in the first step.
         yield (
             "loss" if scaled or (step.number == 1 and layers.errors) else "forward",
@@ -237,5 +237,7 @@ def _other_collectives(step: StepChange) -> str | None:
 
     ours, theirs = count(step.new), count(step.old)
     return (
-        f"the step has {ours} collectives, and had {theirs}" if ours != theirs and None not in (ours, theirs) else None
+        f"the step has {plural(ours or 0, 'collective')}, and had {theirs}"
+        if ours != theirs and None not in (ours, theirs)
+        else None
     )

@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from torchtitan_lite.compare.differences import GRADIENT_FLOOR
+from torchtitan_lite.compare.differences import GRADIENT_FLOOR, relative
+from torchtitan_lite.compare.layers import read_moments
 from torchtitan_lite.compare.pairing import Paired, Tensor, has_same_layout, pair
 from torchtitan_lite.compare.steps import Side
 from torchtitan_lite.compare.tolerances import DEFAULTS
@@ -110,12 +111,18 @@ class StepChange:
         return next((quantity for quantity, errors in self.errors.items() if errors.worst > tolerance), None)
 
     @property
-    def has_same_loss(self) -> bool:
-        """Bit for bit, on each rank. False where the probe saw none."""
-        ours, theirs = (
-            {rank: one.loss for rank, one in side.step.tables.records.items()} for side in (self.new, self.old)
-        )
-        return ours == theirs and any(loss is not None for loss in ours.values())
+    def loss_error(self) -> float | None:
+        """The largest of any rank. None where the probe saw no loss."""
+        ours, theirs = (side.step.tables.records for side in (self.new, self.old))
+        losses = ((ours[rank].loss, theirs[rank].loss) for rank in ours.keys() & theirs.keys())
+        return max((relative(now, then) for now, then in losses if now is not None and then is not None), default=None)
+
+    @property
+    def has_same_forward(self) -> bool:
+        """A loss can keep its bits by chance, so the first step's outputs count too."""
+        layers = (read_moments(side.evidence).values() for side in (self.new, self.old))
+        ours, theirs = ([layer.output for layer in side if layer.caller is None] for side in layers)
+        return self.loss_error == 0 and (self.number > 1 or ours == theirs)
 
     def rounding(self, quantity: str) -> float:
         """The most that rounding moves a quantity's `overall` error, in a step from equal weights."""

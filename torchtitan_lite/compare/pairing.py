@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +10,6 @@ import numpy as np
 from torchtitan_lite.core.fingerprints import WIDTH, Floats, unpack
 from torchtitan_lite.core.records import BuffersRecord, ParameterShard
 from torchtitan_lite.evidence.load import JobEvidence
-from torchtitan_lite.evidence.step_tables import full_fingerprints
 from torchtitan_lite.evidence.training import TrainedStep
 
 # Within these, two tensors count as near: starting values, and then first gradients in any precision.
@@ -42,30 +41,29 @@ class Tensors:
             for rank in shards
             for one in shards[rank]
         ]
+        self._parts = self.all
         if not by_rank:
-            layouts = [step.tables.buffers if are_buffers else step.tables.parameters for step in job.steps[:1]]
-            whole = {
-                name: Tensor(None, name, tuple(one.shape), one.dtype)
-                for layout in layouts
-                for rank in shards
-                for one, shard in zip(shards[rank], layout.shard_of_number[rank], strict=True)
-                if (name := layout.names[layout.name_of_shard[shard]])
-            }
-            self.all = list(whole.values())
+            whole = [replace(part, rank=None, ranges="") for part in self._parts]
+            rows = {tensor: row for row, tensor in enumerate(dict.fromkeys(whole))}
+            copies = Counter((part.name, part.ranges) for part in self._parts)
+            self.all, self._row_of_part = list(rows), [rows[tensor] for tensor in whole]
+            self._share = np.array([[1 / copies[part.name, part.ranges]] for part in self._parts]).reshape(-1, 1)
 
     def matrix(self, step: TrainedStep, table: str) -> Floats:
         """A tensor that the table lacks has zeros, as a parameter with no gradient does."""
-        values = np.zeros((len(self.all), 1 if table in ("checksums", "clipped_norms") else WIDTH))
-        if not self._by_rank:
-            by_name = full_fingerprints(step.tables, table)
-            for index, tensor in enumerate(self.all):
-                values[index] = by_name.get(tensor.name, 0)
-            return values
+        values = np.zeros((len(self._parts), 1 if table in ("checksums", "clipped_norms") else WIDTH))
         for rank, record in step.tables.records.items():
             if packed := getattr(record, table):
                 rows = unpack(packed.values, packed.dtype).reshape(-1, packed.width)[:, :WIDTH]
                 values[self._first_row[rank] + np.array(packed.parameters or range(len(rows)))] = rows
-        return values
+        if self._by_rank:
+            return values
+        # Shards add up. The copies of a shard are averaged, so that a change on any rank shows.
+        totals = np.zeros((len(self.all), values.shape[1]))
+        values[:, 0] **= 2
+        np.add.at(totals, self._row_of_part, values * self._share)
+        totals[:, 0] **= 0.5
+        return totals
 
     @cached_property
     def signatures(self) -> tuple[Floats, Floats]:

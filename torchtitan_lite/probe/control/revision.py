@@ -20,10 +20,11 @@ class OtherRevision(Instrument):
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
         self._moves = moves = context.settings.controls.moves
-        sys.path[:] = [moved_path(folder, moves) for folder in sys.path]
+        before, sys.path[:] = list(sys.path), [moved_path(folder, moves) for folder in sys.path]
         for name, value in os.environ.items():
             if "CACHE" not in name and (moved := moved_text(value, moves)) != value:
                 os.environ[name] = moved
+        _show_to_subprocesses([folder for folder in sys.path if folder not in before])
         sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -62,3 +63,10 @@ def _show_to_new_interpreters(name: str, spec: ModuleSpec) -> None:
     folder = os.path.dirname((spec.submodule_search_locations or [str(spec.origin)])[0])
     installed = (index for index, entry in enumerate(sys.path) if os.path.isdir(os.path.join(entry, name)))
     sys.path.insert(next(installed, len(sys.path)), folder)
+    _show_to_subprocesses([folder])
+
+
+def _show_to_subprocesses(folders: list[str]) -> None:
+    known = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    if new := [folder for folder in folders if folder not in known]:
+        os.environ["PYTHONPATH"] = os.pathsep.join([*known, *new])

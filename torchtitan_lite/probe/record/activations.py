@@ -46,7 +46,8 @@ class ActivationRecorder(Instrument):
                 self._names[call.model] = module_names(module)
             name, caller = self._names[call.model].get(module), self._open[-1] if self._open else None
             if name is not None and name != caller:
-                layer = LayerMoments(name, caller, _moments(inputs), None, type(module).__name__)
+                kind = next(base.__name__ for base in type(module).__mro__ if ".fsdp" not in base.__module__)
+                layer = LayerMoments(name, caller, _moments(inputs), None, kind)
                 self._open.append(name)
                 return call, layer
         return None
