@@ -17,7 +17,7 @@ from torchtitan_lite.compare.layers import (
     read_moments,
 )
 from torchtitan_lite.compare.steps import Side, which_parameters
-from torchtitan_lite.core.records import CollectivesRecord, StartingBuffersRecord
+from torchtitan_lite.core.records import CollectivesRecord, InputFingerprint, StartingBuffersRecord
 from torchtitan_lite.core.text import name_list, plural
 from torchtitan_lite.evidence.batches import differs_beyond_rounding
 from torchtitan_lite.evidence.step_tables import unequal_copies
@@ -32,6 +32,7 @@ _NOUNS = {
 }
 # A quantity or a tensor whose error is below this share of the step's largest only has rounding.
 _MINOR = 1e-3
+_FLOAT32_LOSS = 1e-6
 
 
 @dataclass(frozen=True)
@@ -54,146 +55,118 @@ class Explanation:
 
 def explain(step: StepChange, renames: Mapping[str, str], tolerance: float = 0.0) -> Explanation:
     """Errors up to `tolerance` are rounding."""
-    beyond = (name for name, errors in step.errors.items() if errors.overall > step.rounding(name))
-    quantity = next(beyond, None) or step.first_above(tolerance)
-    found = list(step.mismatches)
-    layers = FirstWrongLayer()
-    if quantity:
+    found, layers = list(step.mismatches), FirstWrongLayer()
+    large = next((name for name, errors in step.errors.items() if errors.overall > step.rounding(name)), None)
+    if quantity := large or step.first_above(tolerance):
         errors = step.errors[quantity]
         by_name = errors.by_name()
-        tolerance = max(tolerance, _MINOR * min(errors.worst, 1.0) if errors.overall > step.rounding(quantity) else 0.0)
         name = max(by_name, key=by_name.__getitem__)
-        layers = _first_wrong(step, renames, by_name, tolerance) if quantity == "gradient" else layers
-        stage, cause = next(_causes(step, quantity, layers, tolerance))
-        found.append(
-            Mismatch(
-                stage, "; ".join(filter(None, [cause, _measured(quantity, errors, name, tolerance)])), quantity, name
-            )
+        tolerance = max(tolerance, _MINOR * min(errors.worst, 1.0) if large else 0.0)
+        if quantity == "gradient":
+            layers = _first_wrong(step, renames, by_name, tolerance)
+        stage, cause = (
+            next(_gradient_causes(step, layers, tolerance)) if quantity == "gradient" else _cause(step, quantity)
         )
+        found.append(Mismatch(stage, _joined(cause, _measured(quantity, errors, name, tolerance)), quantity, name))
     first = min(found, key=lambda mismatch: get_args(Stage).index(mismatch.stage))
-    error = step.errors[first.quantity].worst if first.quantity in step.errors else math.inf
+    measured = step.errors.get(first.quantity)
     if first.quantity == "gradient":
         module = layers.module if first.stage in ("forward", "backward", "draws") else None
+    elif measured and measured.each.min() > tolerance:  # It is the same in every module.
+        module = None
     else:
-        is_common = first.quantity in step.errors and min(step.errors[first.quantity].each) > tolerance
-        module = None if is_common else (first.parameter or "").rpartition(".")[0]
-    known = read_moments(step.new.evidence)
+        module = (first.parameter or "").rpartition(".")[0] or None
     divergence = Divergence(
         step=step.number,
         quantity="weights" if first.quantity == "starting_weights" else first.quantity,
         parameter=first.parameter,
-        error=error if math.isfinite(error) else None,
-        pattern="; ".join(filter(None, [first.what, _other_collectives(step)])),
-        module=module or None,
+        error=measured.worst if measured and math.isfinite(measured.worst) else None,
+        pattern=_joined(first.what, _other_collectives(step)),
+        module=module,
         stage=first.stage,
     )
-    return Explanation(
-        divergence, (known[module].kind or None) if module and module in known else None, first.setting, layers.errors
-    )
+    layer = read_moments(step.new.evidence).get(module) if module else None
+    return Explanation(divergence, layer.kind if layer and layer.kind else None, first.setting, layers.errors)
+
+
+def _joined(*parts: str | None) -> str:
+    return "; ".join(filter(None, parts))
 
 
 def _measured(quantity: str, errors: Errors, name: str, tolerance: float) -> str:
     if errors.worst <= ONE_BIT:
         return "the last bits of the weights differ"
-    is_copy = errors.tensors[int(errors.each.argmax())].is_copy
+    noun = "moving average or copy" if errors.tensors[int(errors.each.argmax())].is_copy else _NOUNS[quantity]
     amount = f"by about {errors.worst:.1e}" if math.isfinite(errors.worst) else "and is not finite on one side"
-    what = f"the {'moving average or copy' if is_copy else _NOUNS[quantity]} of {name} differs {amount}"
     by_name = errors.by_name()
     differing = [name for name, error in by_name.items() if error > tolerance]
-    return (
-        what if quantity == "buffers" or len(differing) < 2 else f"{what}; {which_parameters(differing, list(by_name))}"
-    )
+    which = which_parameters(differing, list(by_name)) if quantity != "buffers" and len(differing) > 1 else None
+    return _joined(f"the {noun} of {name} differs {amount}", which)
 
 
-def _causes(step: StepChange, quantity: str, layers: FirstWrongLayer, tolerance: float) -> Iterator[tuple[Stage, str]]:
-    """The first is the earliest stage that is seen to differ."""
-    new, old = step.new, step.old
+def _cause(step: StepChange, quantity: str) -> tuple[Stage, str | None]:
     if quantity == "starting_weights":
-        yield "start", ""
-    elif quantity == "buffers":
-        yield "state", "the parameters agree"
-    elif quantity == "weights":
-        ours, theirs = (name_list(sorted({own["optimizer"] for own in side.settings.values()})) for side in (new, old))
-        yield (
-            "update",
-            f"the optimizer is {ours}, and was {theirs}"
-            if ours != theirs
-            else "the gradients and the optimizer's settings agree",
-        )
-    elif quantity == "clipped_grad_norm":
-        yield "clipping", "the gradients agree before clipping"
-    losses = [side.step.loss for side in (new, old)]
-    loss_error = step.loss_error
-    factor = _common_factor(step.errors["gradient"])
-    if loss_error != 0 and factor is None:
+        return "start", None
+    if quantity == "clipped_grad_norm":
+        return "clipping", "the gradients agree before clipping"
+    if quantity == "buffers":
+        return "state", "the parameters agree"
+    now, then = (name_list(sorted({own["optimizer"] for own in side.settings.values()})) for side in step.sides)
+    if now != then:
+        return "update", f"the optimizer is {now}, and was {then}"
+    return "update", "the gradients and the optimizer's settings agree"
+
+
+def _gradient_causes(step: StepChange, layers: FirstWrongLayer, tolerance: float) -> Iterator[tuple[Stage, str]]:
+    """The first is the earliest stage that is seen to differ."""
+    loss_error, factor = step.loss_error, _common_factor(step.errors["gradient"])
+    scaled = None if factor is None else f"every gradient is {factor:.4g} times what it was"
+    if loss_error != 0 and not scaled:
         yield from _other_inputs(step)
-    if layers.direction == "forward" and factor is None:
+    if layers.direction == "forward" and not scaled:
         yield "forward", "its output is the first that differs" if layers.module else "the forward pass differs"
-    scaled = "" if factor is None else f"every gradient is {factor:.4g} times what it was"
-    if (
-        loss_error is not None
-        and loss_error > _MINOR * tolerance
-        and (loss_error > 1e-6 or not tolerance or new.evidence.training.precision == "float64")
-    ):
-        now, then = (f"{loss or 0:.8g}" for loss in losses)
+    # Where a larger difference is to be explained, the last bits of a float32 loss are not its cause.
+    rounding = _FLOAT32_LOSS if tolerance and step.new.evidence.training.precision != "float64" else _MINOR * tolerance
+    if loss_error is not None and loss_error > rounding:
+        now, then = (f"{side.step.loss or 0:.8g}" for side in step.sides)
         values = f"the loss is {now}, and was {then}" if now != then else f"a rank's loss differs by {loss_error:.1e}"
-        # Modules are recorded only in the first step.
-        yield (
-            "loss" if scaled or (step.number == 1 and layers.errors) else "forward",
-            "; ".join(filter(None, [values, scaled])),
-        )
+        outputs_agree = step.number == 1 and layers.errors  # Modules are recorded only in the first step.
+        yield "loss" if scaled or outputs_agree else "forward", _joined(values, scaled)
     if scaled:
         yield "reduction", scaled
-    apart, before = (unequal_copies(side.step.tables, "gradients") for side in (new, old))
+    apart, before = (unequal_copies(side.step.tables, "gradients") for side in step.sides)
     if len(apart) != len(before):
-        now, then = (
-            ("differ between the ranks", "were equal")
-            if len(apart) > len(before)
-            else ("are equal on all ranks", "differed")
-        )
-        yield "reduction", f"the gradients of {name_list(sorted(set(apart) ^ set(before)))} {now}, and {then}"
-    yield (
-        ("forward", "the forward or the backward pass differs")
-        if loss_error is None
-        else ("backward", "the loss agrees")
-    )
+        how = "now differ between the ranks" if len(apart) > len(before) else "are now equal on all ranks"
+        yield "reduction", f"the gradients of {name_list(sorted(set(apart) ^ set(before)))} {how}"
+    if loss_error is None:
+        yield "forward", "no loss was seen, so the backward pass may be the cause too"
+    yield "backward", "the loss agrees"
 
 
 def _other_inputs(step: StepChange) -> Iterator[tuple[Stage, str]]:
-    new, old = step.new, step.old
-    if step.number == 1:
-        ours, theirs = (
-            {
-                (rank, one.name): one
-                for rank, records in side.job.ranks.items()
-                for record in records.all(StartingBuffersRecord)
-                for one in record.buffers
-            }
-            for side in (new, old)
-        )
-        for key in ours.keys() & theirs.keys():
-            if differs_beyond_rounding(ours[key], theirs[key]):
-                yield "start", f"the buffer {key[1]} starts with other values"
-    rates = [name_list([f"{rate:g}" for rate in sorted(set(side.dropout.values()))]) or "0" for side in (new, old)]
+    ours, theirs = map(_starting_buffers, step.sides)
+    for key in ours if step.number == 1 else ():
+        if key in theirs and differs_beyond_rounding(ours[key], theirs[key]):
+            yield "start", f"the buffer {key[1]} starts with other values"
+    rates = [name_list([f"{rate:g}" for rate in sorted(set(side.dropout.values()))]) or "0" for side in step.sides]
     if rates[0] != rates[1]:
         yield "settings", f"the dropout rate is {rates[0]}, and was {rates[1]}"
-    pairs = list(zip(new.forwards, old.forwards, strict=False))
-    for now, before in pairs:
-        ours_given, theirs_given = ({held.row_hash for held in record.inputs} for record in (now, before))
+    pairs = list(zip(step.new.forwards, step.old.forwards, strict=False))
+    for now, then in pairs:
+        given, were_given = ({held.row_hash for held in record.inputs} for record in (now, then))
         # An input that only one side has, such as a mask, says nothing about the samples.
-        if not (ours_given <= theirs_given or theirs_given <= ours_given):
-            rows = [record.inputs[0].rows for record in (now, before)]
-            yield (
-                "samples",
-                "the model is given other inputs"
-                if rows[0] == rows[1]
-                else f"a rank gives the model {rows[0]} rows, and gave {rows[1]}",
-            )
-    if any(
-        (now.draws or before.draws) and (now.draws, now.random_state) != (before.draws, before.random_state)
-        for now, before in pairs
-    ):
-        yield "draws", "the forward pass draws other random numbers"
+        if not (given <= were_given or were_given <= given):
+            if (rows := now.inputs[0].rows) != then.inputs[0].rows:
+                yield "samples", f"a rank gives the model {rows} rows, and gave {then.inputs[0].rows}"
+            yield "samples", "the model is given other inputs"
+    for now, then in pairs:
+        if now.draws != then.draws or (now.draws and now.random_state != then.random_state):
+            yield "draws", "the forward pass draws other random numbers"
+
+
+def _starting_buffers(side: Side) -> dict[tuple[int, str], InputFingerprint]:
+    records = ((rank, record) for rank, own in side.job.ranks.items() for record in own.all(StartingBuffersRecord))
+    return {(rank, buffer.name): buffer for rank, record in records for buffer in record.buffers}
 
 
 def _common_factor(errors: Errors) -> float | None:

@@ -104,6 +104,10 @@ class StepChange:
         return self.new.step.number
 
     @property
+    def sides(self) -> tuple[Side, Side]:
+        return self.new, self.old
+
+    @property
     def worst(self) -> float:
         return math.inf if self.mismatches else max((errors.worst for errors in self.errors.values()), default=0.0)
 
@@ -113,20 +117,20 @@ class StepChange:
     @property
     def loss_error(self) -> float | None:
         """The largest of any rank. None where the probe saw no loss."""
-        ours, theirs = (side.step.tables.records for side in (self.new, self.old))
+        ours, theirs = (side.step.tables.records for side in self.sides)
         losses = ((ours[rank].loss, theirs[rank].loss) for rank in ours.keys() & theirs.keys())
         return max((relative(now, then) for now, then in losses if now is not None and then is not None), default=None)
 
     @property
     def has_same_forward(self) -> bool:
         """A loss can keep its bits by chance, so the first step's outputs count too."""
-        layers = (read_moments(side.evidence).values() for side in (self.new, self.old))
+        layers = (read_moments(side.evidence).values() for side in self.sides)
         ours, theirs = ([layer.output for layer in side if layer.caller is None] for side in layers)
         return self.loss_error == 0 and (self.number > 1 or ours == theirs)
 
     def rounding(self, quantity: str) -> float:
         """The most that rounding moves a quantity's `overall` error, in a step from equal weights."""
-        precision = max((side.evidence.training.precision for side in (self.new, self.old)), key=list(DEFAULTS).index)
+        precision = max((side.evidence.training.precision for side in self.sides), key=list(DEFAULTS).index)
         return DEFAULTS[precision]["gradient" if quantity in ("gradient", "clipped_grad_norm") else "weights"]
 
     @property

@@ -67,7 +67,7 @@ def other_failures(test: TestResult) -> list[str]:
 
 def how_to_accept(test: TestResult) -> str:
     """For an inconclusive or a changed test, the suite key or the flag that would let it pass."""
-    if test.status == "failed" and test.change and test.change.verdict == "changed":
+    if [check.name for check in test.checks if check.passed is False] == ["unchanged"]:
         return f"if the change is meant, add --accept {shlex.quote(test.name)}"
     names = dict.fromkeys(check.name for check in test.unchecked if check.required)
     if test.status != "inconclusive" or not names:

@@ -9,7 +9,8 @@ import venv
 
 import pytest
 
-from tests.helpers import ONE_SERVER, run_tests, titan_test
+from tests.helpers import COMMAND, ONE_SERVER, run_tests, titan_test
+from tests.launch.programs import restricted
 from tests.runner.against.repositories import TINY_SUITE, commit, git, tiny, write
 from tests.servers import titan_test_in_process
 from torchtitan_lite.results.storage import load_results
@@ -143,3 +144,16 @@ def test_a_folder_outside_git_is_refused(write, command, tmp_path, monkeypatch):
     monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path.parent))
     code, printed = command("run", "out", "--suite", write(TINY_SUITE), "--against", "main")
     assert code == 2 and "needs a git repository" in printed
+
+
+@pytest.mark.parametrize("level", ["landlock", "python"])
+def test_without_an_overlay_the_old_side_may_write_over_untracked_files(level, tmp_path):
+    script = "open('runs/log.txt', 'w').write('new'); torch.save({}, 'runs/last.pt'); from rate import RATE"
+    commit(tmp_path, {"train.py": tiny("RATE", script), "rate.py": "RATE = 0.1", "suite.toml": TINY_SUITE})
+    write(tmp_path, {"rate.py": "RATE = 0.25", "runs/log.txt": "mine", "runs/last.pt": "mine" * 100_000})
+    words = "run", "out", "--suite", "suite.toml", "--device", "cpu", "--against", "main"
+    command = [sys.executable, restricted.__file__, level, str(os.getuid()), *COMMAND, *words]
+    subprocess.run(command, cwd=tmp_path, env={**os.environ, **ONE_SERVER}, capture_output=True)
+    [test] = load_results(tmp_path / "out").tests
+    assert test.change.verdict == "changed" and [hunk.file for hunk in test.change.lines] == ["rate.py"], test.checks
+    assert all((tmp_path / "runs" / name).read_text().startswith("mine") for name in ("log.txt", "last.pt"))
