@@ -13,8 +13,6 @@ RUNNING = "_running"
 """The runner's own files of each test whose jobs run."""
 STORES = f"{RUNNING}/.changes"
 """What each running test has changed in its own view of the files."""
-REVISIONS = "_revisions"
-"""While a run lasts: the files of the git revisions that it compares."""
 MOVED = "_moved"
 """Files that were in a test's way, and that may be the user's."""
 PENDING_RESULTS = "results.pending.jsonl"
@@ -22,7 +20,7 @@ PREVIOUS_RESULTS = "results.previous.json"
 """The last verdicts, while results.json says that a later run did not start."""
 RESERVED_NAMES = frozenset(
     {RESULTS, PENDING_RESULTS, PREVIOUS_RESULTS, EARLIER_FAILURES, JUNIT, SUMMARY, REPORT, "compare.html"}
-    | {REFERENCES, RUNNING, REVISIONS, MOVED}
+    | {REFERENCES, RUNNING, MOVED}
 )
 
 LOGS = "logs"

@@ -123,6 +123,7 @@ class Comparison(Model):
 
 
 ChangeVerdict = Literal["same", "rounding", "changed", "accepted", "new", "not_repeatable", "not_checked"]
+COMPARED: tuple[ChangeVerdict, ...] = ("same", "rounding", "changed", "accepted")
 
 
 class ChangedLines(Model):
@@ -477,7 +478,7 @@ class RunResult(Model):
     def require_a_comparison(self) -> None:
         """A whole run in which every test is new has shown nothing about the change, so its passes are inconclusive."""
         finished = [test for test in self.tests if test.status in ("passed", "flaky")]
-        is_compared = any(test.change and test.change.verdict != "new" for test in self.tests)
+        is_compared = any(test.change and test.change.verdict in COMPARED for test in self.tests)
         for test in finished if self.against and not self.shard and not is_compared else ():
             why = (check.why_not_checked for check in test.unchecked if check.name == "unchanged")
             test.status, test.reason = "inconclusive", ": ".join(["no test could be compared", *why])

@@ -188,7 +188,6 @@ def _isolate(test: PlannedTest, jobs: Sequence[Job], folder: OwnedFolder, out: P
     own = test.relative_folder
     hidden = {*others, *folders.RESERVED_NAMES, MARKER, LOCK} - {own, own.partition("/")[0]}
     moves = test.definition.moves
-    hidden -= {folders.REVISIONS} if moves else set()
     policy = Policy(
         cwd=real(cwd),
         out=real(out),

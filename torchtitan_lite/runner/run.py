@@ -9,7 +9,6 @@ from pathlib import Path
 
 from torchtitan_lite.adapters import adapter_for
 from torchtitan_lite.core.errors import UsageError
-from torchtitan_lite.core.folders import REVISIONS
 from torchtitan_lite.core.text import plural
 from torchtitan_lite.launch.compile_cache import CompileCache
 from torchtitan_lite.launch.environment import FIXED_HASH_SEEDS
@@ -21,6 +20,7 @@ from torchtitan_lite.results import output_folder
 from torchtitan_lite.results.earlier_failures import keep_earlier_failures
 from torchtitan_lite.results.events import Event, Listener, Notice, RunFinished, RunStarted, TestJudged
 from torchtitan_lite.results.model import RunResult
+from torchtitan_lite.runner.against.checkout import checkouts_folder
 from torchtitan_lite.runner.against.sides import Sides
 from torchtitan_lite.runner.inputs import Disk
 from torchtitan_lite.runner.machine import describe_environment, find_devices
@@ -47,7 +47,8 @@ class Runner:
 
     def __enter__(self) -> "Runner":
         self._resources.enter_context(output_folder.hold_output_folder(self._options.out))
-        self._resources.callback(output_folder.remove_tree, self._options.out / REVISIONS)
+        if self._options.against:
+            self._resources.callback(output_folder.remove_tree, checkouts_folder(self._options.out))
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -33,12 +33,13 @@ from settings import RATE
 def build_test_list():
     return [OverrideDefinitions([[RATE]], "", "from_python", ngpu=1, script="by_argument.py")]
 """
-PACKAGES = ("editable", "on_path", "installed", "outdated", "vendored")
+PACKAGES = ("editable", "on_path", "installed", "built", "outdated", "vendored")
 
 
 def test_each_kind_of_install_gives_the_old_side_its_own_code(tmp_path):
     root, site, inner = tmp_path / "project", tmp_path / "site-packages", tmp_path / "inner"
     places = {"editable": "lib/editable", "on_path": "src/on_path", "installed": "installed", "outdated": "outdated"}
+    places["built"] = "built"
     files = {f"{place}/__init__.py": "from .rate import RATE" for place in places.values()}
     files |= {f"scripts/use_{name}.py": tiny("RATE", f"from {name} import RATE") for name in PACKAGES}
     tests = "".join(f'[[test]]\nname = "{name}"\nscript = "scripts/use_{name}.py"\n' for name in PACKAGES)
@@ -48,18 +49,22 @@ def test_each_kind_of_install_gives_the_old_side_its_own_code(tmp_path):
     commit(inner, {"vendored.py": "RATE = 0.1"})
     commit(root, files | {f"{place}/rate.py": "RATE = 0.1" for place in places.values()})
     git(root, "submodule", "add", inner, "third_party")
-    commit(root, {".gitignore": "__pycache__"})
+    commit(root, {".gitignore": "build"})
     shutil.copytree(root / "outdated", site / "outdated")
     write(root, {f"{place}/rate.py": "RATE = 0.25" for place in places.values()} | {"settings.py": "RATE = '0.25'"})
     commit(root / "third_party", {"vendored.py": "RATE = 0.25"})
     shutil.copytree(root / "installed", site / "installed")
+    shutil.copytree(root / "built", root / "build/lib/built")
     write(site, {"sitecustomize.py": FINDER.format(file=str(root / "lib/editable/__init__.py"))})
-    env = {"PYTHONPATH": os.pathsep.join(map(str, [site, "src", root / "third_party"])), **ONE_SERVER}
+    env = {
+        "PYTHONPATH": os.pathsep.join(map(str, [site, "src", root / "third_party", root / "build/lib"])),
+        **ONE_SERVER,
+    }
 
     flags = "--suite", "suite.toml", "--suite", "suite.py", "--against", "HEAD"
     run = run_tests(tmp_path / "out", *flags, cwd=root, env=env)
 
-    for name in ("editable", "on_path", "installed", "vendored", "from_python"):
+    for name in ("editable", "on_path", "installed", "built", "vendored", "from_python"):
         assert "lr is 0.25 for every parameter, and was 0.1" in (run[name].reason or ""), name
     assert [(hunk.file, hunk.added) for hunk in run["vendored"].change.lines] == [
         ("third_party/vendored.py", ["RATE = 0.25"])

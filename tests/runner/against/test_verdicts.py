@@ -8,6 +8,7 @@ from tests.helpers import run_tests
 from tests.runner.against.repositories import PROGRAMS, commit, git, write
 from tests.servers import titan_test_in_process
 from torchtitan_lite.results.storage import load_results
+from torchtitan_lite.runner.against.checkout import checkouts_folder
 
 CASES = (
     "comment renamed reordered fused activation decay average samples summed autocast split clock old_crash absolute"
@@ -70,7 +71,7 @@ def run(root):
     before = state_of(root)
     run = run_against(root, "--accept", "inten*")
     assert state_of(root) == before, "the tree, the index or the stash changed"
-    assert not (run.out / "_revisions").exists()
+    assert not checkouts_folder(run.out).exists()
     run.out = shutil.copytree(run.out, root.parent / "first_run")
     return run
 

@@ -53,7 +53,7 @@ class OtherRevision(Instrument):
             spec = spec_from_file_location(name, spec.origin) or spec
         elif parent not in sys.path:
             _show_to_new_interpreters(name, spec)
-        if spec.submodule_search_locations is not None and "-packages" in place:
+        if spec.submodule_search_locations is not None and any(place == move[0] for move in self._moves):
             spec.submodule_search_locations.append(place)  # What was built or generated at install is only there.
         return spec
 

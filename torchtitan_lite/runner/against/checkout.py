@@ -1,9 +1,10 @@
-"""A revision's copy of the working tree, in the output folder, and each test as that revision defines it."""
+"""A revision's copy of the working tree, and each test as that revision defines it."""
 
 import filecmp
 import os
 import shutil
 import sys
+import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -13,14 +14,15 @@ from pathlib import Path
 from types import ModuleType
 
 from torchtitan_lite.adapters import adapter_for
-from torchtitan_lite.core import folders
 from torchtitan_lite.core.arguments import split_args
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.file_access import PACKAGE_FOLDER
 from torchtitan_lite.core.moves import moved_path, moved_text
+from torchtitan_lite.launch.compile_cache import cache_home
+from torchtitan_lite.launch.isolation.policy import nearest_folder
 from torchtitan_lite.results.output_folder import MARKER, remove_tree
 from torchtitan_lite.runner.against.git import Repository
-from torchtitan_lite.runner.inputs import NATIVE_SUFFIXES, NEVER_INPUTS, Input
+from torchtitan_lite.runner.inputs import NATIVE_SUFFIXES, NEVER_INPUTS, Input, digest
 from torchtitan_lite.runner.options import Against
 from torchtitan_lite.suite.build import Source
 from torchtitan_lite.suite.config_dir import default_config_dir
@@ -33,6 +35,15 @@ _MOST_NEIGHBOURS = 1000
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
 
+def checkouts_folder(out: Path) -> Path:
+    """It is outside the output folder, since CI services follow links when they upload that.
+
+    The lock on the output folder covers it. The path is the same in each run, as a cached old side needs.
+    """
+    home = cache_home() if os.access(nearest_folder(str(cache_home())), os.W_OK) else Path(tempfile.gettempdir())
+    return home.resolve() / f"revisions-{os.getuid()}" / digest(str(out.resolve()))[:12]
+
+
 class Checkout:
     """It has the revision's files, and links to the working tree's untracked ones."""
 
@@ -40,7 +51,10 @@ class Checkout:
         """Untracked Python files are uncommitted changes, unless the working tree is neither side."""
         self.commit, self.tree, self.root = commit, repository.tree(commit), repository.root
         self._out = out.resolve()
-        self._folder = self._out / folders.REVISIONS / self.tree[:12]
+        if self._out == self.root:
+            raise UsageError(f"the output folder {out} is the repository itself; choose another one")
+        self._folder = checkouts_folder(out) / self.tree[:12]
+        self._ours = (self._out, self._folder.parents[1])
         # It ends in the working tree's own path, so that `../data` can lead where it did.
         self.path = self._folder / self.root.relative_to("/")
         self.links: list[str] = []
@@ -48,6 +62,7 @@ class Checkout:
         self._suites: dict[Path, dict[str, TestDefinition] | UsageError] = {}
         self.remove()
         try:
+            self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self.files = set(repository.export(commit, self.path))
             tracked, untracked, code = repository.working_files()
             self.working_files = {*tracked, *(() if with_untracked_code else code)}
@@ -65,16 +80,18 @@ class Checkout:
         while pending:
             name = pending.popleft()
             source, target = self.root / name, self.path / name
-            if source.name in NEVER_INPUTS or name in self.working_files or name in self.files or source == self._out:
+            is_tracked = name in self.working_files or not self.files.isdisjoint([name, *map(str, Path(name).parents)])
+            if is_tracked or source.name in NEVER_INPUTS or source in self._ours:
                 continue
+            holds_ours = any(folder.is_relative_to(source) for folder in self._ours)
             is_folder = source.is_dir() and not source.is_symlink()
-            if is_folder and os.path.exists(source / MARKER) and not self._out.is_relative_to(source):
+            if is_folder and os.path.exists(source / MARKER) and not holds_ours:
                 entries = None  # Another run's output.
             elif is_folder and any(os.path.exists(source / mark) for mark in _ENVIRONMENT_MARKS):
                 entries = None
                 self._environments.append(str(source))
             else:
-                must_enter = name in to_enter or target.is_dir() or self._out.is_relative_to(source)
+                must_enter = name in to_enter or target.is_dir() or holds_ours
                 entries = _entries(source, None if must_enter else room) if is_folder else None
             with suppress(FileExistsError, NotADirectoryError):  # The revision has a file in its place.
                 (target.parent if entries is None else target).mkdir(parents=True, exist_ok=True)
@@ -97,7 +114,7 @@ class Checkout:
     def moves(self, copies: Iterable[tuple[str, str]] = ()) -> tuple[tuple[str, str], ...]:
         """`copies` are installed copies of the repository's packages, each with its path in the repository."""
         prefixes = [prefix for prefix in (sys.prefix,) if Path(prefix).parent.is_relative_to(self.root)]
-        kept = dict.fromkeys([str(self._out), PACKAGE_FOLDER, *prefixes, *self._environments])
+        kept = dict.fromkeys([*map(str, self._ours), PACKAGE_FOLDER, *prefixes, *self._environments])
         return (
             (str(self.root), str(self.path)),
             *((path, path) for path in kept),
@@ -122,10 +139,8 @@ class Checkout:
                 found[Input(kind, real)] = is_generated
             elif kind != "listing" and name not in self.files:
                 below = (link for link in self.links if name == "." or f"{link}/".startswith(f"{name}/"))
-                for link in below if kind != "native" else (link for link in below if link.endswith(NATIVE_SUFFIXES)):
-                    found[Input("tree" if (self.root / link).is_dir() else "file", str(self.root / link))] = (
-                        is_generated
-                    )
+                for link in (self.root / link for link in below if kind != "native" or link.endswith(NATIVE_SUFFIXES)):
+                    found[Input("tree" if link.is_dir() else "file", str(link))] = is_generated
         return found
 
     def relocated(self, test: TestDefinition) -> TestDefinition:

@@ -34,17 +34,21 @@ class Interpreter:
                     found.setdefault(re.sub(r"[_.]+", "-", match[1].lower()), match[2])
         return found
 
-    def copies(self, root: Path, files: Collection[str]) -> Iterator[tuple[str, str]]:
+    def copies(self, root: Path, files: Collection[str], tracked: Collection[str]) -> Iterator[tuple[str, str]]:
         """What `pip install .` leaves: each installed copy of a repository's package, and the package's own path.
 
-        A package of the same name that shares no file with it is another project's.
+        A package of the same name that shares no file with it is another project's. `tracked` has the real
+        paths of the working tree's own files.
         """
         by_package = _by_package(files)
-        for folder in (folder for folder in self.search_path if folder.endswith("-packages")):
+        for folder in (os.path.realpath(folder) for folder in self.search_path if os.path.isabs(folder)):
             for package, sources in by_package.items():
-                installed = os.path.join(os.path.realpath(folder), os.path.basename(package))
-                pairs = ((root / name, installed + name.removeprefix(package)) for name in sources)
-                if os.path.exists(installed) and any(is_same(*pair) and os.path.getsize(pair[0]) for pair in pairs):
+                installed = os.path.join(folder, os.path.basename(package))
+                if not os.path.exists(installed):
+                    continue
+                pairs = [(root / name, installed + name.removeprefix(package)) for name in sources]
+                is_own = any(copy in tracked for _, copy in pairs)
+                if not is_own and any(is_same(*pair) and os.path.getsize(pair[0]) for pair in pairs):
                     yield installed, package
 
 

@@ -161,10 +161,9 @@ class Sides:
             return {}
         if python not in self._copies:
             old, asked = self._sources.old, interpreter(python)
-            self._copies[python] = {
-                **dict(asked.copies(old.path, old.files)),
-                **dict(asked.copies(old.root, old.working_files)),
-            }
+            tracked = {f"{old.root}/{name}" for name in old.working_files}
+            sides = (old.path, old.files), (old.root, old.working_files)
+            self._copies[python] = dict(copy for root, files in sides for copy in asked.copies(root, files, tracked))
         return self._copies[python]
 
 

@@ -47,7 +47,11 @@ class Sources:
         read = {access.subject for access in accesses if access.kind == "read"}
         packages = {access.subject for access in accesses if access.kind == "package"}
         own = set(_below(checkout.path if checkout else self.old.root, read))
-        used = {path: package for path, package in copies.items() if path in packages}
+        used = {
+            path: package
+            for path, package in copies.items()
+            if path in packages or any(_is_in(file, path) for file in read)
+        }
         installed = {
             name: path + name.removeprefix(package)
             for path, package in used.items()
