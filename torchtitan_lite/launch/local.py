@@ -295,7 +295,8 @@ def _preparation(job: Job) -> str | None:
     """The request for a server that has done what the job asks for before the fork."""
     if not job.preload and not job.warm_up:
         return None
-    return json.dumps({"modules": job.preload, "warm_ups": job.warm_up})
+    moves = job.probe.controls.moves if job.preload else ()
+    return json.dumps({"modules": job.preload, "warm_ups": job.warm_up, "moves": moves})
 
 
 def _readable(connections: list[socket.socket], seconds: float) -> list[socket.socket]:

@@ -17,6 +17,7 @@ from torchtitan_lite.launch import node
 from torchtitan_lite.launch.job import JobSpec
 from torchtitan_lite.launch.preload import Preloaded, import_for_forks, preload_in_child
 from torchtitan_lite.launch.supervisor import Supervisor, fork
+from torchtitan_lite.probe.control.revision import import_from_revision
 
 
 def main(descriptor: str, *imports: str) -> None:
@@ -51,6 +52,8 @@ def _handle_request(request: socket.socket, requests: socket.socket, preloaded: 
         refusal = preloaded.conflict({name: spec.env[name] for name in message["test_variables"]})
         _run_job(request, spec, message["ranks"], preloaded.warnings, refusal)
     elif message:
+        if message["moves"]:
+            import_from_revision(message["moves"])
         preload_in_child(message["modules"], message["warm_ups"], partial(_serve, request))
 
 

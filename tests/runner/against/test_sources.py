@@ -43,7 +43,7 @@ def test_each_kind_of_install_gives_the_old_side_its_own_code(tmp_path):
     files = {f"{place}/__init__.py": "from .rate import RATE" for place in places.values()}
     files |= {f"scripts/use_{name}.py": tiny("RATE", f"from {name} import RATE") for name in PACKAGES}
     tests = "".join(f'[[test]]\nname = "{name}"\nscript = "scripts/use_{name}.py"\n' for name in PACKAGES)
-    files["suite.toml"] = f'[suite]\nngpu = 1\npreload = ["editable", "on_path", "installed"]\n{tests}'
+    files["suite.toml"] = f'[suite]\nngpu = 1\npreload = ["editable", "library", "installed"]\n{tests}'
     files |= {"suite.py": PYTHON_SUITE, "settings.py": "RATE = '0.1'"}
     files["by_argument.py"] = tiny("float(sys.argv[1])", "import sys")
     commit(inner, {"vendored.py": "RATE = 0.1"})
@@ -55,6 +55,7 @@ def test_each_kind_of_install_gives_the_old_side_its_own_code(tmp_path):
     commit(root / "third_party", {"vendored.py": "RATE = 0.25"})
     shutil.copytree(root / "installed", site / "installed")
     shutil.copytree(root / "built", root / "build/lib/built")
+    write(site, {"library.py": "import on_path"})
     write(site, {"sitecustomize.py": FINDER.format(file=str(root / "lib/editable/__init__.py"))})
     env = {
         "PYTHONPATH": os.pathsep.join(map(str, [site, "src", root / "third_party", root / "build/lib"])),

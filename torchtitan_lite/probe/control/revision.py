@@ -7,7 +7,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import spec_from_file_location
 from types import ModuleType
 
-from torchtitan_lite.core.moves import moved_path, moved_text
+from torchtitan_lite.core.moves import Moves, moved_path, moved_text
 from torchtitan_lite.probe.context import Instrument, ProbeContext
 
 
@@ -19,13 +19,22 @@ class OtherRevision(Instrument):
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
-        self._moves = moves = context.settings.controls.moves
-        before, sys.path[:] = list(sys.path), [moved_path(folder, moves) for folder in sys.path]
-        for name, value in os.environ.items():
-            if "CACHE" not in name and (moved := moved_text(value, moves)) != value:
-                os.environ[name] = moved
-        _show_to_subprocesses([folder for folder in sys.path if folder not in before])
-        sys.meta_path.insert(0, self)
+        import_from_revision(context.settings.controls.moves)
+
+
+def import_from_revision(moves: Moves) -> None:
+    """A warm server calls it too, before it preloads modules, since a library may import the project."""
+    before, sys.path[:] = list(sys.path), [moved_path(folder, moves) for folder in sys.path]
+    for name, value in os.environ.items():
+        if "CACHE" not in name and (moved := moved_text(value, moves)) != value:
+            os.environ[name] = moved
+    _show_to_subprocesses([folder for folder in sys.path if folder not in before])
+    sys.meta_path[:] = [_Finder(moves), *(finder for finder in sys.meta_path if not isinstance(finder, _Finder))]
+
+
+class _Finder:
+    def __init__(self, moves: Moves) -> None:
+        self._moves = moves
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         """Asks the other finders, and moves their answer. A submodule follows its package."""

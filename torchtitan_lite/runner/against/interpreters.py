@@ -52,6 +52,13 @@ class Interpreter:
                     yield installed, package
 
 
+def is_current(installed: str, package: str, root: Path, files: Collection[str]) -> bool:
+    """Whether each Python file of an installed copy is the working tree's. An install may leave some out."""
+    sources = (name for name in files if name.endswith(".py") and f"{name}/".startswith(f"{package}/"))
+    pairs = ((root / name, installed + name.removeprefix(package)) for name in sources)
+    return all(is_same(*pair) for pair in pairs if all(map(os.path.exists, pair)))
+
+
 def is_same(file: Path | str, other: Path | str) -> bool:
     try:
         return filecmp.cmp(file, other, shallow=False)

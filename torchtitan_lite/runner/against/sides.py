@@ -15,7 +15,7 @@ from torchtitan_lite.core.text import name_list
 from torchtitan_lite.results.model import OldSide
 from torchtitan_lite.runner.against.checkout import Checkout
 from torchtitan_lite.runner.against.git import GitError, Repository
-from torchtitan_lite.runner.against.interpreters import interpreter
+from torchtitan_lite.runner.against.interpreters import interpreter, is_current
 from torchtitan_lite.runner.against.sources import Sources
 from torchtitan_lite.runner.options import Against
 from torchtitan_lite.runner.plan import PlannedTest, _plain
@@ -42,34 +42,30 @@ class Side:
 
 
 class Sides:
-    def __init__(self, against: Against, sources: Sources | None) -> None:
+    def __init__(self, against: Against, sources: Sources | None, python: str | None = None) -> None:
+        """`python` is the new side's interpreter."""
         self._against, self._sources = against, sources
         self._copies: dict[str | None, dict[str, str]] = {}
         commit, name = sources.old.commit if sources else "", against.revision or ""
-        if commit and not commit.startswith(name):
-            name = f"{name} ({commit[:7]})"
-        label = " under ".join(filter(None, [commit and (name[:7] if commit == name else name), against.python]))
+        revision = commit[:7] if commit.startswith(name) else f"{name} ({commit[:7]})"
+        label = " under ".join(filter(None, [revision, against.python]))
         packages = {}
         if against.python:
-            old, new = interpreter(against.python).packages, interpreter(None).packages
+            old, new = interpreter(against.python).packages, interpreter(python).packages
             packages = {
                 name: (old.get(name), new.get(name)) for name in sorted({*old, *new}) if old.get(name) != new.get(name)
             }
         self.description = OldSide(label=label, commit=commit or None, python=against.python, packages=packages)
-        if sources:
-            tracked = (*sources.old.files, *sources.old.working_files)
-            self._importable = {
-                part.removesuffix(".py") for name in tracked if name.endswith(".py") for part in Path(name).parts
-            }
 
     @staticmethod
     def of(against: Against, selection: Selection, out: Path) -> "Sides":
         """The working tree is the new side."""
+        python = next((test.program.python for test in selection.tests), None)
         if not against.revision:
-            return Sides(against, None)
+            return Sides(against, None, python)
         repository = find_repository(selection.tests, "--against")
         commit = repository.merge_base(against.revision, "--against")
-        return Sides(against, Sources(Checkout(repository, commit, out), None))
+        return Sides(against, Sources(Checkout(repository, commit, out), None), python)
 
     @property
     def notices(self) -> list[str]:
@@ -105,7 +101,6 @@ class Sides:
                 packages=self.description.package_changes,
             )
             test.against = Side(manifest, self._sources, self._copies_for(definition))
-            test.definition = self._without_own_preloads(definition)
             try:
                 tests.append(old := self._old_side(test, definitions[test.name], manifest, out))
             except UsageError as error:
@@ -138,21 +133,10 @@ class Sides:
         for path in filter(None, (definition.program.script, definition.program.config, definition.cwd)):
             if not path.exists():
                 raise UsageError(f"it has no {os.path.relpath(path, checkout.path)}")
-        return replace(self._without_own_preloads(definition), moves=checkout.moves(self._copies_for(test).items()))
-
-    def _without_own_preloads(self, test: TestDefinition) -> TestDefinition:
-        """A warm server would import the working tree's. Both sides go without, since an import may draw numbers."""
-        if not self._sources:
-            return test
-        copies = {os.path.basename(path).removesuffix(".py") for path in self._copies_for(test)}
-        folders = [folder for folder in interpreter(test.program.python).search_path if folder.endswith("-packages")]
-        installed = (
-            {name for name in self._importable - copies for folder in folders if os.path.isdir(f"{folder}/{name}")}
-            if test.preload
-            else set()
-        )
-        own = self._importable - installed
-        return replace(test, preload=tuple(name for name in test.preload if name.partition(".")[0] not in own))
+        copies = self._copies_for(test).items()
+        # A copy that differs from the working tree may be another version, which the new side uses as it is.
+        current = [copy for copy in copies if is_current(*copy, checkout.root, checkout.working_files)]
+        return replace(definition, moves=checkout.moves(current))
 
     def _copies_for(self, test: TestDefinition) -> dict[str, str]:
         """Under --against-python, what that interpreter has installed is the old side as it stands."""
