@@ -266,11 +266,11 @@ def _lines_that_ran(
             span and any(span[0] <= line <= span[1] for line in lines.get(hunk.file, ())) for span, lines in spans
         )
 
-    def distance(hunk: Hunk) -> tuple[bool, bool]:
+    def distance(hunk: Hunk) -> tuple[bool, bool, bool]:
         text = "\n".join([*hunk.removed, *hunk.added])
-        return explanation.module_class not in hunk.scope.split("."), not (
-            explanation.setting and explanation.setting in text
-        )
+        names_setting = bool(explanation.setting and explanation.setting in text)
+        is_only_imported = hunk.file.endswith(".py") and hunk.file not in ran[0]
+        return not names_setting, explanation.module_class not in hunk.scope.split("."), is_only_imported
 
     hunks = sorted(filter(has_run, new.files.sources.hunks if new.files.sources else ()), key=distance)
     return [ChangedLines(**hunk.model_dump()) for hunk in hunks[:_MOST_HUNKS]]

@@ -129,6 +129,8 @@ class Evidence:
             with suppress(DamagedEvidence):
                 self._repeats[folder] = read_evidence(self.out, folder)
         repeat = self._repeats.get(folder)
+        if repeat is None or not repeat.finished or repeat.manifest.repeat_of != self.jobs[0].outcome.job_id:
+            self._repeats.pop(folder, None)  # An earlier run left it, and it may yet be replaced.
         if repeat is None or repeat.manifest.repeat_of != self.jobs[0].outcome.job_id:
             raise NotRepeated("was not run", folder, is_pending=True)
         if not repeat.finished:

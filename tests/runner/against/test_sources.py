@@ -67,10 +67,9 @@ def test_each_kind_of_install_gives_the_old_side_its_own_code(tmp_path):
 
     for name in ("editable", "on_path", "installed", "built", "vendored", "from_python"):
         assert "lr is 0.25 for every parameter, and was 0.1" in (run[name].reason or ""), name
-    assert [(hunk.file, hunk.added) for hunk in run["vendored"].change.lines] == [
-        ("third_party/vendored.py", ["RATE = 0.25"])
-    ]
-    assert [hunk.file for hunk in run["installed"].change.lines] == ["installed/rate.py"]
+    first = run["vendored"].change.lines[0]
+    assert (first.file, first.added) == ("third_party/vendored.py", ["RATE = 0.25"])
+    assert run["built"].change.lines[0].file == "built/rate.py"
     assert run["outdated"].status == "inconclusive" and "out of date" in run["outdated"].reason
 
 

@@ -141,8 +141,8 @@ def test_a_second_push_runs_only_the_new_side_until_the_data_changes(root, run):
     assert sorted(started(second)) == ["comment", "decay", "decay@again"]
     assert [test.change.verdict for test in second.result.tests] == ["same", "changed"]
     write(root, {"data/extra/b.txt": "0.75"})
-    third = run_against(root, "--test", "renamed")
-    assert "renamed@old" in started(third) and third["renamed"].change.verdict == "same"
+    third = run_against(root, "--test", "decay")
+    assert {"decay@old", "decay@old@again"} <= set(started(third)) and third["decay"].change.verdict == "changed"
 
 
 def test_a_run_in_which_every_test_is_new_is_inconclusive(root, run):
