@@ -81,7 +81,8 @@ class Runner:
         cached = pass_cache.find([test for test in tests if options.changed or is_old_side(test)])
         to_run = [test for test in tests if test not in cached]
         listener = _one_event_at_a_time(listener)
-        _build_simulated_gpus(to_run, listener)
+        references = [reference for test in to_run for reference in test.references.values()]
+        _build_simulated_gpus([*to_run, *references], listener)  # A cached reference may have to be repeated.
         launcher = self._open_launcher(to_run) if to_run else None
         store = ResultStore(options, selection, tests, devices.kind, environment, listener)
         store.result.against = sides.description if sides else None

@@ -162,3 +162,13 @@ def test_without_an_overlay_the_old_side_may_write_over_untracked_files(level, t
     [test] = load_results(tmp_path / "out").tests
     assert test.change.verdict == "changed" and [hunk.file for hunk in test.change.lines] == ["rate.py"], test.checks
     assert all((tmp_path / "runs" / name).read_text().startswith("mine") for name in ("log.txt", "last.pt"))
+
+
+def test_a_cached_old_side_is_repeated_on_simulated_gpus(tmp_path):
+    on_gpu = "torch.set_default_device('cuda')"
+    commit(tmp_path, {"train.py": tiny(imports=on_gpu), "suite.toml": f"{TINY_SUITE}cuda_on_cpu = true"})
+    for rate, verdict in [("0.1", "same"), ("0.2", "changed")]:
+        write(tmp_path, {"train.py": tiny(rate, on_gpu)})
+        run = run_tests(tmp_path / "out", "--suite", "suite.toml", "--against", "main", cwd=tmp_path)
+        assert run["tiny"].change.verdict == verdict, run["tiny"].reason
+    assert "The old side of 1 test is cached" in run.process.stdout

@@ -70,7 +70,7 @@ class Sides:
     @property
     def notices(self) -> list[str]:
         if self._against.python:
-            return [f"Packages that differ: {name_list(self.description.package_changes, 20) or 'none'}."]
+            return [f"Packages that differ: {name_list(self.description.package_changes, 8) or 'none'}."]
         is_same = self._sources and not self._sources.changed
         return (
             [f"No file differs from {self.description.label}, so each test is compared with itself."] if is_same else []
