@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from torchtitan_lite.checks.base import CheckResult, check, failed, found, not_checked
+from torchtitan_lite.checks.base import CheckResult, NotApplicable, check, failed, found, lint, not_checked
 from torchtitan_lite.checks.matches import decide, in_float64, with_comparison
 from torchtitan_lite.compare.comparer import Compared, compare
 from torchtitan_lite.compare.schedules import compare_schedules
@@ -19,7 +19,6 @@ from torchtitan_lite.evidence.one_rank import Feed, Purpose, Taped, feeds
 
 Name = Literal["matches", "microbatches"]
 
-_LINT = "split_dependent"
 _LABELS: dict[Purpose, str] = {
     "one_rank": "one rank",
     "microbatches": "one rank without accumulation",
@@ -34,7 +33,6 @@ def _is_taped(test: Evidence) -> bool:
 @check("matches", applies=lambda test: _is_taped(test) and len(test.jobs[0].ranks) > 1, required=True)
 def matches_one_rank(test: Evidence) -> Iterator[CheckResult]:
     outcome = _Outcome.of(test, "matches", "one_rank")
-    yield from outcome.lint()
     results = list(outcome.results())
     if outcome.finding and outcome.finding.kind == "local" and feeds(test, "accumulated"):
         # One rank can compute a local loss too, if it takes the ranks' batches in turn.
@@ -54,9 +52,19 @@ def matches_one_rank(test: Evidence) -> Iterator[CheckResult]:
 def microbatches(test: Evidence) -> Iterator[CheckResult]:
     """Its schedule is not compared, since a script may count microbatches on purpose."""
     outcome = _Outcome.of(test, "microbatches", "microbatches")
-    if len(test.jobs[0].ranks) == 1:
-        yield from outcome.lint()
     yield next(outcome.results())
+
+
+@lint(in_every_test=False)
+def split_dependent(test: Evidence) -> Iterator[CheckResult]:
+    has_ranks = len(test.jobs[0].ranks) > 1
+    if not _is_taped(test) or not (has_ranks or feeds(test, "microbatches")):
+        raise NotApplicable
+    outcome = _Outcome.of(test, "matches", "one_rank") if has_ranks else _Outcome.of(test, "microbatches", "microbatches")
+    if outcome.finding and outcome.finding.kind == "local" and outcome.decisive.divergence:
+        what = f"{outcome.finding.cause}, so the model trains differently on another number of ranks or microbatches"
+        fix = "that is meant for in-batch negatives or a balancing term; otherwise compute it over the global batch"
+        yield found(what, fix, outcome.decisive.divergence.step)
 
 
 @dataclass(frozen=True)
@@ -122,6 +130,12 @@ class _Outcome:
 
     @staticmethod
     def of(test: Evidence, name: Name, purpose: Purpose) -> "_Outcome":
+        if purpose not in test.shared:
+            test.shared[purpose] = _Outcome._compared(test, name, purpose)
+        return test.shared[purpose]
+
+    @staticmethod
+    def _compared(test: Evidence, name: Name, purpose: Purpose) -> "_Outcome":
         pair, waits_for = _best_pair(test, name, purpose)
         if pair.ranks.jobs[0].batches.same_samples and not test.jobs[0].batches.same_samples:
             raise MissingEvidence("the ranks' inputs differ only by draws that the runner makes equal")
@@ -166,14 +180,6 @@ class _Outcome:
             if one.comparison:
                 one.comparison.own_steps = [step.as_result() for step in self.pair.ranks.training.steps]
             yield one
-
-    def lint(self) -> Iterator[CheckResult]:
-        manifest = self.pair.ranks.manifest
-        is_wanted = _LINT not in manifest.ignore and ("all" not in manifest.ignore or _LINT in manifest.fail_on)
-        if is_wanted and self.finding and self.finding.kind == "local" and self.decisive.divergence:
-            what = f"{self.finding.cause}, so the model trains differently on another number of ranks or microbatches"
-            fix = "that is meant for in-batch negatives or a balancing term; otherwise compute it over the global batch"
-            yield replace(found(what, fix, self.decisive.divergence.step), name=f"lint:{_LINT}", kind="lint")
 
 
 def _how(pair: _Pair) -> str:

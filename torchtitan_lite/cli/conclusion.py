@@ -21,6 +21,7 @@ _CLAIMS = {
     "replay": "its gradients are right for its inputs",
     "replicas": "the ranks hold the same weights",
     "matches": "it trains the same as on one rank",
+    "unchanged": "it trains as it did before",
     "microbatches": "it trains the same without accumulation",
     "restored": _RESUMES,
     "resume": "after a resume it trains the same as an unbroken run",

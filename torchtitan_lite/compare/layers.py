@@ -12,7 +12,7 @@ from torchtitan_lite.evidence.load import Evidence
 from torchtitan_lite.results.model import LayerError
 
 # The most that rounding moves the moments of an output between correct layouts, by precision.
-_MOMENT_TOLERANCES = {"float64": 1e-8, "float32": 3e-6, "tf32": 1e-3, "float16": 1e-3, "bfloat16": 2e-3, "float8": 2e-2}
+MOMENT_TOLERANCES = {"float64": 1e-8, "float32": 3e-6, "tf32": 1e-3, "float16": 1e-3, "bfloat16": 2e-3, "float8": 2e-2}
 # Between two tests, a module is named only if its error is this many times that of the modules before it.
 _JUMP = 10
 
@@ -81,10 +81,14 @@ def first_wrong_in_replay(
 
 
 def first_wrong_between(
-    evidence: Evidence, reference: Evidence, step: int, gradients: Mapping[str, Measured]
+    evidence: Evidence,
+    reference: Evidence,
+    step: int,
+    gradients: Mapping[str, Measured],
+    forward: list[Layer] | None = None,
 ) -> FirstWrongLayer:
     """For a test whose gradients first differ from the reference's at `step`. It names no module when in doubt."""
-    forward = _compare_moments(evidence, reference)
+    forward = _compare_moments(evidence, reference) if forward is None else forward
     by_name = {layer.name: layer for layer in forward}
     own = _by_owner(gradients, by_name)
     produced = {name: max(own[name], key=lambda m: m.excess) for name in _backward_order(forward) if name in own}
@@ -152,8 +156,16 @@ def _chart(forward: Iterable[Layer], backward: Mapping[str, Measured]) -> list[L
 def _compare_moments(evidence: Evidence, reference: Evidence) -> list[Layer]:
     """The modules whose calls both tests saw, in the order of the test with fewer ranks."""
     sides = sorted((reference, evidence), key=lambda side: side.manifest.ngpu)
-    first, second = (_read_moments(side, reference.training.splits if side is evidence else None) for side in sides)
-    tolerance = max(_MOMENT_TOLERANCES[side.training.precision] for side in sides)
+    tolerance = max(MOMENT_TOLERANCES[side.training.precision] for side in sides)
+    splits = reference.training.splits
+    first, second = (read_moments(side, splits if side is evidence else None) for side in sides)
+    layers = compare_layers(first, second, tolerance)
+    return _without_partial_sums(layers) if splits and splits.parts else layers
+
+
+def compare_layers(
+    first: Mapping[str, LayerMoments], second: Mapping[str, LayerMoments], tolerance: float
+) -> list[Layer]:
     layers = []
     for name in filter(second.__contains__, first):
         layer = Layer(name, first[name].caller)
@@ -162,7 +174,7 @@ def _compare_moments(evidence: Evidence, reference: Evidence) -> list[Layer]:
             if ours and theirs and (error := _moment_error(ours, theirs)) is not None:
                 layer.errors[quantity] = Measured(error, tolerance)
         layers.append(layer)
-    return _without_partial_sums(layers) if reference.training.splits and reference.training.splits.parts else layers
+    return layers
 
 
 def _without_partial_sums(layers: list[Layer]) -> list[Layer]:
@@ -195,7 +207,7 @@ def _module_names(splits: SplitsRecord, rank: int, names: Sequence[str], is_pipe
     return {name: None if whole in shared else whole for name, whole in found.items()}
 
 
-def _read_moments(evidence: Evidence, splits: SplitsRecord | None) -> dict[str, LayerMoments]:
+def read_moments(evidence: Evidence, splits: SplitsRecord | None = None) -> dict[str, LayerMoments]:
     found: dict[str, LayerMoments] = {}
     left_out = set()
     ranks = evidence.jobs[0].ranks

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Repeat = Literal["replay", "perturbation", "float64", "taped", "random_state"]
+Repeat = Literal["replay", "perturbation", "float64", "taped", "random_state", "again"]
 """The ways in which the runner repeats a test, in jobs of their own, so that the test's own jobs are only watched."""
 
 
@@ -17,6 +17,10 @@ class Controls:
     """The step that each later job of a resume goes back to. The random state of that step is carried over."""
     float64: bool = False
     """Every floating-point dtype that the program names means float64."""
+    moves: tuple[tuple[str, str], ...] = ()
+    """For a job on another revision. See `core/moves.py`."""
+    lines_below: str | None = None
+    """A project's folder, whose lines are traced."""
     replay_steps: int = 0
     """How many of the first steps are taken again on a plain twin of the model."""
     perturbation: bool = False

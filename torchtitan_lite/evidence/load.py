@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from torchtitan_lite.core import folders
 from torchtitan_lite.core.controls import Repeat
@@ -96,6 +97,11 @@ class Evidence:
     """By the check that uses each: `matches` or `resume`."""
 
     @cached_property
+    def shared(self) -> dict[str, Any]:
+        """Costly results that several checks need, while this evidence is judged once."""
+        return {}
+
+    @cached_property
     def _repeats(self) -> dict[str, "Evidence"]:
         return {}
 
@@ -129,6 +135,8 @@ class Evidence:
             with suppress(DamagedEvidence):
                 self._repeats[folder] = read_evidence(self.out, folder)
         repeat = self._repeats.get(folder)
+        if repeat is None or not repeat.finished or repeat.manifest.repeat_of != self.jobs[0].outcome.job_id:
+            self._repeats.pop(folder, None)  # An earlier run left it, and it may yet be replaced.
         if repeat is None or repeat.manifest.repeat_of != self.jobs[0].outcome.job_id:
             raise NotRepeated("was not run", folder, is_pending=True)
         if kind == "perturbation":

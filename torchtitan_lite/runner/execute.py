@@ -178,8 +178,8 @@ def execute(
         accesses = folder.collect()
     if error:
         return Executed(test, error=error, accesses=accesses, isolation=isolation)
-    _record_files(test, folder, manifest)
     accesses = changes.with_real_paths(isolation, accesses) if isolation else accesses
+    _record_files(test, folder, manifest, accesses)
     holds_gpus = outcomes[-1].unkillable and bool(gpus)
     return Executed(test, outcomes, holds_gpus, accesses=accesses, isolation=isolation)
 
@@ -195,6 +195,7 @@ def _isolate(test: PlannedTest, jobs: Sequence[Job], folder: OwnedFolder, out: P
     hidden = {*others, *folders.RESERVED_NAMES, MARKER, LOCK} - {own, own.partition("/")[0]}
     writes = [path for one in (test.definition, *test.definition.setup_tests) for path in one.writes]
     tape = test.controls.tape
+    moves = test.definition.moves
     policy = Policy(
         cwd=real(cwd),
         out=real(out),
@@ -202,10 +203,11 @@ def _isolate(test: PlannedTest, jobs: Sequence[Job], folder: OwnedFolder, out: P
         staging=real(folder.staging),
         store=real(folder.store),
         hidden=sorted(name for name in hidden if os.path.dirname(name) not in hidden),
-        writes=[real(path) for path in (*([] if test.definition.private else writes), *filter(None, [tape]))],
+        writes=[real(path) for path in (*([] if test.definition.private or test.source else writes), *filter(None, [tape]))],
         named=sorted({real(cwd / os.path.expanduser(name)) for name in named}),
         shared=[],
         is_private=test.definition.private,
+        private=list(moves[0]) if moves else [],
     )
     return policy.on_this_machine({**os.environ, **jobs[0].env})
 
@@ -247,9 +249,11 @@ def _ran_out_of_space(job: Job) -> bool:
     )
 
 
-def _record_files(test: PlannedTest, folder: OwnedFolder, manifest: Manifest) -> None:
+def _record_files(test: PlannedTest, folder: OwnedFolder, manifest: Manifest, accesses: Sequence[Access]) -> None:
     """Shrink the traces first, so that the sizes are those that stay on disk."""
     shrink_traces(test.folder)
     read_by_adapter = adapter_for(test.definition).read_output_files(test.trainer)
     evidence = FileEvidence(sizes=artifact_sizes(folder, manifest), jobs=read_by_adapter)
+    if test.against and not test.source and (sources := test.against.evidence(accesses)):
+        evidence.sources = without_secrets(sources, test.definition)
     save(evidence, test.folder / folders.FILE_EVIDENCE)

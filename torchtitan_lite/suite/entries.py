@@ -98,6 +98,7 @@ _CHECK_NAMES = (
     *("learning", "trained", "device", "exchange", "buffers", "restored", "replay", "resume", "matches", "loss"),
     "microbatches",
     *(
+        "unchanged",
         "replicas",
         "master_weights",
         "recording",
