@@ -167,8 +167,10 @@ def test_every_lint_is_planted_checked_on_a_sound_twin_and_documented(planted):
     ids = [check.name.removeprefix("lint:") for check in REGISTRY if check.kind == "lint"]
     assert sorted(ids) == sorted(get_args(LintId))
     assert list(get_args(LintId)) == re.findall(r"^## `(\w+)`", (ROOT / "docs/lints.md").read_text(), re.M)
-    assert {lint_id for lint_id, _, _ in FOUND.values()} | {case[3] for case in CASES.values()} == {None, *ids}
-    in_every_test = set(ids) - {*LEAKS, "uninitialized_weights"}
+    elsewhere = {"random_state", "split_dependent", "equal_shards"}  # With resumes, one rank, and splits by hand.
+    found = {lint_id for lint_id, _, _ in FOUND.values()} | {case[3] for case in CASES.values()}
+    assert found == {None, *ids} - elsewhere
+    in_every_test = set(ids) - {*LEAKS, "uninitialized_weights"} - elsewhere
     assert all(planted.check("sound", f"lint:{lint_id}").passed for lint_id in in_every_test)
 
 
