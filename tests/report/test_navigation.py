@@ -3,6 +3,9 @@
 import pytest
 from playwright.sync_api import expect
 
+from tests.report.sample import trained, write_page
+from torchtitan_lite.results.model import RunResult
+
 DARK, LIGHT = "rgb(15, 18, 23)", "rgb(246, 247, 249)"
 
 
@@ -36,6 +39,8 @@ def test_a_search_matches_the_start_of_words(visit, report):
         ("skip", ["large"]),
         ("error", ["crashes"]),
         ("+cp", ["fsdp+cp"]),
+        ("timed out", ["hangs"]),
+        ("lint same", ["linted"]),
         ("float8", ["hsdp_with_tensor_parallel_and_float8"]),
     ]:
         page.get_by_role("searchbox").fill(text)
@@ -116,3 +121,43 @@ def test_the_theme_follows_the_system_until_it_is_switched(visit, report):
     page.get_by_role("button", name="Light theme").click()
     expect(page.locator("body")).to_have_css("background-color", LIGHT)
     expect(marker).to_have_css("border-top-color", "rgb(47, 111, 223)")
+
+
+@pytest.fixture(scope="module")
+def long_report(tmp_path_factory):
+    tests = [
+        trained(f"test{number}", features=["a_feature_with_a_long_name", f"f{number % 5}"]) for number in range(90)
+    ]
+    return write_page(RunResult(tests=tests), tmp_path_factory.mktemp("long"))
+
+
+@pytest.mark.parametrize("way_back", ["Escape", "history"])
+def test_coming_back_to_coverage_finds_the_focused_test_where_it_was(visit, long_report, way_back):
+    page = visit(long_report, "view=coverage")
+    link = page.get_by_role("link", name="test70", exact=True)
+    link.scroll_into_view_if_needed()
+    before = link.bounding_box()["y"]
+    link.click()
+    page.keyboard.press("Escape") if way_back == "Escape" else page.go_back()
+    expect(link).to_be_focused()
+    expect(link).to_be_in_viewport()
+    assert link.bounding_box()["y"] == pytest.approx(before, abs=2)
+
+
+def test_shift_tab_keeps_the_focus_below_the_sticky_header(visit, long_report):
+    page = visit(long_report, "view=coverage")
+    page.get_by_role("link", name="test80", exact=True).focus()
+    for _ in range(45):
+        page.keyboard.press("Shift+Tab")
+        header = page.locator("thead").bounding_box()
+        assert page.locator(":focus").bounding_box()["y"] >= header["y"] + header["height"] - 1
+
+
+def test_zooming_a_profile_keeps_the_time_in_the_middle(visit, report):
+    page = visit(report, "test=pipeline")
+    middle = "pane => (pane.scrollLeft + pane.clientWidth / 2) / pane.scrollWidth"
+    page.get_by_role("button", name="4\N{MULTIPLICATION SIGN}").click()
+    page.locator(".ranks .scroll").evaluate("pane => { pane.scrollLeft = pane.scrollWidth * 0.6 }")
+    before = page.locator(".ranks .scroll").evaluate(middle)
+    page.get_by_role("button", name="16\N{MULTIPLICATION SIGN}").click()
+    assert page.locator(".ranks .scroll").evaluate(middle) == pytest.approx(before, abs=0.02) and before > 0.6

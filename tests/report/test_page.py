@@ -13,6 +13,8 @@ from tests.report.sample import (
     every_kind,
     every_view,
     hostile,
+    linted,
+    profiled,
     trained,
     write_output,
     write_page,
@@ -135,7 +137,8 @@ def test_each_job_has_its_own_curve(visit, report):
 def test_a_lint_is_shown_once_with_its_docs(visit, report):
     page = visit(report, "test=linted")
     expect(page.get_by_text("train on the same samples")).to_have_count(1)
-    expect(panel(page, "Lints")).to_contain_text("docs/lints.md#same_data")
+    panel(page, "Lints").get_by_text("About same_data").click()
+    expect(panel(page, "Lints").get_by_text("Give each rank its own share")).to_be_visible()
     expect(page.locator(".notice")).to_have_text(["the cache was slow"])
     expect(visit(report, "q=same_data").locator("tbody a")).to_have_text(["linted"])
 
@@ -229,3 +232,38 @@ def test_the_comparison_shows_each_kind_of_change_and_links_to_the_tests(visit, 
         expect(page.locator("h1")).to_have_text(f"{name} passed")
         assert page.url.startswith(report.as_uri())
         page.go_back()
+
+
+def test_a_narrow_window_shows_a_whole_cause_every_tab_and_unbroken_numbers(visit, tmp_path):
+    reason = "the gradient differs by 1.5e-07 and " * 20 + "this is the fix"
+    divergence = Divergence(step=4, quantity="gradient", stage="reduction")
+    test = trained("bad", "failed", drift_from=4, reason=reason, divergence=divergence, profile=profiled())
+    test.checks[0].steps = [(1, 10)]
+    page = visit(file := write_page(RunResult(tests=[test, linted()]), tmp_path))
+    page.set_viewport_size({"width": 375, "height": 700})
+    expect(page.locator("h1")).to_contain_text("1 lint")
+    assert page.locator(".cause").evaluate("cause => cause.scrollHeight <= cause.clientHeight")
+    assert page.locator(".cause .figure").evaluate_all("all => all.map(one => one.getClientRects().length)") == [1] * 20
+    visit(file, "test=bad")
+    assert max(page.locator(".tabs a").evaluate_all("all => all.map(a => a.getBoundingClientRect().right)")) <= 375
+    expect(page.get_by_role("list", name="Stages").locator("[aria-current]")).to_have_text("reduction")
+    for text in ("against one rank", "steps 1\N{EN DASH}10"):
+        expect(panel(page, "Checks")).to_contain_text(text)
+
+
+def test_the_comparison_marks_each_curve_where_it_differs_and_its_links_keep_the_theme(visit, tmp_path):
+    changed = trained("plain")
+    for step in changed.steps[4:]:
+        step.grad_norm *= 2
+        step.loss *= 2 if step.step > 5 else 1
+    for name, test in [("old", trained("plain")), ("new", changed)]:
+        write_page(RunResult(tests=[test]), tmp_path / name)
+    assert main(["compare", str(tmp_path / "old"), str(tmp_path / "new")]) == 1
+    page = visit(tmp_path / "new" / "compare.html")
+    assert page.evaluate("embedded('curves')[0].first") == {"loss": 6, "grad_norm": 5}
+    page.get_by_role("button", name="Dark theme").click()
+    links = page.locator("main a").evaluate_all("all => all.map(a => a.hash)")
+    assert links and set(links) == {"#test=plain&theme=dark"}
+    page.set_viewport_size({"width": 375, "height": 700})
+    page.locator("#pairs .scroll").evaluate("pane => { pane.scrollLeft = pane.scrollWidth }")
+    assert page.locator("#pairs tbody a").first.bounding_box()["x"] >= 0

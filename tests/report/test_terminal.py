@@ -79,10 +79,10 @@ def test_lints_marks_and_errors(capsys):
     replay(RunResult(tests=tests))
     output = capsys.readouterr().out
     assert "lint    linted: same_data at step 2: ranks 0 and 1" in output and output.count("same samples") == 1
-    assert "docs/lints.md explains same_data" in output
+    assert "titan-test explain ID says more about same_data" in output
     assert "  module    layers.3.attention is the first that differs\n" in output
     assert "max error of any step" in output and re.search(r"fsdp\+cp .* ~3.8e-05 at step 6", output)
-    assert "reused (cached, cuda_on_cpu)" in output and output.endswith("on cpu, 1 cached\n")
+    assert "reused (cached, cuda_on_cpu)" in output and output.endswith("on cpu, 1 cached; 1 lint\n")
 
 
 def test_what_was_observed_the_validation_loss_and_the_expert_loads(capsys, monkeypatch):

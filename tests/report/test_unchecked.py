@@ -75,8 +75,7 @@ def test_an_inconclusive_test_stays_until_it_runs_again(tmp_path):
 def test_the_page_counts_and_explains(visit, tmp_path):
     file = write_page(result(), tmp_path)
     page = visit(file)
-    expect(page.locator("h1")).to_have_text("1 inconclusive, 2 passed")
-    expect(page.locator(".meta").first).to_contain_text("2 of 8 checks not checked")
+    expect(page.locator("h1")).to_have_text("1 inconclusive, 2 passed · 2 of 8 checks not checked")
     expect(page.get_by_role("region", name="Inconclusive tests")).to_contain_text("no twin")
     expect(page.get_by_role("row", name="allowed")).to_contain_text("2/3 1 not checked")
     expect(visit(file, "test=blind").locator(".failure")).to_contain_text('allow_unchecked = ["replay"]')

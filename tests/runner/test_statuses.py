@@ -100,3 +100,10 @@ def test_a_dry_run_prints_commands_and_writes_nothing(tmp_path):
     process = titan_test("run", "out", "--test", "resume_twice", "--dry-run", "--device", "cpu", cwd=tmp_path)
     assert process.stdout.count("torchrun") == 4 and process.stdout.count("stop_after_step") == 2
     assert not (tmp_path / "out").exists()
+
+
+def test_a_test_that_needs_more_ranks_keeps_its_features(tmp_path):
+    entries = '[[test]]\nname = "large"\nngpu = 8\ntags = ["ac"]\nresume_at = [3]\n[[test]]\nname = "small"\nngpu = 1\n'
+    run = run_suite(tmp_path, f'[suite]\nconfig = "debug_model.toml"\nreference = false\n{entries}', "--ngpu", "1")
+    assert run["large"].status == "skipped" and {"fsdp", "resume"} <= set(run["large"].features)
+    assert "ac" not in run["large"].features

@@ -17,6 +17,7 @@ COMMANDS = {
     "init": ("init", "write a suite for a training script"),
     "check": ("check", "judge an output folder again, without training"),
     "report": ("report", "rebuild the reports of an output folder, or merge shards"),
+    "explain": ("explain", "say what a check proves, or what a lint means and how to fix it"),
     "compare": ("compare", "compare two output folders"),
     "profile": ("profile", "show self and total time per operator of a profiler trace"),
     "compile-trace": ("compile_trace", "show compile time, recompiles and graph breaks of a TORCH_TRACE dump"),

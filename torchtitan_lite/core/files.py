@@ -71,3 +71,9 @@ def compress(path: Path, level: int = 5) -> None:
     with replacing(Path(f"{path}.gz")) as draft, path.open("rb") as plain, gzip.open(draft, "wb", level) as packed:
         shutil.copyfileobj(plain, packed)
     path.unlink()
+
+
+def packaged_folder(name: str) -> Path:
+    """A wheel holds the folder inside the package, and a checkout beside it."""
+    package = Path(__file__).resolve().parent.parent
+    return package / name if (package / name).is_dir() else package.parent / name

@@ -53,7 +53,7 @@ def render_comparison(comparison: RunComparison, runs: Sequence[tuple[Path, RunR
         {
             "name": new.name,
             "link": links[1].get(new.name),
-            "step": step,
+            "first": {key: _first_difference(old, new, key, step) for key in ("loss", "grad_norm")},
             "old": _steps(old, new, step),
             "new": _steps(new, new, step),
         }
@@ -74,6 +74,12 @@ def render_comparison(comparison: RunComparison, runs: Sequence[tuple[Path, RunR
     )
 
 
+def _first_difference(old: TestResult, new: TestResult, key: str, start: int) -> int | None:
+    """A wrong update shows in the loss only a step later."""
+    pairs = (pair for pair in zip(old.steps, new.steps, strict=False) if pair[1].step >= start)
+    return next((theirs.step for ours, theirs in pairs if getattr(ours, key) != getattr(theirs, key)), None)
+
+
 def _test_links(path: Path, run: RunResult, folder: Path) -> dict[str, str]:
     """The address of each test in the run's report.html, relative to `folder`. Empty if the run has no page."""
     page = (path if path.is_dir() else path.parent) / REPORT
@@ -88,5 +94,5 @@ def _steps(test: TestResult, spaced_like: TestResult, marked: int) -> list[dict[
     return [
         step.model_dump(include={"step", "job", "loss", "grad_norm"})
         for index, step in enumerate(test.steps)
-        if index in kept or step.step == marked
+        if index in kept or step.step in (marked, marked + 1)
     ]

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from itertools import pairwise
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, get_args
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
@@ -15,8 +15,9 @@ from markupsafe import Markup
 from torchtitan_lite.core.text import duration, printable, rank_list
 from torchtitan_lite.report import wording
 from torchtitan_lite.report.artifacts import Log, file_groups, read_logs
+from torchtitan_lite.report.explanations import explanation
 from torchtitan_lite.results.earlier_failures import EarlierFailure, load_earlier_failures
-from torchtitan_lite.results.model import PROBLEMS, Comparison, ErrorSeries, RunResult, Step, TestResult
+from torchtitan_lite.results.model import PROBLEMS, Comparison, ErrorSeries, RunResult, Stage, Step, TestResult
 
 ASSETS = Path(__file__).with_name("assets")
 SHARED_SCRIPTS = ("uplot/uPlot.iife.min.js", "dom.js", "address.js", "charts.js")
@@ -44,7 +45,7 @@ def render_html(result: RunResult, out: Path) -> str:
         _entry(failure.test, index, failure.device) | {"earlier": _earlier_run(failure)}
         for index, failure in enumerate(earlier, len(entries))
     ]
-    data = {"run": to_json(_overview(result, entries, earlier_entries))}
+    data = {"run": to_json(_overview(result, entries, earlier_entries, tests[len(entries) :]))}
     for index, (test, logs) in enumerate(zip(tests, read_logs(tests, out), strict=True)):
         data[f"test-{index}"] = _details(test, logs, out)
     failures = [entry for entry in (*entries, *earlier_entries) if entry["status"] in PROBLEMS]
@@ -57,19 +58,33 @@ def _earlier_run(failure: EarlierFailure) -> str:
     return "from an earlier run" + (f", {wording.timestamp(failure.started_at)}" if failure.started_at else "")
 
 
-def _overview(result: RunResult, entries: list[Entry], earlier: list[Entry]) -> dict[str, object]:
+def _explanations(tests: Sequence[TestResult]) -> dict[str, str]:
+    names = {lint.id for test in tests for lint in test.lints}
+    names |= {check.name for test in tests for check in test.checks if not check.passed}
+    return {name: text for name in sorted(names) if (text := explanation(name))}
+
+
+def _overview(
+    result: RunResult, entries: list[Entry], earlier: list[Entry], earlier_tests: Sequence[TestResult]
+) -> dict[str, object]:
     order = list(wording.STATUS_TEXT)
     return {
         "tally": list(wording.tally_by_status(result.tests).items()) or [("skipped", "No tests")],
+        "notes": [wording.lint_count(result.tests), wording.unchecked_count(result.tests)],
         "facts": _facts(result),
         "warnings": result.warnings,
-        "tests": sorted(entries, key=lambda entry: order.index(entry["status"])),
+        "tests": [
+            {key: value for key, value in entry.items() if value not in ("", None)}
+            for entry in sorted(entries, key=lambda entry: order.index(entry["status"]))
+        ],
+        "status_text": wording.STATUS_TEXT,
         "earlier": earlier,
         "references": [
             {"name": run.name, "started": run.started, "seconds": run.seconds, "bytes": run.artifact_bytes}
             for run in result.references
         ],
-        "lint_docs": wording.LINT_DOCS,
+        "explanations": _explanations([*result.tests, *earlier_tests]),
+        "stages": get_args(Stage),
         "estimated": wording.ESTIMATED_QUANTITIES,
     }
 
@@ -81,7 +96,6 @@ def _facts(result: RunResult) -> list[str | None]:
         duration(result.seconds),
         "a fake world that trained nothing" if result.is_fake_world else None,
         f"{cached:,} cached" if cached else None,
-        wording.unchecked_count(result.tests) or None,
         f"shard {result.shard.index} of {result.shard.count}" if result.shard else None,
         f"{devices} ({environment.device_name})" if environment.device_name else devices,
         environment.torch and f"torch {environment.torch}",

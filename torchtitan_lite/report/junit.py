@@ -56,7 +56,7 @@ def _case(test: TestResult, run_device: str, run_failed: bool) -> Element:
     for check in test.checks:
         detail = check.why_not_checked if check.passed is None else check.detail
         lines.append(f"{CHECK_TEXT[check.passed]} {check.name}: {detail}")
-    lines += [f"lint {wording.lint_text(lint)} (see {wording.LINT_DOCS}#{lint.id})" for lint in test.lints]
+    lines += [f"lint {wording.lint_text(lint)} (see {wording.explain_command(lint.id)})" for lint in test.lints]
     lines += [f"warning: {warning}" for warning in wording.other_warnings(test)]
     if lines:
         _add(case, "system-out", "\n".join(lines))

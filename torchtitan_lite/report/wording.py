@@ -22,7 +22,6 @@ STATUS_TEXT: dict[Status, str] = {
     "skipped": "skipped",
 }
 MAX_ERROR = "max error of any step"
-LINT_DOCS = "docs/lints.md"
 # The errors of these quantities are computed from fingerprints, not from whole tensors.
 ESTIMATED_QUANTITIES = ("starting_weights", "gradient", "weights", "update", "buffers")
 
@@ -113,10 +112,20 @@ def lint_text(lint: Lint) -> str:
     return f"{lint.id}{'' if lint.step is None else f' at step {lint.step}'}: {lint.detail}"
 
 
+def explain_command(name: str) -> str:
+    return f"titan-test explain {name}"
+
+
+def lint_count(tests: Sequence[TestResult]) -> str:
+    """Empty when there are none."""
+    count = sum(len(test.lints) for test in tests)
+    return plural(count, "lint") if count else ""
+
+
 def lint_help(tests: Sequence[TestResult]) -> str:
     """Where to read about the lints that these tests raised; empty when there are none."""
     ids = dict.fromkeys(lint.id for test in tests for lint in test.lints)
-    return f"{LINT_DOCS} explains {', '.join(ids)}" if ids else ""
+    return f"{explain_command('ID')} says more about {', '.join(ids)}" if ids else ""
 
 
 def other_warnings(test: TestResult) -> list[str]:
@@ -157,8 +166,8 @@ def headline(result: RunResult) -> str:
     shard = f", shard {result.shard.index}/{result.shard.count}" if result.shard else ""
     cached = f", {count:,} cached" if (count := sum(test.cached for test in result.tests)) else ""
     fake = ", in a fake world that trained nothing" if result.is_fake_world else ""
-    unchecked = f"; {text}" if (text := unchecked_count(result.tests)) else ""
-    return f"{tally(result.tests)} in {duration(result.seconds)} on {devices(result)}{shard}{cached}{fake}{unchecked}"
+    notes = "".join(f"; {text}" for text in (lint_count(result.tests), unchecked_count(result.tests)) if text)
+    return f"{tally(result.tests)} in {duration(result.seconds)} on {devices(result)}{shard}{cached}{fake}{notes}"
 
 
 def devices(result: RunResult) -> str:

@@ -123,7 +123,7 @@ class Comparison(Model):
 
 
 class Lint(Model):
-    """A known mistake that one run shows. docs/lints.md explains each id."""
+    """A known mistake that one run shows. `titan-test explain` describes each id."""
 
     id: str
     detail: str

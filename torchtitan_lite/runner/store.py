@@ -5,10 +5,12 @@ import time
 from collections.abc import Sequence
 from datetime import datetime, timezone
 from functools import cache
+from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel
 
+from torchtitan_lite.adapters import adapter_for
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.secrets import hide, redact_args, secret_values
 from torchtitan_lite.results.events import Listener, Notice, TestJudged
@@ -49,7 +51,10 @@ class ResultStore:
         self.result = RunResult(
             folder_version=FOLDER_VERSION,
             device=device,
-            tests=[self._not_run(one, features.get(one.name, one.tags)) for one in selection.tests],
+            tests=[
+                self._not_run(one, features[one.name] if one.name in features else _features(one))
+                for one in selection.tests
+            ],
             started_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
             environment=environment,
             shard=selection.shard,
@@ -112,6 +117,11 @@ class ResultStore:
             rerun=rerun_command(definition, self._options),
         )
         return without_secrets(result, definition)
+
+
+def _features(skipped: TestDefinition) -> Sequence[str]:
+    """None for a test that the suite skips or that does not fit, since its options were never validated."""
+    return adapter_for(skipped).plan(skipped, Path(skipped.name), "cpu").features if skipped.cannot_run_here else ()
 
 
 def without_secrets(content: M, definition: TestDefinition | None = None) -> M:

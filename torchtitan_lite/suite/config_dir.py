@@ -3,15 +3,13 @@
 from pathlib import Path
 
 from torchtitan_lite.core.errors import UsageError
-from torchtitan_lite.core.files import read_toml
+from torchtitan_lite.core.files import packaged_folder, read_toml
 
 FOLDER = "train_configs"
 
 
 def packaged_config_dir() -> Path:
-    """A wheel holds the folder inside the package, and a checkout beside it."""
-    package = Path(__file__).resolve().parent.parent
-    return package / FOLDER if (package / FOLDER).is_dir() else package.parent / FOLDER
+    return packaged_folder(FOLDER)
 
 
 def default_config_dir() -> Path:

@@ -29,6 +29,7 @@ function setUpThemes() {
     if (["light", "dark"].includes(theme)) root.dataset.theme = theme;
     address.update({ theme: root.dataset.theme });
     button.textContent = isDark() ? "Light theme" : "Dark theme";
+    for (const link of document.querySelectorAll('a[href*=".html#"]')) link.hash = address.format({ ...address.read(link.hash), theme: root.dataset.theme });
     repaintCharts();
   }
   button.addEventListener("click", () => apply(isDark() ? "light" : "dark"));

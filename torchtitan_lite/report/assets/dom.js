@@ -89,8 +89,13 @@ function details(summary, ...content) {
 const overflowObserver = new ResizeObserver((entries) => requestAnimationFrame(() => {
   for (const { target } of entries) {
     const pane = target.closest(".scroll");
-    if (pane?.isConnected) pane.classList.toggle("overflows", pane.scrollWidth > pane.clientWidth + 1);
-    else overflowObserver.unobserve(target);
+    if (!pane?.isConnected) {
+      overflowObserver.unobserve(target);
+      continue;
+    }
+    pane.classList.toggle("overflows", pane.scrollWidth > pane.clientWidth + 1);
+    // The browser then keeps a focused link clear of a sticky header.
+    pane.style.scrollPaddingTop = `${pane.querySelector("thead")?.offsetHeight ?? 0}px`;
   }
 }));
 
@@ -99,6 +104,22 @@ function watchOverflow(pane) {
   return pane;
 }
 const scrollPane = (content) => watchOverflow(el("div.scroll", content));
+
+/** The paragraphs, tables, code and emphasis of the manual's Markdown. */
+function manualText(markdown) {
+  const inline = (text) => text.split(/(`[^`]+`|\*\*.+?\*\*)/).map((part, index) => (index % 2 ? (part[0] === "`" ? el("code", part.slice(1, -1)) : el("b", part.slice(2, -2))) : part));
+  function block(text) {
+    if (text.startsWith("```")) return el("pre", text.split("\n").slice(1, -1).join("\n"));
+    if (text.startsWith("- ")) return el("ul", text.slice(2).split("\n- ").map((item) => el("li", inline(item))));
+    if (!text.startsWith("|")) return el("p", inline(text));
+    const [head, , ...rows] = text.split("\n").map((row) => row.split("|").slice(1, -1).map((cell) => cell.trim()));
+    return table(head.map((title, index) => [title, "prose", (row) => inline(row[index])]), rows);
+  }
+  return markdown.match(/```[^]*?```|[^\n](?:[^\n]|\n(?!\n))*/g).map(block);
+}
+
+/** A browser may break a line inside `1.5e-07`. */
+const prose = (text = "") => text.split(/(\d[\d.]*e[-+]\d+)/).map((part, index) => (index % 2 ? el("span.figure", part) : part));
 
 function facts(entries) {
   const known = Object.entries(entries).filter(([, value]) => value || value === 0);

@@ -47,7 +47,7 @@ function listedTests() {
   const { q = "", status } = address.read(), terms = q.toLowerCase().split(/\s+/).filter(Boolean);
   const filters = run.tests.some((test) => test.status === status);
   const listed = run.tests.filter((test) => {
-    const text = [test.name, test.status, test.description, test.cause, test.warnings, test.tags, test.features, test.lints, test.observed, Object.keys(test.marks)].flat().join(" ");
+    const text = [test.name, test.status, run.status_text[test.status], test.description, test.cause, test.warnings, test.tags, test.features, test.lints.map((id) => `lints ${id}`), test.observed, Object.keys(test.marks)].flat().join(" ");
     return (!filters || test.status === status) && terms.every((term) => hasTerm(text, term));
   });
   return sortRows(listed, TEST_COLUMNS.map((column) => column.slice(1)), currentSort());
@@ -69,7 +69,8 @@ function overview() {
 
   const filters = [`all ${run.tests.length}`, ...statuses.map((name) => `${name} ${byStatus.get(name).length}`)];
   return el("div",
-    el("h1", { tabindex: -1 }, run.tally.map(([name, text], index) => [index > 0 && ", ", el(`span.${name}.${!index || TONES[name] === "bad" ? "toned" : ""}`, text)])),
+    el("h1", { tabindex: -1 }, run.tally.map(([name, text], index) => [index > 0 && ", ", el(`span.${name}.${!index || TONES[name] === "bad" ? "toned" : ""}`, text)]),
+      run.notes.filter(Boolean).map((text) => [" ", el("span.muted.aside", `· ${text}`)])),
     meta(...run.facts),
     el("div.tally", statuses.map((name) => el(`span.${name}`, { title: name, style: { flex: byStatus.get(name).length } }))),
     notices(run.warnings),
@@ -86,9 +87,9 @@ function overview() {
 }
 
 function failureCards(label, failures) {
-  const card = (test) => el(`article.card.failure.brief.${test.status}.${test.earlier && "earlier"}`,
+  const card = (test) => el(`article.card.failure.brief.${test.status}.${test.earlier ? "earlier" : ""}`,
     el("div.row.spread", el("h2", badge(test.status), " ", testLink(test), markBadges(test)), meta(test.earlier, ...test.where)),
-    el("p.cause", test.cause),
+    el("p.cause", prose(test.cause)),
     test.rerun && command(test.rerun));
   const count = place.get(label) ? Infinity : FIRST_FAILURES, rest = failures.slice(count);
   const showRest = el("button", { type: "button", click: expand }, `Show ${countOf(rest, "more ")}`);

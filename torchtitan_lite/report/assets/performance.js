@@ -122,10 +122,17 @@ function rankTimeline(ranks) {
   });
   const kinds = new Set(ranks.flatMap((rank) => rank.timeline.map((span) => span.kind)));
   const holder = el("div.ranks"), zooms = [1, 4, 16];
+  /** The time in the middle of the view stays there. */
+  function zoomTo(index) {
+    const old = holder.firstElementChild, label = old?.querySelector(".lane > :first-child").offsetWidth;
+    const middle = old && (old.scrollLeft + (old.clientWidth - label) / 2) / (old.scrollWidth - label);
+    const pane = fill(holder, timeline(lanes, zooms[index])).firstElementChild;
+    if (old) pane.scrollLeft = middle * (pane.scrollWidth - label) - (pane.clientWidth - label) / 2;
+  }
   return kinds.size > 0 && [
     el("div.row.spread",
       legend(Object.entries(SPAN_COLORS).filter(([kind]) => kinds.has(kind))),
-      choices("Zoom", zooms.map((zoom) => `${zoom}×`), 0, (index) => fill(holder, timeline(lanes, zooms[index])))),
+      choices("Zoom", zooms.map((zoom) => `${zoom}×`), 0, zoomTo)),
     holder,
     el("p"),
   ];

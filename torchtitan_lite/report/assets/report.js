@@ -29,10 +29,17 @@ function route() {
   } else {
     document.title = overviewTitle;
     fill(view, name != null && el("p.notice", { role: "alert" }, `This report has no test named "${name}".`), overview());
-    if (previous) [...view.querySelectorAll("a")].find((link) => link.getAttribute("href") === testAddress(previous))?.focus({ preventScroll: true });
   }
+  // The last link is the one in the list. A failure's card has one too.
+  const links = !current && previous ? [...view.querySelectorAll("a")].filter((link) => link.getAttribute("href") === testAddress(previous)) : [];
+  const left = place.get("in a card") ? links[0] : links.at(-1);
+  left?.focus({ preventScroll: true });
   const top = place.get("top"), panel = current ? findPanel(section) : tab && name == null && view.querySelector(".tabs");
-  const restore = () => (top == null && panel ? panel.scrollIntoView() : scrollTo(0, top ?? 0));
+  function restore() {
+    top == null && panel ? panel.scrollIntoView() : scrollTo(0, top ?? 0);
+    view.querySelectorAll(".scroll").forEach((pane, index) => pane.scrollTo(...(place.get("panes")?.[index] ?? [0, 0])));
+    left?.scrollIntoView({ block: "nearest" });
+  }
   restore();
   // Charts get their final height a frame after their width is known.
   const hash = location.hash, restored = scrollY;
@@ -40,7 +47,8 @@ function route() {
 }
 
 function savePlace() {
-  place.set({ top: scrollY });
+  const panes = [...view.querySelectorAll(".scroll")].map((pane) => [pane.scrollLeft, pane.scrollTop]);
+  place.set({ top: scrollY, panes, "in a card": Boolean(document.activeElement?.closest("article")) });
   if (!current) overviewPlace = history.state;
 }
 
@@ -49,7 +57,7 @@ function go(hash) {
   savePlace();
   const here = address.read(), target = address.read(hash), isTab = !current && "view" in target;
   const kept = Object.fromEntries(KEPT_KEYS.map((key) => [key, here[key]]));
-  history.pushState("test" in target ? {} : overviewPlace, "", address.format({ test: target.test, ...kept, ...target }));
+  history.pushState("test" in target ? {} : { ...overviewPlace, ...(isTab && { panes: [] }) }, "", address.format({ test: target.test, ...kept, ...target }));
   route();
   if (isTab) view.querySelector(".tabs [aria-current]").focus({ preventScroll: true });
 }
@@ -80,7 +88,7 @@ let pendingSave;
 addEventListener("scroll", () => {
   clearTimeout(pendingSave);
   pendingSave = setTimeout(savePlace, 200);
-});
+}, { capture: true });
 addEventListener("popstate", route);
 history.scrollRestoration = "manual";
 setUpThemes();

@@ -74,7 +74,7 @@ function verdictCard(entry, { divergence, attempts, culprit_ranks: culprits, dia
   const blamed = culprits.length ? culprits : diagnosis?.culprit_ranks ?? [];
   const errorLabel = run.estimated.includes(divergence?.quantity) ? "Estimated error at that step" : "Error at that step";
   return el(`article.card.failure.${entry.status}`,
-    el("p.cause", cause),
+    el("p.cause", prose(cause)),
     entry.accept && el("p.muted", entry.accept),
     divergence?.pattern && !entry.cause.includes(divergence.pattern) && el("p", divergence.pattern),
     facts({
@@ -88,9 +88,19 @@ function verdictCard(entry, { divergence, attempts, culprit_ranks: culprits, dia
       Culprit: blamed.length > 0 && rankList(blamed),
       Phase: diagnosis?.phase,
     }),
+    divergence?.stage && stageStrip(divergence),
     attempts.map((attempt, index) => el("p", badge(attempt.status), ` Attempt ${index + 1}, ${duration(attempt.seconds)}: `, attempt.reason)),
     entry.status !== "skipped" && entry.rerun && command(entry.rerun));
 }
+
+/** The stages of the first bad step, in the order in which they run. */
+function stageStrip({ step, stage }) {
+  const first = run.stages.indexOf(stage);
+  const item = (name, index) => el(`li.${index < first ? "earlier-stage" : index > first ? "muted" : "bad.toned"}`, { "aria-current": index === first ? "step" : null }, name);
+  return [el("p.muted", `The first stage of step ${step} that differs:`), el("ol.stages", { "aria-label": "Stages" }, run.stages.map(item))];
+}
+
+const explained = (name) => run.explanations[name] && details(`About ${name}`, el("div.manual", manualText(run.explanations[name])));
 
 function diagnosisPanel({ diagnosis }) {
   if (!diagnosis) return null;
@@ -125,17 +135,21 @@ function lintsPanel({ lints }) {
   return lints.length > 0 && el("div.stacked", table([
     ["Lint", "tight", (lint) => badge("warn", lint.id)],
     lints.some((lint) => lint.step != null) && ["When", "tight", (lint) => lint.step != null && `step ${lint.step}`],
-    ["Detail", "prose", (lint) => [lint.detail, el("div.muted", "Why it matters, and how to fix it: ", el("code", `${run.lint_docs}#${lint.id}`))]],
+    ["Detail", "prose", (lint) => [prose(lint.detail), explained(lint.id)]],
   ], lints));
 }
 
-function checksPanel({ checks }) {
+function checksPanel({ checks, comparisons }) {
+  const reference = (check) => comparisons.find((comparison) => comparison.check === check.name)?.reference;
+  const range = ([first, last]) => (first < last ? `${first}–${last}` : first);
   const urgency = (check) => (check.passed === false ? 2 : Number(check.passed === null && check.required));
   const outcome = (check) => (check.passed ? badge("passed") : check.passed === false ? badge("failed") : badge(check.required ? "warn" : "neutral", "not checked"));
   return checks.length > 0 && el("div.stacked", table([
     ["Result", "tight", outcome],
     ["Check", "tight", (check) => el("b", check.name)],
-    ["Detail", "prose", (check) => check.detail.replace(/^not checked: /, "")],
+    comparisons.length > 0 && ["Experiment", "name", (check) => reference(check) && `against ${reference(check)}`],
+    checks.some((check) => check.steps.length) && ["Found right", "tight", (check) => check.steps.length > 0 && `steps ${check.steps.slice(0, 4).map(range).join(", ")}${check.steps.length > 4 ? ", …" : ""}`],
+    ["Detail", "prose", (check) => [prose(check.detail.replace(/^not checked: /, "")), !check.passed && explained(check.name)]],
   ], checks.toSorted((a, b) => urgency(b) - urgency(a))));
 }
 
