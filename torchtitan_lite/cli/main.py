@@ -17,6 +17,7 @@ COMMANDS = {
     "init": ("init", "write a suite for a training script"),
     "check": ("check", "judge an output folder again, without training"),
     "report": ("report", "rebuild the reports of an output folder, or merge shards"),
+    "explain": ("explain", "say what a check proves, or what a lint means and how to fix it"),
     "compare": ("compare", "compare two output folders"),
     "bisect": ("bisect", "find the first commit at which a test changes or fails"),
     "profile": ("profile", "show self and total time per operator of a profiler trace"),

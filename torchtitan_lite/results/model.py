@@ -167,7 +167,7 @@ class OldSide(Model):
 
 
 class Lint(Model):
-    """A known mistake that one run shows. docs/lints.md explains each id."""
+    """A known mistake that one run shows. `titan-test explain` describes each id."""
 
     id: str
     detail: str
