@@ -60,7 +60,9 @@ def split_dependent(test: Evidence) -> Iterator[CheckResult]:
     has_ranks = len(test.jobs[0].ranks) > 1
     if not _is_taped(test) or not (has_ranks or feeds(test, "microbatches")):
         raise NotApplicable
-    outcome = _Outcome.of(test, "matches", "one_rank") if has_ranks else _Outcome.of(test, "microbatches", "microbatches")
+    outcome = (
+        _Outcome.of(test, "matches", "one_rank") if has_ranks else _Outcome.of(test, "microbatches", "microbatches")
+    )
     if outcome.finding and outcome.finding.kind == "local" and outcome.decisive.divergence:
         what = f"{outcome.finding.cause}, so the model trains differently on another number of ranks or microbatches"
         fix = "that is meant for in-batch negatives or a balancing term; otherwise compute it over the global batch"

@@ -8,7 +8,14 @@ from typing import Any
 
 from torchtitan_lite.cli.conclusion import ON_GPUS, Conclusion, failed_to_import
 from torchtitan_lite.cli.resume_search import FoundResume, find_resume
-from torchtitan_lite.cli.run import add_run_options, against_flags, exit_code, on_stop_signals, refuse_empty_run, run_options
+from torchtitan_lite.cli.run import (
+    add_run_options,
+    against_flags,
+    exit_code,
+    on_stop_signals,
+    refuse_empty_run,
+    run_options,
+)
 from torchtitan_lite.cli.starter_suite import StarterSuite, add_script_arguments
 from torchtitan_lite.core.arguments import split_args
 from torchtitan_lite.core.errors import DamagedEvidence, UsageError

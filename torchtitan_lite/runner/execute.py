@@ -203,7 +203,9 @@ def _isolate(test: PlannedTest, jobs: Sequence[Job], folder: OwnedFolder, out: P
         staging=real(folder.staging),
         store=real(folder.store),
         hidden=sorted(name for name in hidden if os.path.dirname(name) not in hidden),
-        writes=[real(path) for path in (*([] if test.definition.private or test.source else writes), *filter(None, [tape]))],
+        writes=[
+            real(path) for path in (*([] if test.definition.private or test.source else writes), *filter(None, [tape]))
+        ],
         named=sorted({real(cwd / os.path.expanduser(name)) for name in named}),
         shared=[],
         is_private=test.definition.private,
