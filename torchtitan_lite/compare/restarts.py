@@ -16,7 +16,8 @@ from torchtitan_lite.compare.tolerances import DEFAULTS
 from torchtitan_lite.core.records import ForwardRecord, LoaderDrawRecord, LoaderPosition, StepStateRecord
 from torchtitan_lite.core.text import name_list
 from torchtitan_lite.evidence.load import Evidence
-from torchtitan_lite.evidence.training import AVERAGE_PREFIX, Fingerprints, comparable, global_norm
+from torchtitan_lite.evidence.pairing import comparable
+from torchtitan_lite.evidence.training import AVERAGE_PREFIX, Fingerprints, global_norm
 
 # Fingerprints of equal tensors differ by this share when they are added up from other shards.
 FINGERPRINT_ROUNDING = 2e-6

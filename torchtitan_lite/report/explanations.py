@@ -21,7 +21,7 @@ def explanations() -> dict[str, str]:
         _LINK.sub(r"\1", (packaged_folder("docs") / page).read_text(encoding="utf-8"))
         for page in ("checks.md", "lints.md")
     )
-    found = {}
+    found: dict[str, str] = {}
     for row in checks.split("\n\n| Check |")[1].split("\n\n")[0].splitlines()[2:]:
         names, proves, misses = (cell.strip() for cell in row.strip("|").split("|"))
         text = f"**It proves:** {proves}." + (f"\n\n**It cannot see:** {misses}." if misses else "")

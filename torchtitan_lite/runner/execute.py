@@ -194,7 +194,8 @@ def _isolate(test: PlannedTest, jobs: Sequence[Job], folder: OwnedFolder, out: P
     own = test.relative_folder
     hidden = {*others, *folders.RESERVED_NAMES, MARKER, LOCK} - {own, own.partition("/")[0]}
     writes = [path for one in (test.definition, *test.definition.setup_tests) for path in one.writes]
-    tape = test.controls.tape
+    if test.definition.private or test.source:
+        writes = [Path(tape)] if (tape := test.controls.tape) else []
     moves = test.definition.moves
     policy = Policy(
         cwd=real(cwd),
@@ -203,9 +204,7 @@ def _isolate(test: PlannedTest, jobs: Sequence[Job], folder: OwnedFolder, out: P
         staging=real(folder.staging),
         store=real(folder.store),
         hidden=sorted(name for name in hidden if os.path.dirname(name) not in hidden),
-        writes=[
-            real(path) for path in (*([] if test.definition.private or test.source else writes), *filter(None, [tape]))
-        ],
+        writes=[real(path) for path in writes],
         named=sorted({real(cwd / os.path.expanduser(name)) for name in named}),
         shared=[],
         is_private=test.definition.private,
