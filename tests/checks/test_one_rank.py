@@ -32,6 +32,7 @@ SLIPS = {
     "summed": ("matches", 1, "loss", "2.00 times the reference, which is the number of ranks"),
     "padded mean_of_means": ("matches", 1, "loss", "is a mean of means over unequal counts"),
     "contrastive gathers without_gradient": ("matches", 1, "backward", "gathers from other ranks at splits.py:"),
+    "contrastive functional_gather": ("matches", 1, "loss", "gathers from other ranks at splits.py:"),
     "summed_term": ("matches", 1, "loss", "the same value for each sample as on one rank, and another weight"),
     "targets_cross_rows": ("matches", 1, "samples", "the samples agree, and the targets of the loss"),
     "fast_warm_up": ("matches", 1, "settings", "the learning rate is 0.01 on 2 ranks and 0.005 on one"),

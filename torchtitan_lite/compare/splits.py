@@ -131,7 +131,8 @@ class _Losses:
             return Finding(
                 "fault", f"{what}, so they depend on which samples share a batch; check the collation", "samples"
             )
-        if place := next((record.gathered_at for record in self._records[0] if record.gathered_at), None):
+        gathers = (record.gathered_at for record in self._records[0] if not self._splits_model)
+        if place := next(filter(None, gathers), None):
             what = f"the loss gathers from other ranks at {_short(place)}, and still is not that of the whole batch"
             fix = "gather with gradients, as torch.distributed.nn.all_gather does, and offset the labels by rank"
             if not self._local and (mean := self._mean_of_means()):
@@ -158,9 +159,13 @@ class _Losses:
 
     def _other_targets(self) -> str | None:
         ours, theirs = (add_inputs(one for record in side for one in record.targets) for side in self._records)
-        is_split = len(self._step.ours.job.batches.grid.data_parallel) > 1  # Several ranks then have each target.
         differing = (place for place in ours if place in theirs and not _same_targets(ours[place], theirs[place]))
-        return None if is_split else next(differing, None)
+        return None if self._splits_model else next(differing, None)
+
+    @property
+    def _splits_model(self) -> bool:
+        """Several ranks then have each target, and they gather activations that are no other rank's samples."""
+        return len(self._step.ours.job.batches.grid.data_parallel) > 1
 
     @property
     def _has_same_batches(self) -> bool:
@@ -174,7 +179,7 @@ class _Losses:
     def _has_wrong_layer(self) -> bool:
         """In a split model, a layer's output differs. Padding alone would change what the layers are given."""
         step = self._step
-        is_split = len(step.ours.job.batches.grid.data_parallel) > 1 or step.ours.job.batches.splits_positions
+        is_split = self._splits_model or step.ours.job.batches.splits_positions
         is_unpadded = compare_batches(step.ours.batch, step.theirs.batch) == "same"
         return is_split and is_unpadded and step.first_wrong.direction == "forward" and bool(step.first_wrong.module)
 

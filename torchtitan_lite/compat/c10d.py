@@ -16,6 +16,13 @@ COUNTED_BACKENDS = ("gloo", "nccl", "nccl2")
 _OPERATIONS = ("reduce_scatter", "all_reduce", "all_gather", "all_to_all")
 
 
+def functional_gathers() -> list[Any]:
+    """The operators behind `_functional_collectives.all_gather_tensor`, without and with gradients."""
+    namespaces = (torch.ops._c10d_functional, torch.ops._c10d_functional_autograd)
+    found = (getattr(namespace, "all_gather_into_tensor", None) for namespace in namespaces)
+    return [form for operator in found if operator for form in (operator, operator.default)]
+
+
 def groups() -> Iterator[tuple[dist.ProcessGroup, list[int]]]:
     """This rank's groups, each with its members' global ranks."""
     for group, ranks in list(dist.distributed_c10d._world.pg_group_ranks.items()):

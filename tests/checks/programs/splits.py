@@ -11,6 +11,7 @@ import torch.distributed as dist
 import torch.distributed.nn
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed._functional_collectives import all_gather_tensor_autograd
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -123,6 +124,8 @@ for step in range(4):
                 parts = list(torch.distributed.nn.all_gather(keys.detach() if on("without_gradient") else keys))
                 parts[rank] = keys if on("without_gradient") else parts[rank]
                 keys, labels = torch.cat(parts), labels + rank * len(scores)
+            if on("functional_gather"):  # The labels lack their offset.
+                keys = all_gather_tensor_autograd(keys, 0, dist.group.WORLD)
             loss = loss + F.cross_entropy(scores[:, 0] @ keys.T, labels) / passes
         if on("summed_term"):
             loss = loss + 0.01 * scores.square().sum()

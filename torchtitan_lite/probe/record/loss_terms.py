@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchtitan_lite.compat import function_modes
 from torchtitan_lite.compat.autograd import in_backward
+from torchtitan_lite.compat.c10d import functional_gathers
 from torchtitan_lite.compat.function_modes import Handler, Handlers
 from torchtitan_lite.compat.tensors import is_being_traced, plain_arithmetic
 from torchtitan_lite.core.records import LossRecord, LossTerm
@@ -38,6 +39,7 @@ class LossRecorder(Instrument):
         """By id: what came from other ranks since the last backward pass, and what was computed from it."""
         self._gathered_at: str | None = None
         handlers: dict[Any, Handler] = dict.fromkeys(_REDUCTIONS, self._reduction)
+        handlers |= dict.fromkeys(functional_gathers(), self._functional_gather)
         self._mode = Handlers(handlers | dict.fromkeys(LOSS_FUNCTIONS, self._loss_function))
         function_modes.keep_on(self._mode)
 
@@ -76,21 +78,32 @@ class LossRecorder(Instrument):
                 self._targets[term.place] += [targets] if targets else []
 
     def on_gather(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        """Features have rows. Sharded weights are gathered flat."""
-        outputs = [tensor for _, tensor in tensors_in([*args, *kwargs.values()][:1]) if tensor.dim() > 1]
-        if outputs and outputs[0].is_floating_point() and not torch.compiler.is_compiling() and not in_backward():
-            self._gathered.update({id(tensor): tensor for tensor in outputs})
-            self._mode.otherwise = self._follow_gathered
+        self._note_gathered([*args, *kwargs.values()][:1])
         return original(*args, **kwargs)
+
+    def _functional_gather(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        self._note_gathered(result := original(*args, **kwargs))
+        return result
+
+    def _note_gathered(self, outputs: Any) -> None:
+        """Features have rows. Sharded weights are gathered flat."""
+        if not torch.compiler.is_compiling() and not in_backward():
+            for _, tensor in tensors_in(outputs):
+                if tensor.dim() > 1 and tensor.is_floating_point():
+                    self._mode.otherwise = self._follow_gathered
+                    self._follow(tensor)
+
+    def _follow(self, tensor: Tensor) -> None:
+        if tensor.grad_fn is None:
+            self._gathered[id(tensor)] = tensor
+        else:
+            tensor.register_hook(partial(self._reached_gathered, calling_place()[0]))
 
     def _follow_gathered(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
         if self._gathered and any(id(tensor) in self._gathered for _, tensor in tensors_in(args)):
             for _, tensor in tensors_in(result):
-                if tensor.grad_fn is None:
-                    self._gathered[id(tensor)] = tensor
-                else:
-                    tensor.register_hook(partial(self._reached_gathered, calling_place()[0]))
+                self._follow(tensor)
         return result
 
     def _reached_gathered(self, place: str, gradient: Tensor) -> None:
