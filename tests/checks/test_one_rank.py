@@ -52,6 +52,7 @@ NOT_COMPARED = {
 }
 OTHERS = {
     "scales_rate": "",
+    "unsharded": "",
     "contrastive": "",
     "unnamed_option": 'reference_args = "--rows 8"\ntolerance = { tokens = 0 }',
     "padded --accumulation 2": "ngpu = 1",
@@ -117,6 +118,11 @@ def test_a_wrong_guess_fails_no_script(run, switches):
 def test_a_rate_that_is_scaled_by_the_ranks_is_reported_and_the_rest_is_compared(run):
     assert run["scales_rate"].status == "passed" and run.check("scales_rate", "matches").passed
     assert "the learning rate is 2 times that of one rank, which is the number of ranks" in run["scales_rate"].warnings
+
+
+def test_ranks_that_each_read_the_whole_dataset_get_a_warning(run):
+    warned = [test.name for test in run.result.tests if any("reads the whole dataset" in one for one in test.warnings)]
+    assert warned == ["unsharded"]
 
 
 def test_reference_args_give_the_global_batch_and_metrics_are_compared(run):

@@ -8,7 +8,7 @@ from typing import Literal
 from torchtitan_lite.checks.base import CheckResult, NotApplicable, check, failed, found, lint, not_checked
 from torchtitan_lite.checks.matches import decide, in_float64, with_comparison
 from torchtitan_lite.compare.comparer import Compared, compare
-from torchtitan_lite.compare.schedules import compare_schedules
+from torchtitan_lite.compare.schedules import compare_schedules, unsharded_epoch
 from torchtitan_lite.compare.splits import Finding, explain, other_inputs
 from torchtitan_lite.compare.steps import Side
 from torchtitan_lite.compare.tolerances import tolerances_for
@@ -205,5 +205,5 @@ def _with_schedule(outcome: _Outcome, result: CheckResult) -> Iterator[CheckResu
         wrong = failed("matches", schedules.description, rate)
         result = replace(wrong, comparison=result.comparison, waits_for=result.waits_for)
     yield result
-    if schedules.description and not rate:
-        yield replace(failed("", schedules.description), kind="warning")
+    for text in filter(None, [not rate and schedules.description, unsharded_epoch(ranks, fed)]):
+        yield replace(failed("", text), kind="warning")

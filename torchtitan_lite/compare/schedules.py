@@ -38,7 +38,8 @@ def compare_schedules(ranks: Evidence, one_rank: Evidence, steps: int, tolerance
         is_base = base is not None and math.isclose(base, factor, rel_tol=1e-5)
         if is_constant or (is_base and np.allclose(np.diff(ours), factor * np.diff(theirs), _UNSCALED_ENDS, 0)):
             return Schedules(None, f"the learning rate is {factor:.3g} times that of one rank, which is {name}")
-    if _has_rounded_epoch(tape, other_tape, ranks) and max(errors) < _ROUNDED_EPOCH:
+    epoch, other_epoch, readers = _epochs(ranks, one_rank) or (0, 0, 1)
+    if 0 < abs(epoch - other_epoch) <= readers and max(errors) < _ROUNDED_EPOCH:
         return Schedules(None, f"the learning rates differ by {max(errors):.1e}, as an epoch's length rounds otherwise")
     rates = [", ".join(f"{rate:.6g}" for rate in side.rates) for side in pairs[first]]
     cause = "the schedule depends on the number of ranks, though the global batch is the same"
@@ -57,8 +58,17 @@ def _conventions(ranks: int) -> list[tuple[float, str]]:
     return found + [(1 / factor, f"one over {name}") for factor, name in found]
 
 
-def _has_rounded_epoch(tape: TapeRecord, other: TapeRecord, ranks: Evidence) -> bool:
-    if not tape.epoch_batches or not other.epoch_batches:
-        return False
+def _epochs(ranks: Evidence, one_rank: Evidence) -> tuple[float, float, int] | None:
+    """The batches in an epoch of all ranks together, those of one rank, and the number of ranks that read."""
+    ours, theirs = (side.jobs[0].records(TapeRecord)[0][0].epoch_batches for side in (ranks, one_rank))
     readers = len(ranks.jobs[0].batches.grid.data_parallel[0])
-    return 0 < abs(tape.epoch_batches * readers - other.epoch_batches) <= readers
+    return (ours * readers, theirs, readers) if ours and theirs else None
+
+
+def unsharded_epoch(ranks: Evidence, one_rank: Evidence) -> str | None:
+    """The tape gives one rank whatever the ranks read, so only an epoch's length shows that they all read everything."""
+    ours, theirs, readers = _epochs(ranks, one_rank) or (0, 0, 1)
+    if readers == 1 or theirs <= 2 * readers or abs(ours / readers - theirs) > readers:
+        return None
+    what = f"an epoch has {readers} times as many samples as on one rank, so each rank reads the whole dataset"
+    return f"{what}; give each its own share, as DistributedSampler does"

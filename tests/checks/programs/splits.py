@@ -58,7 +58,7 @@ def batches():
         while True:
             rows = torch.tensor([[generator.randrange(1, WORDS) for _ in range(6)] for _ in range(size)])
             yield [part.to("cpu") if on("moves") else part for part in collate(rows)]
-    sampler = DistributedSampler(Texts())
+    sampler = DistributedSampler(Texts(), *[1, 0, True, rank] * on("unsharded"))
     loader = DataLoader(Texts(), size, sampler=sampler, collate_fn=collate, num_workers=on("workers"))
     if on("peeks") and rank == 0:
         next(iter(loader))
