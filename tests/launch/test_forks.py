@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 
 import pytest
 
@@ -37,6 +38,8 @@ def run(tmp_path_factory):
     def spawning(name, method, fault="none", **settings):
         return entry(name, "spawning.py", method, fault, "{output_dir}", ngpu=1, **settings)
 
+    taken = socket.create_server(("127.0.0.1", 0))
+    fixed = {"FIXED_PORT": str(taken.getsockname()[1])}
     entries = [
         entry("neighbours", "forks.py", "plain", ngpu=5),
         entry("two_jobs", "forks.py", ngpu=1, runs=[["plain"], ["plain"]]),
@@ -50,11 +53,15 @@ def run(tmp_path_factory):
         spawning("spawned", "spawn", matches="one_rank"),
         spawning("forked", "fork", matches="one_rank"),
         *(spawning(fault, "fork", fault, matches="one_rank") for fault in ("summed", "raise", "unjoined")),
+        spawning(
+            "fixed_port", "fork", "fixed_port", matches="one_rank", env=fixed
+        ),
         spawning("stopped", "fork", "stopped", max_steps=2),
         spawning("hang", "fork", "hang", stall_timeout=STALL_SECONDS),
     ]
     env = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": with_python_path(installed)}
-    return run_suite(folder, "".join(entries), "--launcher", "warm", "--jobs", 3, "--ngpu", 5, env=env)
+    with taken:
+        return run_suite(folder, "".join(entries), "--launcher", "warm", "--jobs", 3, "--ngpu", 5, env=env)
 
 
 def with_python_path(folder):
@@ -117,7 +124,7 @@ def test_an_import_that_is_slow_over_all_ranks_is_suggested_for_preload(run):
     assert 'preload = ["library_slow"]' in suggestion
 
 
-@pytest.mark.parametrize("test", ["spawned", "forked", "unjoined"])
+@pytest.mark.parametrize("test", ["spawned", "forked", "unjoined", "fixed_port"])
 def test_a_scripts_own_workers_are_the_ranks(run, test):
     assert (run[test].status, len(run[test].steps), run[test].warnings) == ("passed", 3, []), run[test].reason
     assert run.check(test, "matches").passed and run.check(test, "replicas").passed

@@ -205,5 +205,5 @@ def _with_schedule(outcome: _Outcome, result: CheckResult) -> Iterator[CheckResu
         wrong = failed("matches", schedules.description, rate)
         result = replace(wrong, comparison=result.comparison, waits_for=result.waits_for)
     yield result
-    for text in filter(None, [not rate and schedules.description, unsharded_epoch(ranks, fed)]):
+    for text in filter(None, [None if rate else schedules.description, unsharded_epoch(ranks, fed)]):
         yield replace(failed("", text), kind="warning")

@@ -66,7 +66,7 @@ def _epochs(ranks: Evidence, one_rank: Evidence) -> tuple[float, float, int] | N
 
 
 def unsharded_epoch(ranks: Evidence, one_rank: Evidence) -> str | None:
-    """The tape gives one rank whatever the ranks read, so only an epoch's length shows that they all read everything."""
+    """The tape gives one rank whatever the ranks read, so only an epoch's length shows that each reads it all."""
     ours, theirs, readers = _epochs(ranks, one_rank) or (0, 0, 1)
     if readers == 1 or theirs <= 2 * readers or abs(ours / readers - theirs) > readers:
         return None

@@ -102,8 +102,10 @@ class _Parent(Instrument):
             _Call(_install_in_worker, (spec.to_json(),)),
         )
         multiprocessing.spawn.get_preparation_data = lambda name: {**preparation_data(name), "titan_test": setup}
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            port = unused.getsockname()[1]
         try:
-            workers = self._workers = start_workers(_WorkerMain(function, self._worker_variables(count)))
+            workers = self._workers = start_workers(_WorkerMain(function, self._worker_variables(count, port), port))
         except BaseException:
             spec.live.delete(WORKERS)
             raise
@@ -126,10 +128,8 @@ class _Parent(Instrument):
         workers.join = join_and_record
         return workers
 
-    def _worker_variables(self, count: int) -> dict[str, str | None]:
+    def _worker_variables(self, count: int, port: int) -> dict[str, str | None]:
         """New values for those of the launcher's variables that the script has not changed. None is the rank."""
-        with socket.create_server(("127.0.0.1", 0)) as unused:
-            port = unused.getsockname()[1]
         values = {
             **dict.fromkeys(_RANK_VARIABLES),
             **dict.fromkeys(_SIZE_VARIABLES, str(count)),
@@ -186,10 +186,25 @@ def _install_in_worker(spec_json: str) -> None:
 class _WorkerMain:
     function: Callable[..., Any]
     variables: dict[str, str | None]
+    free_port: int
 
     def __call__(self, index: int, *args: Any) -> None:
         assert _process is not None
         os.environ.update({name: value or str(index) for name, value in self.variables.items()})
         # With this set, worker 0 would not start the store that the other workers connect to.
         os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)
+        self._move_first_port()
         _process.run_as_worker(index, lambda: self.function(index, *args))
+
+    def _move_first_port(self) -> None:
+        """Jobs of one script run side by side, and a port that the script fixes would join their ranks."""
+        moved: dict[int, int] = {}
+
+        def create_store(original: Original, /, hostname: str, port: int, *args: Any, **kwargs: Any) -> Any:
+            if not moved:
+                moved[port] = self.free_port
+            if port in moved and os.environ.get("MASTER_PORT") == str(port):
+                os.environ["MASTER_PORT"] = str(moved[port])
+            return original(hostname, moved.get(port, port), *args, **kwargs)
+
+        intercept(("torch.distributed.rendezvous", "_create_c10d_store"), create_store)

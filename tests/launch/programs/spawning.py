@@ -17,7 +17,8 @@ def train(rank, world_size):
     assert (os.environ["RANK"], os.environ["WORLD_SIZE"]) == (str(rank), str(world_size))
     if world_size > 1:
         assert "TORCHELASTIC_USE_AGENT_STORE" not in os.environ
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=world_size)
+    address = f"tcp://127.0.0.1:{os.environ['FIXED_PORT']}" if fault == "fixed_port" else f"file://{folder}/store"
+    dist.init_process_group("gloo", init_method=address, rank=rank, world_size=world_size)
     torch.manual_seed(0)
     model = torch.nn.Linear(4, 2)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
