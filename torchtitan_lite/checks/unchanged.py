@@ -35,6 +35,8 @@ _JUMP = 1000
 _DRIFTED = 1e-6
 # From equal weights, no rounding changes all gradients together by this share.
 _NEVER_ROUNDING = 0.4
+# A badly conditioned forward pass raises the usual rounding by less than this.
+_MAGNIFIED = 100
 # A test that varies by less than this share of a difference does not explain that difference.
 _NEGLIGIBLE = 0.01
 _NARROW = ("float32", "float16", "bfloat16", "complex64")
@@ -58,16 +60,18 @@ def unchanged(evidence: Evidence) -> Iterator[CheckResult]:
         return
     old = reference.evidence
     _require_own_sources(evidence, old, against)
-    own = find_changes(evidence, old)
+    own, is_final = find_changes(evidence, old), True
     try:
         result = _compare(evidence, old, own, against)
     except MissingEvidence as missing:
         waits_for = missing.folders if isinstance(missing, NotRepeated) else ()
+        is_final = not (isinstance(missing, NotRepeated) and missing.is_pending)
         why = f"{_describe(evidence, old, own, against)}; {missing}"
         result = replace(not_checked(NAME, why), waits_for=waits_for, change=Change(verdict="not_checked"))
-    if against.is_accepted and not result.passed and not result.waits_for and result.change:
-        accepted = result.change.model_copy(update={"verdict": "accepted"})
-        result = replace(passed(NAME, f"accepted: {result.detail.removeprefix('not checked: ')}"), change=accepted)
+    if against.is_accepted and not result.passed and is_final:
+        detail = f"accepted: {result.detail.removeprefix('not checked: ')}"
+        result = replace(result, passed=True, detail=detail, divergence=None)
+        result = replace(result, change=result.change and result.change.model_copy(update={"verdict": "accepted"}))
     elif result.passed and (gap := unread_values(evidence) or unread_values(old)):
         result = replace(not_checked(NAME, f"{gap}; otherwise {result.detail}"), change=Change(verdict="not_checked"))
     layers = result.comparison.layers if result.comparison else []
@@ -93,12 +97,9 @@ def _require_own_sources(new: Evidence, old: Evidence, against: AgainstManifest)
         raise MissingEvidence(f"on {against.label}, {old.why_unknown}")
     if against.root is None:
         return
-    for side, whose in [
-        (old, f"the side of {against.label} did not run its own code"),
-        (new, "the new side did not run its own code"),
-    ]:
+    for side, whose in [(old, f"the side of {against.label}"), (new, "the new side")]:
         if problem := side.files.sources.problem if side.files.sources else "its files were not recorded":
-            raise MissingEvidence(f"{whose}: {problem}")
+            raise MissingEvidence(f"{whose} did not run its own code: {problem}")
     if not any(side.files.sources and side.files.sources.uses_repository for side in (new, old)):
         raise MissingEvidence(
             f"the test reads no file that git tracks in {against.root}, so both sides ran the same code"
@@ -106,10 +107,8 @@ def _require_own_sources(new: Evidence, old: Evidence, against: AgainstManifest)
 
 
 def _compare(new: Evidence, old: Evidence, own: Changes, against: AgainstManifest) -> CheckResult:
-    steps, renamed = (
-        plural(len(new.training.steps), "step"),
-        f"; {plural(len(own.renames), 'parameter')} renamed" if own.renames else "",
-    )
+    steps = plural(len(new.training.steps), "step")
+    renamed = f"; {plural(len(own.renames), 'parameter')} renamed" if own.renames else ""
     if own.first is None and not other_step_count(new, old):
         return _passed(new, "same", f"the same as {against.label}, bit for bit, in {steps}{renamed}")
     if own.first is None or _is_sure(own.first) or other_step_count(new, old):
@@ -174,8 +173,9 @@ def _in_float64(new: Evidence, old: Evidence, own: Changes) -> _Difference | Non
                 raise MissingEvidence(f"a repeat in float64 is incomplete: {gap}")
     except MissingEvidence as missing:
         folders = missing.folders if isinstance(missing, NotRepeated) else ()
-        if not own.first.is_beyond_rounding or (isinstance(missing, NotRepeated) and missing.is_pending):
-            raise NotRepeated(f"rounding may be the cause, and {missing}", *folders) from None
+        is_pending = isinstance(missing, NotRepeated) and missing.is_pending
+        if is_pending or not own.first.is_beyond_rounding:
+            raise NotRepeated(f"rounding may be the cause, and {missing}", *folders, is_pending=is_pending) from None
         return replace(
             _difference(new, old, own), note="that is too large for rounding, and float64 could not be tried"
         )
@@ -189,7 +189,8 @@ def _in_float64(new: Evidence, old: Evidence, own: Changes) -> _Difference | Non
     if wide.largest() > _DRIFTED:
         raise MissingEvidence("even in float64 the two drift apart; take fewer steps")
     for step, error in own.overall["gradient"].items():
-        if error > _NEVER_ROUNDING and own.overall["weights"].get(step - 1, 0.0) < _DRIFTED:
+        limit = _MAGNIFIED * own.first.rounding("gradient") if step == own.first.number else _NEVER_ROUNDING
+        if error > min(limit, _NEVER_ROUNDING) and own.overall["weights"].get(step - 1, 0.0) < _DRIFTED:
             why = f"step {step} differs by too much for rounding, though float64 does not show it"
             raise MissingEvidence(f"{why}; look for code that depends on the dtype")
     return None

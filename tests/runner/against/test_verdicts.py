@@ -10,9 +10,7 @@ from tests.servers import titan_test_in_process
 from torchtitan_lite.results.storage import load_results
 from torchtitan_lite.runner.against.checkout import checkouts_folder
 
-CASES = (
-    "comment renamed reordered fused activation decay average samples summed autocast split clock old_crash absolute"
-)
+CASES = "comment renamed reordered fused activation decay average samples summed autocast split by_dtype clock old_crash absolute"
 
 
 def suite(root, cases, decay):
@@ -93,6 +91,7 @@ def run(root):
         ("argument", "failed", "changed", "the suite changed its arguments"),
         ("intended", "passed", "accepted", "weight_decay is 0.2"),
         ("clock", "inconclusive", "not_repeatable", "the same code differ at step 1, in the stage samples"),
+        ("by_dtype", "inconclusive", "not_checked", "look for code that depends on the dtype"),
         ("old_crash", "passed", "new", "not supported yet"),
         ("added", "passed", "new", "its suite has no such test"),
     ],
@@ -116,7 +115,7 @@ def test_only_the_changed_lines_that_ran_are_given(run):
 
 def test_the_reports_lead_with_the_changes(run):
     summary = (run.out / "summary.md").read_text()
-    assert "8 changed, 1 not repeatable, 1 not compared, 1 accepted, 2 new" in summary.split("\n\n")[1]
+    assert "8 changed, 1 not repeatable, 2 not compared, 1 accepted, 2 new" in summary.split("\n\n")[1]
     assert "| activation | changed | step 1, forward, body.1 (Block) |" in summary and "```diff" in summary
     assert "@@ src/library/model.py:13 Block.forward" in run.process.stdout
     assert "add --accept activation" in run.process.stdout

@@ -37,6 +37,8 @@ for step in range(4):
     with torch.autocast("cpu", enabled=change == "autocast"):
         errors = (net(x).float() - x[:, :1].sin()).square()
     loss = errors.mean()
+    if change == "by_dtype" and loss.dtype == torch.float32:
+        loss = loss * 1.1
     loss.backward()
     for name, parameter in net.named_parameters():
         if case != "split" or not name.startswith("head"):
