@@ -18,7 +18,7 @@ from tests.report.sample import (
     write_page,
 )
 from torchtitan_lite.cli.main import main
-from torchtitan_lite.results.model import Divergence, RunResult
+from torchtitan_lite.results.model import Change, ChangedLines, Divergence, OldSide, RunResult
 
 VIEWS = [f"view={name}" for name in ("tests", "coverage", "timeline", "artifacts")]
 
@@ -38,6 +38,17 @@ def test_every_view_is_drawn_and_fits_the_window(visit, report, width, theme):
         page = visit(report, f"{address}&theme={theme}")
         assert page.locator(".undrawn, #without-script, [role=alert]").count() == 0, address
         assert page.evaluate("document.documentElement.scrollWidth") <= width, address
+
+
+def test_a_change_shows_its_place_and_its_lines_as_text(visit, tmp_path):
+    lines = ChangedLines(file="model.py", line=7, removed=["x = old()"], added=[HOSTILE])
+    change = Change(verdict="changed", step=2, stage="forward", module="mlp", module_class="MLP", lines=[lines])
+    result = RunResult(tests=[trained("t", "failed", change=change)], against=OldSide(label="main"))
+    page = visit(write_page(result, tmp_path), "test=t")
+    card = panel(page, "Change")
+    assert facts(card) == {"First step": "2", "Stage": "forward", "Module": "mlp (MLP)"}
+    expect(card.locator("pre .bad")).to_contain_text("x = old()")
+    assert card.locator("pre .good").count() == 1 and card.locator("pre .good *").count() == 0
 
 
 def test_coverage_and_sizes_stay_true_under_a_filter(visit, report):

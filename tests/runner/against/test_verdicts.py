@@ -10,7 +10,8 @@ from tests.servers import titan_test_in_process
 from torchtitan_lite.results.storage import load_results
 from torchtitan_lite.runner.against.checkout import checkouts_folder
 
-CASES = "comment renamed reordered fused activation decay average samples summed autocast split by_dtype clock old_crash absolute"
+CASES = "comment renamed reordered fused activation decay average samples summed autocast split"
+CASES += " by_dtype clock old_crash absolute"
 
 
 def suite(root, cases, decay):
