@@ -17,6 +17,7 @@ Effect = Literal["regression", "improvement", "note"]
 
 QUANTITIES = ("loss", "grad_norm", "lr")
 _LAST_BITS = 2e-6
+_BEGINNING = 0.05
 PASSING = ("passed", "flaky")
 
 Metric = Callable[[TestResult], float | None]
@@ -131,6 +132,8 @@ def _training(old: TestResult, new: TestResult, old_out: Path, new_out: Path) ->
         if earlier.manifest.ngpu != later.manifest.ngpu or len(earlier.jobs) != len(later.jobs):
             return None
         changes = find_changes(later, earlier, _is_regression)
+        if (first := changes.first) and not first.mismatches:  # It may have begun below the tolerance.
+            changes = find_changes(later, earlier, lambda step, _: step.worst > _BEGINNING * first.worst)
     except (DamagedEvidence, MissingEvidence):
         return None
     if changes.first:
