@@ -218,17 +218,17 @@ class ParameterRegistry(Instrument):
             self.context.write(StaleParametersRecord(names))
 
     def _register(self, tensors: Sequence[torch.Tensor]) -> None:
-        parts: list[LocalParameter] = []
+        parts: list[tuple[torch.Tensor, LocalParameter]] = []
         for tensor in tensors:
             for resized in self._by_id.pop(id(tensor), ()):
                 self.by_name.pop(resized.name, None)
             self._by_id[id(tensor)] = []
             try:
-                parts += self.placements.split(tensor)
+                parts += [(tensor, part) for part in self.placements.split(tensor)]
             except Unreadable as error:
                 self.context.not_recorded(self.name_of(tensor) or "a parameter", [StepRecord], error.reason)
-        for tracked in self._add(parts):
-            self._by_id[id(tracked.tensor)].append(tracked)
+        for (tensor, _), tracked in zip(parts, self._add(part for _, part in parts), strict=True):
+            self._by_id[id(tensor)].append(tracked)
 
     def _add(self, parts: Iterable[LocalParameter]) -> list[TrackedParameter]:
         added: list[TrackedParameter] = []

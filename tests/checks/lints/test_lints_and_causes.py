@@ -70,7 +70,7 @@ LAYOUTS = {
     "plain_clips": (1, "plain clips", ""),
     "sound_fsdp_tp": (4, "fsdp_tp saves_shards", 'matches = "plain"\nfail_on = "all"'),
     "sound_hand_tp": (2, "hand_tp", 'replicas = false\nfail_on = "all"'),
-    "equal_shards": (2, "hand_tp equal_shards", "reference = true"),
+    "equal_shards": (2, "hand_tp equal_shards", 'reference = true\nignore = ["same_data"]'),
     "same_data_fsdp_tp": (4, "fsdp_tp same_data", ""),
     "sound_flat": (2, "flat", 'matches = "plain"\nfail_on = "all"'),
     "same_data_flat": (2, "flat same_data", ""),

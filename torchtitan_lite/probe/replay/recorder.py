@@ -253,7 +253,7 @@ class ReplayRecorder(Instrument):
             )
             if state == SOME_GRADIENT and not total.has_stale_gradient:
                 total.doubt = Reason("unseen_backward")
-        elif state < total.state:
+        elif state < total.state and key in self.context.parameters.held_ids():  # ZeRO moves each pass's gradients.
             total = self._sums[key] = GradientSum(parameter, doubt=Reason("cleared_between_passes"))
         elif total.readings:
             total.readings, total.line, total.clip, total.doubt = [], None, None, Reason("changed_between_passes")
