@@ -53,13 +53,17 @@ class ShardedParameter:
     reduce_dtype: torch.dtype | None
     split_over: Any
     """The mesh that still splits the parameter after FSDP has gathered it, or None."""
+    placements: tuple[Any, ...] = ()
+    """On that mesh."""
 
 
 def mesh_after_gathering(held: Any) -> Any:
     """`held` is FSDP2's record of one parameter."""
-    if not held.is_dtensor:
-        return None
-    return (held._tp_spec if hasattr(held, "_tp_spec") else held._unsharded_dtensor_spec).mesh  # The first is 2.11's.
+    return _gathered_spec(held).mesh if held.is_dtensor else None
+
+
+def _gathered_spec(held: Any) -> Any:
+    return held._tp_spec if hasattr(held, "_tp_spec") else held._unsharded_dtensor_spec  # The first is 2.11's.
 
 
 def fsdp_parameters(groups: Iterable[Any]) -> dict[int, ShardedParameter]:
@@ -68,7 +72,8 @@ def fsdp_parameters(groups: Iterable[Any]) -> dict[int, ShardedParameter]:
     for held in (held for group in groups for held in group.fsdp_params):
         policy, mesh = held.mp_policy, mesh_after_gathering(held)
         compute = policy.param_dtype if held.sharded_param.is_floating_point() else None
-        entry = ShardedParameter(held.sharded_param, compute, policy.reduce_dtype or compute, mesh)
+        placements = _gathered_spec(held).placements if held.is_dtensor else ()
+        entry = ShardedParameter(held.sharded_param, compute, policy.reduce_dtype or compute, mesh, placements)
         for name in ("sharded_param", "_unsharded_param", "_sharded_post_forward_param"):
             if (tensor := vars(held).get(name)) is not None:
                 found[id(tensor)] = entry
@@ -77,7 +82,7 @@ def fsdp_parameters(groups: Iterable[Any]) -> dict[int, ShardedParameter]:
 
 def describe_parameter(tensor: torch.Tensor, fsdp: dict[int, ShardedParameter]) -> ShardedParameter:
     mesh = cast(Any, tensor).device_mesh if is_dtensor(tensor) else None
-    return fsdp.get(id(tensor)) or ShardedParameter(tensor, None, None, mesh)
+    return fsdp.get(id(tensor)) or ShardedParameter(tensor, None, None, mesh, getattr(tensor, "placements", ()))
 
 
 def fsdp_casts(module: nn.Module) -> tuple[torch.dtype | None, torch.dtype | None]:

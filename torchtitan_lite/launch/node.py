@@ -100,9 +100,11 @@ def _isolate(spec: JobSpec) -> JobSpec:
     if spec.view is None:
         return spec
     view = View.of(spec.view)
+    below = os.path.relpath(os.path.realpath(spec.test_dir), view.policy.staging)  # A setup's jobs have a subfolder.
+    test_dir = os.path.normpath(os.path.join(view.staging, below))
     enter(view)
     guard.install(view)
-    return replace(spec, test_dir=view.staging, cwd=spec.cwd if view.cwd == view.policy.cwd else view.cwd)
+    return replace(spec, test_dir=test_dir, cwd=spec.cwd if view.cwd == view.policy.cwd else view.cwd)
 
 
 def supervise_torchrun(descriptor: str, python: str) -> None:

@@ -166,6 +166,9 @@ class SampleTape(Instrument):
             return arguments
         leaves, structure = tree_flatten(arguments)
         key = calling_place(), torch.is_grad_enabled()
+        is_open = any(not call.is_reached for call in self.context.step.calls)
+        if is_open and any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves):
+            return arguments  # Detached activations of an earlier call, as in a loss that is computed in chunks.
         fed = [self._cut(("call", *key, index), leaf) for index, leaf in enumerate(leaves)]
         if all(new is old for new, old in zip(fed, leaves, strict=True)):
             return arguments

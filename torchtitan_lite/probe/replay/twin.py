@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from torchtitan_lite.compat import twins
 from torchtitan_lite.compat.autograd import leaf_of
-from torchtitan_lite.compat.tensors import is_dtensor
+from torchtitan_lite.compat.tensors import is_dtensor, is_sharding
 from torchtitan_lite.core.fingerprints import Floats
 from torchtitan_lite.core.records import Deviation, Reason, ReplayedLayer
 from torchtitan_lite.probe.hardware import allowed_tf32, free_gpu_bytes, is_real_gpu
@@ -129,7 +129,7 @@ class CallReplay:
         check_memory(3 * weight_bytes + 4 * call.trace.activation_bytes, next(iter(call.parameters.values())).device)
         self._weights = twin.weights(held)
         self._meshes = list({entry.split_over for entry in held.values() if entry.split_over is not None})
-        self._mesh: Any = self._meshes[0] if len(self._meshes) == 1 and self._meshes[0].ndim == 1 else None
+        self._mesh: Any = _one_axis(self._meshes, list(held.values()))
         self.reduce_dtypes = {
             dtype
             for entry in held.values()
@@ -374,6 +374,19 @@ class CallReplay:
                     partial(_is_one_of, self.call.trace, name, [start, self._buffers_before[name]]),
                 )
         return compared
+
+
+def _one_axis(meshes: list[Any], parameters: list[twins.ShardedParameter]) -> Any:
+    """The mesh of tensor parallel, or None. torchtitan puts every parameter on a mesh with all axes of the job."""
+    if len(meshes) == 1 and meshes[0].ndim == 1:
+        return meshes[0]
+    axes = {
+        entry.split_over.mesh_dim_names[axis]: entry.split_over
+        for entry in parameters
+        for axis, placement in enumerate(entry.placements)
+        if is_sharding(placement) and entry.split_over.mesh_dim_names and entry.split_over.size(axis) > 1
+    }
+    return next(mesh[name] for name, mesh in axes.items()) if len(axes) == 1 else None
 
 
 def _is_one_of(trace: Trace, name: str, values: list[Tensor]) -> bool:
