@@ -13,7 +13,7 @@ from torchtitan_lite import OverrideDefinitions
 # Short sequences suit the CPU. Simulated GPUs have no CUDA graphs.
 SMALL = "--training.max_context_length 32 --training.num_tokens_per_microbatch_per_dp_rank 64"
 COMMON = f"{SMALL} --training.disable_cuda_graphs --debug.seed 0 --dump_folder {{output_dir}}/checkpoint"
-PRELOAD = ["torchao.prototype.moe_training", "datasets", "grain.python", "spmd_types", "tyro", "torch._inductor.compile_fx"]
+PRELOAD = ["torchao", "datasets", "grain.python", "spmd_types", "tyro", "torch._inductor.compile_fx"]
 
 
 def build_test_list():

@@ -130,7 +130,7 @@ class ParameterRegistry(Instrument):
 
     def track(self, tensors: Sequence[torch.Tensor]) -> list[TrackedParameter]:
         """The parameters that these tensors hold. One that has no shape yet, or cannot be read, is left out."""
-        if new := [tensor for tensor in tensors if self._is_new(tensor)]:
+        if new := list({id(tensor): tensor for tensor in tensors if self._is_new(tensor)}.values()):
             unseen = [tensor for tensor in new if id(tensor) not in self._by_id]
             if self._owners_are_stale or not self._owners.keys() >= set(map(id, self._in_models(unseen))):
                 self.placements.find_owners()

@@ -13,7 +13,7 @@ FUSED = f'shards = {{ {DIMS}, "*.up.*" = {{ dim = 0, fused = 2 }} }}'
 
 # By the script's arguments: its ranks, and further keys.
 SOUND = {
-    "tensor fused": (2, ""),
+    "tensor fused contained": (2, ""),
     "tensor own_seed padded": (2, ""),
     "tensor own_seed fused declared": (2, FUSED),
     "tensor pipeline interleaved own_seed fused marked master": (4, ""),

@@ -97,7 +97,7 @@ class SameStart(Instrument):
             return
         self._is_done = True
         optimizers = filter(None, (reference() for reference in self._optimizers))
-        held = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
+        held = list({id(p): p for optimizer in optimizers for p in parameters_of(optimizer)}.values())
         registry.placements.find_owners()
         masters = registry.find_masters()
         starts = [one for one in self._starts(held, masters) if not holds_no_values(one.values)]

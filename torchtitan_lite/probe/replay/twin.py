@@ -335,13 +335,20 @@ class CallReplay:
     def _full_input(self, part: Tensor) -> Tensor:
         if (dim := self._form.input_dim) is None or part.ndim <= dim:
             return part.detach()
+        return torch.cat(self._from_each_rank(part), dim)
+
+    def _from_each_rank(self, part: Tensor) -> list[Tensor]:
+        """Or only one, if all are the same."""
         parts = [torch.empty_like(part, memory_format=torch.contiguous_format) for _ in range(self._mesh.size())]
         dist.all_gather(parts, part.detach().contiguous(), group=self._mesh.get_group())
-        return parts[0] if all(_same(other, parts[0]) for other in parts) else torch.cat(parts, dim)
+        return parts[:1] if all(_same(other, parts[0]) for other in parts) else parts
 
     def _widen(self, gradient: Tensor, like: Tensor) -> Tensor:
         if is_dtensor(gradient):
             gradient = full_tensor(gradient)
+        elif self._form.unparallelize and gradient.shape == like.shape:
+            parts = self._from_each_rank(gradient)  # Those of an output that every rank has are equal, or add up.
+            gradient = parts[0] if len(parts) == 1 else torch.stack(parts).sum(0)
         if gradient.shape != like.shape and self._mesh is not None:
             from torch.distributed.tensor import DTensor, Shard
 

@@ -202,6 +202,7 @@ del layers
 parameters = [parameter for chunk in chunks for parameter in chunk.parameters()]
 masters = masters_of(parameters) if on & {"master", "sliced_master", "flat_master"} else None
 optimizer = torch.optim.SGD(masters or parameters, lr=0.05, momentum=0.9, weight_decay=0.01)
+container = torch.optim.Optimizer(masters or parameters, {}) if "contained" in on else None  # As torchtitan has.
 for step in range(3):
     train_on(torch.randint(VOCABULARY, (4, 6), generator=torch.Generator().manual_seed(step)).chunk(replicas)[replica])
     for master, gradient in zip(masters or (), masters_of([p.grad for p in parameters]), strict=False):
