@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from torchtitan_lite.compat import twins
 from torchtitan_lite.compat.autograd import leaf_of
-from torchtitan_lite.compat.tensors import is_dtensor
+from torchtitan_lite.compat.tensors import is_dtensor, is_sharding
 from torchtitan_lite.core.fingerprints import Floats
 from torchtitan_lite.core.records import Deviation, Reason, ReplayedLayer
 from torchtitan_lite.probe.hardware import allowed_tf32, free_gpu_bytes, is_real_gpu
@@ -130,7 +130,7 @@ class CallReplay:
         check_memory(3 * weight_bytes + 4 * call.trace.activation_bytes, next(iter(call.parameters.values())).device)
         self._weights = twin.weights(held)
         self._meshes = list({entry.split_over for entry in held.values() if entry.split_over is not None})
-        self._mesh: Any = self._meshes[0] if len(self._meshes) == 1 and self._meshes[0].ndim == 1 else None
+        self._mesh: Any = _one_axis(self._meshes, list(held.values()))
         self.reduce_dtypes = {
             dtype
             for entry in held.values()
@@ -337,13 +337,20 @@ class CallReplay:
     def _full_input(self, part: Tensor) -> Tensor:
         if (dim := self._form.input_dim) is None or part.ndim <= dim:
             return part.detach()
+        return torch.cat(self._from_each_rank(part), dim)
+
+    def _from_each_rank(self, part: Tensor) -> list[Tensor]:
+        """Or only one, if all are the same."""
         parts = [torch.empty_like(part, memory_format=torch.contiguous_format) for _ in range(self._mesh.size())]
         dist.all_gather(parts, part.detach().contiguous(), group=self._mesh.get_group())
-        return parts[0] if all(_same(other, parts[0]) for other in parts) else torch.cat(parts, dim)
+        return parts[:1] if all(_same(other, parts[0]) for other in parts) else parts
 
     def _widen(self, gradient: Tensor, like: Tensor) -> Tensor:
         if is_dtensor(gradient):
             gradient = full_tensor(gradient)
+        elif self._form.unparallelize and gradient.shape == like.shape:
+            parts = self._from_each_rank(gradient)  # Those of an output that every rank has are equal, or add up.
+            gradient = parts[0] if len(parts) == 1 else torch.stack(parts).sum(0)
         if gradient.shape != like.shape and self._mesh is not None:
             from torch.distributed.tensor import DTensor, Shard
 
@@ -376,6 +383,19 @@ class CallReplay:
                     partial(_is_one_of, self.call.trace, name, [start, self._buffers_before[name]]),
                 )
         return compared
+
+
+def _one_axis(meshes: list[Any], parameters: list[twins.ShardedParameter]) -> Any:
+    """The mesh of tensor parallel, or None. torchtitan puts every parameter on a mesh with all axes of the job."""
+    if len(meshes) == 1 and meshes[0].ndim == 1:
+        return meshes[0]
+    axes = {
+        entry.split_over.mesh_dim_names[axis]: entry.split_over
+        for entry in parameters
+        for axis, placement in enumerate(entry.placements)
+        if is_sharding(placement) and entry.split_over.mesh_dim_names and entry.split_over.size(axis) > 1
+    }
+    return next(mesh[name] for name, mesh in axes.items()) if len(axes) == 1 else None
 
 
 def _is_one_of(trace: Trace, name: str, values: list[Tensor]) -> bool:
