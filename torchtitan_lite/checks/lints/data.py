@@ -26,7 +26,11 @@ def same_data(evidence: Evidence) -> Iterator[CheckResult]:
             when = "in every step" if same.in_order else f"by step {step}, each in its own order"
             detail = f"data-parallel {rank_list(same.ranks)} read the same samples {when}"
             fix = "give each rank its own share, as DistributedSampler does"
-            yield found(detail, fix, step)
+            yield found(detail, fix, step, only_warns=_are_independent(evidence, job))
+
+
+def _are_independent(evidence: Evidence, job: JobEvidence) -> bool:
+    return evidence.manifest.replicas is False and not job.batches.grid.wrapper_reductions
 
 
 @lint()
@@ -73,7 +77,12 @@ def duplicate_samples(evidence: Evidence) -> Iterator[CheckResult]:
                 detail = f"data-parallel {rank_list(overlap.readers)} read the same {overlap.samples} samples"
                 # Ranks that each shuffle all of the data still sample it evenly.
                 fix, step = "give each rank its own share", job.step_in_test(overlap.time)
-                yield found(f"{detail} in one epoch", fix, step, only_warns=not overlap.in_order)
+                yield found(
+                    f"{detail} in one epoch",
+                    fix,
+                    step,
+                    only_warns=not overlap.in_order or _are_independent(evidence, job),
+                )
 
 
 @lint()
