@@ -12,7 +12,7 @@ LEAKS = ("future_leak", "document_leak", "padding_leak", "sample_leak")
 # switches: (ranks, whether it is perturbed, the status, the lint, part of its text). Without a lint it is sound.
 LANGUAGE = {
     "packed padded to_empty two_ahead_too bfloat16": (1, True, "passed", None, ""),
-    "experts frozen_embedding": (1, True, "passed", None, ""),
+    "experts frozen_embedding own_clipping": (1, True, "passed", None, ""),
     "fsdp packed": (2, True, "passed", None, ""),
     "mask_off_by_one fsdp": (2, True, "failed", "future_leak", "first in module `blocks.0.attention`"),
     "bidirectional compiled frozen_embedding": (1, True, "failed", "future_leak", "`blocks.0.attention`"),
@@ -100,7 +100,7 @@ def test_each_rule_is_checked_only_where_the_batch_shows_that_it_applies(run):
         return [rule for rule in LEAKS if any(check.name == f"lint:{rule}" and check.passed for check in checks)]
 
     assert checked("language", "packed padded to_empty two_ahead_too bfloat16") == list(LEAKS)
-    assert checked("language", "experts frozen_embedding") == ["future_leak", "sample_leak"]
+    assert checked("language", "experts frozen_embedding own_clipping") == ["future_leak", "sample_leak"]
     assert checked("regression", "batch_norm pooler drops_gradient by_hand loads") == ["sample_leak"]
 
 

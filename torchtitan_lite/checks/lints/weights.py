@@ -1,6 +1,7 @@
 """Lints about tied, loaded and saved weights, and the state beside them."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -26,6 +27,8 @@ _ROUNDING = {"float64": 1e-5, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2
 _MARGIN = 4
 
 _STEPS_COMPARED = 12
+# torch's batch norm and its observers for quantization keep each rank's own.
+_BATCH_STATISTIC = re.compile(r"running_(mean|var)$|activation_post_process\.")
 _MIN_FROZEN_STEPS = 6
 _AVERAGE_WORDS = frozenset({"ema", "average", "averaged", "avg", "momentum", "shadow", "teacher"})
 
@@ -69,7 +72,7 @@ def unshared_state(evidence: Evidence) -> Iterator[CheckResult]:
                 names = unequal_copies(trained.tables, "buffer_values")
                 buffers += [(trained.number, name) for name in names if not AVERAGE_PREFIX.match(name)]
         for step, name in buffers:
-            if name.rpartition(".")[2] not in ("running_mean", "running_var"):
+            if not _BATCH_STATISTIC.search(name):
                 detail = f"the buffer {name} differs between data-parallel ranks at step {step}"
                 yield found(detail, "all-reduce what it is updated with", step, only_warns=True)
 

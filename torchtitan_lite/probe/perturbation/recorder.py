@@ -28,6 +28,7 @@ from torchtitan_lite.core.text import words
 from torchtitan_lite.probe import losses
 from torchtitan_lite.probe.context import Instrument, Original, ProbeContext
 from torchtitan_lite.probe.losses import Edge
+from torchtitan_lite.probe.model import parameters_of
 from torchtitan_lite.probe.names import module_names
 from torchtitan_lite.probe.perturbation.hooks import PassHooks
 from torchtitan_lite.probe.perturbation.questions import Question, Source
@@ -204,6 +205,10 @@ class InfluenceRecorder(Instrument):
 
     def after_backward(self, backward: BackwardPass, returned: bool) -> None:
         opened, self._open = self._open, None
+        for optimizer in self.context.parameters.optimizers:  # A script may divide by its gradients' norm.
+            for gradient in (parameter.grad for parameter in parameters_of(optimizer)[:1]):
+                if gradient is not None and gradient.layout == torch.strided:
+                    local_tensor(gradient).detach().add_(1e-4)
         if opened and returned:
             record = opened.record(self.context.step.number, is_control=self._passes == 1)
             self._traces_next = bool(record.leaks) and not record.is_trace

@@ -116,6 +116,9 @@ for _ in range(4):
     with torch.autocast("cpu", enabled="bfloat16" in on):
         loss = loss_of(model(ids, positions, mask, labels=ids.roll(-1, 1) if "shifted_labels" in on else ids), ids)
     loss.backward()
+    if "own_clipping" in on:
+        norm = nn.utils.get_total_norm([one.grad for one in net.parameters() if one.grad is not None])
+        optimizer.param_groups[0]["lr"] = 1e-3 * min(1, 1 / norm.item())
     optimizer.step()
     optimizer.zero_grad()
 dist.destroy_process_group()
