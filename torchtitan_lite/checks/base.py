@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from typing import Literal
 
 from torchtitan_lite.core.errors import MissingEvidence
@@ -132,13 +131,16 @@ def lint(
         def slips_of(evidence: Evidence) -> Iterator[CheckResult]:
             if not evidence.training.steps:
                 raise MissingEvidence("the test took no step")
+            slips = iter(function(evidence))
             try:
-                slips = list(islice(function(evidence), None if reports_all else 1))
+                first = next(slips, None)
             except NotApplicable:
                 if lint_id in evidence.manifest.fail_on:
                     raise MissingEvidence("the job does not show that the rule applies to it") from None
                 return
-            yield from slips or [replace(passed(name, "not found"), steps=() if experiment else evidence.step_numbers)]
+            yield first or replace(passed(name, "not found"), steps=() if experiment else evidence.step_numbers)
+            if reports_all:
+                yield from slips
 
         def decides(evidence: Evidence, result: CheckResult) -> bool:
             if not {lint_id, "all"}.isdisjoint(evidence.manifest.fail_on):
