@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d
 
@@ -14,6 +15,13 @@ from torchtitan_lite.core.live import Collective
 # From torch 2.15, the backend "nccl" calls itself "nccl2". Its variant "nccl-lazy" has no counter.
 COUNTED_BACKENDS = ("gloo", "nccl", "nccl2")
 _OPERATIONS = ("reduce_scatter", "all_reduce", "all_gather", "all_to_all")
+
+
+def functional_gathers() -> list[Any]:
+    """The operators behind `_functional_collectives.all_gather_tensor`, without and with gradients."""
+    namespaces = (torch.ops._c10d_functional, torch.ops._c10d_functional_autograd)
+    found = (getattr(namespace, "all_gather_into_tensor", None) for namespace in namespaces)
+    return [form for operator in found if operator for form in (operator, operator.default)]
 
 
 def groups() -> Iterator[tuple[dist.ProcessGroup, list[int]]]:
