@@ -68,6 +68,7 @@ def _dispatch(arguments: list[str]) -> int:
     with _guard_reports(name, args):
         if unknown:
             hint = did_you_mean(unknown[0].partition("=")[0], parser._option_string_actions)
+            hint += "; the script's own arguments go after --" if name in _TAKE_SCRIPT_ARGS else ""
             raise UsageError(f"unknown argument {unknown[0]!r}{hint}")
         if problem:
             raise problem

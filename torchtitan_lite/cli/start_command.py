@@ -143,7 +143,7 @@ class _Reader:
         flags: list[tuple[str, str | None]] = []
         words = self._words
         while words and is_option(words[0]):
-            if self._is_ours(words[0]):
+            if self._is_ours(words[0]) and _plain(words[0]) != "launcher":  # DeepSpeed has that flag too.
                 self._take_ours()
                 continue
             flag, equals, value = words.pop(0).partition("=")

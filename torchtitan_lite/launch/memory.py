@@ -59,7 +59,7 @@ class MemoryWatch:
     def why_to_end(self) -> str | None:
         """Only if the job holds much of the memory, and at its pace would take the rest within two polls."""
         before, self._free = self._free, free_bytes()
-        if self._free > min(max(2 * (before - self._free), _LEAST_RESERVE), self._free_at_start / 8):
+        if self._free > min(max(2 * (before - self._free), _LEAST_RESERVE), self._free_at_start / 16):
             return None
         sizes, held = self._sizes(), 0
         for one in sizes:

@@ -89,6 +89,8 @@ def planted(tmp_path_factory):
         for script, tests in [("slips.py", SLIPS), ("layouts.py", LAYOUTS)]
         for name, (ranks, switches, keys) in tests.items()
     )
+    text += f'[[test]]\nname = "lost_draws"\nscript = "{PROGRAMS.parents[1] / "programs/preempted.py"}"\nngpu = 1\n'
+    text += 'args = "{output_dir}"\nmax_steps = 6\nresume_at = [4]\nresume_args = "resume lose_random"\n'
     return run_suite(tmp_path_factory.mktemp("lints"), text)
 
 
@@ -99,6 +101,7 @@ FOUND = {
     "no_sampler": ("same_data", 2, "each in its own order"),
     "no_set_epoch": ("repeated_data", 5, "step 5 repeats step 1: DistributedSampler"),
     "reseeded": ("repeated_data", 3, "step 3 repeats step 1: RandomSampler"),
+    "lost_draws": ("random_state", 5, "the random state of torch"),
     "same_masks": ("same_seed", 1, "dropout masks"),
     "same_noise": ("same_seed", 1, "for an input of the model"),
     "same_augmentation": ("same_seed", 1, "and rank 1's loader worker"),

@@ -39,7 +39,8 @@ class ModelSizeReporter(Instrument):
                 self._report()
 
     def optimizer_created(self, optimizer: Optimizer) -> None:
-        tensors = (tensor for group in optimizer.param_groups for tensor in group["params"] if tensor.requires_grad)
+        tensors = [tensor for group in optimizer.param_groups for tensor in group["params"] if tensor.requires_grad]
+        self._parameters |= {id(tensor): weakref.ref(tensor) for tensor in tensors}  # `to_empty` registers none.
         self._trained |= {id(tensor): _host_bytes(tensor) for tensor in tensors}
         self._report()
 
