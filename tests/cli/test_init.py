@@ -11,21 +11,18 @@ def test_init_writes_a_parity_suite_whose_commented_entries_work_too(write, comm
     assert code == 0
     assert "--suite 'über train_suite.toml'" in printed
     suite = tmp_path / "über train_suite.toml"
-    one, two = select(load_tests([suite]), Criteria()).tests
-    assert (one.ngpu, two.ngpu, two.matches) == (1, 2, one.name)
+    [two] = select(load_tests([suite]), Criteria()).tests
+    assert (two.ngpu, two.reference_args) == (2, ())
     assert (two.program.script, two.program.args) == (script, ("--steps", "3", "--title", "it's {ngpu}"))
 
     suite.write_text(re.sub(r"^# (?=\w+ = |[\[\] ])", "", suite.read_text(), flags=re.MULTILINE))
-    assert [test.resume_at for test in select(load_tests([suite]), Criteria()).tests] == [(), (), (4,)]
+    assert [test.resume_at for test in select(load_tests([suite]), Criteria()).tests] == [(), (4,)]
 
 
 def test_args_that_look_like_our_flags_reach_the_script_as_typed(write, command, tmp_path):
     args = ("--stall_timeout", "--ngpu", "8", "--override", "--", "-h")
     assert command("init", "train.py", "--ngpu", "3", "--", *args)[0] == 0
-    assert [(test.ngpu, test.program.args) for test in load_tests([tmp_path / "train_suite.toml"])] == [
-        (1, args),
-        (3, args),
-    ]
+    assert [(test.ngpu, test.program.args) for test in load_tests([tmp_path / "train_suite.toml"])] == [(3, args)]
 
 
 def test_init_preloads_the_installed_libraries_that_are_always_imported(write, command, tmp_path):
@@ -63,22 +60,20 @@ def test_set_gives_any_key_to_the_tests_that_it_fits(write, command, tmp_path):
     settings = [
         *("timeout=5", "timeout=60", "description=a = b", "tolerance.loss=1e-3", "tolerance={ lr = 0.5 }"),
         *("env.VERSION=3.10", 'env.QUOTED="a"', "fail_on=same_seed", "ngpu=3", "max_steps=5"),
-        *("expect.shards=3", "overrides=--tp 3", "if_comparable=false", "allow_unchecked=same_seed"),
+        *("expect.shards=3", "overrides=--tp 3", "reference_args=--tp 1", "allow_unchecked=same_seed"),
     ]
     assert command("init", "train.py", *(f"--set={setting}" for setting in settings))[0] == 0
-    one, three = load_tests([tmp_path / "train_suite.toml"])
-    for test in (one, three):
-        assert (test.timeout, test.description, test.max_steps, test.replay) == (60, "a = b", 5, 5)
-        assert (test.tolerance.loss, test.tolerance.lr, test.fail_on) == (1e-3, 0.5, ("same_seed",))
-        assert test.env == {"VERSION": "3.10", "QUOTED": "a"}
-    assert (one.ngpu, one.runs, one.expect.shards, one.expect.checked_gradients) == (1, ((),), None, None)
+    [three] = load_tests([tmp_path / "train_suite.toml"])
+    assert (three.timeout, three.description, three.max_steps, three.replay) == (60, "a = b", 5, 5)
+    assert (three.tolerance.loss, three.tolerance.lr, three.fail_on) == (1e-3, 0.5, ("same_seed",))
+    assert three.env == {"VERSION": "3.10", "QUOTED": "a"} and three.reference_args == ("--tp", "1")
     assert (three.ngpu, three.runs, three.expect.shards, three.expect.checked_gradients) == (
         3,
         (("--tp", "3"),),
         3,
         True,
     )
-    assert not three.if_comparable and three.allow_unchecked == (
+    assert three.allow_unchecked == (
         "replay",
         "matches",
         "lint:same_data",

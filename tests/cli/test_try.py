@@ -14,18 +14,13 @@ from torchtitan_lite.runner.selection import load_tests
 
 PROGRAMS = Path(__file__).parent / "programs"
 COMPARED = "global_batch"
-EDITED = "divided_again"
-NOT_COMPARED = {
-    "": "2 ranks saw 16 samples a step and the reference 8",
-    "global_batch dropout": "dropout",
-    "global_batch seed_by_size": "other weights",
-    "global_batch short_epoch": "other samples",
-}
+EDITED = "needs_two divided_again"
+SOUND = ["", "global_batch dropout", "global_batch seed_by_size", "global_batch short_epoch"]
 FAULTS = {
     "no_sampler": "same_data",
     "global_batch summed": "2.00 times",
     "never_cleared": "at step 2",
-    "global_batch short_epoch rate_by_size": "at step 1 the learning rate differs",
+    "global_batch short_epoch rate_by_size": "learning rate",
 }
 
 
@@ -46,7 +41,7 @@ def initialized(tmp_path_factory):
     folder, flags = tmp_path_factory.mktemp("init"), []
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        for number, args in enumerate([COMPARED, *NOT_COMPARED, *FAULTS, EDITED]):
+        for number, args in enumerate([COMPARED, *SOUND, *FAULTS, EDITED]):
             assert main(["init", str(PROGRAMS / "train.py"), "--steps", "4", "--", *args.split()]) == 0
             suite = Path("train_suite.toml").rename(f"{number}.toml")
             suite.write_text(re.sub(r'^((?:name|matches) = ")', rf"\1{args}+", suite.read_text(), flags=re.MULTILINE))
@@ -54,21 +49,15 @@ def initialized(tmp_path_factory):
     return run_tests(folder / "out", *flags, cwd=folder)
 
 
-def test_comparable_tests_are_compared(initialized):
-    name = f"{COMPARED}+two_ranks"
-    assert (initialized[name].status, initialized.check(name, "matches").passed) == ("passed", True)
-
-
-@pytest.mark.parametrize("args", NOT_COMPARED)
-def test_a_sound_script_that_cannot_be_compared_passes_and_is_told_why(initialized, args):
-    test, matches = initialized[f"{args}+two_ranks"], initialized.check(f"{args}+two_ranks", "matches")
-    assert (test.status, test.divergence, matches.passed) == ("passed", None, None), test.reason
-    assert NOT_COMPARED[args] in matches.detail
-    assert initialized.check(test.name, "replay").passed
+@pytest.mark.parametrize("args", [COMPARED, *SOUND])
+def test_a_sound_script_is_replayed_and_compared_with_one_rank(initialized, args):
+    test = initialized[f"{args}+two_ranks"]
+    assert test.status == "passed", test.reason
+    assert initialized.check(test.name, "replay").passed and initialized.check(test.name, "matches").passed
 
 
 @pytest.mark.parametrize("args", FAULTS)
-def test_a_fault_fails_whether_or_not_the_tests_are_comparable(initialized, args):
+def test_a_fault_fails(initialized, args):
     test = initialized[f"{args}+two_ranks"]
     assert test.status == "failed" and FAULTS[args] in test.reason, test.reason
 
@@ -80,7 +69,7 @@ def test_an_edit_after_the_reduction_that_no_reference_judged_is_not_green(initi
 
 def test_try_fails_a_script_that_forgot_its_sampler(tmp_path):
     run = try_script(tmp_path, "train.py", "--write", "tests/suite.toml", "--", "no_sampler", command=titan_test)
-    assert (run.process.returncode, [test.status for test in run.result.tests]) == (1, ["passed", "failed"])
+    assert (run.process.returncode, [test.status for test in run.result.tests]) == (1, ["failed"])
     assert "two_ranks: same_data" in section(run, "Failed") and "same samples" not in section(run, "Proved")
     assert "--suite tests/suite.toml" in section(run, "Next")
     saved = load_tests([tmp_path / "tests/suite.toml"])
@@ -101,15 +90,15 @@ def test_try_tests_a_script_that_refuses_one_rank_on_several_only(tmp_path):
 
 def test_try_and_its_suite_are_inconclusive_when_a_step_was_neither_replayed_nor_compared(tmp_path):
     (tmp_path / "data").mkdir()
-    run = try_script(tmp_path, "train.py", "--write", "tests/suite.toml", "--set", "replay=2", "--set", "writes=data")
-    assert (run.process.returncode, [test.status for test in run.result.tests]) == (3, ["passed", "inconclusive"])
+    run = try_script(tmp_path, "train.py", "--write", "tests/suite.toml", "--set", "replay=2", "--set", "writes=data", "--", "needs_two")
+    assert (run.process.returncode, [test.status for test in run.result.tests]) == (3, ["inconclusive"])
     assert "Proved, for" not in run.process.stdout
     assert "it trains (steps 1 to 4)" in section(run, "Proved")
     assert "right for its inputs (steps 1 to 2)" in section(run, "Proved")
     assert "right for its inputs (steps 3 to 4)" in section(run, "Not proved")
     assert "steps 3 to 4" in section(run, "Inconclusive") and "checked_gradients" in section(run, "Next")
     assert run.check("two_ranks", "replay").steps == [(1, 2)]
-    assert [path.resolve() for path in load_tests([tmp_path / "tests/suite.toml"])[1].writes] == [tmp_path / "data"]
+    assert [path.resolve() for path in load_tests([tmp_path / "tests/suite.toml"])[0].writes] == [tmp_path / "data"]
     again = run_tests(tmp_path / "again", "--suite", tmp_path / "tests/suite.toml")
     assert (again.process.returncode, again["two_ranks"].reason) == (3, run["two_ranks"].reason)
 
@@ -127,14 +116,14 @@ def test_try_takes_spawned_workers_as_the_ranks(tmp_path):
     suite = tmp_path / "suite.toml"
     tests, _, resume = suite.read_text().rpartition("# [[test]]")
     suite.write_text(f"{tests}[[test]]{resume.replace('# ', '')}")
-    assert [(test.name, test.gpus) for test in load_tests([suite])] == [("one_rank", 1), ("workers", 2), ("resume", 2)]
+    assert [(test.name, test.gpus) for test in load_tests([suite])] == [("workers", 2), ("resume", 2)]
 
 
 def test_try_gives_a_fixed_number_of_workers_their_gpus_and_compares_nothing(tmp_path):
     run = try_script(tmp_path, "spawns.py", "--", "three_workers")
     assert run.process.returncode == 0, run.process.stdout
     assert "same weights" in section(run, "Proved, for 4 steps on 3 ranks")
-    assert "its own number of workers" in section(run, "Not proved")
+    assert "its own number of workers" in run.process.stdout
 
 
 @pytest.mark.parametrize(("file", "error"), [("mine.toml", "exists already"), ("train.py", "must end in .toml")])

@@ -39,7 +39,7 @@ class CheckpointRecorder(Instrument):
                 self.context.write(CheckpointRecord(action, self.context.steps_done, path))
 
     def on_next_batch(self, original: Original, batches: Any) -> Any:
-        if not self._has_trained:
+        if not self._has_trained and self.context.folders.run == 1:
             self._epoch_length = None
             with suppress(Exception):  # A stream has no length.
                 self._epoch_length = len(batches)
