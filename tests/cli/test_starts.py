@@ -62,7 +62,14 @@ def log(out, test, rank):
 
 
 def test_a_module_gets_its_local_rank_and_every_job_the_piped_input(tmp_path):
-    words = ["try", "--device=cpu", "--steps=2", "--set=cuda_on_cpu=false", "--set=reference=false", f"--out={tmp_path}"]
+    words = [
+        "try",
+        "--device=cpu",
+        "--steps=2",
+        "--set=cuda_on_cpu=false",
+        "--set=reference=false",
+        f"--out={tmp_path}",
+    ]
     words += ["deepspeed", "--module", "reports"]
     done = subprocess.run([*COMMAND, *words], cwd=PROGRAMS, input=b"x" * 150_000 + b"end\n", capture_output=True)
     assert done.returncode == 0, done.stdout

@@ -90,7 +90,18 @@ def test_try_tests_a_script_that_refuses_one_rank_on_several_only(tmp_path):
 
 def test_try_and_its_suite_are_inconclusive_when_a_step_was_neither_replayed_nor_compared(tmp_path):
     (tmp_path / "data").mkdir()
-    run = try_script(tmp_path, "train.py", "--write", "tests/suite.toml", "--set", "replay=2", "--set", "writes=data", "--", "needs_two")
+    run = try_script(
+        tmp_path,
+        "train.py",
+        "--write",
+        "tests/suite.toml",
+        "--set",
+        "replay=2",
+        "--set",
+        "writes=data",
+        "--",
+        "needs_two",
+    )
     assert (run.process.returncode, [test.status for test in run.result.tests]) == (3, ["inconclusive"])
     assert "Proved, for" not in run.process.stdout
     assert "it trains (steps 1 to 4)" in section(run, "Proved")

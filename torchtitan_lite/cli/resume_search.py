@@ -128,7 +128,9 @@ def _why_not_resumed(result: TestResult, job: JobRecords, guess: ResumeGuess) ->
     has_optimizer = any(start.has_saved_optimizer for start in starts)
     if not has_optimizer and not any(start.restored_step for start in starts):
         if result.diagnosis:
-            errors = _ERROR.findall(result.diagnosis.first_error or "") if " exited " in result.diagnosis.summary else []
+            errors = (
+                _ERROR.findall(result.diagnosis.first_error or "") if " exited " in result.diagnosis.summary else []
+            )
             return one_line(errors[-1] if errors else result.diagnosis.summary, 300)
         return "the weights did not come back" + ("" if _loads(job) else ", and it loaded nothing")
     failures = [check for check in result.checks if check.passed is False]

@@ -90,7 +90,9 @@ class OptionRecorder(Instrument):
         while frame.f_back and not (frame.f_globals is variables and frame.f_code.co_name == "<module>"):
             frame = frame.f_back
         given = [arg[2:].partition("=")[0] for arg in sys.argv[1:] if arg.startswith("--")]
-        is_named = all(name in variables for name in given) and (given or {"exec", "globals"} & set(frame.f_code.co_names))
+        is_named = all(name in variables for name in given) and (
+            given or {"exec", "globals"} & set(frame.f_code.co_names)
+        )
         if is_named and all("=" in arg for arg in sys.argv[1:] if arg.startswith("--")):
             self._write(
                 _option(f"--{name}", value, "assignment")
