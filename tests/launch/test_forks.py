@@ -53,9 +53,7 @@ def run(tmp_path_factory):
         spawning("spawned", "spawn", matches="one_rank"),
         spawning("forked", "fork", matches="one_rank"),
         *(spawning(fault, "fork", fault, matches="one_rank") for fault in ("summed", "raise", "unjoined")),
-        spawning(
-            "fixed_port", "fork", "fixed_port", matches="one_rank", env=fixed
-        ),
+        spawning("fixed_port", "fork", "fixed_port", matches="one_rank", env=fixed),
         spawning("stopped", "fork", "stopped", max_steps=2),
         spawning("hang", "fork", "hang", stall_timeout=STALL_SECONDS),
     ]

@@ -356,8 +356,8 @@ class CallReplay:
 
             if (dim := _split_dim(like, tuple(gradient.shape))) is not None:
                 stride = torch.empty(like.shape, device="meta").stride()
-                parts = DTensor.from_local(gradient, self._mesh, [Shard(dim)], shape=like.shape, stride=stride)
-                gradient = full_tensor(parts)
+                split = DTensor.from_local(gradient, self._mesh, [Shard(dim)], shape=like.shape, stride=stride)
+                gradient = full_tensor(split)
         if gradient.shape != like.shape:
             raise NotReplayable("other_shape", str(list(like.shape)), str(list(gradient.shape)))
         return gradient
