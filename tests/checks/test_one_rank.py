@@ -57,6 +57,8 @@ OTHERS = {
     "unnamed_option": 'reference_args = "--rows 8"\ntolerance = { tokens = 0 }',
     "padded --accumulation 2": "ngpu = 1",
     "padded mean_of_means --accumulation 2": "ngpu = 1",
+    "offset": f'script = "{PROGRAM.with_name("positions.py")}"',
+    "no_offset": f'script = "{PROGRAM.with_name("positions.py")}"',
     "dice": 'fail_on = ["split_dependent"]',
 }
 
@@ -113,6 +115,11 @@ def test_a_fault_that_only_accumulation_would_have_is_not_the_tests(run):
 def test_a_wrong_guess_fails_no_script(run, switches):
     test = run[name(switches)]
     assert test.status == "inconclusive" and NOT_COMPARED[switches] in test.reason
+
+
+def test_one_rank_does_not_copy_positions_that_lack_their_offset(run):
+    assert run.check("offset", "matches").passed, run["offset"].reason
+    assert run["no_offset"].status != "passed" and not run.check("no_offset", "matches").passed
 
 
 def test_a_rate_that_is_scaled_by_the_ranks_is_reported_and_the_rest_is_compared(run):

@@ -72,6 +72,7 @@ LAYOUTS = {
     "sound_fsdp_tp": (4, "fsdp_tp saves_shards", 'matches = "plain"\nfail_on = "all"'),
     "sound_hand_tp": (2, "hand_tp", 'replicas = false\nfail_on = "all"'),
     "equal_shards": (2, "hand_tp equal_shards", 'reference = true\nignore = ["same_data"]'),
+    "shards_like_copies": (2, "hand_tp equal_shards", "reference = true"),
     "same_data_fsdp_tp": (4, "fsdp_tp same_data", ""),
     "sound_flat": (2, "flat", 'matches = "plain"\nfail_on = "all"'),
     "same_data_flat": (2, "flat same_data", ""),
@@ -172,9 +173,13 @@ def test_every_lint_is_planted_checked_on_a_sound_twin_and_documented(planted):
     assert list(get_args(LintId)) == re.findall(r"^## `(\w+)`", (ROOT / "docs/lints.md").read_text(), re.M)
     elsewhere = {"random_state", "split_dependent", "equal_shards"}  # With resumes, one rank, and splits by hand.
     found = {lint_id for lint_id, _, _ in FOUND.values()} | {case[3] for case in CASES.values()}
-    assert found == {None, *ids} - elsewhere
+    assert found - elsewhere == {None, *ids} - elsewhere
     in_every_test = set(ids) - {*LEAKS, "uninitialized_weights"} - elsewhere
     assert all(planted.check("sound", f"lint:{lint_id}").passed for lint_id in in_every_test)
+
+
+def test_ranks_that_split_a_model_into_equal_shards_may_share_their_samples(planted):
+    assert planted["shards_like_copies"].status == "passed", planted["shards_like_copies"].reason
 
 
 def test_fail_on_fails_and_ignore_silences(planted):

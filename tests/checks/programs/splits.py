@@ -45,7 +45,7 @@ class Texts(torch.utils.data.Dataset):
 
 def collate(rows):
     words = nn.utils.rnn.pad_sequence(rows, batch_first=True)
-    targets = words.roll(-1) if on("targets_cross_rows") else F.pad(words[:, 1:], [0, 1])
+    targets = F.pad((words.flatten() if on("targets_cross_rows") else words)[..., 1:], [0, 1]).view_as(words)
     is_hidden = targets == 0
     if on("random_collation"):
         is_hidden |= torch.rand(words.shape) < 0.3
@@ -102,6 +102,8 @@ if on("fsdp"):
     model = net = fully_shard(Model())
 else:
     model = nn.parallel.DistributedDataParallel(net)
+if on("fsdp") or on("starts_by_layout"):
+    torch.manual_seed(100 + rank)
 optimizer = torch.optim.SGD(model.parameters(), 0.1 * (world if on("scales_rate") else 1), momentum=0.9)
 schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: (n * world if on("fast_warm_up") else n) / 20)
 schedule.step()

@@ -9,6 +9,7 @@ from torchtitan_lite.core.errors import MissingEvidence
 from torchtitan_lite.core.records import EpochRecord, LoaderDrawRecord, ModesRecord, SeedRecord, WorkerRowsRecord
 from torchtitan_lite.core.text import rank_list
 from torchtitan_lite.evidence.batches import JobBatches, find_overlap
+from torchtitan_lite.evidence.layout import found_splits
 from torchtitan_lite.evidence.load import NO_CALLS, Evidence, JobEvidence
 from torchtitan_lite.evidence.records import RankRecords
 
@@ -26,7 +27,13 @@ def same_data(evidence: Evidence) -> Iterator[CheckResult]:
             when = "in every step" if same.in_order else f"by step {step}, each in its own order"
             detail = f"data-parallel {rank_list(same.ranks)} read the same samples {when}"
             fix = "give each rank its own share, as DistributedSampler does"
-            yield found(detail, fix, step, only_warns=_are_independent(evidence, job))
+            yield found(detail, fix, step, only_warns=_are_independent(evidence, job) or _look_like_copies(evidence))
+
+
+def _look_like_copies(evidence: Evidence) -> bool:
+    """Shards that start equal make tensor-parallel ranks, which share their samples, look data-parallel."""
+    splits = found_splits(evidence)
+    return bool(splits and splits.equal_shards)
 
 
 def _are_independent(evidence: Evidence, job: JobEvidence) -> bool:

@@ -192,7 +192,7 @@ class SampleTape(Instrument):
         with plain_arithmetic():
             fed = torch.cat(parts).to(own.device, own.dtype)
             fits = len(fed) == len(own) or (self._joins and len(fed) > len(own))
-            if not fits or _has_same_rows(fed, own):
+            if not fits or _has_same_rows(fed, own) or (len(fed) == len(own) and _are_same_positions(parts)):
                 return own
         self._sources.add("cut")
         return fed.requires_grad_(own.requires_grad)
@@ -242,6 +242,13 @@ def _same_for_each_row(original: Original, *args: Any, **kwargs: Any) -> Any:
 def _python_states() -> tuple[Any, ...]:
     state: Any = np.random.get_state()
     return random.getstate(), state[1].tobytes(), state[2]
+
+
+def _are_same_positions(parts: list[Tensor]) -> bool:
+    """Positions are no samples. One rank counts its own, so that a lost offset on the ranks is not copied."""
+    first = parts[0]
+    is_range = first.dim() == 1 and len(first) > 2 and not first.is_floating_point() and bool((first.diff() == 1).all())
+    return is_range and len(parts) > 1 and all(torch.equal(first, part) for part in parts)
 
 
 def _has_same_rows(ours: Tensor, theirs: Tensor) -> bool:
