@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from torchtitan_lite.compat.autograd import in_backward, next_node_number, node_number, node_of
-from torchtitan_lite.compat.tensors import hidden_from_dynamo, is_being_traced
+from torchtitan_lite.compat.tensors import hidden_from_dynamo, is_being_traced, plain_arithmetic
 from torchtitan_lite.core.records import (
     EpochRecord,
     ForwardRecord,
@@ -139,11 +139,11 @@ class CallTracker(Instrument):
     def _end_call(self, call: ModelCall) -> None:
         call.nodes = range(call.nodes.start, next_node_number())
         # Only the generators that it drew from, so that ranks on different GPUs can have the same hash.
-        used = [
-            old for old, new in zip(self._random_states, random_states(), strict=False) if not torch.equal(old, new)
-        ]
+        with plain_arithmetic():  # torchtitan's type checker is a function mode that refuses tensors without a type.
+            states = zip(self._random_states, random_states(), strict=False)
+            used = [old for old, new in states if not torch.equal(old, new)]
+            call.random_state = zlib.crc32(b"".join(state.numpy().data for state in used or self._random_states))
         call.draws = bool(used)
-        call.random_state = zlib.crc32(b"".join(state.numpy().data for state in used or self._random_states))
         if call.nodes:
             self.context.step.call_count += 1
             self.context.step.calls.append(call)

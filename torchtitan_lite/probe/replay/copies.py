@@ -21,6 +21,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._pytree import tree_map_only
 
 from torchtitan_lite.compat import twins
+from torchtitan_lite.compat.flat_parameters import is_sharded_leaf
 from torchtitan_lite.compat.tensors import finished_values, is_compiled_function, is_dtensor
 from torchtitan_lite.probe.replay.values import LIBRARIES, NotReplayable, Slots
 
@@ -67,6 +68,8 @@ class Copier:
         return copied
 
     def _new_copy(self, value: Any, depth: int) -> Any:
+        if isinstance(value, Tensor) and is_sharded_leaf(value):
+            return value  # Only the wrapper's own bookkeeping leads here. The twin's modules get stand-ins.
         if isinstance(value, Tensor):
             return self._parameter(value) if isinstance(value, nn.Parameter) else self._tensor(value)
         if isinstance(value, nn.Module):
