@@ -11,6 +11,7 @@ SOUND = {
     "at_a_save": ("", "resume", [4]),
     "goes_back_twice": ("workers", "resume", [3, 5]),
     "clamps_its_weights": ("clamp bfloat16", "resume", [3]),
+    "average_in_a_list": ("shadow", "resume", [4]),
     "two_optimizers": ("two_optimizers", "resume", [3]),
     "needs_no_random_state": ("no_dropout", "resume lose_random", [4]),
 }
@@ -31,6 +32,7 @@ LOST = {
     "everything": ("batch_norm", "optimizer schedule scaler average buffers position random", KINDS, True),
     "average_and_random": ("", "average random", ["moving average"], True),
     "inner_average": ("inner_average", "average random", ["moving average"], True),
+    "average_made_anew": ("shadow", "shadow random", ["moving average"], True),
     "schedule_and_random": ("", "schedule random", ["schedule"], True),
     "batch_behind_noise": ("noise", "batch random", ["data position"], True),
     "batch_behind_workers": ("sampler augment workers", "batch random", ["data position"], True),

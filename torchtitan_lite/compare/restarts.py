@@ -13,7 +13,7 @@ from typing import Literal
 from torchtitan_lite.compare.differences import distance, gradient_errors, rate_error
 from torchtitan_lite.compare.steps import Side
 from torchtitan_lite.compare.tolerances import DEFAULTS
-from torchtitan_lite.core.records import ForwardRecord, LoaderDrawRecord, LoaderPosition, StepStateRecord
+from torchtitan_lite.core.records import BuffersRecord, ForwardRecord, LoaderDrawRecord, LoaderPosition, StepStateRecord
 from torchtitan_lite.core.text import name_list
 from torchtitan_lite.evidence.load import Evidence
 from torchtitan_lite.evidence.training import AVERAGE_PREFIX, Fingerprints, comparable, global_norm
@@ -22,6 +22,8 @@ from torchtitan_lite.evidence.training import AVERAGE_PREFIX, Fingerprints, comp
 FINGERPRINT_ROUNDING = 2e-6
 # Fewer samples than this may come up twice by chance.
 _TELLING_ROWS = 4
+# The probe finds any copy within half of the weights' norm.
+_SURELY_NEAR = 0.25
 _SAVE_THE_AVERAGE = "save and load the average's state_dict in full precision"
 
 Pair = tuple[Side, Side]
@@ -108,11 +110,10 @@ class Restart:
     def _average_beside_model(self) -> Finding | None:
         """An average is a mix of its last value and the weights, so it is no further off than they are."""
         if not _averages(self._first[0]).keys() & _averages(self._first[1]).keys():
-            return None
+            return self._vanished_average()
         last, start = self._earlier[-1], self._earlier[0][1]
         allowed = _gap(*map(_averages, last)) + _gap(*(side.step.weights for side in last))
-        as_weights = {AVERAGE_PREFIX.sub("", name, 1): row for name, row in _averages(start).items()}
-        if _gap(as_weights, start.step.starting_weights):  # The step's own update may be in it already.
+        if _gap(_as_weights(_averages(start)), start.step.starting_weights):  # It may have the step's own update.
             allowed += _gap(*(side.step.weights for side in self._first))
         size = global_norm(_averages(self._first[1]))
         if allowed or not self._same_layout:
@@ -120,6 +121,20 @@ class Restart:
         gap = _gap(*map(_averages, self._first))
         how = f"it is about {gap / (size or 1):.1e} from that of the unbroken run" if gap > allowed else None
         return Finding("moving average", how, _SAVE_THE_AVERAGE)
+
+    def _vanished_average(self) -> Finding | None:
+        """The probe knows an average by how near it is to the weights, so it does not find one that was made anew."""
+        ours, theirs = self._first
+        average = _as_weights(_averages(theirs))
+        is_near = _gap(average, theirs.step.weights) < _SURELY_NEAR * global_norm(average)
+        # The loaded checkpoint may hold copies too, but those stand still.
+        is_missing = _count_copies(ours) < _count_copies(theirs) or any(
+            0 < _gap(_averages(after), _averages(before)) < 4 * _gap(_as_weights(_averages(after)), before.step.weights)
+            for (_, before), (_, after) in pairwise(self._resumed)
+        )
+        if not (self._same_layout and is_near and is_missing):
+            return None
+        return Finding("moving average", "no copy of the model follows its weights any more", _SAVE_THE_AVERAGE)
 
     def _buffers(self) -> Finding | None:
         """Only rank 0's, since DDP copies them to the other ranks."""
@@ -295,6 +310,15 @@ def _same_weights(pair: Pair) -> bool:
 
 def _averages(side: Side) -> Fingerprints:
     return {name: row for name, row in side.step.buffers.items() if AVERAGE_PREFIX.match(name)}
+
+
+def _as_weights(averages: Fingerprints) -> Fingerprints:
+    return {AVERAGE_PREFIX.sub("", name, 1): row for name, row in averages.items()}
+
+
+def _count_copies(side: Side) -> int:
+    records = (record for rank in side.job.ranks.values() for record in rank.all(BuffersRecord))
+    return len({shard.source for record in records for shard in record.buffers} - {"buffer"})
 
 
 def _gap(ours: Fingerprints, theirs: Fingerprints) -> float:

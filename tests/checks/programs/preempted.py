@@ -31,8 +31,11 @@ parts = {
     "scaler": torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=1),
     "average": AveragedModel(net, multi_avg_fn=get_ema_multi_avg_fn(0.9)),
 }
+if "shadow" in habits:  # A list of tensors takes its place.
+    del parts["average"]
 if "inner_average" in habits:  # As a child of the module that holds the trained one.
     task = nn.ModuleDict({"net": net, "average": parts["average"]})
+shadow = [parameter.detach().clone() for parameter in net.parameters()] if "shadow" in habits else []
 first = position = counter = 0
 file = folder / f"rank{rank}.pt"
 if "resume" in habits:
@@ -40,6 +43,7 @@ if "resume" in habits:
     for name, part in parts.items():
         if f"lose_{name}" not in habits:
             part.load_state_dict(saved[name])
+    shadow = [torch.ones_like(tensor) for tensor in shadow] if "lose_shadow" in habits else saved["shadow"]
     first = saved["step"]
     position = 0 if "lose_position" in habits else first + ("lose_batch" in habits)
     counter = 0 if "lose_counter" in habits else first
@@ -84,11 +88,14 @@ try:
         parts["schedule"].step()
         if "clamp" in habits:
             net[0].weight.data.clamp_(-0.2, 0.2)
-        parts["average"].update_parameters(net)
+        if not shadow:
+            parts["average"].update_parameters(net)
+        for old, new in zip(shadow, net.parameters(), strict=False):
+            old.lerp_(new.detach(), 0.5)
         if step % 2 == 0:
             folder.mkdir(exist_ok=True)
             state = {name: part.state_dict() for name, part in parts.items()}
-            torch.save({**state, "step": step, "random": torch.get_rng_state()}, file)
+            torch.save({**state, "step": step, "shadow": shadow, "random": torch.get_rng_state()}, file)
         if f"end_at_{step}" in habits:
             break
 finally:
