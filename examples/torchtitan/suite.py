@@ -13,6 +13,11 @@ from torchtitan_lite import OverrideDefinitions
 # Short sequences suit the CPU. Simulated GPUs have no CUDA graphs.
 SMALL = "--training.max_context_length 32 --training.num_tokens_per_microbatch_per_dp_rank 64"
 COMMON = f"{SMALL} --training.disable_cuda_graphs --debug.seed 0 --dump_folder {{output_dir}}/checkpoint"
+# The first would take hundreds of microbatches of that size, and the second's conversations are longer.
+RESIZED = {
+    "gradient_accumulation": "--training.num_tokens_per_train_step 256",
+    "sft": "--training.max_context_length 512 --training.num_tokens_per_microbatch_per_dp_rank 512",
+}
 PRELOAD = ["torchao", "datasets", "grain.python", "spmd_types", "tyro", "torch._inductor.compile_fx"]
 
 
@@ -33,6 +38,8 @@ def convert(test, tag, checkout):
         [f"--module {config.__module__} --config {config.__name__}", *extra, COMMON]
         for config, extra in zip(test.configs, test.override_args, strict=True)
     ]
+    if test.test_name in RESIZED:
+        jobs = [[*job, RESIZED[test.test_name]] for job in jobs]
     keys = {}
     if test.test_name == "seed_checkpoint":
         keys["expect"] = {"steps": 0}

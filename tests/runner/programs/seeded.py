@@ -1,4 +1,4 @@
-"""`make` saves starting weights to each path, `break` raises, and `train` loads them from each and removes the files."""
+"""`make` saves starting weights to each path, `break` raises, and `train` loads and then removes the files."""
 
 import os
 import sys

@@ -347,8 +347,8 @@ class CallReplay:
         if is_dtensor(gradient):
             gradient = full_tensor(gradient)
         elif self._form.unparallelize and gradient.shape == like.shape:
-            parts = self._from_each_rank(gradient)  # Those of an output that every rank has are equal, or add up.
-            gradient = parts[0] if len(parts) == 1 else torch.stack(parts).sum(0)
+            terms = self._from_each_rank(gradient)  # Those of an output that every rank has are equal, or add up.
+            gradient = torch.stack(terms).sum(0)
         if gradient.shape != like.shape and self._mesh is not None:
             from torch.distributed.tensor import DTensor, Shard
 
