@@ -1,4 +1,4 @@
-"""`make` saves starting weights to each path, `break` raises, and `train` loads and removes each."""
+"""`make` saves starting weights to each path, `break` raises, and `train` loads and then removes the files."""
 
 import os
 import sys
