@@ -24,6 +24,7 @@ SOUND = {
     "keeps_global_batch prefetches noise": "ran with the same arguments",
     "no_option noise short_epochs": "the ranks' batches joined",
     "by_hand moves": "ran with --batch-size 8",
+    "by_hand moves keeps_global_batch": "ran with the same arguments",
     "by_hand no_option": "the ranks' batches joined",
     "contrastive gathers": "ran with --batch-size 8",
 }

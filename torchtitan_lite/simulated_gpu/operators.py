@@ -42,6 +42,23 @@ def install() -> None:
         for key in keys:
             _library.impl(name, _untraced(function), key, allow_override=True)
     intercept(("torch", "ops.load_library"), _load_library)
+    for name in ("_fused_adam_", "_fused_adamw_"):
+        intercept(("torch", name), _fused_adam)
+
+
+def _fused_adam(
+    original: Callable[..., None], weights: list[Tensor], gradients: Any, *args: Any, **kwargs: Any
+) -> None:
+    """CUDA's kernel takes bfloat16 moments beside float32 weights. The CPU's takes one dtype."""
+    moments, others = args[:3], args[3:]
+    dtypes = (weights[0].dtype, moments[0][0].dtype) if weights and moments and weights[0].is_cuda else None
+    if dtypes != (torch.float32, torch.bfloat16):
+        return original(weights, gradients, *args, **kwargs)
+    wide = [[tensor.float() for tensor in tensors] for tensors in moments]
+    original(weights, gradients, *wide, *others, **kwargs)
+    for tensors, updated in zip(moments, wide, strict=True):
+        for tensor, value in zip(tensors, updated, strict=True):
+            tensor.copy_(value)
 
 
 def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:

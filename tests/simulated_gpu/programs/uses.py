@@ -284,6 +284,17 @@ def capturable_optimizer():
     assert weight < 1
 
 
+def fused_adam_with_narrow_moments():
+    weights = [torch.ones(2, device=GPU, requires_grad=True) for _ in range(2)]
+    for weight, dtype in zip(weights, (torch.float32, torch.bfloat16), strict=True):
+        optimizer, weight.grad = torch.optim.AdamW([weight], fused=True), torch.full_like(weight, 0.3)
+        moments = {name: torch.zeros_like(weight, dtype=dtype) for name in ("exp_avg", "exp_avg_sq")}
+        optimizer.state[weight] = {"step": torch.zeros((), device=GPU), **moments}
+        optimizer.step()
+        torch.testing.assert_close(moments["exp_avg"], torch.full_like(weight, 0.03, dtype=dtype))
+    assert torch.equal(*weights) and weights[0][0] < 1
+
+
 def collectives():
     group = dist.new_group(backend="cuda:nccl,cpu:gloo", device_id=GPU)
     dist.barrier(device_ids=[RANK])

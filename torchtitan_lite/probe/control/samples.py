@@ -4,8 +4,10 @@ Samples come from a data loader, or else from the tensors that the script moves 
 Nothing here has to be right: a comparison counts only after the recorded inputs have been found equal.
 """
 
+import math
 import random
 import threading
+from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
@@ -45,7 +47,7 @@ class SampleTape(Instrument):
         self._streams: dict[Hashable, Stream] = {}
         self._sources: set[str] = set()
         self._has_optimizer = self._in_update = self._has_other_draws = False
-        self._depth, self._thread = 0, threading.main_thread().ident
+        self._calls, self._depth, self._thread = 0, 0, threading.main_thread().ident
         self._states_before: Any = None
         self._torch_states: list[Tensor] = []
         self._own_rates: list[Any] = []
@@ -82,12 +84,14 @@ class SampleTape(Instrument):
         return self._batches.next_batch(original, iterator)
 
     def before_call(self, call: ModelCall) -> None:
+        self._calls += 1
         if not call.has_gradients:
             self._batches.model_called_without_gradients()
         elif self._states_before is None:
             self._states_before = _python_states()
 
     def before_backward(self, backward: BackwardPass) -> None:
+        self._calls += 1  # A call inside compiled code is not seen.
         self._batches.backward_began()
         self._has_other_draws |= self._states_before not in (None, _python_states())
         self._states_before = None
@@ -132,11 +136,14 @@ class SampleTape(Instrument):
         """Writes a rank's tensor. For the fed rank, returns the ranks' tensors that stand for its own."""
         if self._tape is None:
             self._writer.add(key, on_cpu(own))
+            self._writer.add(("call of", key), self._calls)
             return []
         if key not in self._streams:
             self._streams[key] = stream = Stream([entries[key] for entries in self._tape])
             if stream.shares:
-                stream.start(len(own), len(stream.shares[0][0].load()), self._joins, self._batches.readers)
+                calls = Counter(entry.digest for entry in self._tape[0]["call of", key])
+                first_rows, per_call = len(stream.shares[0][0].load()), math.gcd(*calls.values()) or 1
+                stream.start(len(own), first_rows, self._joins, self._batches.readers, per_call)
         return self._streams[key].take()
 
     # Tensors that the script cuts by hand

@@ -114,15 +114,19 @@ class Stream:
         self.at_once = 0
         self._entries: Iterator[Entry] = iter(())
 
-    def start(self, rows: int, first_rows: int, joins: bool, readers: int = 0) -> None:
-        """`rows` is what the script asks for here. `readers` is how many ranks had samples of their own, if known."""
+    def start(self, rows: int, first_rows: int, joins: bool, readers: int = 0, per_call: int = 1) -> None:
+        """`rows` is what the script asks for here. `readers` is how many ranks had samples of their own, if known.
+
+        `per_call` entries belong to one call of the model, as when a loop moves inputs and labels.
+        """
         self.at_once = max(round(rows / max(first_rows, 1)), 1)
         if len(self.shares) == 1 and (readers or self.at_once) > 1:  # The ranks drew from one seed.
             self.shares *= readers or min(self.at_once, len(self._all))
         if joins and self.at_once == 1:
             self.at_once = len(self.shares)
-        longest = max(map(len, self.shares))
-        self._entries = (entries[index] for index in range(longest) for entries in self.shares if index < len(entries))
+        run = per_call if self.at_once == 1 else 1
+        starts = range(0, max(map(len, self.shares)), run)
+        self._entries = (entry for start in starts for entries in self.shares for entry in entries[start : start + run])
 
     def take(self) -> list[Any]:
         return [entry.load() for _, entry in zip(range(self.at_once), self._entries, strict=False)]
