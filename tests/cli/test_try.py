@@ -15,12 +15,11 @@ from torchtitan_lite.runner.selection import load_tests
 PROGRAMS = Path(__file__).parent / "programs"
 COMPARED = "global_batch"
 EDITED = "needs_two divided_again"
-SOUND = ["", "global_batch dropout", "global_batch seed_by_size", "global_batch short_epoch"]
+SOUND = ["", "global_batch dropout", "global_batch seed_by_size", "global_batch short_epoch rate_by_size"]
 FAULTS = {
     "no_sampler": "same_data",
     "global_batch summed": "2.00 times",
     "never_cleared": "at step 2",
-    "global_batch short_epoch rate_by_size": "learning rate",
 }
 
 
@@ -60,6 +59,10 @@ def test_a_sound_script_is_replayed_and_compared_with_one_rank(initialized, args
 def test_a_fault_fails(initialized, args):
     test = initialized[f"{args}+two_ranks"]
     assert test.status == "failed" and FAULTS[args] in test.reason, test.reason
+
+
+def test_a_rate_that_grows_with_the_ranks_gets_a_warning(initialized):
+    assert "the learning rate is 2 times that of one rank" in str(initialized[f"{SOUND[-1]}+two_ranks"].warnings)
 
 
 def test_an_edit_after_the_reduction_that_no_reference_judged_is_not_green(initialized):

@@ -146,6 +146,9 @@ class _Losses:
             return Finding("fault", f"{what}; {fix}", "backward" if self._has_same_loss else "loss")
         if self._has_same_batches or self._has_wrong_layer:
             return Finding("fault")
+        if self._local and (layer := self._layer_of_cut_samples):
+            what = f"the ranks cut the same tokens into other rows, and the output of {layer} differs"
+            return Finding("suspect", f"{what}; check the positions and masks of each part")
         if self._local:
             return Finding("local", f"the loss at {_short(self._local[0])} depends on which samples share a batch")
         if (joins or "cut" in self._sources) and step.ours.loss_ignores_samples:
@@ -165,7 +168,8 @@ class _Losses:
 
     def _other_targets(self) -> str | None:
         ours, theirs = (add_inputs(one for record in side for one in record.targets) for side in self._records)
-        differing = (place for place in ours if place in theirs and not _same_targets(ours[place], theirs[place]))
+        shared = (place for place in ours if place in theirs)
+        differing = (place for place in shared if not _same_targets(ours[place], theirs[place], self._is_unpadded))
         return None if self._splits_model else next(differing, None)
 
     @property
@@ -186,8 +190,20 @@ class _Losses:
         """In a split model, a layer's output differs. Padding alone would change what the layers are given."""
         step = self._step
         is_split = self._splits_model or step.ours.job.batches.splits_positions
-        is_unpadded = compare_batches(step.ours.batch, step.theirs.batch) == "same"
-        return is_split and is_unpadded and step.first_wrong.direction == "forward" and bool(step.first_wrong.module)
+        is_forward = step.first_wrong.direction == "forward"
+        return is_split and self._is_unpadded and is_forward and bool(step.first_wrong.module)
+
+    @property
+    def _layer_of_cut_samples(self) -> str | None:
+        """The first layer with other outputs, where the ranks hold the same values in another number of rows."""
+        step = self._step
+        rows = {batch.samples[0].rows for batch in (step.ours.batch, step.theirs.batch) if batch}
+        errors = step.first_wrong.errors if len(rows) > 1 and self._is_unpadded else []
+        return next((one.module for one in errors if one.direction == "forward" and one.error > one.tolerance), None)
+
+    @property
+    def _is_unpadded(self) -> bool:
+        return compare_batches(self._step.ours.batch, self._step.theirs.batch) == "same"
 
     @cached_property
     def _has_same_loss(self) -> bool:
@@ -268,10 +284,10 @@ def _weights(terms: Sequence[LossTerm]) -> list[float]:
     return sorted({float(f"{abs(term.weight):.5g}") for term in terms if term.weight})
 
 
-def _same_targets(ours: InputFingerprint, theirs: InputFingerprint) -> bool:
+def _same_targets(ours: InputFingerprint, theirs: InputFingerprint, is_unpadded: bool) -> bool:
     """Floating-point targets may come from a model, or hold padding. Only classes are exact."""
     is_float = ours.moments is not None or theirs.moments is not None
-    return is_float or ours.row_hash == theirs.row_hash or differ_only_in_padding(ours, theirs)
+    return is_float or ours.row_hash == theirs.row_hash or (not is_unpadded and differ_only_in_padding(ours, theirs))
 
 
 def _short(place: str) -> str:

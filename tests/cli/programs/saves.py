@@ -14,10 +14,10 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
 style = set(os.environ["STYLE"].split())
-save_every, init_from, source = 0, "scratch", None
+save_every, source = 0, None
 folder = Path(os.environ.get("FOLDER", "runs")) / ("" if "by_itself" in style else str(time.time_ns()))
 if "globals" in style:
-    save_every, folder = 1000, folder.parent
+    save_every, init_from, folder = 1000, "scratch", folder.parent
     for argument in sys.argv[1:]:
         name, _, value = argument[2:].partition("=")
         globals()[name] = type(globals()[name])(value)
