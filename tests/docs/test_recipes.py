@@ -21,6 +21,7 @@ def insert_after(path, anchor, line):
 
 def test_the_recipes_add_a_check_a_lint_a_record_and_a_launcher(tmp_path):
     package = shutil.copytree(ROOT / "torchtitan_lite", tmp_path / "torchtitan_lite")
+    (tmp_path / "docs").symlink_to(ROOT / "docs")  # The page quotes the manual.
     for sample in samples_of(PAGE):
         if sample.title:
             with (tmp_path / sample.title).open("a") as file:

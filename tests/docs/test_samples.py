@@ -105,7 +105,8 @@ def write_suite(sample, folder):
     """Test names get the sample's name as a prefix, so that all samples can share one run."""
     if sample.language == "python" and python_kind(sample) == "suite":
         return write(sample, folder)
-    text = re.sub(r'^((?:name|matches) *= *")', rf"\g<1>{sample}-", suite_text(sample, folder), flags=re.MULTILINE)
+    names = re.compile(r'^((?:name|matches|setup) *= *")', re.MULTILINE)
+    text = names.sub(rf"\g<1>{sample}-", suite_text(sample, folder))
     (path := folder / f"{sample}_suite.toml").write_text(text, encoding="utf-8")
     return path
 
