@@ -156,12 +156,11 @@ def test_tapes_are_private_and_go_when_the_runner_is_killed(tmp_path):
     (temporary := tmp_path / "tmp").mkdir()
     (project := tmp_path / "project").mkdir()
     (project / "suite.toml").write_text(suite({"hangs_when_fed": ""}))
-    env = {**os.environ, **ONE_SERVER, "TMPDIR": str(temporary), "SIGNAL": str(signal := temporary / "fed")}
+    env = {**os.environ, **ONE_SERVER, "TMPDIR": str(temporary), "PYTHONUNBUFFERED": "1"}
     words = ["run", "out", "--suite", "suite.toml", "--device", "cpu"]
-    with subprocess.Popen([*COMMAND, *words], cwd=project, env=env, stdout=subprocess.DEVNULL) as runner:
+    with subprocess.Popen([*COMMAND, *words], cwd=project, env=env, stdout=subprocess.PIPE, text=True) as runner:
         try:
-            while not signal.exists() and runner.poll() is None:
-                time.sleep(0.1)
+            assert any("@taped.one_rank" in line for line in runner.stdout)
             [tapes] = temporary.glob("titan-test-tapes-*")
             assert tapes.stat().st_mode & 0o777 == 0o700 and len(list(tapes.rglob("samples*"))) == 2
         finally:
@@ -174,7 +173,7 @@ def test_tapes_are_private_and_go_when_the_runner_is_killed(tmp_path):
 
 def test_a_full_tape_leaves_the_comparison_not_checked(tmp_path, monkeypatch):
     monkeypatch.setattr("torchtitan_lite.runner.tapes._MOST_BYTES", 12_000)
-    test = run_suite(tmp_path, suite({"padded": ""}))["padded"]
+    test = run_suite(tmp_path, suite({"padded": 'args = ["--batch-size 16"]'}))["padded"]
     assert test.status == "inconclusive" and "the tape was full" in test.reason
 
 

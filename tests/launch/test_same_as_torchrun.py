@@ -87,9 +87,10 @@ def test_a_module_runs_as_with_python_m(run):
     assert (same["argv"][0], same["path"][0], same["cwd"]) == (str(folder / "mirror.py"), str(folder), str(folder))
 
 
-def test_forks_do_not_share_their_random_numbers(run):
-    draws = [seen(run, name, rank)["draws"] for name in ("warm", "module") for rank in (0, 1)]
-    assert [len(set(generator)) for generator in zip(*draws, strict=True)] == [4, 4, 4]
+def test_each_rank_has_its_own_random_numbers_and_the_same_under_any_launcher(run):
+    draws = {name: [seen(run, name, rank)["draws"] for rank in (0, 1)] for name in ("warm", "module", "torchrun")}
+    assert [len(set(generator)) for generator in zip(*draws["warm"], strict=True)] == [2, 2, 2]
+    assert draws["warm"] == draws["module"] == draws["torchrun"]
 
 
 def test_the_exit_code_is_the_programs(run):

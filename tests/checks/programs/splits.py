@@ -4,7 +4,6 @@ import argparse
 import copy
 import os
 import random
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -153,6 +152,5 @@ for step in range(4):
             with torch.no_grad():
                 net(words)
     if on("hangs_when_fed") and world == 1:
-        Path(os.environ["SIGNAL"]).touch()
         os.read(os.pipe()[0], 1)
 dist.destroy_process_group()

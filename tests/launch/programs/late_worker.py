@@ -17,7 +17,8 @@ def main():
         if "gloo_runloop" in (task / "comm").read_text():
             os.sched_setscheduler(int(task.name), os.SCHED_IDLE, os.sched_param(0))
     for _ in range(4):
-        model(torch.ones(2)).sum().backward()
+        optimizer.zero_grad()
+        model(torch.ones(2) + dist.get_rank()).sum().backward()
         optimizer.step()
     dist.destroy_process_group()
 
