@@ -92,7 +92,8 @@ def run(tmp_path_factory):
     entries.append(entry("two_percent", "ngpu = 1\nreplay = 1\ntolerance = { gradient = 0.03 }", "tolerated"))
     entries.append(entry("dropout", "ngpu = 1\nreplay = 2\nruns = [[], []]", "two jobs").replace("overrides", "args"))
     entries.append(entry("by_hand own_clipping", "replay = 1", "one step"))
-    suite = f"[suite]\nscript = '{SCRIPT}'\nngpu = 2\nreplay = true\n"
+    # Only replay may fail a test here.
+    suite = f"[suite]\nscript = '{SCRIPT}'\nngpu = 2\nreplay = true\nignore = 'all'\n"
     return run_suite(tmp_path_factory.mktemp("replay"), suite + "".join(entries))
 
 
