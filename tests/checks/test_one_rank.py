@@ -50,6 +50,7 @@ NOT_COMPARED = {
     "python_draws": "draws random numbers that the tape does not hold",
     "no_option divides_by_size": "may have divided by its own batch's size",
     "needs_ranks": "this needs two ranks",
+    "leaves_early": "its last output is: too few GPUs",
 }
 OTHERS = {
     "scales_rate": "",

@@ -73,7 +73,7 @@ def test_an_edit_after_the_reduction_that_no_reference_judged_is_not_green(initi
 def test_try_fails_a_script_that_forgot_its_sampler(tmp_path):
     run = try_script(tmp_path, "train.py", "--write", "tests/suite.toml", "--", "no_sampler", command=titan_test)
     assert (run.process.returncode, [test.status for test in run.result.tests]) == (1, ["failed"])
-    assert "two_ranks: same_data" in section(run, "Failed") and "same samples" not in section(run, "Proved")
+    assert "two_ranks: same_data" in section(run, "Failed") and "different batches" not in section(run, "Proved")
     assert "--suite tests/suite.toml" in section(run, "Next")
     saved = load_tests([tmp_path / "tests/suite.toml"])
     assert {(test.cwd, test.program.script.resolve()) for test in saved} == {(tmp_path, tmp_path / "train.py")}

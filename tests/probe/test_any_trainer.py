@@ -61,7 +61,7 @@ def run(tmp_path_factory):
         entry("no_steps", "--steps 0"),
         entry("meant_no_steps", "--steps 0", expect=Table("{ steps = 0 }")),
         entry("zero_rate", "--lr 0"),
-        entry("after_a_failure", "", matches="zero_rate"),
+        entry("after_a_failure", "", matches="bad_hook"),
         entry(
             "extended",
             "--wrapped",
@@ -134,7 +134,7 @@ def test_exit_0_without_training_fails_unless_the_test_says_so(run):
 
 def test_a_failed_reference_fails_its_dependents(run):
     assert run["after_a_failure"].status == "failed"
-    assert "its reference, zero_rate, failed" in run["after_a_failure"].reason
+    assert "its reference, bad_hook, failed" in run["after_a_failure"].reason
 
 
 def test_a_test_with_no_reference_says_so(run):

@@ -84,8 +84,8 @@ def test_one_wrong_gradient_is_named(run, name):
     assert (divergence.step, divergence.quantity, divergence.parameter) == (1, "gradient", "head.bias")
 
 
-def test_gradients_that_are_reduced_in_copies_are_not_checked(run):
-    assert run["reduce_copies"].status == "inconclusive" and "6 steps match plain" in run["reduce_copies"].reason
+def test_gradients_that_are_reduced_in_copies_are_marked_as_unseen_and_the_steps_are_compared(run):
+    assert run["reduce_copies"].status == "passed" and run.check("reduce_copies", "matches").passed
     recording = run.check("reduce_copies", "recording")
     assert recording.passed is None and "the optimizer reduces them" in recording.detail
     assert "recording" not in [check.name for check in run["reduce_in_place"].checks]
@@ -172,7 +172,7 @@ def test_ranks_that_exchange_nothing_fail_unless_they_are_meant_to(run):
         ("fsdp2 forward_first", 1, "the optimizer holds stale tensors for second.norm.weight"),
         ("batch_norm spoil_statistics nan", 4, "first.norm.running_var is not finite"),
         ("batch_norm spoil_statistics", 4, "first.norm.running_var differs"),
-        *((f"resume {kind} lose_shadow", 4, "moving_average.") for kind in ("average", "listed", "keyed")),
+        *((f"resume {kind} lose_shadow", 4, "but not the moving average") for kind in ("average", "listed", "keyed")),
     ],
 )
 def test_a_silent_fault_fails_at_its_step(run, name, step, reason):

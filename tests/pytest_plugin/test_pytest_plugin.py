@@ -156,7 +156,7 @@ def test_an_inconclusive_test_fails_and_what_was_not_checked_is_listed(project):
     (project / "blind.toml").write_text(suite)
     process = run_pytest(project, "--titan-out=blind", "blind.toml")
     assert process.returncode == 1 and "inconclusive: checked_gradients could not be checked" in process.stdout
-    assert "titan-test: 2 not checked" in process.stdout and "matches in t: the test names no" in process.stdout
+    assert "titan-test: 2 not checked" in process.stdout and "matches in t: the test has no" in process.stdout
 
 
 def test_x_stops_at_the_first_failure(project):

@@ -138,7 +138,7 @@ def test_rerunning_one_test_keeps_the_other_failures_on_the_page_only(visit, mov
     assert "failed in an earlier run, not rerun: divergence, hang, crash, recompile" in rerun.process.stdout
     assert not [name for name in ("junit.xml", "summary.md") if "record 148" in (moved / name).read_text()]
     page = visit(moved / "report.html")
-    expect(page.locator("h1")).to_have_text("1 passed")
+    expect(page.locator("h1")).to_have_text("1 passed · 1 of 3 checks not checked")
     expect(panel(page, "Earlier failures").locator("h2 a")).to_have_text(["divergence", "hang", "crash", "recompile"])
     page.get_by_role("link", name="crash").click()
     expect(page.locator(".notice").first).to_contain_text("This result is from an earlier run")

@@ -25,7 +25,7 @@ _CLAIMS = {
     "microbatches": "it trains the same without accumulation",
     "restored": _RESUMES,
     "resume": "after a resume it trains the same as an unbroken run",
-    "lint:same_data": "no data-parallel ranks read the same samples",
+    "lint:same_data": "the data-parallel ranks read different batches",
     "lint:future_leak": "no output sees the tokens that it predicts",
     "lint:document_leak": "packed documents do not see each other",
     "lint:padding_leak": "padding has no influence on the loss",
@@ -76,9 +76,7 @@ class Conclusion:
         sections = {
             "Tested": list(self._what_was_tested()),
             f"Proved, {extent}on {plural(self.ranks, 'rank')}": [_claim(one, one.step_numbers) for one in proved],
-            "Failed": [
-                f"{one.name}: {one.reason}" for one in tests if one.status in (*FAILURES, "xfailed", "interrupted")
-            ],
+            "Failed": [f"{one.name}: {reason}" for one in tests for reason in _failures(one)],
             "Inconclusive": [f"{one.name}: {one.reason}" for one in tests if one.status == "inconclusive"],
             "Lints": [f"{lint.id}: {lint.detail}" for lint in lints.values()],
             "Not proved": [*_gaps(checks, steps), *self.unproved, *self._never_tested()],
@@ -160,6 +158,14 @@ class Conclusion:
             yield f"run the saved suite with: {self.saved_as}"
         else:
             yield "add --write FILE.toml to save these tests as a suite"
+
+
+def _failures(test: TestResult) -> Iterator[str]:
+    """Other checks often repeat the reason's fault, and a lint finds one of its own."""
+    if test.status in (*FAILURES, "xfailed", "interrupted"):
+        yield str(test.reason)
+        lints = (check.detail for check in test.checks if check.passed is False and check.name.startswith("lint:"))
+        yield from (detail for detail in lints if detail not in str(test.reason))
 
 
 def _claim(check: StoredCheck, steps: set[int]) -> str:

@@ -11,6 +11,7 @@ from torchtitan_lite.core import folders
 from torchtitan_lite.core.controls import Repeat
 from torchtitan_lite.core.errors import DamagedEvidence, MissingEvidence
 from torchtitan_lite.core.folders import JobFolders
+from torchtitan_lite.core.live import end_of_log
 from torchtitan_lite.core.manifest import FileEvidence, JobManifest, Manifest, ReferenceLink, load
 from torchtitan_lite.core.outcome import JobOutcome
 from torchtitan_lite.core.records import CollectivesRecord, DeviceRecord, MemoryRecord, ProfileRecord, StartRecord
@@ -149,7 +150,11 @@ class Evidence:
         for ours, theirs in zip(self.jobs, repeat.jobs, strict=True):
             needed = min(len(ours.steps), self.manifest.replay_steps) if kind == "replay" else len(ours.steps)
             if len(theirs.steps) < needed:
-                raise MissingEvidence(f"took {plural(len(theirs.steps), 'step')}, and not {needed} (see {folder})")
+                log = end_of_log(JobFolders(repeat.folder, theirs.number), 0, 400).decode(errors="replace").strip()
+                said = f"; its last output is: {log.splitlines()[-1]}" if log else ""
+                raise MissingEvidence(
+                    f"took {plural(len(theirs.steps), 'step')}, and not {needed} (see {folder}){said}"
+                )
         return repeat
 
     @property

@@ -16,6 +16,7 @@ LANGUAGE = {
     "fsdp packed": (2, True, "passed", None, ""),
     "mask_off_by_one fsdp": (2, True, "failed", "future_leak", "first in module `blocks.0.attention`"),
     "bidirectional compiled frozen_embedding": (1, True, "failed", "future_leak", "`blocks.0.attention`"),
+    "counting": (1, True, "passed", None, ""),
     "chunked": (1, True, "passed", None, ""),
     "chunked bidirectional": (1, True, "passed", "future_leak", "`blocks.0.attention`"),
     "chunked shifted_labels bidirectional": (1, True, "failed", "future_leak", "`blocks.0.attention`"),

@@ -27,6 +27,9 @@ on = set(options.switches).__contains__
 dist.init_process_group("gloo")
 rank, world = dist.get_rank(), dist.get_world_size()
 assert world > 1 or not on("needs_ranks"), "this needs two ranks"
+if world == 1 and on("leaves_early"):
+    print("too few GPUs")
+    raise SystemExit
 size = options.rows or (4 if on("no_option") or on("unnamed_option") else options.batch_size)
 passes = 1 if on("ignores_accumulation") else options.accumulation
 passes = passes * 2 // world if on("keeps_global_batch") else passes

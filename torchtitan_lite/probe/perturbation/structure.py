@@ -59,7 +59,7 @@ def _padding_runs(ids: Tensor) -> Tensor:
 
 def _documents(ids: Tensor, padding: Tensor, tensors: Mapping[str, Tensor]) -> Iterator[Tensor]:
     for name, tensor in tensors.items():
-        if tensor.is_floating_point() or tensor.dtype == torch.bool or torch.equal(tensor.flatten(), ids.flatten()):
+        if tensor.is_floating_point() or tensor.dtype == torch.bool or _holds_the_tokens(tensor, ids):
             continue
         if (starts := _document_starts(name, tensor.long(), padding)) is not None:
             documents = starts.cumsum(1)
@@ -68,6 +68,14 @@ def _documents(ids: Tensor, padding: Tensor, tensors: Mapping[str, Tensor]) -> I
             documents = documents.masked_fill(padding | is_single, -1)
             if any(len(row[row >= 0].unique()) > 1 for row in documents):
                 yield documents
+
+
+def _holds_the_tokens(tensor: Tensor, ids: Tensor) -> bool:
+    """As they are, or shifted as targets. Toy data often counts up and wraps, as positions do."""
+    if tensor.numel() != ids.numel():
+        return False
+    values = tensor.T if tensor.shape == ids.T.shape != ids.shape else tensor.reshape(ids.shape)
+    return torch.equal(values, ids) or torch.equal(values[:, :-1], ids[:, 1:])
 
 
 def _document_starts(name: str, tensor: Tensor, padding: Tensor) -> Tensor | None:

@@ -76,6 +76,8 @@ class Model(nn.Module):
 
 def batch():
     ids, positions = torch.randint(1, VOCABULARY, (ROWS, LENGTH)), torch.arange(LENGTH).repeat(ROWS, 1)
+    if "counting" in on:
+        ids = (positions + torch.randint(VOCABULARY, (ROWS, 1))) % 7 + 1
     if "packed" in on:
         boundary = torch.randint(3, 8, (ROWS, 1))
         positions = torch.where(positions < boundary, positions, positions - boundary)
@@ -114,7 +116,8 @@ torch.manual_seed(1 + dist.get_rank())
 for _ in range(4):
     ids, positions, mask = batch()
     with torch.autocast("cpu", enabled="bfloat16" in on):
-        loss = loss_of(model(ids, positions, mask, labels=ids.roll(-1, 1) if "shifted_labels" in on else ids), ids)
+        labels = ids % 7 + 1 if "counting" in on else ids.roll(-1, 1) if "shifted_labels" in on else ids
+        loss = loss_of(model(ids, positions, mask, labels=labels), ids)
     loss.backward()
     if "own_clipping" in on:
         norm = nn.utils.get_total_norm([one.grad for one in net.parameters() if one.grad is not None])
