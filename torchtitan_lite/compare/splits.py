@@ -199,7 +199,8 @@ class _Losses:
         step = self._step
         rows = {batch.samples[0].rows for batch in (step.ours.batch, step.theirs.batch) if batch}
         errors = step.first_wrong.errors if len(rows) > 1 and self._is_unpadded else []
-        return next((one.module for one in errors if one.direction == "forward" and one.error > one.tolerance), None)
+        wrong = (one for one in errors if one.error is None or one.error > one.tolerance)
+        return next((one.module for one in wrong if one.direction == "forward"), None)
 
     @property
     def _is_unpadded(self) -> bool:

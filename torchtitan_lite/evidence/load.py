@@ -152,9 +152,8 @@ class Evidence:
             if len(theirs.steps) < needed:
                 log = end_of_log(JobFolders(repeat.folder, theirs.number), 0, 400).decode(errors="replace").strip()
                 said = f"; its last output is: {log.splitlines()[-1]}" if log else ""
-                raise MissingEvidence(
-                    f"took {plural(len(theirs.steps), 'step')}, and not {needed} (see {folder}){said}"
-                )
+                took = f"took {plural(len(theirs.steps), 'step')}, and not {needed}"
+                raise MissingEvidence(f"{took} (see {folder}){said}")
         return repeat
 
     @property
