@@ -45,6 +45,7 @@ resume_at = [2]
 name = "resumed_badly"
 overrides = ["saves dropout no_set_device loses_random_state"]
 resume_at = [2]
+fail_on = ["random_state"]
 """
 
 
