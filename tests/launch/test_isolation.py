@@ -174,6 +174,7 @@ def test_try_leaves_the_users_checkpoints(tmp_path):
         1,
         "--device",
         "cpu",
+        "--set=cuda_on_cpu=false",  # The new home has no build of the simulated GPU.
         "--",
         "clear_outputs",
         "{output_dir}",
