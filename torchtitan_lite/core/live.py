@@ -158,6 +158,15 @@ class RankError:
 
 
 @dataclass(frozen=True)
+class Imports:
+    """The installed modules that a rank imported itself, in the order in which those imports began."""
+
+    modules: list[str]
+    variables: list[str]
+    """Those that the program had changed before one of the imports."""
+
+
+@dataclass(frozen=True)
 class ModelSize:
     """The parameters that a rank holds in the machine's main memory."""
 
@@ -276,6 +285,10 @@ class LiveFolder:
 
     def delete(self, name: str) -> None:
         (self.path / name).unlink(missing_ok=True)
+
+    def read_all(self, suffix: str, kind: type[State]) -> list[State]:
+        names = sorted(name for name in self.names() if name.endswith(suffix))
+        return [found for name in names if (found := self.read(name, kind))]
 
     def read(self, name: str, kind: type[State]) -> State | None:
         try:

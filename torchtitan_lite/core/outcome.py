@@ -1,8 +1,10 @@
 """How a job ended, as its launcher saw it. What that means, and which rank is at fault, is decided in `evidence`."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
+
+from torchtitan_lite.core.live import Imports
 
 Ending = Literal["exited", "crash", "stall", "deadline", "interrupted"]
 
@@ -40,6 +42,8 @@ class JobOutcome(BaseModel):
     warnings: tuple[str, ...] = ()
     import_seconds: dict[str, float] = {}
     """The CPU time, over all ranks, of each import that a warm server could do once."""
+    imports: Annotated[list[Imports], Field(exclude=True)] = []
+    """Of each rank that was asked for them. They are not stored."""
     unkillable: bool = False
     """A process outlived its kill, as one that is stuck in a driver does."""
     isolation: str | None = None

@@ -61,6 +61,8 @@ class Job:
     """Modules that such a server imports first. One that forks cannot share is left out, with a warning."""
     auto_preload: tuple[str, ...] = ()
     """Those of them that the user did not choose, and is not warned of."""
+    learns_imports: bool = False
+    """Whether the server should also import what earlier jobs of the program went on to import."""
     plain_fork: bool = False
     """For a program that depends neither on the seed of `hash` nor on how Python exits: the cheapest launch will do."""
 

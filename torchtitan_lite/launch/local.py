@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import json
 import os
 import selectors
 import shutil
@@ -29,11 +28,13 @@ from torchtitan_lite.launch.environment import (
 from torchtitan_lite.launch.isolation.view import with_view
 from torchtitan_lite.launch.job import BOOT, LIBRARIES_VARIABLE, Job, JobControl, JobSpec
 from torchtitan_lite.launch.launchers import LauncherSettings
+from torchtitan_lite.launch.learned_imports import LearnedImports
 from torchtitan_lite.launch.node import DONE, Ready, receive, send
-from torchtitan_lite.launch.preload import module_warned_of
+from torchtitan_lite.launch.preload import Preparation, module_warned_of
 from torchtitan_lite.launch.watchdog import launcher_failure, not_started, prepare_folders, watch
 
 _PROBE_LIBRARIES = ("psutil", "tomli", "wrapt")
+_MOST_DERIVED_SERVERS = 16
 
 
 class AutoLauncher:
@@ -66,6 +67,7 @@ class WarmLauncher:
         self._env = base_environment(settings.env)
         self._preload = settings.preload
         self._servers: dict[tuple[str | None, int], _WarmServer] = {}
+        self._learned = LearnedImports()
         self._lock = threading.Lock()
         for library in settings.device_libraries:
             self._server(library, 0).start()
@@ -83,12 +85,13 @@ class WarmLauncher:
             return not_started(job, "warm", f"the warm launcher cannot run this test: {reason}; use --launcher auto")
         outcome, running = self._fork(job, control)
         if running.refusal:
-            outcome, _ = self._fork(replace(job, preload=()), control)
+            outcome, _ = self._fork(replace(job, preload=(), learns_imports=False), control)
             outcome = outcome.model_copy(
                 update={"warnings": (running.refusal, *outcome.warnings), "import_seconds": {}}
             )
         elif not running.started and outcome.ending != "interrupted":
-            outcome, _ = self._fork(job, control)  # The server may have died with the request in its queue.
+            # The server may have died with the request in its queue.
+            outcome, _ = self._fork(replace(job, learns_imports=False), control)
         warnings = tuple(text for text in outcome.warnings if module_warned_of(text) not in job.auto_preload)
         return outcome.model_copy(update={"warnings": warnings})
 
@@ -105,6 +108,8 @@ class WarmLauncher:
 
     def _fork(self, job: Job, control: JobControl) -> tuple[JobOutcome, "_LocalJob"]:
         prepare_folders(job)
+        preparations = [*_preparation(job), *self._learned.preparations(job)]
+        job = replace(job, probe=replace(job.probe, record_imports=job.learns_imports))
         seed_is_fixed = self._env.get("PYTHONHASHSEED", "").isdecimal()
         ranks_by_server: dict[_WarmServer, list[int]] = {}
         for rank in range(job.ngpu):
@@ -114,12 +119,14 @@ class WarmLauncher:
             spec = stack.enter_context(with_view(JobSpec.of(job, job_environment(job)), self._env))
             connections = []
             for server, ranks in ranks_by_server.items():
-                connections.append(stack.enter_context(server.connect(_preparation(job))))
+                connections.append(stack.enter_context(server.connect(preparations)))
                 request = {"spec": spec, "ranks": ranks, "test_variables": list(job.env)}
                 # A long request fills the socket's buffer while the server imports, and Ctrl-C must still work.
                 threading.Thread(target=send, args=(connections[-1], request), daemon=True).start()
             running = _LocalJob(connections, lambda: "".join(server.last_output() for server in ranks_by_server))
-            return watch(job, control, running, "warm"), running
+            outcome = watch(job, control, running, "warm")
+        self._learned.learn(job, outcome)
+        return outcome, running
 
 
 class TorchrunLauncher:
@@ -162,7 +169,7 @@ class _WarmServer:
         self._imports = imports
         self._env = env
         self._child: _Child | None = None
-        self._derived: dict[str, socket.socket] = {}
+        self._derived: dict[tuple[Preparation, ...], socket.socket] = {}
         self._lock = threading.Lock()
 
     def start(self) -> "_Child":
@@ -174,18 +181,22 @@ class _WarmServer:
         self._child = self._child or _Child("torchtitan_lite.launch.server:main", self._imports, self._env)
         return self._child
 
-    def connect(self, preparation: str | None) -> socket.socket:
+    def connect(self, preparations: Sequence[Preparation]) -> socket.socket:
         """A connection to a new fork, which waits for its job. Jobs with equal preparations share a server."""
         with self._lock:
             server = self.start().socket
-            if preparation is None:
-                return _request_fork(server)
-            if preparation in self._derived and _readable([self._derived[preparation]], 0):
-                self._derived.pop(preparation).close()
-            if preparation not in self._derived:
-                self._derived[preparation] = _request_fork(server)
-                send(self._derived[preparation], json.loads(preparation))
-            return _request_fork(self._derived[preparation])
+            for count, preparation in enumerate(preparations, 1):
+                key = tuple(preparations[:count])
+                derived = self._derived.pop(key, None)
+                if derived is None or _readable([derived], 0):
+                    if derived:
+                        derived.close()
+                    derived = _request_fork(server)
+                    send(derived, preparation)
+                server = self._derived[key] = derived
+            for key in list(self._derived)[:-_MOST_DERIVED_SERVERS]:  # The one that was used longest ago is first.
+                self._derived.pop(key).close()
+            return _request_fork(server)
 
     def last_output(self) -> str:
         return self._child.last_output() if self._child else ""
@@ -295,12 +306,10 @@ class _LocalJob:
         return self._last_output()
 
 
-def _preparation(job: Job) -> str | None:
-    """The request for a server that has done what the job asks for before the fork."""
-    if not job.preload and not job.warm_up:
-        return None
-    moves = job.probe.controls.moves if job.preload else ()
-    return json.dumps({"modules": job.preload, "warm_ups": job.warm_up, "moves": moves})
+def _preparation(job: Job) -> list[Preparation]:
+    """What the job asks for before the fork, if anything."""
+    moves = job.probe.controls.moves if job.preload or job.learns_imports else ()
+    return [Preparation(job.preload, job.warm_up, moves)] if job.preload or job.warm_up or moves else []
 
 
 def _readable(connections: list[socket.socket], seconds: float) -> list[socket.socket]:

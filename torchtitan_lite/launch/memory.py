@@ -72,12 +72,12 @@ class MemoryWatch:
         )
 
     def _sizes(self) -> list[ModelSize]:
-        names = (name for name in self._live.names() if name.endswith(".size"))
-        return [found for name in names if (found := self._live.read(name, ModelSize))]
+        return self._live.read_all(".size", ModelSize)
 
     def _needs(self, sizes: list[ModelSize]) -> str:
         weights, trained = sum(one.weight_bytes for one in sizes), sum(one.trained_bytes for one in sizes)
-        training = weights + _FOR_TRAINING * (trained or weights)
+        # A rank that has no optimizer yet is taken to train all of its weights.
+        training = weights + _FOR_TRAINING * sum(one.trained_bytes or one.weight_bytes for one in sizes)
         free = f"{size(self._free_at_start)} were free"
         if training < self._free_at_start / 2:
             return f"{free}, and the weights take only {size(weights)}; lower the batch size or the length of a sample"

@@ -4,7 +4,9 @@ import contextlib
 import gc
 import importlib
 import os
+import pickle
 import pkgutil
+import random
 import re
 import sys
 import threading
@@ -12,10 +14,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, islice
 from types import FunctionType
-from typing import Any
+from typing import Any, NoReturn
 
 from torchtitan_lite.compat.libraries import keep_operators_at_exit
 from torchtitan_lite.core import file_access
+from torchtitan_lite.core.moves import Moves
+from torchtitan_lite.probe.control.revision import import_from_revision
 from torchtitan_lite.probe.install import EARLY_INSTRUMENTS, INSTRUMENTS
 
 _ALWAYS = (
@@ -32,6 +36,21 @@ _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORL
 
 _torch_functions: list[tuple[dict[str, Any], str, dict[str, Any], str]] = []
 """The names that preloaded modules have bound with `from torch... import function`, and torch's own names."""
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """What a server does before it forks. The servers of a job's preparations are each forked from the one before."""
+
+    modules: tuple[str, ...]
+    warm_ups: tuple[str, ...] = ()
+    moves: Moves = ()
+    program_variables: tuple[str, ...] | None = None
+    """Only for modules that an earlier job imported itself: the variables that its program or its test had set."""
+
+
+class _Unfit(BaseException):
+    """Ends an import as soon as it is known that forks cannot share it."""
 
 
 @dataclass
@@ -65,20 +84,23 @@ def import_for_forks(modules: Sequence[str]) -> None:
     _freeze()
 
 
-def preload_in_child(modules: list[str], warm_ups: list[str], serve: Callable[[Preloaded], None]) -> None:
+def preload_in_child(preparation: Preparation, preloaded: Preloaded, serve: Callable[[Preloaded], None]) -> None:
     """Call `serve` in a child that has imported the modules and called the warm-ups.
 
-    An import cannot be undone, so after a module that spoils the child, a new child starts without that module.
+    An import cannot be undone. So after a module that spoils the child, this process imports those before that
+    module, and a new child goes on with those after it.
     """
-    warnings: list[str] = []
+    if preparation.moves:
+        import_from_revision(preparation.moves)
+    modules, variables = list(preparation.modules), preparation.program_variables
     while True:
         reader, writer = os.pipe()
         if (pid := os.fork()) == 0:
             os.close(reader)
             with open(writer, "w", buffering=1) as verdict:
-                preloaded = _import_checked(modules, lambda line: print(line, file=verdict))
-            if preloaded:
-                preloaded.warnings = [*warnings, *_warm_up(warm_ups)]
+                is_fit = _import_checked(modules, variables, preloaded, lambda line: print(line, file=verdict))
+            if is_fit:
+                preloaded.warnings += _warm_up(preparation.warm_ups)
                 gc.collect()
                 _freeze()
                 serve(preloaded)
@@ -90,8 +112,14 @@ def preload_in_child(modules: list[str], warm_ups: list[str], serve: Callable[[P
         if not last:
             return
         module, _, problem = last.partition(" ")
-        warnings.append(f"{module} was not preloaded, because {problem}; remove it from preload")
-        modules = [name for name in modules if name != module]
+        index = modules.index(module)
+        if not _import_checked(modules[:index], variables, preloaded, lambda line: None):
+            return  # The runner hears that the server is gone.
+        modules = modules[index + 1 :]
+        if variables is None:
+            preloaded.warnings.append(f"{module} was not preloaded, because {problem}; remove it from preload")
+        else:  # Its package's other modules would most likely import it again.
+            modules = [name for name in modules if name.partition(".")[0] != module.partition(".")[0]]
 
 
 def rebind_torch_functions() -> None:
@@ -100,18 +128,22 @@ def rebind_torch_functions() -> None:
         namespace[name] = torch_namespace[torch_name]
 
 
-def _import_checked(modules: list[str], report: Callable[[str], None]) -> Preloaded | None:
+def _import_checked(
+    modules: list[str], program_variables: Sequence[str] | None, preloaded: Preloaded, report: Callable[[str], None]
+) -> bool:
     """The last line reported is a module and its problem, or empty after success."""
     import torch
 
-    preloaded, known = Preloaded(), set(sys.modules)
+    known, is_learned = set(sys.modules), program_variables is not None
     gc.disable()
     for name in modules:
+        if is_learned and name in sys.modules:
+            continue
         file_access.watch()  # What an import reads here is an input of every rank.
         report(f"{name} importing it ended the process")
-        problem = None
+        problem, random_before = None, _random_state()
         try:
-            with _without_starting_cuda(), _recording_reads() as variables:
+            with _without_starting_cuda(), _recording_reads({*_RANK_VARIABLES, *(program_variables or ())}) as reads:
                 _import(name)
         except BaseException as error:
             problem = f"importing it raised {type(error).__name__}: {' '.join(str(error).split())[:300]}"
@@ -119,15 +151,22 @@ def _import_checked(modules: list[str], report: Callable[[str], None]) -> Preloa
             problem = f"it starts a thread ({threads[0].name}) when it is imported, and a fork has no threads"
         if torch.cuda.is_initialized() or torch.distributed.is_initialized():
             problem = "it starts CUDA or a process group when it is imported, and forks cannot share those"
-        if read := sorted(variables.intersection(_RANK_VARIABLES)):
-            problem = f"it reads {read[0]} when it is imported, and that has no value before the ranks are forked"
-        if problem:
-            report(f"{name} {problem}")
-            return None
-        preloaded.variables_read = {**dict.fromkeys(variables, name), **preloaded.variables_read}
+        if is_learned and _random_state() != random_before:
+            problem = "it changes the random state, so jobs with and without it would draw different numbers"
+        if reads.problem or problem:
+            report(f"{name} {reads.problem or problem}")
+            return False
+        preloaded.variables_read = {**dict.fromkeys(reads.names, name), **preloaded.variables_read}
     _find_torch_functions([name for name in sys.modules if name not in known])
     report("")
-    return preloaded
+    return True
+
+
+def _random_state() -> object:
+    import numpy
+    import torch
+
+    return random.getstate(), pickle.dumps(numpy.random.get_state()), torch.get_rng_state().numpy().tobytes()
 
 
 def _import(name: str) -> None:
@@ -149,22 +188,38 @@ def _find_torch_functions(modules: list[str]) -> None:
                 _torch_functions.extend((namespace, name, *place) for place in islice(found, 1))
 
 
+@dataclass
+class _Reads:
+    names: set[str] = field(default_factory=set)
+    """Those that were looked up in `os.environ`."""
+    problem: str = ""
+
+
 @contextlib.contextmanager
-def _recording_reads() -> Iterator[set[str]]:
-    """Yields the names that are looked up in `os.environ`."""
-    names: set[str] = set()
+def _recording_reads(unknown: set[str]) -> Iterator[_Reads]:
+    """Ends an import that reads one of the `unknown` variables or parses the command line, which only ranks have."""
+    reads = _Reads()
     original: Any = type(os.environ)
+
+    def refuse(what: str) -> NoReturn:
+        reads.problem = f"it reads {what} when it is imported, and that has no value before the ranks are forked"
+        raise _Unfit
 
     class Recording(original):
         def __getitem__(self, name: str) -> str:
-            names.add(name)
-            return super().__getitem__(name)
+            reads.names.add(name)
+            return refuse(name) if name in unknown else super().__getitem__(name)
 
-    os.environ.__class__ = Recording
+    class Arguments(list[str]):
+        def __getitem__(self, index: Any) -> Any:
+            return refuse("the command line") if index == slice(1, None) else super().__getitem__(index)
+
+    arguments = sys.argv
+    os.environ.__class__, sys.argv = Recording, Arguments(arguments)
     try:
-        yield names
+        yield reads
     finally:
-        os.environ.__class__ = original
+        os.environ.__class__, sys.argv = original, arguments
 
 
 @contextlib.contextmanager
@@ -185,7 +240,7 @@ def _without_starting_cuda() -> Iterator[None]:
                 os.environ[name] = value
 
 
-def _warm_up(functions: list[str]) -> Iterator[str]:
+def _warm_up(functions: Sequence[str]) -> Iterator[str]:
     """Yields a warning for each function that fails."""
     for name in functions:
         try:

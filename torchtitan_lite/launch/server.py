@@ -4,7 +4,7 @@ A request is a socket, passed over the server's own socket. The fork reads one m
 
 - For a job, the message has a `JobSpec` and the ranks to start. The fork answers with `Ready`, and the runner with the
   store's port. The fork then supervises the ranks, and sends `DONE` when they are gone.
-- Otherwise the message names modules to preload and functions that warm up. The fork then serves that socket.
+- Otherwise the message is a `Preparation`. The fork carries it out, and then serves that socket.
 """
 
 import atexit
@@ -15,9 +15,8 @@ from functools import partial
 
 from torchtitan_lite.launch import node
 from torchtitan_lite.launch.job import JobSpec
-from torchtitan_lite.launch.preload import Preloaded, import_for_forks, preload_in_child
+from torchtitan_lite.launch.preload import Preloaded, Preparation, import_for_forks, preload_in_child
 from torchtitan_lite.launch.supervisor import Supervisor, fork
-from torchtitan_lite.probe.control.revision import import_from_revision
 
 
 def main(descriptor: str, *imports: str) -> None:
@@ -46,15 +45,13 @@ def _handle_request(request: socket.socket, requests: socket.socket, preloaded: 
     requests.close()
     os.setsid()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    message = node.receive(request) or {}
-    if "spec" in message:
+    message = node.receive(request)
+    if isinstance(message, Preparation):
+        preload_in_child(message, preloaded, partial(_serve, request))
+    elif message:
         spec = message["spec"]
         refusal = preloaded.conflict({name: spec.env[name] for name in message["test_variables"]})
         _run_job(request, spec, message["ranks"], preloaded.warnings, refusal)
-    elif message:
-        if message["moves"]:
-            import_from_revision(message["moves"])
-        preload_in_child(message["modules"], message["warm_ups"], partial(_serve, request))
 
 
 def _run_job(connection: socket.socket, spec: JobSpec, ranks: list[int], warnings: list[str], refusal: str) -> None:

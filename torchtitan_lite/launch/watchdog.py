@@ -13,6 +13,7 @@ from torchtitan_lite.core.live import (
     SNAPSHOT_REQUEST,
     STOP_REQUEST,
     WORKERS,
+    Imports,
     Leftovers,
     LiveFolder,
     Progress,
@@ -119,6 +120,7 @@ class _Watchdog:
             exit_codes=tuple(rank.exit_code for rank in ranks),
             warnings=(*self._running.warnings, *self._leftover_warnings()),
             import_seconds={name: sum(rank.get(name, 0) for rank in imports) for name in set().union(*imports)},
+            imports=self._live.read_all(".imports", Imports),
             unkillable=not self._gone,
         )
         if outcome.finished:

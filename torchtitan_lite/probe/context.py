@@ -57,6 +57,8 @@ class ProbeSettings:
     """Hash the weights, the optimizer state and the random state around each update, for tests of a resume."""
     record_layers: bool = False
     """Summarize the modules' outputs in the first step, for a comparison with another test."""
+    record_imports: bool = False
+    """Note the installed modules that the program imports, for the warm launcher."""
     controls: Controls = field(default_factory=Controls)
     hooks: tuple[str, ...] = ()
     shards: dict[str, DeclaredLayout] = field(default_factory=dict)

@@ -17,6 +17,7 @@ EARLY_INSTRUMENTS = [
     "record.compiler:CompileRecorder",
     "record.memory:MemoryRecorder",
     "record.options:OptionRecorder",
+    "record.imports:ImportRecorder",
 ]
 """These watch the import of torch too. The others start after it. All hear each event in the order of these lists."""
 

@@ -322,6 +322,7 @@ def build_jobs(test: PlannedTest, options: RunOptions, gpus: Sequence[str] = ())
             writes=definition.writes,
             preload=definition.preload,
             auto_preload=definition.auto_preload,
+            learns_imports=definition.learns_imports,
             plain_fork=adapter_for(definition).plain_fork,
             warm_up=(WARM_UP,) if warms_up else (),
         )

@@ -48,7 +48,7 @@ _OF_A_CI_JOB = re.compile(
 def definition_digest(definition: TestDefinition) -> str:
     """A key that is newer than version 2 of the folders counts only when it is set, so their digests still match."""
     newer = {"allow_unchecked", "writes", "checked_gradients", "seed", "moves"}
-    newer |= {"accelerate", "accelerate_args", "auto_preload", "private"}
+    newer |= {"accelerate", "accelerate_args", "auto_preload", "learns_imports", "private"}
     fields = {**vars(definition), "checked_gradients": definition.expect.checked_gradients}
     newer |= {"shards", "setup", "setup_tests"}
     left_out = _NO_EFFECT_ON_A_VERDICT | {name for name in newer if not fields[name]}

@@ -109,6 +109,7 @@ def _definition(entry: Entry, keys: dict[str, Any], source: Source) -> TestDefin
         reference_args=reference_args,
         preload=tuple(name for name in dict.fromkeys([*found, *preload]) if name != "auto"),
         auto_preload=tuple(name for name in found if name not in preload),
+        learns_imports="auto" in preload,
         hooks=tuple(_function(text, source) for text in keys.pop("hooks", ())),
         checks=tuple(_function(text, source) for text in keys.pop("checks", ())),
         fail_on=tuple(keys.pop("fail_on", ())),

@@ -98,6 +98,8 @@ class TestDefinition:
     preload: tuple[str, ...] = ()
     auto_preload: tuple[str, ...] = ()
     """Those of them that "auto" stands for."""
+    learns_imports: bool = False
+    """`preload` has "auto"."""
     hooks: tuple[str, ...] = ()
     """`/absolute/file.py:function` or `module:function`, called in each rank at every step."""
     checks: tuple[str, ...] = ()

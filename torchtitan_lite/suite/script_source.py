@@ -55,8 +55,8 @@ def parse_script(file: Path) -> ast.Module:
 
 
 def _statements(file: Path, folder: Path, seen: set[str]) -> Iterator[ast.stmt]:
-    """The top-level statements in the order that they run, with those of a local module in place of its import."""
-    for statement in parse_script(file).body:
+    """The statements that always run, in order, with those of a local module in place of its import."""
+    for statement in _always_run(parse_script(file).body, is_main=not seen):
         if isinstance(statement, ast.Import):
             imports: list[tuple[str, ast.stmt]] = [(name.name, ast.Import([name])) for name in statement.names]
         elif isinstance(statement, ast.ImportFrom):
@@ -72,6 +72,24 @@ def _statements(file: Path, folder: Path, seen: set[str]) -> Iterator[ast.stmt]:
             elif module not in seen:
                 seen.add(module)
                 yield from _statements(local, folder, seen)
+
+
+def _always_run(
+    body: list[ast.stmt], is_main: bool = True, functions: dict[str, ast.FunctionDef] | None = None
+) -> Iterator[ast.stmt]:
+    """The statements in order, with those below the main guard and those of the functions that they call."""
+    functions = {} if functions is None else functions
+    for statement in body:
+        if isinstance(statement, ast.FunctionDef):
+            functions[statement.name] = statement
+        if is_main and isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'":
+            yield from _always_run(statement.body, is_main, functions)
+            continue
+        yield statement
+        nodes = ast.walk(statement) if isinstance(statement, ast.Expr | ast.Assign | ast.Return) else ()
+        for name in (node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)):
+            if name in functions:
+                yield from _always_run(functions.pop(name).body, is_main, functions)
 
 
 def _installed(statement: ast.Import | ast.ImportFrom) -> list[str]:
