@@ -54,8 +54,8 @@ def _timings(folder: Path) -> list[float]:
 def probe(folder: Path) -> None:
     """The same script with and without the probe, in turns.
 
-    A shared machine's speed drifts by more than the probe costs. So a step is timed relative to its own forward
-    pass, in which the probe has no hook.
+    A shared machine's speed drifts by more than the probe costs. So a step is timed relative to the products
+    after it, in which the probe has no hook.
     """
     suite, timings = folder / "suite.toml", folder / "step_seconds"
     suite.write_text(TIMED_SUITE)

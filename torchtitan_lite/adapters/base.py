@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+from torchtitan_lite.launch.tool import RunTool
 from torchtitan_lite.suite.model import TestDefinition
 
 _PLACEHOLDER = re.compile(r"\{(output_dir|ngpu)\}")
@@ -80,7 +81,7 @@ class Adapter(ABC):
     def refuse_stale_files(self, test: TestDefinition, folder: Path) -> None:  # noqa: B027
         """Raise `UsageError` if files of an earlier run, outside the test's folder, would change what it trains."""
 
-    def read_output_files(self, plan: TrainerPlan) -> list[dict[str, Any]]:
+    def read_output_files(self, plan: TrainerPlan, run_tool: RunTool) -> list[dict[str, Any]]:
         """For each job, JSON with what the adapter's checks need from files that may be deleted or left behind."""
         return []
 

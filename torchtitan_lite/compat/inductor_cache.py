@@ -116,6 +116,14 @@ def _checksum(path: Path) -> bytes:
     return b"%08x" % value
 
 
+MESH_STATE: Target = ("torch.distributed.device_mesh", "DeviceMesh.__getstate__")
+
+
+def keep_keys_stable() -> None:
+    """A graph's key covers its pickled device meshes, and a mesh remembers a hash that differs in each process."""
+    intercept(MESH_STATE, lambda original, mesh: {**original(mesh), "_hash": None})
+
+
 COMPILE_GRAPH: Target = ("torch._inductor.compile_fx", "_compile_fx_inner")
 LOAD_GRAPH: Target = ("torch._inductor.codecache", "FxGraphCache.load_with_key")
 

@@ -10,7 +10,9 @@ import time
 import uuid
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -27,7 +29,9 @@ from torchtitan_lite.launch.compile_cache import CompileCache, remote_cache_env
 from torchtitan_lite.launch.isolation import changes
 from torchtitan_lite.launch.isolation.policy import Policy
 from torchtitan_lite.launch.job import Job, JobControl, Launcher
+from torchtitan_lite.launch.launchers import open_launcher
 from torchtitan_lite.launch.scheduler import Scheduler
+from torchtitan_lite.launch.tool import run_tool
 from torchtitan_lite.results.events import JobProgressed, JobsEnded, JobsStarted, Listener, Notice, RankOutput
 from torchtitan_lite.results.output_folder import LOCK, MARKER, OwnedFolder, remove_tree
 from torchtitan_lite.runner.machine import Devices, default_jobs
@@ -179,7 +183,7 @@ def execute(
     if error:
         return Executed(test, error=error, accesses=accesses, isolation=isolation)
     accesses = changes.with_real_paths(isolation, accesses) if isolation else accesses
-    _record_files(test, folder, manifest, accesses)
+    _record_files(test, folder, manifest, accesses, context)
     holds_gpus = outcomes[-1].unkillable and bool(gpus)
     return Executed(test, outcomes, holds_gpus, accesses=accesses, isolation=isolation)
 
@@ -250,11 +254,21 @@ def _ran_out_of_space(job: Job) -> bool:
     )
 
 
-def _record_files(test: PlannedTest, folder: OwnedFolder, manifest: Manifest, accesses: Sequence[Access]) -> None:
+def _record_files(
+    test: PlannedTest, folder: OwnedFolder, manifest: Manifest, accesses: Sequence[Access], context: RunContext
+) -> None:
     """Shrink the traces first, so that the sizes are those that stay on disk."""
     shrink_traces(test.folder)
-    read_by_adapter = adapter_for(test.definition).read_output_files(test.trainer)
+    read_by_adapter = adapter_for(test.definition).read_output_files(test.trainer, partial(_run_tool, context))
     evidence = FileEvidence(sizes=artifact_sizes(folder, manifest), jobs=read_by_adapter)
     if test.against and not test.source and (sources := test.against.evidence(accesses)):
         evidence.sources = without_secrets(sources, test.definition)
     save(evidence, test.folder / folders.FILE_EVIDENCE)
+
+
+def _run_tool(context: RunContext, module: str, args: Sequence[str]) -> str:
+    """It is not cancelled, since a test whose jobs have finished still gets its verdict."""
+    if context.options.launcher in ("auto", "warm"):
+        return run_tool(context.launcher, module, args)
+    with closing(open_launcher("warm")) as launcher:
+        return run_tool(launcher, module, args)

@@ -9,6 +9,7 @@ from torchtitan_lite.adapters.llama.jobs import LlamaJob, job_overrides, llama_j
 from torchtitan_lite.adapters.llama.output_files import read_output_files
 from torchtitan_lite.adapters.llama.reference import one_rank_reference
 from torchtitan_lite.core.errors import DoesNotFit, UsageError
+from torchtitan_lite.launch.tool import RunTool
 from torchtitan_lite.suite.model import TestDefinition
 from torchtitan_lite.trainer.checkpoint_folder import CheckpointFolder
 from torchtitan_lite.trainer.config import JobConfig, UnsupportedOptions, idle_options, load_job_config
@@ -80,8 +81,8 @@ class LlamaAdapter(Adapter):
                     "remove that, or name its step in checkpoint.load_step"
                 )
 
-    def read_output_files(self, plan: TrainerPlan) -> list[dict[str, Any]]:
-        return [read_output_files(LlamaJob.from_settings(job.settings)).model_dump() for job in plan.jobs]
+    def read_output_files(self, plan: TrainerPlan, run_tool: RunTool) -> list[dict[str, Any]]:
+        return [read_output_files(LlamaJob.from_settings(job.settings), run_tool).model_dump() for job in plan.jobs]
 
 
 def _checked_config(test: TestDefinition, overrides: Sequence[str]) -> tuple[JobConfig | None, list[UsageError]]:

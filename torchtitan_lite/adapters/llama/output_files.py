@@ -1,9 +1,6 @@
 """Reads what the checks need from a job's output files."""
 
 import json
-import os
-import subprocess
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,7 +8,7 @@ from pydantic import BaseModel
 
 from torchtitan_lite.adapters.llama.jobs import LlamaJob
 from torchtitan_lite.core.errors import UsageError
-from torchtitan_lite.launch.job import BOOT, LIBRARIES_VARIABLE
+from torchtitan_lite.launch.tool import RunTool
 from torchtitan_lite.trainer.checkpoint_folder import CheckpointFolder
 from torchtitan_lite.trainer.flavors import model_shape
 from torchtitan_lite.trainer.huggingface import check_config, hf_name, is_hf_folder
@@ -40,7 +37,7 @@ class OutputFiles(BaseModel):
     memory_snapshots: list[str]
 
 
-def read_output_files(job: LlamaJob) -> OutputFiles:
+def read_output_files(job: LlamaJob, run_tool: RunTool) -> OutputFiles:
     def stems(folder: str) -> list[str]:
         return sorted(path.name.partition(".")[0] for path in (out / folder).glob("rank*_step*.*"))
 
@@ -55,12 +52,13 @@ def read_output_files(job: LlamaJob) -> OutputFiles:
     )
     if job.exports:
         try:
-            files.export = _read_weights(checkpoints.of_step(job.last_step), job.config.checkpoint.last_save_in_hf, job)
+            in_hf = job.config.checkpoint.last_save_in_hf
+            files.export = _read_weights(checkpoints.of_step(job.last_step), in_hf, job, run_tool)
         except UsageError as error:
             files.export_error = str(error)
     if folder := job.initial_weights:
         with suppress(UsageError, KeyError):
-            weights = _read_weights(folder, is_hf_folder(folder), job)
+            weights = _read_weights(folder, is_hf_folder(folder), job, run_tool)
             files.initial_weights = {name: weights[name] for name in model_shape(job.config.model).parameter_shapes()}
     return files
 
@@ -69,20 +67,11 @@ def _is_complete(checkpoint: Path) -> bool:
     return (checkpoint / ".metadata").is_file() or is_hf_folder(checkpoint)
 
 
-def _read_weights(folder: Path, in_hf: bool, job: LlamaJob) -> dict[str, ExportedTensor]:
+def _read_weights(folder: Path, in_hf: bool, job: LlamaJob, run_tool: RunTool) -> dict[str, ExportedTensor]:
     """By the trainer's own names. Raises `UsageError` if the folder cannot be read."""
     shape, ours = model_shape(job.config.model), {}
     if in_hf:
         check_config(folder, shape)
         ours = {hf_name(name): name for name in shape.parameter_shapes()}
-    reader = subprocess.run(
-        [sys.executable, BOOT, "torchtitan_lite.trainer.stored_weights:main", folder, "hf" if in_hf else "dcp"],
-        env={**os.environ, LIBRARIES_VARIABLE: "", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        start_new_session=True,  # Only the runner handles Ctrl-C.
-    )
-    if reader.returncode:
-        last_line = reader.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise UsageError(last_line or f"its reader ended with code {reader.returncode}")
-    tensors = json.loads(reader.stdout.splitlines()[-1])
+    tensors = json.loads(run_tool("torchtitan_lite.trainer.stored_weights", [str(folder), "hf" if in_hf else "dcp"]))
     return {ours.get(name, name): ExportedTensor(**fields) for name, fields in tensors.items()}

@@ -68,6 +68,7 @@ class CompileRecorder(Instrument):
         super().__init__(context)
         inductor_cache.adopt_environment()
         inductor_cache.repair_damaged_entries()
+        inductor_cache.keep_keys_stable()
         # On GPUs a graph names its device, so ranks seldom share one.
         if context.device == "cpu" or simulated_gpu.is_on():
             inductor_cache.compile_each_graph_once()

@@ -15,8 +15,9 @@ from torchtitan_lite.probe.context import Instrument, ProbeContext
 from torchtitan_lite.probe.hardware import is_real_gpu
 from torchtitan_lite.probe.step import Step
 
-# A size is reported again once it has grown by this share.
+# A size is reported again once it has grown by this share, and by enough bytes to matter.
 _GROWTH = 0.1
+_LEAST_BYTES = 10**7
 
 
 class ModelSizeReporter(Instrument):
@@ -35,7 +36,7 @@ class ModelSizeReporter(Instrument):
         with self.guard():
             self._parameters[id(parameter)] = weakref.ref(parameter)
             self._new_bytes += _host_bytes(parameter)
-            if self._new_bytes > _GROWTH * self._reported_bytes:
+            if self._new_bytes > max(_GROWTH * self._reported_bytes, _LEAST_BYTES if self._reported_bytes else 0):
                 self._report()
 
     def optimizer_created(self, optimizer: Optimizer) -> None:

@@ -1,11 +1,12 @@
 """Builds this rank's pipeline stages, and applies float8, parallelism, checkpointing and compilation to them."""
 
+import inspect
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
 from torchtitan_lite.compat.trainer import allow_repeated_compiled_backward
 from torchtitan_lite.trainer.flavors import model_shape
@@ -125,11 +126,18 @@ def _per_operator(ac: ActivationCheckpoint) -> bool:
 
 
 def _save_costly_operators() -> Any:
+    """torch caches the traced graph only if this has a `cache_hash`, and holds no operator, which it cannot pickle."""
+    contexts = partial(create_selective_checkpoint_contexts, _is_costly)
+    vars(contexts)["cache_hash"] = inspect.getsource(_is_costly)
+    return contexts
+
+
+def _is_costly(context: object, operator: object, *args: Any, **kwargs: Any) -> CheckpointPolicy:
     aten = torch.ops.aten
-    costly = [
+    costly = (
         aten.mm.default,
         aten._scaled_dot_product_flash_attention_for_cpu.default,
         aten._scaled_dot_product_flash_attention.default,
         aten._scaled_dot_product_efficient_attention.default,
-    ]
-    return partial(create_selective_checkpoint_contexts, costly)
+    )
+    return CheckpointPolicy.MUST_SAVE if operator in costly else CheckpointPolicy.PREFER_RECOMPUTE
