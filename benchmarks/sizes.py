@@ -1,11 +1,17 @@
-"""Memory as a job grows: `python -m benchmarks.sizes [probe|runner]...`."""
+"""Memory as a job grows: `python -m benchmarks.sizes [probe|runner|jobs]...`."""
 
 import json
 import math
+import re
 import subprocess
 import sys
 import tempfile
+import time
+from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from torchtitan_lite.results.storage import load_results
 
@@ -32,6 +38,41 @@ for _ in range(int(sys.argv[1])):
     torch.cat(weights).square().mean().backward()
     optimizer.step()
     optimizer.zero_grad()
+"""
+
+# A transformer of 100 million parameters. Its bfloat16 makes the comparison with one rank need float64.
+LARGE_MODEL = """
+import argparse, torch, torch.distributed as dist
+from torch import nn
+parser = argparse.ArgumentParser()
+parser.add_argument("--batch-size", type=int, default=2)
+parser.add_argument("--resume")
+args = parser.parse_args()
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+layer = nn.TransformerEncoderLayer(768, 12, 3072, 0.1, batch_first=True)
+blocks = nn.TransformerEncoder(layer, 12, enable_nested_tensor=False)
+model = nn.Sequential(nn.Embedding(10_000, 768), blocks, nn.Linear(768, 10_000))
+model = nn.parallel.DistributedDataParallel(model)
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+data = torch.utils.data.TensorDataset(*torch.randint(10_000, (2, 16, 32)))
+sampler, done = torch.utils.data.DistributedSampler(data), 0
+if args.resume:
+    done, weights, state = torch.load(args.resume)
+    model.load_state_dict(weights), optimizer.load_state_dict(state)
+    del weights, state
+for step, (tokens, targets) in enumerate(torch.utils.data.DataLoader(data, args.batch_size, sampler=sampler), 1):
+    if step <= done:
+        continue
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = nn.functional.cross_entropy(model(tokens).flatten(0, 1), targets.flatten())
+    loss.backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+    if step == 2 and dist.get_rank() == 0:
+        torch.save((step, model.state_dict(), optimizer.state_dict()), "checkpoint.pt")
+dist.destroy_process_group()
 """
 
 # The runner reports its own peak, since what a parent learns from `wait` includes the ranks.
@@ -65,6 +106,37 @@ def runner(folder: Path) -> None:
         print(f"The runner peaks at {peak:.0f} MB for {TENSORS} tensors and {steps} steps")
 
 
+def jobs(folder: Path) -> None:
+    """The highest peak of a rank in each job of `try`, against that of a rank under torchrun, imports included."""
+    (folder / "train.py").write_text(LARGE_MODEL)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node", "2", "train.py"]
+    plain = max(_peaks_by_job(torchrun, folder).values())
+    print(f"A rank under torchrun peaks at {plain / 1e6:.0f} MB")
+    flags = ["--steps", "4", "--jobs", "1", "--out", "out"]
+    for job, peak in _peaks_by_job(
+        [sys.executable, "-m", "torchtitan_lite", "try", "train.py", *flags], folder
+    ).items():
+        print(f"{job}: {peak / 1e6:.0f} MB, {peak / plain:.2f} times as much")
+    print({test.name: test.status for test in load_results(folder / "out").tests})
+
+
+def _peaks_by_job(command: list[str], folder: Path) -> dict[str, int]:
+    """A job is known by its ranks' logs. The system keeps each process's peak, so polling misses only its last moment."""
+    peaks: dict[str, int] = defaultdict(int)
+    with psutil.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as parent:
+        while parent.poll() is None:
+            for process in parent.children(recursive=True):
+                with suppress(psutil.Error, OSError, TypeError):
+                    status = Path(f"/proc/{process.pid}/status").read_text()
+                    files = " ".join(file.path for file in process.open_files())
+                    job = re.search(r"([^/]+)/records/run\d+/rank\d+\.jsonl", files)
+                    if job or "torch.distributed.run" in command:
+                        name, peak = job[1] if job else "", re.search(r"VmHWM:\s+(\d+)", status)[1]
+                        peaks[name] = max(peaks[name], int(peak) * 1024)
+            time.sleep(0.2)
+    return peaks
+
+
 def _run(folder: Path, keys: str, *flags: str) -> float:
     """The runner's peak in MB."""
     (folder / "suite.toml").write_text(f"[suite]\nscript = 'train.py'\nngpu = 1\n{keys}")
@@ -80,7 +152,7 @@ def _megabytes(kibibytes: int) -> float:
 
 
 if __name__ == "__main__":
-    measures = {"probe": probe, "runner": runner}
+    measures = {"probe": probe, "runner": runner, "jobs": jobs}
     for name in sys.argv[1:] or measures:
         with tempfile.TemporaryDirectory() as scratch:
             measures[name](Path(scratch))

@@ -13,11 +13,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 Dropout, BatchNorm = torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._BatchNorm
 
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 def is_dtensor(tensor: torch.Tensor) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
+    module = None if type(tensor) in PLAIN_TYPES else sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
 
@@ -25,7 +27,7 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's plain values. `to_local()` would go through autograd, which is several times slower."""
     if is_dtensor(tensor):
         tensor = cast(Any, tensor)._local_tensor
-    while hasattr(tensor, "__tensor_flatten__"):
+    while type(tensor) not in PLAIN_TYPES and hasattr(tensor, "__tensor_flatten__"):
         # A wrapper, such as float8's around a weight, keeps the values in its first inner tensor.
         tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
     return tensor

@@ -206,9 +206,13 @@ class ProbeContext:
         """
         try:
             yield
-        except Unreadable as error:
-            self.not_recorded(subject, kinds, error.reason, error.detail)
         except Exception as error:
+            self._note_error(subject, kinds, error)
+
+    def _note_error(self, subject: str, kinds: Iterable[type[Record]], error: Exception) -> None:
+        if isinstance(error, Unreadable):
+            self.not_recorded(subject, kinds, error.reason, error.detail)
+        else:
             message = str(error).partition("\n")[0][:300]
             self.not_recorded(subject, kinds, "error", f"{type(error).__name__}: {message}", traceback.format_exc())
 
@@ -221,8 +225,11 @@ class ProbeContext:
     def notify(self, event: Callable[Concatenate[Any, P], None], /, *args: P.args, **kwargs: P.kwargs) -> None:
         """`event` is a method of `Instrument`."""
         for instrument in self._listeners[event.__name__]:
-            with instrument.guard(), span_if_profiling(PROBE_SPAN):
-                getattr(instrument, event.__name__)(*args, **kwargs)
+            try:  # As `guard` does, without the cost of its generator for each instrument and event.
+                with span_if_profiling(PROBE_SPAN):
+                    getattr(instrument, event.__name__)(*args, **kwargs)
+            except Exception as error:
+                self._note_error(instrument.subject, instrument.writes, error)
 
     def finish(self) -> None:
         """Call it again after it has raised, as it does when a user's hook fails."""

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, reduce
 from itertools import pairwise, product
 from typing import Any, TypeVar, cast
 
@@ -19,6 +19,7 @@ import torch
 from torch.linalg import vector_norm
 
 from torchtitan_lite.compat.tensors import (
+    PLAIN_TYPES,
     holds_no_values,
     is_dtensor,
     is_sharding,
@@ -204,20 +205,38 @@ def _hashes(stack: torch.Tensor) -> list[int]:
     # A contiguous tensor of one element may have any stride, which a view as a narrower dtype refuses.
     flat = stack.resolve_conj().resolve_neg().as_strided([stack.numel()], [1])
     rows = flat.view(torch.uint8).view(len(stack), -1)
-    if rows.size(1) > _LARGEST_RAW_BYTES:
-        rows = torch.stack([_row_and_column_sums(row) for row in rows])
-    # A copy, because numpy would keep FSDP from ever freeing the storage.
-    return [zlib.crc32(row, 0xFFFFFFFF) ^ 0xFFFFFFFF for row in rows.to("cpu", copy=True).numpy()]
+    if rows.size(1) <= _LARGEST_RAW_BYTES:
+        return [_crc([row]) for row in _as_array(rows.cpu())]
+    # On the CPU, numpy takes these sums in half of torch's time.
+    return [_crc(_row_and_column_sums(row)) for row in (_as_array(rows) if rows.is_cpu else rows)]
 
 
-def _row_and_column_sums(data: torch.Tensor) -> torch.Tensor:
-    """Of each block, as bytes. Values that change or move alter a sum, unless they cancel in both directions."""
-    end = len(data) - len(data) % (8 * _BLOCK_WIDTH)
+def _as_array(tensor: torch.Tensor) -> Any:
+    """A view. After `numpy()`, FSDP could never free the storage."""
+    return np.from_dlpack(tensor)
+
+
+def _crc(parts: list[Any]) -> int:
+    if isinstance(parts[0], torch.Tensor):
+        parts = [torch.cat([part.view(torch.uint8) for part in parts]).cpu().numpy()]
+    return reduce(lambda value, part: zlib.crc32(part, value), parts, 0xFFFFFFFF) ^ 0xFFFFFFFF
+
+
+def _row_and_column_sums(data: Any) -> list[Any]:
+    """Of each block of an array or a tensor of bytes, and then the bytes that are left over.
+
+    Values that change or move alter a sum, unless they cancel in both directions.
+    """
+    end, size = len(data) - len(data) % (8 * _BLOCK_WIDTH), 8 * _BLOCK_ROWS * _BLOCK_WIDTH
     sums = []
-    for block in data[:end].split(8 * _BLOCK_ROWS * _BLOCK_WIDTH):
-        words = (block.clone() if block.storage_offset() % 8 else block).view(torch.int64).view(-1, _BLOCK_WIDTH)
+    for block in (data[start : min(start + size, end)] for start in range(0, end, size)):
+        if isinstance(block, torch.Tensor):
+            words = (block.clone() if block.storage_offset() % 8 else block).view(torch.int64)
+        else:
+            words = block.view(np.int64)
+        words = words.reshape(-1, _BLOCK_WIDTH)
         sums += [words.sum(0), words.sum(1)]
-    return torch.cat([torch.cat(sums).view(torch.uint8), data[end:]])
+    return [*sums, data[end:]]
 
 
 def read_each(
@@ -237,7 +256,7 @@ def read_each(
 def dense_values(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's values as a plain strided tensor. Raises `Unreadable`."""
     local = local_tensor(tensor)
-    if type(local) not in (torch.Tensor, torch.nn.Parameter) or local.is_meta:
+    if type(local) not in PLAIN_TYPES or local.is_meta:
         if torch.nn.parameter.is_lazy(local) or holds_no_values(local):
             raise Unreadable("no_values")
         if type(local).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
