@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import subprocess
 import sys
@@ -55,7 +56,7 @@ blocks = nn.TransformerEncoder(layer, 12, enable_nested_tensor=False)
 model = nn.Sequential(nn.Embedding(10_000, 768), blocks, nn.Linear(768, 10_000))
 model = nn.parallel.DistributedDataParallel(model)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-data = torch.utils.data.TensorDataset(*torch.randint(10_000, (2, 16, 32)))
+data = torch.utils.data.TensorDataset(*torch.randint(10_000, (2, 16, 8)))
 sampler, done = torch.utils.data.DistributedSampler(data), 0
 if args.resume:
     done, weights, state = torch.load(args.resume)
@@ -112,28 +113,26 @@ def jobs(folder: Path) -> None:
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node", "2", "train.py"]
     plain = max(_peaks_by_job(torchrun, folder).values())
     print(f"A rank under torchrun peaks at {plain / 1e6:.0f} MB")
-    flags = ["--steps", "4", "--jobs", "1", "--out", "out"]
-    for job, peak in _peaks_by_job(
-        [sys.executable, "-m", "torchtitan_lite", "try", "train.py", *flags], folder
-    ).items():
+    ours = [sys.executable, "-m", "torchtitan_lite", "try", "train.py", "--steps", "4", "--jobs", "1", "--out", "out"]
+    for job, peak in _peaks_by_job(ours, folder).items():
         print(f"{job}: {peak / 1e6:.0f} MB, {peak / plain:.2f} times as much")
     print({test.name: test.status for test in load_results(folder / "out").tests})
 
 
 def _peaks_by_job(command: list[str], folder: Path) -> dict[str, int]:
-    """A job is known by its ranks' logs. The system keeps each process's peak, so polling misses only its last moment."""
+    """A rank's record file names its job. The system keeps the peak, so polling misses only the last moment."""
     peaks: dict[str, int] = defaultdict(int)
     with psutil.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as parent:
         while parent.poll() is None:
             for process in parent.children(recursive=True):
                 with suppress(psutil.Error, OSError, TypeError):
                     status = Path(f"/proc/{process.pid}/status").read_text()
-                    files = " ".join(file.path for file in process.open_files())
+                    files = " ".join(map(os.readlink, Path(f"/proc/{process.pid}/fd").iterdir()))
                     job = re.search(r"([^/]+)/records/run\d+/rank\d+\.jsonl", files)
                     if job or "torch.distributed.run" in command:
                         name, peak = job[1] if job else "", re.search(r"VmHWM:\s+(\d+)", status)[1]
                         peaks[name] = max(peaks[name], int(peak) * 1024)
-            time.sleep(0.2)
+            time.sleep(0.5)
     return peaks
 
 
