@@ -29,10 +29,17 @@ class FoundResume:
     keys: dict[str, Any]
     """Of the test that the last trial ran."""
     how: str
+    save: SaveGuess
+    resume: ResumeGuess
 
 
-def find_resume(test: TestResult, out: Path, given: Sequence[str] | None, trial: Trial) -> FoundResume | str:
-    """Or else why no resume was tested. `test` is the one that trained the script, and `given` is `--resume-args`."""
+def find_resume(
+    test: TestResult, out: Path, given: Sequence[str] | None, trial: Trial, earlier: FoundResume | None = None
+) -> FoundResume | str:
+    """Or else why no resume was tested. `test` is the one that trained the script, and `given` is `--resume-args`.
+
+    `earlier` was found before the script was edited, and is the first guess.
+    """
     if not (job := _records(test, out, 1)):
         return "its records are missing"
     guesses, steps = Guesses(job, len(test.steps)), len(test.steps)
@@ -42,11 +49,13 @@ def find_resume(test: TestResult, out: Path, given: Sequence[str] | None, trial:
     if given is not None and not ways_to_save:  # It may save in a way that the probe does not see.
         ways_to_save = [SaveGuess(guesses.middle)]
     problems: list[tuple[str, str]] = []
-    for save in ways_to_save:
+    for save in sorted(ways_to_save, key=lambda way: not earlier or way != earlier.save):
         saves = [one for one in save_records(job) if not save.args and one.steps_done <= save.stop]
         tried: set[ResumeGuess] = set()
         while len(problems) < _MOST_TRIALS:
             ways = guesses.ways_to_resume(save.stop, saves) if given is None else [ResumeGuess(tuple(given))]
+            if earlier and save == earlier.save:
+                ways = [earlier.resume, *ways]
             if (resume := next((way for way in ways if way not in tried), None)) is None:
                 break
             tried.add(resume)
@@ -59,7 +68,7 @@ def find_resume(test: TestResult, out: Path, given: Sequence[str] | None, trial:
             problem = unusable or _why_not_resumed(result, second, resume)
             is_as_given = given is not None and not (save.args and unusable) and (saves or save is ways_to_save[-1])
             if not problem or is_as_given:
-                return FoundResume(keys, how)
+                return FoundResume(keys, how, save, resume)
             if not unusable and result.diagnosis and _loads_a_save(second, saves, resume):
                 logs = out / (result.folder or result.name) / LOGS
                 return f"{how}, it opened its checkpoint, and failed before its first step (see {logs}): {problem}"

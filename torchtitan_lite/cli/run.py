@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NoReturn
 
 from torchtitan_lite.cli.selection import (
     add_selection_arguments,
@@ -38,6 +39,11 @@ from torchtitan_lite.runner.run import Runner
 from torchtitan_lite.suite.model import Selection, TestDefinition
 
 _REPEATED_IN_A_RERUN = ("device", "launcher", "timeout", "stall_timeout")
+_NOT_WITH_WATCH = {
+    "last_failed": "it starts with the last failures by itself, and --changed leaves out the passes that still stand",
+    "fail_on_skip": "it has no exit code for a verdict",
+    "dry_run": "leave one of them out",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,7 +56,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--fail-on-skip", action="store_true", help="exit 1 if a test is skipped for lack of ranks or packages")
     add("--last-failed", action="store_true", help="only the tests that failed, were inconclusive or never ran in OUT")
     add("--changed", action="store_true", help="reuse each pass in OUT whose code, data and settings are unchanged")
+    add_watch_option(add)
     add("--dry-run", action="store_true", help="print each job's torchrun command and run nothing")
+
+
+def add_watch_option(add: Callable[..., object]) -> None:
+    add("--watch", action="store_true", help="keep the servers warm, and on each save run the tests that it affects")
 
 
 def add_run_options(parser: argparse.ArgumentParser, can_compare: bool = True) -> None:
@@ -157,6 +168,8 @@ def execute(args: argparse.Namespace) -> int:
     of_this_run = {"retries": args.retries, "fail_fast": args.fail_fast, "changed": args.changed}
     options = replace(run_options(args, args.out), **of_this_run, rerun=_rerun_command(args))
     note_unused_suites(args)
+    if args.watch:
+        _watch(args, options)
     selection = select_tests(args)
     refuse_empty_run(selection)
     unable = [test for test in selection.tests if test.cannot_run_here] if args.fail_on_skip else []
@@ -174,6 +187,22 @@ def execute(args: argparse.Namespace) -> int:
         return _print_commands(selection, options)
     code = _run(selection, options)
     return 1 if _report_skips(unable) and code != 130 else code
+
+
+def _watch(args: argparse.Namespace, options: RunOptions) -> NoReturn:
+    for name, instead in _NOT_WITH_WATCH.items():
+        if getattr(args, name):
+            raise UsageError(f"--watch does not work with --{name.replace('_', '-')}; {instead}")
+    from torchtitan_lite.cli.watch import WatchingRunner, watch
+
+    def run_once(runner: WatchingRunner) -> None:
+        with runner.loading():
+            selection = select_tests(args)
+        refuse_empty_run(selection)
+        with TerminalReporter(options.verbose) as reporter:
+            runner.run(selection, reporter)
+
+    watch(options, run_once)
 
 
 def _report_skips(tests: Sequence[TestDefinition]) -> int:

@@ -2,14 +2,16 @@
 
 import argparse
 import shlex
-from dataclasses import replace
+from copy import copy
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from torchtitan_lite.cli.conclusion import ON_GPUS, Conclusion, failed_to_import
 from torchtitan_lite.cli.resume_search import FoundResume, find_resume
 from torchtitan_lite.cli.run import (
     add_run_options,
+    add_watch_option,
     against_flags,
     exit_code,
     on_stop_signals,
@@ -30,6 +32,7 @@ from torchtitan_lite.results.events import Listener, Notice, RunFinished, RunSta
 from torchtitan_lite.results.model import PROBLEMS, RunResult, TestResult
 from torchtitan_lite.results.storage import save_results
 from torchtitan_lite.runner.machine import find_gpus
+from torchtitan_lite.runner.options import RunOptions
 from torchtitan_lite.runner.run import Runner
 from torchtitan_lite.runner.selection import Criteria, load_tests, select
 from torchtitan_lite.simulated_gpu.build import BuildError
@@ -43,11 +46,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", type=Path, default=Path("outputs/try"), metavar="DIR", help="the output folder (default %(default)s)")
     add("--write", type=Path, metavar="FILE", help="save the suite as this .toml file")
+    add_watch_option(add)
     add_run_options(parser)
 
 
 def execute(args: argparse.Namespace) -> int:
-    starter = StarterSuite.from_arguments(args)
+    as_given, starter = copy(args), StarterSuite.from_arguments(args)
     args.ngpu = starter.ngpu
     file: Path = args.write or args.out / _UNSAVED_SUITE
     if file.suffix.lower() != ".toml":
@@ -58,9 +62,42 @@ def execute(args: argparse.Namespace) -> int:
     command: tuple[str, ...] = ("titan-test", "run", str(args.out), "--suite", str(file), "--ngpu", str(args.ngpu))
     command += () if args.device == "auto" else ("--device", args.device)
     command += against_flags(args)
-    runner = Runner(replace(run_options(args, args.out), rerun=command))
-    unproved: list[str] = []
+    options = replace(run_options(args, args.out), rerun=command)
+    trier = _Trier(args, file, command, has_too_few_gpus)
+    if args.watch:
+        _watch(as_given, options, trier)
+    runner = Runner(options)
     with on_stop_signals(runner.interrupt), serving_piped_input(), runner:
+        return trier.run(runner, starter)
+
+
+def _watch(args: argparse.Namespace, options: RunOptions, trier: "_Trier") -> NoReturn:
+    if args.write:
+        raise UsageError(
+            "--watch would overwrite your edits to the --write file; save it first, then use `run --watch`"
+        )
+    from torchtitan_lite.cli.watch import WatchingRunner, watch
+
+    def try_once(runner: WatchingRunner) -> None:
+        with runner.loading():
+            starter = StarterSuite.from_arguments(args)
+        trier.run(runner, starter)
+
+    with serving_piped_input():
+        watch(options, try_once)
+
+
+@dataclass
+class _Trier:
+    args: argparse.Namespace
+    file: Path
+    command: tuple[str, ...]
+    has_too_few_gpus: bool
+    last_resume: FoundResume | None = None
+
+    def run(self, runner: Runner, starter: StarterSuite) -> int:
+        args, file, command, has_too_few_gpus = self.args, self.file, self.command, self.has_too_few_gpus
+        unproved: list[str] = []
         selection = _write_and_load(starter, file, overwrite=not args.write)
         while True:
             may_use_cpu = (
@@ -78,8 +115,10 @@ def execute(args: argparse.Namespace) -> int:
                     better, why = replace(starter, simulates_gpus=False), str(error)
                 else:
                     if runner.interrupted or not (change := _better_suite(starter, result, args.out, may_use_cpu)):
-                        resume = _add_resume(runner, starter, file, result, args.out, reporter)
-                        reporter(RunFinished(args.out.absolute(), result))
+                        resume = _add_resume(runner, starter, file, result, args.out, reporter, self.last_resume)
+                        self.last_resume = resume if isinstance(resume, FoundResume) else self.last_resume
+                        if not (args.watch and runner.interrupted):
+                            reporter(RunFinished(args.out.absolute(), result))
                         break
                     better, why = change
                 leaves_gpus = starter.simulates_gpus and not better.simulates_gpus
@@ -87,12 +126,12 @@ def execute(args: argparse.Namespace) -> int:
             unproved += [f"{ON_GPUS}: {why}"] * leaves_gpus
             starter = better
             selection = _write_and_load(starter, file, overwrite=True)
-    publish(result)
-    if not runner.interrupted:
-        ranks = _count_ranks(result.tests[0], args.out)
-        saved_as = shlex.join(command) if args.write else None
-        Conclusion(selection.tests[0], result, ranks, resume, unproved, saved_as).print()
-    return exit_code(runner, result)
+        publish(result)
+        if not runner.interrupted:
+            ranks = _count_ranks(result.tests[0], args.out)
+            saved_as = shlex.join(command) if args.write else None
+            Conclusion(selection.tests[0], result, ranks, resume, unproved, saved_as).print()
+        return exit_code(runner, result)
 
 
 def _without(listener: Listener, *kinds: type) -> Listener:
@@ -111,7 +150,13 @@ def _write_and_load(starter: StarterSuite, file: Path, overwrite: bool) -> Selec
 
 
 def _add_resume(
-    runner: Runner, starter: StarterSuite, file: Path, result: RunResult, out: Path, reporter: Listener
+    runner: Runner,
+    starter: StarterSuite,
+    file: Path,
+    result: RunResult,
+    out: Path,
+    reporter: Listener,
+    earlier: FoundResume | None,
 ) -> FoundResume | str | None:
     """Adds a test of the script's resume to the suite and to the result. Otherwise returns why not, if that is news."""
     test, given = result.tests[0], starter.resume_args
@@ -130,7 +175,7 @@ def _add_resume(
 
     found: FoundResume | str | None = None
     try:
-        found = find_resume(test, out, None if given is None else split_args(given), trial)
+        found = find_resume(test, out, None if given is None else split_args(given), trial, earlier)
     finally:
         if isinstance(found, FoundResume):
             result.tests += trials[-1].tests

@@ -187,6 +187,8 @@ class Manifest(BaseModel):
     why_no_reference: str | None = None
     reference_args: list[str] | None = None
     """Set when a script is compared with one rank, through repeats that share a tape."""
+    first_feeds: dict[str, bool] = {}
+    """The feeds that fitted in the last run of `--watch`, and whether each joined batches. They are tried first."""
     if_comparable: bool = False
     replicas: bool | Sequence[str] = True
     shards: dict[str, DeclaredLayout] = {}

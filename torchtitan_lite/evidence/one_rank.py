@@ -40,7 +40,8 @@ def feeds(test: Evidence, purpose: Purpose) -> dict[str, Feed]:
     """By name, the likeliest first. They follow from the test's own records alone."""
     script = _Script(test)
     found = {"one_rank": script.joined, "microbatches": script.in_one_pass, "accumulated": script.in_turn}[purpose]()
-    return {f"{purpose}{number if number > 1 else ''}": one for number, one in enumerate(dict.fromkeys(found), 1)}
+    named = {f"{purpose}{number if number > 1 else ''}": one for number, one in enumerate(dict.fromkeys(found), 1)}
+    return dict(sorted(named.items(), key=lambda item: test.manifest.first_feeds.get(item[0]) != item[1].joins))
 
 
 def feed_named(test: Evidence, name: str) -> Feed:

@@ -8,7 +8,7 @@ import shutil
 import threading
 import time
 import uuid
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -32,7 +32,7 @@ from torchtitan_lite.results.events import JobProgressed, JobsEnded, JobsStarted
 from torchtitan_lite.results.output_folder import LOCK, MARKER, OwnedFolder, remove_tree
 from torchtitan_lite.runner.machine import Devices, default_jobs
 from torchtitan_lite.runner.options import RunOptions
-from torchtitan_lite.runner.plan import PlannedTest, build_jobs, build_manifest, start_priorities
+from torchtitan_lite.runner.plan import PlannedTest, build_jobs, build_manifest, start_priorities, with_failures_first
 from torchtitan_lite.runner.setups import run_setups
 from torchtitan_lite.runner.store import without_secrets
 from torchtitan_lite.runner.tidy import artifact_sizes
@@ -53,6 +53,8 @@ class RunContext:
     cancel: threading.Event
     started: float
     """By `time.monotonic`."""
+    on_accesses: Callable[[PlannedTest, Sequence[Access], bool], None] = lambda *_: None
+    """Called before a verdict, with what the test's jobs read and wrote, or with True what the suite's checks did."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,8 @@ class Executor:
         self._context = context
         self._folder_names = {test.relative_folder for test in tests}
         self._priorities = start_priorities(tests)
+        if context.options.watch:
+            self._priorities = with_failures_first(self._priorities, context.options.watch.failed)
         at_once = context.options.jobs or default_jobs(context.options, context.devices)
         self._scheduler: Scheduler[PlannedTest] = Scheduler(context.devices.pool, at_once)
         self._threads = ThreadPoolExecutor(at_once, "titan-job")

@@ -79,6 +79,7 @@ class _Run:
             self._verdicts[test.relative_folder] = verdict
 
     def receive(self, ended: Executed) -> None:
+        self._context.on_accesses(ended.test, ended.accesses, False)
         for note in ended.notes:
             self._store.warn(note)
         if ended.holds_gpus:
@@ -98,7 +99,7 @@ class _Run:
     def judge(self, executed: Executed) -> Verdict:
         test, error = executed.test, executed.error
         if not error:
-            user_checks = partial(_run_user_checks, executed)
+            user_checks = partial(_run_user_checks, executed, self._context)
             try:
                 return judge(self._out, test.relative_folder, self._verdicts, user_checks, can_repeat=True)
             except DamagedEvidence as damage:
@@ -155,12 +156,21 @@ class _Run:
                 discard_changes(folder, executed.isolation, keeps_files)
             if verdict.evidence:
                 result.artifact_bytes = tidy(folder, verdict.evidence.manifest, result.status)
-            if result.status == "passed" and not test.source:
+            if test.source:
+                self._pass_cache.add_repeat(test, executed.accesses)
+            elif self._is_reusable(result):
                 self._pass_cache.store(test, result, executed.accesses, folder.users_files())
             folder.end(folder.written_by(executed.accesses))
         except OSError as error:
             result.warnings = [*result.warnings, f"its folder could not be tidied: {error.strerror}"]
         return result
+
+    def _is_reusable(self, result: TestResult) -> bool:
+        """Under `--watch`, a run is also cancelled because its jobs may have used outdated code."""
+        if self._context.options.watch:
+            is_settled = result.status in ("passed", "failed", "inconclusive", "xfailed")
+            return is_settled and not self._context.cancel.is_set()
+        return result.status == "passed"
 
     def record(self, test: PlannedTest, verdict: Verdict, result: TestResult) -> None:
         self._verdicts[test.relative_folder] = verdict
@@ -175,12 +185,15 @@ class _Run:
             self._context.cancel.set()
 
 
-def _run_user_checks(executed: Executed, evidence: Evidence, result: TestResult) -> UserCheckOutcomes:
+def _run_user_checks(
+    executed: Executed, context: RunContext, evidence: Evidence, result: TestResult
+) -> UserCheckOutcomes:
     """What the suite's own checks read and write joins the test's accesses."""
     definition = executed.test.definition
     isolation = executed.isolation if evidence.jobs[-1].outcome.has_private_files else None
     called, accesses = run_user_checks(definition.checks, str(definition.cwd), result, isolation)
     executed.accesses.extend(accesses)
+    context.on_accesses(executed.test, accesses, True)
     outcomes = without_secrets(UserCheckOutcomes(by_function=called), definition)
     save(outcomes, evidence.folder / folders.USER_CHECKS)
     return outcomes

@@ -54,12 +54,12 @@ def report_failed_start(out: Path, error: BaseException) -> None:
         pass  # There is no room for the lock's file, so no runner has one.
     try:
         with suppress(OSError):  # The command reports its own error.
-            _replace_results(out, error)
+            replace_results(out, error)
     finally:
         lock.release()
 
 
-def _replace_results(out: Path, error: BaseException) -> None:
+def replace_results(out: Path, error: BaseException) -> None:
     """Deleting and renaming come first, since they work on a full disk and make room for the rest."""
     last, previous = _results(out) or RunResult(), out / PREVIOUS_RESULTS
     remove_reports(out)

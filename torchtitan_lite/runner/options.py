@@ -24,6 +24,18 @@ class Against:
 
 
 @dataclass(frozen=True)
+class Watching:
+    """What the earlier runs of `--watch` tell the next one."""
+
+    is_after_a_save: bool = False
+    """Failures are reused too, and a source file counts only for the tests that read it."""
+    failed: frozenset[str] = frozenset()
+    """The tests that start first."""
+    feeds: Mapping[str, Mapping[str, bool]] = field(default_factory=dict)
+    """By test, its `Manifest.first_feeds`."""
+
+
+@dataclass(frozen=True)
 class RunOptions:
     out: Path
     ngpu: int = 4
@@ -46,6 +58,7 @@ class RunOptions:
     """The digests of the definitions, by name, of the tests that passed in this folder and that this run leaves out."""
     changed: bool = False
     """Reuse the passes whose inputs have not changed."""
+    watch: Watching | None = None
     against: Against | None = None
     rerun: tuple[str, ...] = ()
     """The command that, followed by `--test NAME`, runs one test again."""

@@ -2,6 +2,7 @@
 
 import math
 import shlex
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -284,6 +285,13 @@ def start_priorities(tests: Sequence[PlannedTest]) -> dict[PlannedTest, float]:
     return costs | {test: min(costs[test], middle) for test in compiling} | dict.fromkeys(first, math.inf)
 
 
+def with_failures_first(priorities: dict[PlannedTest, float], failed: frozenset[str]) -> dict[PlannedTest, float]:
+    """A verdict waits for the test's references, so those start first too."""
+    first = [one for test in priorities if test.name in failed for one in (test, *test.references.values())]
+    others = {test: min(priority, sys.float_info.max) for test, priority in priorities.items()}
+    return others | dict.fromkeys(first, math.inf)
+
+
 def build_jobs(test: PlannedTest, options: RunOptions, gpus: Sequence[str] = ()) -> list[Job]:
     definition = test.definition
     owners, compared = test.owners, test.source if test.controls.float64 and test.source else test
@@ -358,6 +366,7 @@ def build_manifest(test: PlannedTest, jobs: Sequence[Job], options: RunOptions) 
         against=test.against.manifest if test.against else None,
         why_no_reference=test.why_no_reference,
         reference_args=list(definition.reference_args or ()) if test.is_taped else None,
+        first_feeds=dict(options.watch.feeds.get(test.name, {})) if options.watch else {},
         if_comparable=definition.if_comparable,
         resume_at=list(definition.resume_at),
         is_script_resume=test.is_script_resume,

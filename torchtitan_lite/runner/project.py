@@ -1,6 +1,7 @@
 """The tree of files around a test. Its job may depend on any of them, in ways that Python cannot observe."""
 
 import os
+import re
 import stat
 from collections.abc import Iterable
 from contextlib import suppress
@@ -18,6 +19,9 @@ _MOST_HASHED_FILES = 2000
 _MOST_HASHED_BYTES = 64 * 2**20
 # Output folders, and virtual environments, whose packages are compared as they are imported.
 _MARKS_OF_OTHER_TREES = frozenset({MARKER, "pyvenv.cfg", "conda-meta"})
+SOURCE_SUFFIXES = (".py", ".pyi", ".ipynb", ".toml", ".yaml", ".yml", ".md", ".rst")
+"""Jobs read these through Python, so their journals show which tests depend on each."""
+_SCRATCH = re.compile(r"/[.#]|/(4913|sed\w{6})$|(~|\.(log|out|bak|orig|tmp(\.[\w.]*)?)|___jb_\w+___)$")
 
 
 class Tree(NamedTuple):
@@ -28,6 +32,10 @@ class Tree(NamedTuple):
     """The file or folder that changed last."""
     folders: frozenset[str]
     """Those whose files it covers."""
+    without_sources: str
+    """Like `digest`, but it has only the names of source files, and no scratch files."""
+    other_stamps: str
+    """The `stamps` of the files whose content that covers."""
 
 
 def project_roots(test: TestDefinition) -> list[str]:
@@ -53,7 +61,7 @@ def read_tree(root: str, left_out: Iterable[Path | int], disk: Disk) -> Tree | N
     if (found := walk.below(root, _MOST_IN_PROJECT)) is None:
         return None
     states: list[tuple[str, object]] = []
-    stamps, newest, room = [], (0, root), _MOST_HASHED_BYTES
+    stamps, newest, room = {}, (0, root), _MOST_HASHED_BYTES
     # Files near the root are the ones that are edited, so a checkout that restores one should not cost a run.
     for index, path in enumerate(sorted([root, *found[0]], key=lambda path: (path.count(os.sep), path))):
         try:
@@ -68,13 +76,28 @@ def read_tree(root: str, left_out: Iterable[Path | int], disk: Disk) -> Tree | N
         if not stat.S_ISREG(status.st_mode):
             states.append((path, stamp if path in walk.large else walk.links.get(path, "")))
             continue
-        stamps.append(stamp)
+        stamps[path] = stamp
         if index < _MOST_HASHED_FILES and status.st_size <= min(room, LARGEST_HASHED):
             room -= status.st_size
             states.append((path, (status.st_mode, walk.links.get(path), disk.content(path, status))))
         else:
             states.append((path, stamp))
-    return Tree(digest(states), digest(stamps), newest[1], frozenset(walk.folders))
+    kept = {path: state for path, state in states if not is_scratch(path[len(root) :])}
+    others = {path: state for path, state in kept.items() if not path.endswith(SOURCE_SUFFIXES)}
+    without_sources = digest(list(kept), others), digest([stamps.get(path) for path in others])
+    return Tree(digest(states), digest(stamps), newest[1], frozenset(walk.folders), *without_sources)
+
+
+def folders_of(root: str) -> list[str]:
+    """Those whose files `read_tree` covers. Of a tree with too many files, those that were listed before the limit."""
+    walk = _Walk(set())
+    walk.below(root, _MOST_IN_PROJECT)
+    return [root, *(folder for folder in walk.folders if not is_scratch(folder[len(root) :]))]
+
+
+def is_scratch(path: str) -> bool:
+    """Whether a path below a project is hidden, a log, or an editor's temporary file."""
+    return bool(_SCRATCH.search(path))
 
 
 class _Walk:

@@ -34,7 +34,7 @@ from torchtitan_lite.runner.inputs import (
 )
 from torchtitan_lite.runner.options import RunOptions
 from torchtitan_lite.runner.plan import PlannedTest, build_jobs, plan_tests
-from torchtitan_lite.runner.project import Tree, project_roots, read_tree
+from torchtitan_lite.runner.project import SOURCE_SUFFIXES, Tree, project_roots, read_tree
 from torchtitan_lite.runner.variables import filled_texts
 from torchtitan_lite.suite.loading import matches_chain
 from torchtitan_lite.suite.model import Selection, TestDefinition
@@ -104,6 +104,10 @@ class StoredPass(BaseModel):
     """By folder, the `stamp` of the pass that this one was compared with."""
     why_incomplete: str | None
     """Why the inputs are not all known."""
+    without_sources: dict[str, str] | None = None
+    """What `--watch` compares after a save, in place of `projects`."""
+    why_edited: str | None = None
+    """A source file changed while the test ran. `--watch` minds that only if it is among the inputs."""
     result: TestResult
 
     @property
@@ -127,6 +131,8 @@ class PassCache:
         self._left_out: list[Path | int] = [*left_out, options.out, 1, 2]  # The runner's output may go into a file.
         self._trees: dict[str, Tree | None] = {}
         self._stored: list[PlannedTest] = []
+        self._read_by_repeats: dict[PlannedTest, list[Access]] = {}
+        self._is_after_a_save = bool(options.watch and options.watch.is_after_a_save)
 
     def read_projects(self, tests: Iterable[PlannedTest]) -> None:
         """Call it before their jobs start."""
@@ -148,8 +154,22 @@ class PassCache:
                     with suppress(DamagedEvidence, OSError):
                         stored = load(StoredPass, test.folder / folders.REUSE)
                         forget_pass(test.folder)
-                        stored.why_incomplete = _storable(reason, _secrets(test))
+                        stored.why_edited = _storable(reason, _secrets(test))
+                        if now is None or _without_sources(now) != _without_sources(before):
+                            stored.why_incomplete = stored.why_edited
                         save(stored, test.folder / folders.REUSE)
+                        OwnedFolder(self._options.out, test.relative_folder).add_own([test.folder / folders.REUSE])
+
+    def add_repeat(self, repeat: PlannedTest, accesses: Sequence[Access]) -> None:
+        """A repeat may read source files that its test does not, as when one rank takes another branch."""
+        roots = tuple(os.path.join(root, "") for root in project_roots(repeat.definition))
+        out = os.path.join(os.path.realpath(self._options.out), "")
+        reads = (one for one in accesses if one.kind == "read" and one.subject.endswith(SOURCE_SUFFIXES))
+        self._read_by_repeats[repeat] = [
+            one
+            for one in reads
+            if (real := os.path.realpath(one.subject)).startswith(roots) and not real.startswith(out)
+        ]
 
     def store(self, test: PlannedTest, result: TestResult, accesses: Sequence[Access], users: Iterable[str]) -> None:
         """`users` are the user's own files in the test's folder. All else in there is the test's output."""
@@ -160,6 +180,7 @@ class PassCache:
         if definition.remote_cache:
             gaps.append("it uses a remote cache")
         args = [arg for job in test.trainer.jobs for arg in job.args]
+        accesses = [*accesses, *(one for repeat in test.repeats for one in self._read_by_repeats.get(repeat, ()))]
         found = inputs_of(accesses, filled_texts(definition, args), definition.cwd)
         if test.trainer.script:
             found.setdefault(Input("file", str(test.trainer.script)), False)
@@ -194,6 +215,7 @@ class PassCache:
             variables=variable_hints(self._variables_of(test)),
             inputs=inputs,
             projects={_storable(root, secrets): tree.digest for root, tree in projects.items() if tree},
+            without_sources={_storable(root, secrets): tree.without_sources for root, tree in projects.items() if tree},
             references={one.relative_folder: self._stamps.get(one, "") for one in test.references.values()},
             why_incomplete=_storable(gaps[0], secrets) if gaps else None,
             result=result,
@@ -213,6 +235,8 @@ class PassCache:
             for place in self._places(test):
                 with suppress(DamagedEvidence, UsageError):
                     stored = load(StoredPass, place.folder / folders.REUSE)
+                    if stored.result.status != "passed" and not self._is_after_a_save:
+                        continue  # `--watch` stored it.
                     reason = self._change(place, stored)
                     if reason is None and not rerun:
                         vars(test).update(vars(place))  # The graph's edges lead to `test`.
@@ -238,6 +262,8 @@ class PassCache:
                 return f"the variable {min(hints)[0]} changed" if name == "a variable" and hints else f"{name} changed"
         if stored.why_incomplete:
             return stored.why_incomplete
+        if stored.why_edited and not self._is_after_a_save:
+            return stored.why_edited
         if not set(self._recorded(test)) <= set(stored.recorded):
             return "another test needs more records of it"
         if stored.references != {one.relative_folder: self._stamps.get(one) for one in test.references.values()}:
@@ -248,7 +274,9 @@ class PassCache:
                     continue
             return f"{path} changed"
         for root, tree in self._projects(test).items():
-            if tree is None or stored.projects.get(_storable(root, _secrets(test))) != tree.digest:
+            before = (stored.without_sources or {}) if self._is_after_a_save else stored.projects
+            digest_now = tree and (tree.without_sources if self._is_after_a_save else tree.digest)
+            if tree is None or before.get(_storable(root, _secrets(test))) != digest_now:
                 return _storable(f"{tree.newest if tree else root} changed", _secrets(test))
         if not OwnedFolder(self._options.out, test.relative_folder).is_intact():
             return "files of its folder changed"
@@ -292,6 +320,10 @@ class PassCache:
     def _recorded(self, test: PlannedTest) -> list[str]:
         probe = asdict(build_jobs(test, self._options)[0].probe)
         return [name for name, value in probe.items() if value is True]
+
+
+def _without_sources(tree: Tree) -> tuple[str, str]:
+    return tree.without_sources, tree.other_stamps
 
 
 def is_old_side(test: PlannedTest) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from torchtitan_lite.adapters import adapter_for
 from torchtitan_lite.core.errors import UsageError
+from torchtitan_lite.core.file_access import Access
 from torchtitan_lite.core.text import plural
 from torchtitan_lite.launch.compile_cache import CompileCache
 from torchtitan_lite.launch.environment import FIXED_HASH_SEEDS
@@ -41,6 +42,7 @@ class Runner:
         self._cache = CompileCache(options.compile_cache_dir, options.compile_cache, options.compile_cache_mb)
         self._resources = ExitStack()
         self._launcher: Launcher | None = None
+        self._launcher_resources = ExitStack()
         self._disk = Disk(self._options.out)
         self._cancel = threading.Event()
         self.interrupted = False
@@ -52,7 +54,8 @@ class Runner:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._resources.close()
+        with self._resources:
+            self._launcher_resources.close()
 
     def interrupt(self) -> None:
         """Stop the ranks. `run` then writes its reports and returns. Safe in a signal handler."""
@@ -104,7 +107,7 @@ class Runner:
 
                 pass_cache.read_projects(to_run)
                 context = RunContext(options, devices, launcher, self._cache, listener, self._cancel, store.started)
-                run_tests(to_run, cached, context, store, pass_cache)
+                run_tests(to_run, cached, replace(context, on_accesses=self._on_accesses), store, pass_cache)
         finally:
             output_folder.remove_empty_staging(out)
             store.result.require_a_comparison()
@@ -116,20 +119,23 @@ class Runner:
         listener(RunFinished(out, store.result))
         return store.result
 
+    def _on_accesses(self, test: PlannedTest, accesses: Sequence[Access], of_checks: bool) -> None:
+        """For `--watch`."""
+
     def _open_launcher(self, tests: Sequence[PlannedTest]) -> Launcher:
         if self._launcher is None:
             modules = dict.fromkeys(name for test in tests for name in adapter_for(test.definition).preload)
             options, preload = self._options, list(modules)
             libraries = list({test.device_library for test in tests if not test.definition.program.python})
             try:
-                self._resources.enter_context(self._cache)
+                self._launcher_resources.enter_context(self._cache)
                 env = {**self._cache.env, **({FIXED_HASH_SEEDS: "1"} if options.against else {})}
                 self._launcher = FillingLauncher(
                     open_launcher(options.launcher, preload, env, options.slurm, libraries)
                 )
             except OSError as error:  # Such as no room for a temporary file.
                 raise UsageError(f"cannot start the launcher: {error}") from None
-            self._resources.enter_context(closing(self._launcher))
+            self._launcher_resources.enter_context(closing(self._launcher))
         return self._launcher
 
     def _begin(
