@@ -1,5 +1,6 @@
 """`--watch`, through the real command. Each test saves files, and reads the rounds that follow."""
 
+import fcntl
 import os
 import queue
 import re
@@ -7,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import termios
 import threading
 import time
 from contextlib import contextmanager
@@ -89,14 +91,16 @@ class Round:
 
 
 class Session:
-    def __init__(self, folder, out, words, env):
+    def __init__(self, folder, out, words, env, terminal=None):
         self.folder, self.out, self.temporary = folder, folder / out, folder.parent / "tmp"
         self.temporary.mkdir(exist_ok=True)
         self.process = psutil.Popen(
             [*COMMAND, *words, "--watch", "--device=cpu"],
             cwd=folder,
             env={**os.environ, **ONE_SERVER, "TMPDIR": str(self.temporary), **env},
-            stdin=subprocess.DEVNULL,
+            stdin=terminal or subprocess.DEVNULL,
+            start_new_session=bool(terminal),
+            preexec_fn=terminal and (lambda: fcntl.ioctl(0, termios.TIOCSCTTY)),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -137,8 +141,8 @@ class Session:
 
 
 @contextmanager
-def watching(folder, out, *words, env=None):
-    session = Session(folder, out, words, env or {})
+def watching(folder, out, *words, env=None, terminal=None):
+    session = Session(folder, out, words, env or {}, terminal)
     try:
         yield session
         assert not session.stop() and not [*session.temporary.iterdir()]
@@ -273,10 +277,42 @@ def test_a_save_while_the_servers_import_the_file_is_no_false_pass_and_ctrl_c_en
     assert not (session.out / "_running").exists()
 
 
+PYTHON_SUITE = """
+import installed, names
+from torchtitan_lite import OverrideDefinitions
+
+def build_test_list():
+    return [OverrideDefinitions([[name]], test_name=name, ngpu=1, script="train.py", writes=["notes"])
+            for name in names.NAMES]
+"""
+
+
+def test_a_python_suite_follows_its_imports_and_enter_runs_every_test(tmp_path):
+    env, folder = make_project(tmp_path), tmp_path / "project"
+    (folder / "suite.py").write_text(PYTHON_SUITE)
+    (folder / "names.py").write_text("NAMES = [")
+    keyboard, terminal = os.openpty()
+    with watching(folder, "out", "run", "out", "--suite=suite.py", env=env, terminal=terminal) as session:
+        assert "SyntaxError" in session.read_until(IDLE)
+        assert session.edit("names.py", "NAMES = ['a']").started == ["a"]
+        assert session.edit("names.py", "NAMES = ['a', 'b']").started == ["b"]
+        os.write(keyboard, b"\n")
+        assert session.round().started == ["a", "b"]
+        changed = session.edit("../site-packages/installed/__init__.py", "OK = 0")
+        assert "titan-test starts again" in changed.text and changed.failed == ["a", "b"]
+    for descriptor in (keyboard, terminal):
+        os.close(descriptor)
+    # The failures that --watch stored are no verdicts for --changed.
+    titan_test("run", "out", "--suite=suite.py", "--device=cpu", "--changed", cwd=folder, env=env | ONE_SERVER)
+    assert not any(test.cached for test in load_results(folder / "out").tests)
+
+
 def test_try_keeps_the_answers_of_its_searches_and_compares_with_a_revision(tmp_path):
     (folder := tmp_path / "project").mkdir()
     # Neither the first guess at `--resume` nor that for one rank's batch fits this script.
     script = (PROGRAMS / "saves.py").read_text()
+    script = script.replace("torch.manual_seed(0)", "if dist.get_world_size() == 1: import alone\ntorch.manual_seed(0)")
+    (folder / "alone.py").touch()
     (folder / "saves.py").write_text(script)
     for words in ("init", "add .", "-c user.name=t -c user.email=t@example.org commit -m start"):
         subprocess.run(["git", *words.split()], cwd=folder, check=True, capture_output=True)
@@ -291,6 +327,8 @@ def test_try_keeps_the_answers_of_its_searches_and_compares_with_a_revision(tmp_
         assert list(second.tests) == ["two_ranks", "resume"] and not second.failed
         assert second.text.count("Trying a resume") == 1 and second.text.count("@taped.one_rank") == 1
         assert "two_ranks@old" in first.started and "two_ranks@old" not in second.started
+        only_one_rank = session.edit("alone.py", "raise SystemExit('planted')")
+        assert "two_ranks" in only_one_rank.started and "two_ranks" in only_one_rank.failed
         changed = session.edit("saves.py", script.replace("AdamW(net.parameters()", "AdamW(net.parameters(), 0.5"))
         assert changed.tests["two_ranks"].change.verdict == "changed"
     assert not [*(tmp_path / "cache").glob("*/revisions-*/*")]

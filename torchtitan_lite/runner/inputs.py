@@ -167,12 +167,22 @@ class Disk:
     def _walk(self, root: str) -> Iterator[str]:
         if not os.path.isdir(root):
             yield root
-        seen = {self._out}
+        seen = {_identity(self._out)}
         for parent, subfolders, names in os.walk(root, followlinks=True):
             # torch ships some 9,000 C++ headers, which no rank imports.
-            if (real := os.path.realpath(parent)) in seen or parent.endswith("-packages/torch/include"):
+            if (identity := _identity(parent)) in seen or parent.endswith("-packages/torch/include"):
                 subfolders.clear()
                 continue
-            seen.add(real)
+            seen.add(identity)
             subfolders[:] = sorted(name for name in subfolders if name not in NEVER_INPUTS)
-            yield from (os.path.join(parent, name) for name in names)
+            prefix = os.path.join(parent, "")
+            yield from [prefix + name for name in names]
+
+
+def _identity(folder: str) -> tuple[int, int] | None:
+    """Far cheaper than its real path."""
+    try:
+        status = os.stat(folder)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino

@@ -243,6 +243,8 @@ class PassCache:
                         self._stamps[test], self._found[test] = stored.stamp, stored.result
                         self.reasons.pop(test, None)
                         break
+                    if self._is_after_a_save and not (reason and reason == stored.why_incomplete):
+                        continue  # The user knows of the save.
                     self.reasons.setdefault(test, f"its reference {rerun[0]} runs" if rerun else str(reason))
         return self._found[test]
 

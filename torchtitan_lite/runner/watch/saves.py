@@ -35,6 +35,8 @@ class Saves:
         self.libraries: set[str] = set()
         """Installed packages, as files or folders."""
         self._ours = [os.path.realpath(path) for path in ours]
+        self._inputs: set[Input] = set()
+        """Those that this round has added. A link may lead elsewhere in the next."""
         self._roots: set[str] = set()
         self._code_folders: set[str] = set()
         self._install_folders: set[str] = set()
@@ -58,6 +60,7 @@ class Saves:
                 self._code_folders.add(os.path.realpath(path if kind == "listing" else os.path.dirname(path)))
 
     def add_tests(self, tests: Iterable[TestDefinition]) -> None:
+        self._inputs.clear()
         for test in [one for selected in tests for one in (selected, *selected.setup_tests)]:
             self._roots.update(project_roots(test))
             self._writable.update(map(os.path.realpath, test.writes))
@@ -71,7 +74,9 @@ class Saves:
         self._add_writes(written - private)
         self._has_unseen_reads |= any(access.kind == "unseen" for access in accesses)
         texts = [] if test.source else filled_texts(definition, [arg for job in test.trainer.jobs for arg in job.args])
-        for kind, path in inputs_of(accesses, texts, definition.cwd):
+        new = inputs_of(accesses, texts, definition.cwd).keys() - self._inputs
+        self._inputs |= new
+        for kind, path in new:
             if kind == "file":
                 self._add_file(path)
             elif kind == "package":
