@@ -18,6 +18,7 @@ import psutil
 import pytest
 
 from tests.cli.test_try import PROGRAMS
+from tests.cli.test_try_resume import ONLY_THE_RESUME
 from tests.helpers import COMMAND, ONE_SERVER, titan_test
 from torchtitan_lite.results.storage import load_results
 
@@ -305,6 +306,39 @@ def test_a_python_suite_follows_its_imports_and_enter_runs_every_test(tmp_path):
     # The failures that --watch stored are no verdicts for --changed.
     titan_test("run", "out", "--suite=suite.py", "--device=cpu", "--changed", cwd=folder, env=env | ONE_SERVER)
     assert not any(test.cached for test in load_results(folder / "out").tests)
+
+
+LATE_IMPORT = """
+import importlib, os, torch
+{}
+assert importlib.import_module("installed").MODE is None
+""" + TRAIN[TRAIN.index("model = ") :]
+
+
+def test_a_library_that_the_servers_learned_to_preload_sees_a_variable_that_an_edit_sets(tmp_path):
+    env, folder = make_project(tmp_path), tmp_path / "project"
+    (tmp_path / "site-packages/installed/__init__.py").write_text("import os\nMODE = os.environ.get('MODE')")
+    (folder / "train.py").write_text(LATE_IMPORT.format(""))
+    (folder / "suite.toml").write_text('[[test]]\nname = "a"\nscript = "train.py"\nngpu = 1\npreload = ["auto"]')
+    with watching(folder, "out", "run", "out", "--suite=suite.toml", env=env) as session:
+        assert not session.round().failed
+        harmless = session.edit("train.py", LATE_IMPORT.format("import json"))
+        assert not harmless.failed and "start again" not in harmless.text
+        assert session.edit("train.py", LATE_IMPORT.format("os.environ['MODE'] = 'fast'")).failed == ["a"]
+
+
+def test_try_repeats_a_search_that_found_nothing_only_after_a_save_that_concerns_it(tmp_path):
+    (folder := tmp_path / "project").mkdir()
+    script = (PROGRAMS / "saves.py").read_text()
+    (folder / "saves.py").write_text(script)
+    (folder / "unused.py").touch()
+    words = "try", "saves.py", "--steps=4", "--ngpu=1", "--set=env.STYLE=ignores", "--set=cuda_on_cpu=false"
+    with watching(folder, "outputs/try", *words, *ONLY_THE_RESUME) as session:
+        assert "Trying a resume" in session.round().text
+        unrelated = session.edit("unused.py", "# edited")
+        assert "Trying a resume" not in unrelated.text and "the weights did not come back" in unrelated.text
+        repaired = session.edit("saves.py", script.replace('"ignores" in style', "False"))
+        assert list(repaired.tests) == ["one_rank", "resume"] and not repaired.failed
 
 
 def test_try_keeps_the_answers_of_its_searches_and_compares_with_a_revision(tmp_path):

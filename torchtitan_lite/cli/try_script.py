@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+import time
 from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -73,14 +74,14 @@ def execute(args: argparse.Namespace) -> int:
 
 def _watch(args: argparse.Namespace, options: RunOptions, trier: "_Trier") -> NoReturn:
     if args.write:
-        raise UsageError(
-            "--watch would overwrite your edits to the --write file; save it first, then use `run --watch`"
-        )
+        raise UsageError("--watch would overwrite edits to the --write file; write it first, then use `run --watch`")
     from torchtitan_lite.cli.watch import WatchingRunner, watch
 
     def try_once(runner: WatchingRunner) -> None:
         with runner.loading():
             starter = StarterSuite.from_arguments(args)
+        if trier.no_resume and runner.has_input_saved_since(trier.no_resume[1]):
+            trier.no_resume = None
         trier.run(runner, starter)
 
     with serving_piped_input():
@@ -94,6 +95,8 @@ class _Trier:
     command: tuple[str, ...]
     has_too_few_gpus: bool
     last_resume: FoundResume | None = None
+    no_resume: tuple[str, int] | None = None
+    """Why the last search found nothing, and when it began."""
 
     def run(self, runner: Runner, starter: StarterSuite) -> int:
         args, file, command, has_too_few_gpus = self.args, self.file, self.command, self.has_too_few_gpus
@@ -115,8 +118,7 @@ class _Trier:
                     better, why = replace(starter, simulates_gpus=False), str(error)
                 else:
                     if runner.interrupted or not (change := _better_suite(starter, result, args.out, may_use_cpu)):
-                        resume = _add_resume(runner, starter, file, result, args.out, reporter, self.last_resume)
-                        self.last_resume = resume if isinstance(resume, FoundResume) else self.last_resume
+                        resume = self._resume(runner, starter, result, reporter)
                         if not (args.watch and runner.interrupted):
                             reporter(RunFinished(args.out.absolute(), result))
                         break
@@ -132,6 +134,18 @@ class _Trier:
             saved_as = shlex.join(command) if args.write else None
             Conclusion(selection.tests[0], result, ranks, resume, unproved, saved_as).print()
         return exit_code(runner, result)
+
+    def _resume(
+        self, runner: Runner, starter: StarterSuite, result: RunResult, reporter: Listener
+    ) -> FoundResume | str | None:
+        """Under `--watch`, it starts from what the last search found."""
+        if self.no_resume and result.tests[0].cached:
+            return self.no_resume[0]
+        began = time.time_ns()
+        found = _add_resume(runner, starter, self.file, result, self.args.out, reporter, self.last_resume)
+        self.last_resume = found if isinstance(found, FoundResume) else self.last_resume
+        self.no_resume = (found, began) if isinstance(found, str) and not runner.interrupted else None
+        return found
 
 
 def _without(listener: Listener, *kinds: type) -> Listener:

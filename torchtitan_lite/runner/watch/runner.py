@@ -70,6 +70,10 @@ class WatchingRunner(Runner):
         """False when no suite or script exists that a save could repair."""
         return self._rounds > 1 or self._saves.has_files
 
+    def has_input_saved_since(self, since_ns: int) -> bool:
+        with self._lock:
+            return bool(self._saves.saved_since(since_ns))
+
     def stop(self) -> None:
         """Safe in a signal handler."""
         self.stopped = True
@@ -92,6 +96,8 @@ class WatchingRunner(Runner):
         if self.stopped:
             self.interrupt()
         drop_bytecode(saved)
+        if self._servers:
+            self._servers.contexts.begin_round()
         if self._rounds and (file := self._imports.forget()):
             self._imports.restore_variables()
             raise NeedsNewProcess(file)
@@ -182,7 +188,12 @@ class WatchingRunner(Runner):
         with self._lock:
             self._saves.add_accesses(test, accesses, is_isolated)
         self._look_for_saves()
-        if self._servers and not of_checks and (file := self._servers.add(accesses, self._disk)):
+        if not self._servers or of_checks:
+            return
+        file = self._servers.add(accesses, self._disk)
+        if test.definition.learns_imports and not test.definition.moves and not self.interrupted:
+            file = file or self._servers.contexts.add(accesses)
+        if file:
             self._why_restart = f"{file} changed"
             self._note_saves({file})
 
@@ -200,7 +211,8 @@ class WatchingRunner(Runner):
     def _restart_outdated_servers(self) -> None:
         if self._servers is None:
             return
-        if why := self._why_restart or self._servers.why_outdated(self._disk):
+        why = self._why_restart or self._servers.why_outdated(self._disk)
+        if why := why or self._servers.contexts.why_outdated():
             self._say(f"The warm servers start again, because {why}.")
             self._launcher_resources.close()
             self._launcher = self._servers = self._why_restart = None

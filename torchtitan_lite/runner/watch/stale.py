@@ -3,6 +3,7 @@
 import importlib.util
 import linecache
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -17,6 +18,8 @@ from torchtitan_lite.runner.inputs import NEVER_INPUTS, Disk, Input, Kind, State
 from torchtitan_lite.runner.watch.saves import changed_since
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
+_IMPORT = re.compile(r"^\s*(?:from|import)\s+([\w.]+)", re.MULTILINE)
+_SETS_UP_IMPORTS = re.compile(r"\benviron(\[.*\] *=[^=]|\.(update|setdefault|pop))|\b(putenv|load_dotenv|sys\.path)\b")
 _KINDS: dict[str, Kind] = {"read": "file", "package": "package", "listing": "listing"}
 
 
@@ -24,6 +27,7 @@ class ServerInputs:
     """What the warm servers have read. Create it before they start."""
 
     def __init__(self, is_output: Callable[[str], bool], started_ns: int) -> None:
+        self.contexts = ImportContexts()
         self._variables = dict(os.environ)
         self._is_output = is_output
         self._started_ns = started_ns
@@ -46,6 +50,41 @@ class ServerInputs:
             if _state(one, disk).digest != earlier and not self._is_output(one.path):
                 return f"{one.path} changed"
         return "the suite set other variables" if os.environ != self._variables else None
+
+
+class ImportContexts:
+    """Under `preload = "auto"`, servers import what earlier jobs did. That holds while the programs import alike."""
+
+    def __init__(self) -> None:
+        self._by_file: dict[str, tuple[set[str], list[str]]] = {}
+        self._is_after_a_save = False
+
+    def add(self, accesses: Sequence[Access]) -> str | None:
+        """Returns a file that the program has begun to use since the servers learned, and that may change imports."""
+        files = {one.subject for one in accesses if one.kind == "read" and one.subject.endswith((".py", ".env"))}
+        new = {file: _import_context(file) for file in files - self._by_file.keys()}
+        self._by_file |= new
+        return next((file for file, (_, settings) in new.items() if settings and self._is_after_a_save), None)
+
+    def begin_round(self) -> None:
+        self._is_after_a_save = bool(self._by_file)
+
+    def why_outdated(self) -> str | None:
+        for file, (modules, settings) in self._by_file.items():
+            self._by_file[file] = modules_now, settings_now = _import_context(file)
+            if settings != settings_now or not modules <= modules_now:
+                return f"{file} imports its libraries differently"
+        return None
+
+
+def _import_context(file: str) -> tuple[set[str], list[str]]:
+    """The modules that a file imports, and its lines that may change what an import does."""
+    try:
+        text = Path(file).read_text(errors="replace")
+    except OSError:
+        return set(), []
+    modules = {name for name in _IMPORT.findall(text) if name.partition(".")[0] not in sys.stdlib_module_names}
+    return modules, [line for line in text.splitlines() if file.endswith(".env") or _SETS_UP_IMPORTS.search(line)]
 
 
 def _state(one: Input, disk: Disk) -> State:
