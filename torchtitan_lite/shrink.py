@@ -15,7 +15,7 @@ from torchtitan_lite.core.text import one_line, plural
 from torchtitan_lite.report import wording
 from torchtitan_lite.report.console import Screen
 from torchtitan_lite.results.events import Event, RankOutput
-from torchtitan_lite.results.model import FAILURES, Diagnosis, TestResult
+from torchtitan_lite.results.model import FAILURES, Diagnosis, Finding, TestResult
 from torchtitan_lite.runner.run import Runner
 from torchtitan_lite.runner.selection import Criteria, select
 from torchtitan_lite.suite.loading import matches_chain
@@ -68,7 +68,7 @@ def symptom_of(result: TestResult) -> Symptom | None:
     if result.status not in FAILURES:
         return None
     if result.diagnosis:
-        return _job_symptom(result.diagnosis)
+        return _job_symptom(result.diagnosis, result.findings)
     if divergence := result.divergence:
         # Wrong data and a wrong scale both show in the gradients of step 1.
         is_scaled = "times the reference" in (divergence.pattern or "")
@@ -76,11 +76,12 @@ def symptom_of(result: TestResult) -> Symptom | None:
     return (_without_numbers(result.reason or ""),)
 
 
-def _job_symptom(diagnosis: Diagnosis) -> Symptom:
+def _job_symptom(diagnosis: Diagnosis, findings: Sequence[Finding]) -> Symptom:
     if diagnosis.kind in ("crash", "infrastructure"):
         return diagnosis.kind, _without_numbers(diagnosis.summary)
     # A rank in an endless loop is sampled on a different line each time, so only the file counts.
-    return diagnosis.kind, diagnosis.phase, *_FILE.findall(diagnosis.summary)[:1]
+    text = findings[0].text if findings else diagnosis.summary
+    return diagnosis.kind, diagnosis.phase, *_FILE.findall(text)[:1]
 
 
 def _without_numbers(text: str) -> str:

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from torchtitan_lite.core.errors import MissingEvidence
+from torchtitan_lite.core.records import Site
 from torchtitan_lite.evidence.load import Evidence, NotRepeated
-from torchtitan_lite.results.model import Change, Comparison, Divergence
+from torchtitan_lite.results.model import Change, Comparison, Divergence, Finding
 
 Kind = Literal["check", "lint", "warning"]
 """A lint is a check that `ignore` turns off, and that may only warn. A warning has no id, and never fails a test."""
+
+_NOT_CHECKED = "not checked: "
 
 
 class NotApplicable(Exception):
@@ -26,8 +29,10 @@ class CheckResult:
     comparison: Comparison | None = None
     change: Change | None = None
     kind: Kind = "check"
-    step: int | None = None
-    """Where a lint first shows."""
+    finding: Finding | None = None
+    """The fields of `detail`, unless it passed."""
+    site: Site | None = None
+    """The part of the training whose line the finding points at, if its stage or its module would give another."""
     is_secondary: bool = False
     """A budget, a lint or a user's check. Its failure is a test's cause only when the training itself is right."""
     decides: bool = True
@@ -48,6 +53,10 @@ class CheckResult:
     """It found a doubtful gradient in code that a reference runs too."""
     waits_for: tuple[str, ...] = ()
     """The folders of repeats that would give a better result, and that the runner has yet to run."""
+
+    @property
+    def as_finding(self) -> Finding:
+        return self.finding or Finding(what=self.detail.removeprefix(_NOT_CHECKED))
 
 
 CheckFunction = Callable[[Evidence], Iterable[CheckResult]]
@@ -77,7 +86,7 @@ class Check:
         except MissingEvidence as missing:
             folders = missing.folders if isinstance(missing, NotRepeated) else ()
             failures = [result for result in results if result.passed is False]
-            results = [*failures, replace(not_checked(self.name, str(missing)), waits_for=folders)]
+            results = [*failures, replace(not_checked(self.name, str(missing), fix=missing.fix), waits_for=folders)]
         allowed = evidence.manifest.allow_unchecked
         return [
             replace(
@@ -171,14 +180,24 @@ def passed(name: str, detail: str) -> CheckResult:
     return CheckResult(name, True, detail)
 
 
-def failed(name: str, detail: str, divergence: Divergence | None = None) -> CheckResult:
-    return CheckResult(name, False, detail, divergence)
+def failed(
+    name: str, what: str | Finding, divergence: Divergence | None = None, site: Site | None = None, **fields: Any
+) -> CheckResult:
+    """`fields` are those of a `Finding`. Its step, stage and module are the divergence's by default."""
+    finding = what if isinstance(what, Finding) else Finding(what=what, **fields)
+    if divergence:
+        where = divergence.model_dump(include={"step", "stage", "module"})
+        finding = finding.model_copy(update={key: where[key] for key in where.keys() - finding.model_fields_set})
+    return CheckResult(name, False, finding.text, divergence, finding=finding, site=site)
 
 
-def not_checked(name: str, why: str) -> CheckResult:
-    return CheckResult(name, None, f"not checked: {why}")
+def not_checked(name: str, why: str | Finding, **fields: Any) -> CheckResult:
+    finding = why if isinstance(why, Finding) else Finding(what=why, **fields)
+    return CheckResult(name, None, _NOT_CHECKED + finding.text, finding=finding)
 
 
-def found(what: str, fix: str | None, step: int | None, only_warns: bool = False) -> CheckResult:
+def found(
+    what: str, fix: str | None, step: int | None, only_warns: bool = False, site: Site | None = None, **fields: Any
+) -> CheckResult:
     """A lint's result. With `only_warns` it has a sound explanation, although the lint's other results fail."""
-    return CheckResult("", False, f"{what}; {fix}" if fix else what, step=step, decides=not only_warns)
+    return replace(failed("", what, site=site, fix=fix, step=step, **fields), decides=not only_warns)

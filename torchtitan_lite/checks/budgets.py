@@ -34,7 +34,8 @@ def _compare(name: str, metric: _Metric, limit: float) -> CheckResult:
         return failed(name, f"could not be measured: {metric.text}")
     if metric.value <= limit:
         return passed(name, f"{metric.text}, within the budget of {limit:g}")
-    return failed(name, f"{metric.text}, over the budget of {limit:g}" + (f": {metric.cause}" if metric.cause else ""))
+    what, fix = f"{metric.text}, over the budget of {limit:g}", f"if that is meant, raise expect.{name}"
+    return failed(name, what, evidence=[metric.cause] if metric.cause else [], fix=fix)
 
 
 def _recompiles(evidence: Evidence) -> _Metric:

@@ -6,14 +6,17 @@ from dataclasses import replace
 
 from torchtitan_lite.checks.base import CheckResult, not_checked, passed
 from torchtitan_lite.evidence.load import Evidence
+from torchtitan_lite.results.model import Finding
 from torchtitan_lite.results.steps import step_list
 
 NAME = "checked_gradients"
 
+_SOURCES = {"replay": "replay", "matches": "the comparison with a reference"}
+
 
 def checked_gradients(evidence: Evidence, results: Sequence[CheckResult]) -> Iterator[CheckResult]:
     """It reads the other checks' results, so it runs after them."""
-    sources = [result for result in results if result.name in ("replay", "matches") and result.kind == "check"]
+    sources = [result for result in results if result.name in _SOURCES and result.kind == "check"]
     if any(source.passed is False for source in sources):
         return
     # A factor on every gradient may be a fault, such as a sum over the ranks in place of a mean.
@@ -25,15 +28,29 @@ def checked_gradients(evidence: Evidence, results: Sequence[CheckResult]) -> Ite
     checked = {step for step in checked if step < min(differs, default=math.inf)}
     missing = set(steps) - checked
     if steps and not missing:
-        result = passed(NAME, "; ".join(f"{step_list(one.steps)} by {one.name}" for one in conclusive if one.steps))
+        result = passed(
+            NAME, ", and ".join(f"{step_list(one.steps)} by {_SOURCES[one.name]}" for one in conclusive if one.steps)
+        )
     elif steps:
-        gaps = [f"{one.name}: {one.detail.removeprefix('not checked: ')}" for one in sources if one.passed is None]
-        gaps += [f"replay cannot judge the factor {one.gradient_factor:.4g}" for one in sources if one.gradient_factor]
-        lines = sorted({line for one in sources for step, line in one.edits.items() if step in missing})
-        gaps += [f"replay cannot judge {line}" for line in lines]
-        why = "; ".join(gaps) or f"set replay = {len(steps)}"
-        result = not_checked(NAME, f"neither replay nor a reference checked {step_list(missing)} ({why})")
+        result = not_checked(NAME, _why_missing(sources, missing, len(steps)))
     else:
         result = not_checked(NAME, evidence.why_unknown or "no optimizer step was seen")
     is_required = {NAME, "all"}.isdisjoint(evidence.manifest.allow_unchecked)
     yield replace(result, is_required=is_required, steps=tuple(sorted(checked)))
+
+
+def _why_missing(sources: Sequence[CheckResult], missing: set[int], steps: int) -> Finding:
+    unmade = {_SOURCES[one.name]: one.as_finding for one in sources if one.passed is None}
+    gaps = [f"{name} was not possible: {why.what}" for name, why in unmade.items()]
+    factors = (one.gradient_factor for one in sources if one.gradient_factor)
+    gaps += [f"replay cannot judge the factor {factor:.4g} that it found on every gradient" for factor in factors]
+    lines = sorted({line for one in sources for step, line in one.edits.items() if step in missing})
+    gaps += [f"replay cannot judge {line}" for line in lines]
+    fixes = [why.fix for why in unmade.values() if why.fix]
+    if not any(one.name == "replay" and (one.passed is None or missing <= set(one.steps)) for one in sources):
+        fixes.append(f"set replay = {steps}")
+    return Finding(
+        what=f"neither replay nor a comparison with a reference covers {step_list(missing)}",
+        evidence=[*gaps, *(text for why in unmade.values() for text in why.evidence)],
+        fix=", or ".join(fixes) or "remove one of these obstacles",
+    )

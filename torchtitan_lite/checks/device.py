@@ -20,6 +20,6 @@ def device(evidence: Evidence) -> Iterator[CheckResult]:
         yield passed("device", f"every rank trained on a {gpu}")
     elif manifest.requires_device:
         advice = "check the program's choice of device, and run `titan-test doctor` on that machine"
-        yield failed("device", f"the test was to run on {gpu}s, but {rank_list(without_gpu)} used none; {advice}")
+        yield failed("device", f"the test was to run on {gpu}s, but {rank_list(without_gpu)} used none", fix=advice)
     elif manifest.device == "cuda":  # Under --device auto or `cuda_on_cpu`, a script may be written for the CPU.
-        yield not_checked("device", f"{rank_list(without_gpu)} used no GPU; --device cuda makes that a failure")
+        yield not_checked("device", f"{rank_list(without_gpu)} used no GPU", fix="--device cuda makes that a failure")

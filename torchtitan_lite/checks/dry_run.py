@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from torchtitan_lite.checks.base import CheckResult, failed, not_checked, passed
+from torchtitan_lite.checks.trained import NO_STEP, REACH_A_STEP
 from torchtitan_lite.evidence.load import Evidence
 
 
@@ -12,6 +13,6 @@ def dry_run(evidence: Evidence) -> Iterator[CheckResult]:
     # A trainer whose steps the adapter knows runs on fake tensors, which the probe does not record.
     expects_a_step = manifest.expect.steps != 0 and manifest.jobs[0].steps is None
     if expects_a_step and not evidence.training.steps:
-        yield failed("dry_run", "it exited 0 without one optimizer step; set expect.steps = 0 if it trains nothing")
+        yield failed("dry_run", NO_STEP, fix=REACH_A_STEP)
     else:
         yield passed("dry_run", f"it ran without an error on {manifest.fake_world} simulated ranks")

@@ -34,11 +34,14 @@ def _stale_optimizer(evidence: Evidence) -> CheckResult | None:
     )
     if not names:
         return None
-    detail = (
-        f"the optimizer holds stale tensors for {name_list(names)}: the model replaced them after the optimizer was "
-        "created, so they are never trained; create the optimizer after sharding, and before any forward pass"
+    return failed(
+        "learning",
+        f"the optimizer holds stale tensors for {name_list(names)}",
+        Divergence(step=1, quantity="parameters", parameter=names[0], pattern="stale"),
+        site="optimizer",
+        evidence=["the model replaced them after the optimizer was created, so they are never trained"],
+        fix="create the optimizer after sharding, and before any forward pass",
     )
-    return failed("learning", detail, Divergence(step=1, quantity="parameters", parameter=names[0], pattern="stale"))
 
 
 def _skipped_steps(evidence: Evidence) -> CheckResult | None:
@@ -53,14 +56,18 @@ def _skipped_steps(evidence: Evidence) -> CheckResult | None:
             else:
                 continue
             step = steps_before + skipped.steps_done + 1
-            detail = f"{who} skipped every update from step {step} on, {count} in a row"
+            what = f"{who} skipped every update from step {step} on, {count} in a row"
             if skipped.error:
-                detail += f"; the model raised {skipped.error}, and the loop caught it"
+                seen, fix = (
+                    f"the model raised {skipped.error}, and the loop caught it",
+                    "let the error through, and fix it",
+                )
             elif skipped.last_loss_is_finite:
-                detail += "; look for gradients that are not finite"
+                seen, fix = "the loss is finite", "look for gradients that are not finite"
             else:
-                detail += "; the loss is not finite"
-            return failed("learning", detail, Divergence(step=step, quantity="steps", pattern="skipped"))
+                seen, fix = "the loss is not finite", "look for a log of 0, a division by 0 or an overflow"
+            divergence = Divergence(step=step, quantity="steps", pattern="skipped")
+            return failed("learning", what, divergence, site="backward", evidence=[seen], fix=fix)
         steps_before += len(job.steps)
     return None
 
@@ -71,11 +78,14 @@ def _zero_gradients(steps: list[TrainedStep]) -> CheckResult:
     last = list(takewhile(lambda step: step.grad_norm == 0, reversed(steps)))
     # A hinge loss that has reached 0 rightly has no gradient.
     if len(last) == len(steps) or (len(last) >= _STEPS_IN_A_ROW and any(step.loss != 0 for step in last)):
-        detail = (
-            f"every gradient is zero from step {last[-1].number} on, so only weight decay or momentum moves the "
-            "weights; look for a loss that is masked out, or gradients that are cleared before the step"
+        return failed(
+            "learning",
+            f"every gradient is zero from step {last[-1].number} on",
+            Divergence(step=last[-1].number, quantity="gradient", pattern="zero"),
+            site="backward",
+            evidence=["only weight decay or momentum moves the weights"],
+            fix="look for a loss that is masked out, or gradients that are cleared before the step",
         )
-        return failed("learning", detail, Divergence(step=last[-1].number, quantity="gradient", pattern="zero"))
     nonzero = sum(step.grad_norm != 0 for step in steps)
     return passed("learning", f"{nonzero} of {plural(len(steps), 'step')} had gradients that were not zero")
 
@@ -94,8 +104,9 @@ def exchange(evidence: Evidence) -> Iterator[CheckResult]:
         if alone:
             yield failed(
                 "exchange",
-                f"{rank_list(alone)} exchanged nothing in {plural(len(job.steps), 'step')}, and so trained alone; "
-                "start a process group and wrap the model, or set replicas = false if the ranks are independent",
+                f"{rank_list(alone)} exchanged nothing in {plural(len(job.steps), 'step')}, and so trained alone",
+                ranks=alone,
+                fix="start a process group and wrap the model, or set replicas = false if the ranks are independent",
             )
             return
     yield passed("exchange", f"all {ranks} ranks communicated while they trained")
@@ -123,7 +134,9 @@ def buffers(evidence: Evidence) -> Iterator[CheckResult]:
             is_statistic = name.rpartition(".")[2] in ("running_mean", "running_var") or AVERAGE_PREFIX.match(name)
             if (name, kind) in finite_before or (is_statistic and kind == "NaN"):
                 divergence = Divergence(step=step.number, quantity="buffers", parameter=name, pattern="not finite")
-                yield failed("buffers", f"{name} is not finite at step {step.number}: it holds {kind}", divergence)
+                what = f"{name} is not finite at step {step.number}: it holds {kind}"
+                fix = "check what updates or loads it"
+                yield failed("buffers", what, divergence, module=name.rpartition(".")[0] or None, fix=fix)
                 return
         names.update(step.buffers)
         finite_before |= {(name, kind) for name in step.buffers for kind in ("NaN", "infinity")}.difference(not_finite)

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from torchtitan_lite.checks.base import CheckResult, check, failed, not_checked, passed
 from torchtitan_lite.compare.steps import which_parameters
+from torchtitan_lite.core.text import share
 from torchtitan_lite.evidence.layout import training_as_split
 from torchtitan_lite.evidence.load import Evidence
 from torchtitan_lite.evidence.step_tables import model_weights
 from torchtitan_lite.evidence.training import TrainedStep
-from torchtitan_lite.results.model import Divergence
+from torchtitan_lite.results.model import Divergence, Finding
 
 NAME = "master_weights"
 
@@ -26,9 +27,9 @@ def master_weights(evidence: Evidence) -> Iterator[CheckResult]:
     steps = [step for step in training.steps if not step.is_first_of_job and model_weights(step.tables)]
     for step in steps:
         if problem := _stale(step, list(training.shapes)) or _unequal(step, list(training.shapes)):
-            name, detail, pattern = problem
-            divergence = Divergence(step=step.number - 1, quantity="weights", parameter=name, pattern=pattern)
-            yield failed(NAME, f"after step {step.number - 1}, {detail}; {pattern}", divergence)
+            name, finding = problem
+            divergence = Divergence(step=step.number - 1, quantity="weights", parameter=name, pattern=finding.what)
+            yield failed(NAME, finding, divergence, site="update")
             return
     if steps:
         detail = f"the model's {len(training.shapes)} parameters followed the optimizer's copies"
@@ -37,19 +38,22 @@ def master_weights(evidence: Evidence) -> Iterator[CheckResult]:
         yield not_checked(NAME, "the model's own weights were not read at a second step")
 
 
-def _stale(step: TrainedStep, names: list[str]) -> tuple[str, str, str] | None:
+def _stale(step: TrainedStep, names: list[str]) -> tuple[str, Finding] | None:
     stale = [(shard.name, one) for shard, copies in model_weights(step.tables).items() for one in copies if one.stale]
     if not stale:
         return None
     name, worst = max(stale, key=lambda found: found[1].stale)
-    detail = (
-        f"the model's {name} on rank {worst.rank} differs from the optimizer's copy in {worst.stale:.0%} of its "
-        "values, so the model did not get the update; copy the master weights back after each step"
+    seen = f"the model's {name} on rank {worst.rank} differs from the optimizer's copy"
+    seen += f" in {share(worst.stale)} of its values"
+    return name, Finding(
+        what="the model did not get the update that the optimizer made to its master weights",
+        ranks=[worst.rank],
+        evidence=[seen, which_parameters(list(dict(stale)), names)],
+        fix="copy the master weights back after each step",
     )
-    return name, detail, which_parameters(list(dict(stale)), names)
 
 
-def _unequal(step: TrainedStep, names: list[str]) -> tuple[str, str, str] | None:
+def _unequal(step: TrainedStep, names: list[str]) -> tuple[str, Finding] | None:
     differing = {
         shard.name: (first.rank, other.rank)
         for shard, (first, *others) in model_weights(step.tables).items()
@@ -58,7 +62,11 @@ def _unequal(step: TrainedStep, names: list[str]) -> tuple[str, str, str] | None
     }
     for name, (first, other) in differing.items():
         slices = {shard.ranges for shard in step.replicas if shard.name == name}
-        fix = ", each of which updates a slice of it; gather the slices after each step" if len(slices) > 1 else ""
-        detail = f"the model's {name} differs between ranks {first} and {other}{fix}"
-        return name, detail, which_parameters(list(differing), names)
+        what = f"the model's {name} differs between ranks {first} and {other}"
+        return name, Finding(
+            what=what + ", each of which updates a slice of it" * (len(slices) > 1),
+            ranks=[first, other],
+            evidence=[which_parameters(list(differing), names)],
+            fix="gather the slices after each step" if len(slices) > 1 else "give every rank the same update",
+        )
     return None

@@ -14,7 +14,7 @@ from torchtitan_lite.compare.comparer import Compared, compare, follows_exact_re
 from torchtitan_lite.compare.tolerances import DEFAULTS, EXACT, extra_precision, tolerances_for
 from torchtitan_lite.core.errors import DamagedEvidence, MissingEvidence
 from torchtitan_lite.core.manifest import ReferenceLink
-from torchtitan_lite.core.text import name_list
+from torchtitan_lite.core.text import name_list, see, sentences, share, times
 from torchtitan_lite.evidence.load import Evidence, NotRepeated, Reference, read_evidence
 
 # In float64 a sound pair agrees to about 1e-14. Past this share of the tolerance, chaos is carrying the two apart.
@@ -22,6 +22,7 @@ _DRIFTING = 1e-3
 # A fault that the repeat shows is in the test's own jobs too, at no less than this share of its size.
 _SHOWN_IN_BOTH = 0.1
 _NARROW = ("float32", "float16", "bfloat16", "complex64")
+IN_FLOAT64 = "rounding is not the cause: these figures are from a repeat in float64"
 
 
 @check(applies=lambda test: "resume" in test.references and not test.manifest.is_script_resume, required=True)
@@ -43,8 +44,8 @@ def no_reference(evidence: Evidence) -> Iterator[CheckResult]:
 def against(evidence: Evidence, reference: Reference, exact: bool) -> Iterator[CheckResult]:
     link, other = reference.link, reference.evidence
     if other is None:
-        detail = f"its reference, {link.label}, failed (see {link.folder}): {reference.failure}"
-        yield replace(failed(link.check, detail), reference_failed=True)
+        what = f"its reference, {link.label}, failed {see(link.folder)}: {reference.failure}"
+        yield replace(failed(link.check, what, fix="make the reference pass first"), reference_failed=True)
         return
     if other.why_unknown:
         raise MissingEvidence(f"in the reference, {link.label}, {other.why_unknown}")
@@ -74,7 +75,9 @@ def decide(
             if given.wrong_step:
                 decisive, result = given, _result(given, link)
     if result.passed and (gap := unread_values(evidence) or unread_values(other)):
-        result = replace(not_checked(link.check, f"{gap}; otherwise {result.detail}"), waits_for=result.waits_for)
+        result = replace(
+            not_checked(link.check, gap, evidence=[f"otherwise {result.detail}"]), waits_for=result.waits_for
+        )
     return own, decisive, result
 
 
@@ -86,12 +89,13 @@ def with_comparison(
     comparison.steps = [step.as_result() for step in own.reference.training.steps]
     yield replace(result, comparison=comparison)
     if result.passed is not False or own.wrong_step:
-        yield from _observed_loss(decisive)
+        # Beside a failure, a loss that differs too says nothing new.
+        yield from (loss for loss in _observed_loss(decisive) if loss.passed or result.passed is not False)
 
 
 def _result(compared: Compared, link: ReferenceLink) -> CheckResult:
-    if compared.divergence:
-        return failed(link.check, compared.description, compared.divergence)
+    if compared.finding:
+        return failed(link.check, compared.finding, compared.divergence)
     return replace(passed(link.check, compared.summary), steps=compared.agreeing_steps)
 
 
@@ -152,13 +156,15 @@ def in_float64(own: Compared, evidence: Evidence, reference: Evidence) -> Compar
 
 
 def _result_in_float64(own: Compared, wide: Compared, link: ReferenceLink) -> CheckResult:
-    if wide.divergence is None:
-        if _jumps(own):
-            why = f"{own.description}; that is too large for rounding, though float64 does not show it"
-            advice = "look for code that depends on the dtype or on timing, or use replay"
-            return replace(not_checked(link.check, f"{why}; {advice}"), steps=own.agreeing_steps)
-        rounding = f"; rounding alone separates them from step {own.divergence.step} on" if own.divergence else ""
-        return replace(passed(link.check, f"in float64, {wide.summary}{rounding}"), steps=own.evidence.step_numbers)
+    if wide.divergence is None or wide.finding is None:
+        if own.finding and _jumps(own):
+            why = f"step {own.finding.step} differs by too much for rounding, though a repeat in float64 agrees"
+            fix = "look for code that depends on the dtype or on timing, or use replay"
+            unchecked = not_checked(link.check, why, evidence=[own.finding.what, *own.finding.evidence], fix=fix)
+            return replace(unchecked, steps=own.agreeing_steps)
+        rounding = f"rounding alone separates them from step {own.divergence.step} on" if own.divergence else None
+        detail = sentences(f"in float64, {wide.summary}", rounding)
+        return replace(passed(link.check, detail), steps=own.evidence.step_numbers)
     step, errors = wide.divergence.step, wide.errors["gradient"]
     is_drifting = errors.get(step - 1, 0.0) > _DRIFTING * wide.tolerances.of("gradient")
     if is_drifting and wide.wrong_step and wide.divergence.stage not in ("settings", "samples"):
@@ -166,9 +172,9 @@ def _result_in_float64(own: Compared, wide: Compared, link: ReferenceLink) -> Ch
         in_float32 = replace(wide.tolerances, precision="float32")
         if not own.divergence and not compare(wide.evidence, wide.reference, in_float32, wide.label).divergence:
             return _result(own, link)
-        why = f"even in float64 it drifts away from {link.label} by step {step}; take fewer steps, or use replay"
-        return replace(not_checked(link.check, why), steps=wide.agreeing_steps)
-    return failed(link.check, f"{wide.description}; this is from a repeat in float64", wide.divergence)
+        why = f"even in float64 it drifts away from {link.label} by step {step}"
+        return replace(not_checked(link.check, why, fix="take fewer steps, or use replay"), steps=wide.agreeing_steps)
+    return failed(link.check, wide.finding.adding(IN_FLOAT64), wide.divergence)
 
 
 def _jumps(own: Compared) -> bool:
@@ -184,12 +190,14 @@ def _result_without_float64(own: Compared, link: ReferenceLink, missing: Missing
     result = _result(own, link)
     folders = missing.folders if isinstance(missing, NotRepeated) else ()
     if own.divergence is None and not all(_was_tried(own, folder) for folder in folders):
-        result = not_checked(link.check, f"{missing}; otherwise {result.detail}")
+        result = not_checked(link.check, str(missing), evidence=[f"otherwise {result.detail}"])
     elif own.divergence is None:
-        result = replace(result, detail=f"{result.detail}; {missing}")
-    elif own.divergence.step > 1:
-        why = f"{own.description}; rounding may be the cause, and {missing}"
-        result = replace(not_checked(link.check, why), steps=own.agreeing_steps, divergence=own.divergence)
+        result = replace(result, detail=sentences(result.detail, str(missing)))
+    elif own.finding and own.divergence.step > 1:
+        why = f"it differs from {link.label} at step {own.divergence.step}, and rounding may be the cause"
+        seen = [own.finding.what, *own.finding.evidence, f"float64 would tell, but {missing}"]
+        result = not_checked(link.check, why, evidence=seen, fix="let the script run in float64, or use replay")
+        result = replace(result, steps=own.agreeing_steps, divergence=own.divergence)
     return replace(result, waits_for=folders)
 
 
@@ -209,18 +217,17 @@ def _observed_loss(compared: Compared) -> Iterator[CheckResult]:
     steps = min(len(side.training.steps) for side in (compared.evidence, compared.reference))
     if len(compared.errors["loss"]) == steps:
         return
-    advice = "so only gradients and weights were compared; report the global loss with torchtitan_lite.log_metrics"
+    fix = "to compare it too, report the global loss with torchtitan_lite.log_metrics"
     losses, tolerance = observed_losses(compared), compared.tolerances.of("loss")
     error = max((error for *_, error in losses), default=0.0)
     if len(losses) < steps:
-        result = not_checked("loss", f"no scalar loss was seen in backward, {advice}")
+        result = not_checked("loss", "no scalar loss was seen in backward()", fix=fix)
     elif error <= tolerance:
         result = passed("loss", f"the mean over the ranks is within {error:.1e} of {compared.label}")
     else:
         ratios = [ours / theirs if theirs else math.inf for ours, theirs, _ in losses]
         is_constant = math.isclose(min(ratios), max(ratios), rel_tol=10 * tolerance)
-        how = f"{ratios[0]:.3g} times" if is_constant else f"up to {error:.1e} from"
-        result = not_checked(
-            "loss", f"it is {how} that of {compared.label} and may be local, summed or scaled, {advice}"
-        )
+        how = times(ratios[0]) if is_constant else f"up to {share(error)} from"
+        why = f"the loss in backward() is {how} that of {compared.label}, as a local, summed or scaled one may be"
+        result = not_checked("loss", why, fix=fix)
     yield replace(result, is_allowed=True)

@@ -30,13 +30,17 @@ def _compare(name: str, tolerance: float, evidence: Evidence, reference: Evidenc
         if pair.error > tolerance:
             error = pair.error if math.isfinite(pair.error) else None
             divergence = Divergence(step=pair.step, quantity=name, error=error, tolerance=tolerance)
-            return failed(check_name, pair.describe(label, tolerance), divergence)
+            return failed(check_name, pair.finding(label, tolerance), divergence)
     for ours, theirs in zip(evidence.training.steps, reference.training.steps, strict=False):
         if (name in ours.metrics) != (name in theirs.metrics):
             detail = f"at step {ours.number} only {'this test' if name in ours.metrics else label} reported {name}"
             return failed(check_name, detail, Divergence(step=ours.number, quantity=name))
     if not pairs:
-        return failed(check_name, f"tolerance names {name!r}, but neither this test nor {label} gave it to log_metrics")
+        return failed(
+            check_name,
+            f"tolerance names {name!r}, but neither this test nor {label} gave it to log_metrics",
+            fix="log it, or correct the name",
+        )
     largest = max(pair.error for pair in pairs)
     return passed(
         check_name, f"within {largest:.1e} of {label} in {plural(len(pairs), 'step')} (tolerance {tolerance:g})"

@@ -9,13 +9,15 @@ from torchtitan_lite.checks.base import CheckResult, NotApplicable, check, faile
 from torchtitan_lite.checks.matches import decide, in_float64, with_comparison
 from torchtitan_lite.compare.comparer import Compared, compare
 from torchtitan_lite.compare.schedules import compare_schedules, unsharded_epoch
-from torchtitan_lite.compare.splits import Finding, explain, other_inputs
+from torchtitan_lite.compare.splits import Meaning, explain, other_inputs
 from torchtitan_lite.compare.steps import Side
 from torchtitan_lite.compare.tolerances import tolerances_for
 from torchtitan_lite.core.errors import MissingEvidence
 from torchtitan_lite.core.manifest import ReferenceLink
+from torchtitan_lite.core.text import sentences, share
 from torchtitan_lite.evidence.load import Evidence, NotRepeated
 from torchtitan_lite.evidence.one_rank import Feed, Purpose, Taped, feeds
+from torchtitan_lite.results.model import Finding, Place
 
 Name = Literal["matches", "microbatches"]
 
@@ -24,6 +26,9 @@ _LABELS: dict[Purpose, str] = {
     "microbatches": "one rank without accumulation",
     "accumulated": "one rank that accumulates the ranks' batches",
 }
+_REFERENCE_ARGS = (
+    "make the script train on one rank too; reference_args (--reference-args) gives it other arguments there"
+)
 
 
 def _is_taped(test: Evidence) -> bool:
@@ -34,7 +39,7 @@ def _is_taped(test: Evidence) -> bool:
 def matches_one_rank(test: Evidence) -> Iterator[CheckResult]:
     outcome = _Outcome.of(test, "matches", "one_rank")
     results = list(outcome.results())
-    if outcome.finding and outcome.finding.kind == "local" and feeds(test, "accumulated"):
+    if outcome.meaning and outcome.meaning.kind == "local" and feeds(test, "accumulated"):
         # One rank can compute a local loss too, if it takes the ranks' batches in turn.
         try:
             in_turn = _Outcome.of(test, "matches", "accumulated")
@@ -63,10 +68,18 @@ def split_dependent(test: Evidence) -> Iterator[CheckResult]:
     outcome = (
         _Outcome.of(test, "matches", "one_rank") if has_ranks else _Outcome.of(test, "microbatches", "microbatches")
     )
-    if outcome.finding and outcome.finding.kind == "local" and outcome.decisive.divergence:
-        what = f"{outcome.finding.cause}, so the model trains differently on another number of ranks or microbatches"
-        fix = "that is meant for in-batch negatives or a balancing term; otherwise compute it over the global batch"
-        yield found(what, fix, outcome.decisive.divergence.step)
+    if outcome.meaning and outcome.meaning.kind == "local" and outcome.decisive.divergence:
+        yield found(
+            str(outcome.meaning.cause),
+            "compute it over the global batch, unless that is meant, as for in-batch negatives or a balancing term",
+            outcome.decisive.divergence.step,
+            evidence=["so the model trains differently on another number of ranks or microbatches"],
+            place=_place(outcome.meaning),
+        )
+
+
+def _place(meaning: Meaning) -> Place | None:
+    return Place.parse(meaning.place, "computes the loss") if meaning.place else None
 
 
 @dataclass(frozen=True)
@@ -97,14 +110,14 @@ def _best_pair(test: Evidence, name: Name, purpose: Purpose) -> tuple[_Pair, tup
                 break
             continue
         if len(fed.jobs[0].ranks) > 1:
-            raise MissingEvidence("the script chooses its own number of workers; make it one with reference_args")
+            raise MissingEvidence("the script chooses its own number of workers", "make it one with reference_args")
         link = ReferenceLink(check=name, label=_LABELS[purpose], folder=fed.folder.relative_to(fed.out).as_posix())
         why = other_inputs(*(Side(side, side.training.steps[0]) for side in (ranks, fed)))
         pairs.append(pair := _Pair(ranks, fed, feed, link, why))
         if not why or 1 in compare(ranks, fed, tolerances_for(ranks, fed), link.label).agreeing_steps:
             return replace(pair, other_inputs=None), ()
     if not pairs:
-        raise NotRepeated(problems[0], *folders)
+        raise NotRepeated(problems[0], *folders, fix=_REFERENCE_ARGS)
     return min(pairs, key=_size_gap), tuple(folders)
 
 
@@ -127,7 +140,7 @@ class _Outcome:
     own: Compared
     decisive: Compared
     result: CheckResult
-    finding: Finding | None
+    meaning: Meaning | None
     """What a difference means. None where there is none."""
 
     @staticmethod
@@ -140,14 +153,18 @@ class _Outcome:
     def _compared(test: Evidence, name: Name, purpose: Purpose) -> "_Outcome":
         pair, waits_for = _best_pair(test, name, purpose)
         if pair.ranks.jobs[0].batches.same_samples and not test.jobs[0].batches.same_samples:
-            raise MissingEvidence("the ranks' inputs differ only by draws that the runner makes equal")
+            raise MissingEvidence(
+                "the ranks' inputs differ only by random draws, which the comparison would make equal"
+            )
         if not any(step.grad_norm for step in pair.ranks.training.steps) and not test.training.unknown_gradients:
             raise MissingEvidence("every gradient is zero without dropout")
         # A loss scaler skips other batches on another layout. In float64 it skips none.
         if pair.other_inputs and test.training.precision != "float16":
-            raise NotRepeated(f"it cannot be compared with {pair.link.label}: {pair.other_inputs}", *waits_for)
+            raise NotRepeated(
+                f"it cannot be compared with {pair.link.label}: {pair.other_inputs}", *waits_for, fix=_REFERENCE_ARGS
+            )
         own, decisive, result = decide(pair.ranks, pair.fed, pair.link)
-        finding, is_exact = None, decisive.tolerances.precision == "float64"
+        meaning, is_exact = None, decisive.tolerances.precision == "float64"
         if decisive.divergence and not result.passed and (step := decisive.wrong_step):
             if not is_exact and step.gradient_factor is None:
                 try:
@@ -156,28 +173,33 @@ class _Outcome:
                         step, is_exact = wide.wrong_step, True
                 except MissingEvidence as missing:
                     waits_for += missing.folders if isinstance(missing, NotRepeated) else ()
-            finding = explain(step, pair.feed.joins, is_exact)
+            meaning = explain(step, pair.feed.joins, is_exact)
         elif decisive.divergence and not result.passed:
-            finding = Finding("unknown", decisive.divergence.pattern)
-        return _Outcome(pair, own, decisive, replace(result, waits_for=result.waits_for + waits_for), finding)
+            meaning = Meaning("unknown", decisive.divergence.pattern)
+        return _Outcome(pair, own, decisive, replace(result, waits_for=result.waits_for + waits_for), meaning)
 
     def results(self) -> Iterator[CheckResult]:
         """That of the comparison, then that of the loss."""
-        result, finding, link = self.result, self.finding, self.pair.link
-        if finding and finding.kind != "fault":
-            why = not_checked(link.check, f"it cannot be compared with {link.label}: {finding.cause}")
-            why = replace(why, steps=self.decisive.agreeing_steps, is_allowed=finding.kind == "local")
-            divergence = self.decisive.divergence if finding.kind == "suspect" else None
+        result, meaning, link = self.result, self.meaning, self.pair.link
+        if meaning and meaning.kind != "fault":
+            why = not_checked(link.check, f"it cannot be compared with {link.label}: {meaning.cause}", fix=meaning.fix)
+            why = replace(why, steps=self.decisive.agreeing_steps, is_allowed=meaning.kind == "local")
+            divergence = self.decisive.divergence if meaning.kind == "suspect" else None
             yield replace(why, divergence=divergence, waits_for=result.waits_for)
             return
         first = self.decisive.divergence
-        if finding and finding.cause and first and (result.passed is False or finding.is_proved):
-            size = f" by about {first.error:.1e}" if first.error else ""
-            detail = f"{finding.cause}; at step {first.step} the gradients differ from {link.label}{size}"
-            divergence = first.model_copy(update={"pattern": finding.cause, "stage": finding.stage})
-            result = replace(result, passed=False, detail=detail, divergence=divergence, steps=())
+        if meaning and meaning.cause and first and (result.passed is False or meaning.is_proved):
+            size = f" by about {share(first.error)}" if first.error else ""
+            seen = f"at step {first.step} the gradients differ from the reference ({link.label}){size}"
+            finding = Finding(what=meaning.cause, fix=meaning.fix, place=_place(meaning), module=None)
+            divergence = first.model_copy(update={"pattern": meaning.cause, "stage": meaning.stage})
+            wrong = failed(link.check, finding.adding(meaning.evidence, seen, _how(self.pair)), divergence)
+            result = replace(wrong, waits_for=result.waits_for)
+        elif result.passed is False:
+            wrong = failed(link.check, result.as_finding.adding(_how(self.pair)), result.divergence)
+            result = replace(wrong, waits_for=result.waits_for)
         elif result.passed:
-            result = replace(result, detail=f"{result.detail}; {_how(self.pair)}")
+            result = replace(result, detail=sentences(result.detail, _how(self.pair)))
         for one in with_comparison(result, self.own, self.decisive, link):
             if one.comparison:
                 one.comparison.own_steps = [step.as_result() for step in self.pair.ranks.training.steps]
@@ -186,9 +208,12 @@ class _Outcome:
 
 def _how(pair: _Pair) -> str:
     if pair.feed.joins:
-        return "one rank was given the ranks' batches joined, so its schedule was not compared"
+        return (
+            "the reference is the script on one rank, given the ranks' batches joined, so its schedule was not compared"
+        )
     args = [*(pair.ranks.manifest.reference_args or ()), *pair.feed.args]
-    return f"one rank ran with {shlex.join(args) or 'the same arguments'}"
+    given = shlex.join(args) or "the same arguments"
+    return f"the reference is the script on one rank, which got the same samples and ran with {given}"
 
 
 def _with_schedule(outcome: _Outcome, result: CheckResult) -> Iterator[CheckResult]:
@@ -201,9 +226,10 @@ def _with_schedule(outcome: _Outcome, result: CheckResult) -> Iterator[CheckResu
     # Once the samples are out of step, as after an epoch that ends elsewhere, so may be the schedule.
     steps = first.step - 1 if first and first.stage == "samples" else len(ranks.training.steps)
     schedules = compare_schedules(ranks, fed, steps, outcome.own.tolerances.of("lr"))
-    if (rate := schedules.divergence) and (not result.divergence or rate.step < result.divergence.step):
-        wrong = failed("matches", schedules.description, rate)
+    rate = schedules.divergence
+    if rate and schedules.finding and (not result.divergence or rate.step < result.divergence.step):
+        wrong = failed("matches", schedules.finding, rate, site="update")
         result = replace(wrong, comparison=result.comparison, waits_for=result.waits_for)
     yield result
-    for text in filter(None, [None if rate else schedules.description, unsharded_epoch(ranks, fed)]):
+    for text in filter(None, [schedules.convention, unsharded_epoch(ranks, fed)]):
         yield replace(failed("", text), kind="warning")

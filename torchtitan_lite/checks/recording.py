@@ -44,7 +44,7 @@ def recording(evidence: Evidence) -> Iterator[CheckResult]:
         )
     if notes:
         has_failed = any(gap.error_traceback for _, gap in _gaps(evidence))
-        yield replace(not_checked("recording", "; ".join(notes)), is_allowed=not has_failed)
+        yield replace(not_checked("recording", notes[0], evidence=notes[1:]), is_allowed=not has_failed)
 
 
 def unread_values(evidence: Evidence) -> str | None:

@@ -8,18 +8,21 @@ from dataclasses import replace
 from torchtitan_lite.checks.base import CheckResult, check, failed, not_checked, passed
 from torchtitan_lite.compare.layers import Measured
 from torchtitan_lite.compare.replay import NOISE_MARGIN, ReplayedStep, replayed_steps
+from torchtitan_lite.compare.stages import REDUCE_GRADIENTS
 from torchtitan_lite.compare.steps import which_parameters
 from torchtitan_lite.core.errors import MissingEvidence
 from torchtitan_lite.core.records import Reason
-from torchtitan_lite.core.text import name_list
+from torchtitan_lite.core.text import name_list, sentences, share, times
 from torchtitan_lite.evidence.load import Evidence
-from torchtitan_lite.results.model import Comparison, Divergence, ErrorSeries, ParameterError
+from torchtitan_lite.results.model import Comparison, Divergence, ErrorSeries, Finding, ParameterError
 
 NAME = "replay"
 
 _TWIN = "a plain twin"
+_ABOUT_THE_TWIN = "the twin is a copy of the model without wrappers, which took the same step on the same inputs"
+_NEEDS_A_REFERENCE = "which only a comparison with a reference can judge"
 _WORST_SHOWN = 10
-_BUT = "the step differs from the twin's, but "
+_BUT = "the step differs from that of a plain twin of the model, but "
 _BUT_GRADIENT = _BUT + "for the gradient of {}, "
 REASONS = {
     "backward_in_forward": "the model runs a backward pass inside its forward pass",
@@ -101,15 +104,16 @@ def replay(evidence: Evidence) -> Iterator[CheckResult]:
     if first_bad := next((step for step in compared if step.number in failures), None):
         result = replace(failures[first_bad.number], comparison=_comparison(evidence, compared, first_bad, source))
     elif skipped := [(step.number, step.not_checked) for step in steps if step.not_checked]:
-        agreeing = f"; {_steps(compared)} agreed with {_TWIN}" if compared else ""
-        result = not_checked(NAME, f"at step {skipped[0][0]}, {_explain(skipped[0][1])}{agreeing}")
+        number, reason = skipped[0]
+        agreeing = [f"{_steps(compared)} agreed with {_TWIN}"] if compared else []
+        result = not_checked(NAME, f"at step {number}, {_explain(reason)}", evidence=agreeing)
     elif steps:
         result = replace(passed(NAME, _summary(steps, source)), comparison=_comparison(evidence, steps, None, source))
     else:
         result = not_checked(NAME, "the test took no step")
     yield replace(
         result,
-        detail="; ".join([result.detail, *_edit_notes(steps), *_function_notes(agreed)]),
+        detail=sentences(result.detail, *_edit_notes(steps), *_function_notes(agreed)),
         steps=tuple(step.number for step in agreed),
         edits={step.number: what for step in agreed if step.ranks > 1 and (what := _left_to_matches(step))},
         disputes_reference=any(step.not_checked and step.not_checked.code == "wrong_backward" for step in steps),
@@ -133,8 +137,7 @@ def _edit_notes(steps: Iterable[ReplayedStep]) -> Iterator[str]:
     for line, name in (edit for step in steps for edit in step.edits):
         by_line[line][name] = None
     for line, names in by_line.items():
-        listed = ", ".join(list(names)[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
-        yield f"{line} edits the gradient of {listed} after the reduction, which only `matches` can judge"
+        yield f"{line} edits the gradient of {name_list(list(names), 4)} after the reduction, {_NEEDS_A_REFERENCE}"
 
 
 def _explain(reason: Reason) -> str:
@@ -150,31 +153,55 @@ def _failure(step: ReplayedStep) -> CheckResult | None:
     # Shards that are clipped by different factors spoil the gradients too, so clipping comes first.
     if step.clipping and step.clipping[0].is_wrong and not step.has_stale_gradient:
         found = Divergence(step=step.number, quantity="clipped_grad_norm")
-        return _failed("clipping missed the global norm", found, *step.clipping)
+        fix = "clip after the gradients are reduced, by their norm over all ranks and shards"
+        finding = Finding(what="clipping did not use the global norm", stage="clipping", fix=fix)
+        return _failed(finding.adding(*step.clipping[1]), found, step.clipping[0])
     if gradient.is_wrong:
-        notes = [which_parameters([n for n, m in step.gradients.items() if m.is_wrong], list(step.gradients))]
-        if step.has_stale_gradient:
-            notes.append("the gradients of the last update were still there; call zero_grad() after each step")
-        elif step.is_unreduced:
-            notes.append("the ranks' copies of a gradient differ, so some of it was not reduced")
-        notes += filter(None, [step.first_wrong.note, _factor_note(step)])
         found = Divergence(step=step.number, quantity="gradient", parameter=parameter, module=step.first_wrong.module)
-        return _failed(f"the gradient of {parameter} differs from that of {_TWIN}", found, gradient, "; ".join(notes))
+        finding = _wrong_gradient(step, parameter).adding(
+            f"at step {step.number} the gradient of {parameter} {_differs(gradient)}",
+            which_parameters([name for name, one in step.gradients.items() if one.is_wrong], list(step.gradients)),
+            None if step.has_stale_gradient or step.is_unreduced else step.first_wrong.note,
+            _factor_note(step),
+            _ABOUT_THE_TWIN,
+        )
+        return _failed(finding, found, gradient)
     if value.is_wrong:
         found = Divergence(
             step=step.number, quantity="buffers", parameter=buffer, module=buffer.rpartition(".")[0] or None
         )
-        pattern = "one forward pass gives another value; recomputation may have updated the buffer again"
-        return _failed(f"the buffer {buffer} differs from that of {_TWIN}", found, value, pattern)
+        what = f"the buffer {buffer} does not have the value that one forward pass gives it"
+        fix = "recomputation may update it a second time, so keep its module out of activation checkpointing"
+        finding = Finding(what=what, stage="forward", fix=fix).adding(f"it {_differs(value)}", _ABOUT_THE_TWIN)
+        return _failed(finding, found, value)
     return None
 
 
-def _failed(what: str, divergence: Divergence, measured: Measured, pattern: str) -> CheckResult:
+def _wrong_gradient(step: ReplayedStep, parameter: str) -> Finding:
+    if step.has_stale_gradient:
+        what = "the last update's gradients were not cleared by zero_grad()"
+        return Finding(what=what, stage="backward", module=None, fix="call zero_grad() after each step")
+    if step.is_unreduced:
+        every = len(step.gradients) > 1 and all(one.is_wrong for one in step.gradients.values())
+        what = f"{'the gradients were' if every else f'the gradient of {parameter} was'} not reduced over the ranks"
+        seen = ["the ranks hand different gradients to their optimizers"]
+        return Finding(what=what, stage="reduction", evidence=seen, fix=REDUCE_GRADIENTS)
+    what = f"the gradient of {parameter} is not the one that its loss gives"
+    if step.first_wrong.direction == "forward":
+        return Finding(what=what, stage="forward", fix="check how the model is sharded, cast or compiled there")
+    return Finding(what=what, stage="backward", fix="check what reduces, recomputes, scales or clears this gradient")
+
+
+def _differs(measured: Measured) -> str:
+    error, tolerance = measured
+    amount = f" by {share(error, tolerance)} (tolerance {share(tolerance, error)})" if math.isfinite(error) else ""
+    return f"differs from that of {_TWIN}{amount}"
+
+
+def _failed(finding: Finding, divergence: Divergence, measured: Measured) -> CheckResult:
     divergence.error = measured.error if math.isfinite(measured.error) else None
-    divergence.tolerance, divergence.pattern = measured.tolerance, pattern
-    amount = "" if divergence.error is None else f" by {measured.error:.1e}"
-    detail = f"at step {divergence.step}, {what}{amount} (tolerance {measured.tolerance:.1e}): {pattern}"
-    return failed(NAME, detail, divergence)
+    divergence.tolerance, divergence.pattern = measured.tolerance, finding.what
+    return failed(NAME, finding, divergence)
 
 
 def _summary(steps: Sequence[ReplayedStep], source: str) -> str:
@@ -184,7 +211,7 @@ def _summary(steps: Sequence[ReplayedStep], source: str) -> str:
     notes += [note for step in steps if (note := _factor_note(step))][:1]
     notes += ["clipping used the global norm"] * any(step.clipping for step in steps)
     notes += ["buffers were updated once"] * any(step.buffers for step in steps)
-    return "; ".join(notes)
+    return sentences(*notes)
 
 
 def _factor_note(step: ReplayedStep) -> str | None:
@@ -192,7 +219,7 @@ def _factor_note(step: ReplayedStep) -> str | None:
         return None
     is_sum = step.ranks > 1 and math.isclose(step.factor, step.ranks, rel_tol=0.01)
     meaning = "their sum over the ranks" if is_sum else "a constant factor"
-    return f"the gradients are {step.factor:.4g} times the twins' mean, {meaning}, which only `matches` can judge"
+    return f"the gradients are {times(step.factor)} the twins' mean, {meaning}, {_NEEDS_A_REFERENCE}"
 
 
 def _steps(steps: Sequence[ReplayedStep]) -> str:

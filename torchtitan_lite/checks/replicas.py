@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from torchtitan_lite.checks.base import CheckResult, check, failed, not_checked, passed
 from torchtitan_lite.compare.differences import distance
 from torchtitan_lite.compare.steps import which_parameters
-from torchtitan_lite.core.text import name_list
+from torchtitan_lite.core.text import name_list, plural, share
 from torchtitan_lite.evidence.layout import training_as_split
 from torchtitan_lite.evidence.load import Evidence
 from torchtitan_lite.evidence.training import Replica
@@ -34,17 +34,27 @@ def replicas(evidence: Evidence) -> Iterator[CheckResult]:
             name = max(differing, key=lambda name: differing[name][0])
             error, first, other = differing[name]
             pattern = which_parameters(list(differing), list(step.weights))
-            detail = f"after step {step.number}, {name} differs between ranks {first.rank} and {other.rank}"
             divergence = Divergence(step=step.number, quantity="replicas", parameter=name, error=error, pattern=pattern)
-            yield failed(NAME, f"{detail} by about {error:.1e}; {pattern}", divergence)
+            amount = f"by about {share(error)}" if error else "in their last bits"
+            yield failed(
+                NAME,
+                f"{name} differs between ranks {first.rank} and {other.rank} after step {step.number}",
+                divergence,
+                site="update",
+                ranks=[first.rank, other.rank],
+                evidence=[f"the two copies should be equal bit for bit, and differ {amount}", pattern],
+                fix="start every rank from the same weights, and reduce every gradient before the update",
+            )
             return
     if undecided := sorted(training.copies.undecided):
-        why = f"the ranks' {name_list(undecided)} start equal and then differ, as shards and unreduced copies both may"
-        yield not_checked(NAME, f"{why}; set reference = true, or say which they are with shards or replicas")
+        why = (
+            f"the ranks' {name_list(undecided)} start equal and then differ, so they may be shards or unreduced copies"
+        )
+        yield not_checked(NAME, why, fix="set reference = true, or say which they are with shards or replicas")
     elif replicated:
-        detail = f"the copies of {len(replicated)} parameters are equal after every step"
+        detail = f"the copies of {plural(len(replicated), 'parameter')} are equal after every step"
         split = {part.whole for part in training.copies.parts.values() if part.piece}
-        detail += f"; {len(split)} parameters are split by hand" if split else ""
+        detail += f", and {len(split)} are split by hand" if split else ""
         yield replace(passed(NAME, detail), steps=evidence.step_numbers)
 
 

@@ -23,7 +23,8 @@ def resume(evidence: Evidence) -> Iterator[CheckResult]:
         tolerances = tolerances_for(evidence, reference.evidence)
         own = compare(evidence, reference.evidence, tolerances, reference.link.label)
         if own.divergence and own.divergence.step < min(restart.step for restart in found_restarts.values()):
-            yield not_checked(NAME, f"the script does not repeat itself, even before a stop: {own.description}")
+            why = "the script does not repeat itself, even before a stop"
+            yield not_checked(NAME, why, evidence=[own.description], fix="seed what varies between two starts")
             return
         if own.divergence and any(restart.lost_random_state for restart in found_restarts.values()):
             yield _with_carried_random_state(evidence, reference.evidence, own.divergence.step)
@@ -45,16 +46,26 @@ def _with_carried_random_state(evidence: Evidence, unbroken: Evidence, step: int
         return unchecked
     compared = compare(repeat, unbroken, tolerances_for(evidence, unbroken), evidence.references[NAME].link.label)
     how = "in a repeat where the runner restores the random state"
-    if not compared.divergence:
+    if not compared.divergence or not compared.finding:
         return replace(passed(NAME, f"{how}, {compared.summary}"), steps=compared.agreeing_steps)
     if compared.exact_steps == compared.divergence.step - 1 and evidence.manifest.device != "cuda":
-        return failed(NAME, f"{compared.description}; this is {how}, so other state was lost", compared.divergence)
-    return replace(unchecked, detail=f"{unchecked.detail}; {how}, rounding may explain that {compared.description}")
+        return failed(
+            NAME,
+            "some state of the script's own was not restored",
+            compared.divergence,
+            site="load",
+            evidence=[compared.finding.what, *compared.finding.evidence, f"this is {how}"],
+            fix="save every counter, generator and statistic that the training depends on",
+        )
+    rounding = f"{how}, a difference remains that rounding may explain: {compared.description}"
+    return replace(not_checked(NAME, why, evidence=[rounding]), is_allowed=True)
 
 
 @lint(in_every_test=False)
 def random_state(evidence: Evidence) -> Iterator[CheckResult]:
     for job, restart in restarts_of(evidence).items():
         if whose := restart.lost_random_state:
-            what = f"job {job} did not restore the random state of {whose}, so it drew other random numbers"
-            yield found(what, "for an exact resume, save each rank's random state and set it last", restart.step)
+            what = f"the random state of {whose} was not restored, so job {job} drew other random numbers"
+            yield found(
+                what, "for an exact resume, save each rank's random state and set it last", restart.step, site="load"
+            )

@@ -3,17 +3,25 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from torchtitan_lite.checks.base import CheckResult, check, failed, not_checked, passed, warning
-from torchtitan_lite.core.text import rank_list
+from torchtitan_lite.core.text import plural, rank_list
 from torchtitan_lite.evidence.load import Evidence
-from torchtitan_lite.evidence.skips import first_skip
+from torchtitan_lite.evidence.skips import SKIP_TOGETHER, first_skip
 from torchtitan_lite.evidence.training import Training
 from torchtitan_lite.results.model import Divergence
 
 NAME = "trained"
+NO_STEP = "it exited with code 0 without one optimizer step"
+REACH_A_STEP = "give it arguments with which it trains, or set expect.steps = 0 if it trains nothing"
+_NOT_FINITE = {
+    "loss": "look for a log of 0, a division by 0 or an overflow in the forward pass, or lower the learning rate",
+    "gradient": "find the operation with torch.autograd.set_detect_anomaly(True)",
+    "weights": "check the optimizer's learning rate and eps, and the weights' dtype",
+}
 
 
 @check(required=True)
@@ -40,10 +48,16 @@ def _wrong_step_count(evidence: Evidence) -> CheckResult | None:
         planned = range(*job.manifest.steps) if job.manifest.steps else None
         expected = max(counts.values()) if planned is None else len(planned)
         if wrong := [rank for rank, count in counts.items() if count != expected]:
-            detail = f"{rank_list(wrong)} finished {counts[wrong[0]]} steps{where}, not {expected}"
+            detail = f"{rank_list(wrong)} finished {plural(counts[wrong[0]], 'step')}{where}, not {expected}"
             if (skip := first_skip(job.ranks)) and set(skip.ranks) <= set(wrong):
-                return _miscounted(f"{detail}: {skip.summary}", steps_before + skip.step - 1)
-            return _miscounted(detail, steps_before + min(expected, *counts.values()))
+                seen = [skip.evidence, detail]
+                return _miscounted(skip.summary, steps_before + skip.step - 1, evidence=seen, fix=SKIP_TOGETHER)
+            return _miscounted(
+                detail,
+                steps_before + min(expected, *counts.values()),
+                ranks=wrong,
+                fix="give every rank the same number of batches",
+            )
         for step, number in zip(job.steps, planned or (), strict=False):
             if step.trainer_step not in (None, number):
                 detail = f"the trainer took its step {step.trainer_step}{where}, but step {number} was expected"
@@ -53,19 +67,20 @@ def _wrong_step_count(evidence: Evidence) -> CheckResult | None:
         detail = f"it took {len(training.steps)} optimizer steps, but expect.steps is {total}"
         return _miscounted(detail, min(total, len(training.steps)))
     if total is None and not training.steps and all(job.manifest.steps is None for job in evidence.jobs):
-        return _miscounted("it exited 0 without one optimizer step; set expect.steps = 0 if it trains nothing", 0)
+        return _miscounted(NO_STEP, 0, fix=REACH_A_STEP)
     return None
 
 
-def _miscounted(detail: str, correct_steps: int) -> CheckResult:
-    return failed(NAME, detail, Divergence(step=correct_steps + 1, quantity="steps"))
+def _miscounted(detail: str, correct_steps: int, **fields: Any) -> CheckResult:
+    return failed(NAME, detail, Divergence(step=correct_steps + 1, quantity="steps"), step=None, **fields)
 
 
 def _not_finite(training: Training) -> CheckResult | None:
     for step in training.steps:
         if step.loss is not None and not math.isfinite(step.loss):
             divergence = Divergence(step=step.number, quantity="loss", pattern="not finite")
-            return failed(NAME, f"the loss is not finite at step {step.number}", divergence)
+            fix = _NOT_FINITE["loss"]
+            return failed(NAME, f"the loss is not finite at step {step.number}", divergence, site="backward", fix=fix)
         for quantity, noun, fingerprints in [
             ("gradient", "gradient", step.gradients),
             ("weights", "value", step.weights),
@@ -73,7 +88,13 @@ def _not_finite(training: Training) -> CheckResult | None:
             for name, row in fingerprints.items():
                 if not math.isfinite(row[0]):
                     divergence = Divergence(step=step.number, quantity=quantity, parameter=name, pattern="not finite")
-                    return failed(NAME, f"the {noun} of {name} is not finite at step {step.number}", divergence)
+                    what, module = f"the {noun} of {name} is not finite at step {step.number}", name.rpartition(".")[0]
+                    fix = (
+                        "torch.autograd.set_detect_anomaly(True) names the operation"
+                        if quantity == "gradient"
+                        else None
+                    )
+                    return failed(NAME, what, divergence, module=module or None, fix=fix)
     return None
 
 
@@ -86,10 +107,12 @@ def _weights_moved(training: Training) -> CheckResult:
         return not_checked(NAME, "the probe could read no parameter")
     moved = sum(not np.array_equal(row, first.get(name, row)) for name, row in last.items())
     if not moved and {rate for step in training.steps for rate in step.rates} == {0}:
-        return not_checked(NAME, "the learning rate is 0 in every step; run more steps, or shorten the warm-up")
+        return not_checked(NAME, "the learning rate is 0 in every step", fix="run more steps, or shorten the warm-up")
     if not moved:
         divergence = Divergence(step=len(training.steps), quantity="weights", pattern="unchanged")
-        return failed(NAME, f"no weight changed in {len(training.steps)} steps", divergence)
+        what = f"no weight changed in {plural(len(training.steps), 'step')}"
+        fix = "check that the optimizer's parameters get gradients, and that the rate is large enough for their dtype"
+        return failed(NAME, what, divergence, site="update", step=None, fix=fix)
     return passed(
-        NAME, f"{len(training.steps)} steps on every rank, all finite; {moved} of {len(last)} parameters moved"
+        NAME, f"{len(training.steps)} steps on every rank, all finite, and {moved} of {len(last)} parameters moved"
     )

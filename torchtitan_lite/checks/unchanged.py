@@ -4,10 +4,12 @@ Equal bits pass at once. Otherwise float64 tells rounding from a change, and eac
 equals itself.
 """
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from torchtitan_lite.checks.base import CheckResult, check, failed, not_checked, passed
+from torchtitan_lite.checks.matches import IN_FLOAT64
 from torchtitan_lite.checks.recording import unread_values
 from torchtitan_lite.compare.causes import Explanation, explain
 from torchtitan_lite.compare.changes import Changes, StepChange, find_changes, other_step_count
@@ -15,7 +17,7 @@ from torchtitan_lite.core.controls import Repeat
 from torchtitan_lite.core.errors import DamagedEvidence, MissingEvidence
 from torchtitan_lite.core.manifest import AgainstManifest, Hunk
 from torchtitan_lite.core.records import LinesRecord
-from torchtitan_lite.core.text import name_list, plural
+from torchtitan_lite.core.text import name_list, plural, see, sentences
 from torchtitan_lite.evidence.load import Evidence, NotRepeated, Reference, read_evidence
 from torchtitan_lite.results.model import (
     Change,
@@ -24,7 +26,9 @@ from torchtitan_lite.results.model import (
     Comparison,
     Divergence,
     ErrorSeries,
+    Finding,
     ParameterError,
+    Place,
 )
 
 NAME = "unchanged"
@@ -66,14 +70,21 @@ def unchanged(evidence: Evidence) -> Iterator[CheckResult]:
     except MissingEvidence as missing:
         waits_for = missing.folders if isinstance(missing, NotRepeated) else ()
         is_final = not (isinstance(missing, NotRepeated) and missing.is_pending)
-        why = f"{_describe(evidence, old, own, against)}; {missing}"
-        result = replace(not_checked(NAME, why), waits_for=waits_for, change=Change(verdict="not_checked"))
+        found = _difference(evidence, old, own).explanation
+        seen = [f"it differs from {against.label} {found}", *found.evidence]
+        result = replace(
+            not_checked(NAME, str(missing), evidence=seen, fix=missing.fix),
+            waits_for=waits_for,
+            change=Change(verdict="not_checked"),
+        )
     if against.is_accepted and not result.passed and is_final:
         detail = f"accepted: {result.detail.removeprefix('not checked: ')}"
         result = replace(result, passed=True, detail=detail, divergence=None)
         result = replace(result, change=result.change and result.change.model_copy(update={"verdict": "accepted"}))
     elif result.passed and (gap := unread_values(evidence) or unread_values(old)):
-        result = replace(not_checked(NAME, f"{gap}; otherwise {result.detail}"), change=Change(verdict="not_checked"))
+        result = replace(
+            not_checked(NAME, gap, evidence=[f"otherwise {result.detail}"]), change=Change(verdict="not_checked")
+        )
     layers = result.comparison.layers if result.comparison else []
     yield replace(result, comparison=_for_report(evidence, old, own, reference).model_copy(update={"layers": layers}))
 
@@ -81,7 +92,7 @@ def unchanged(evidence: Evidence) -> Iterator[CheckResult]:
 def _new(evidence: Evidence, against: AgainstManifest, reference: Reference | None) -> CheckResult:
     why = against.why_new
     if reference:
-        why = f"it cannot run the test (see {reference.link.folder}): {reference.failure}"
+        why = f"it cannot run the test {see(reference.link.folder)}: {reference.failure}"
         try:
             old = read_evidence(evidence.out, reference.link.folder)
         except DamagedEvidence:
@@ -108,14 +119,14 @@ def _require_own_sources(new: Evidence, old: Evidence, against: AgainstManifest)
 
 def _compare(new: Evidence, old: Evidence, own: Changes, against: AgainstManifest) -> CheckResult:
     steps = plural(len(new.training.steps), "step")
-    renamed = f"; {plural(len(own.renames), 'parameter')} renamed" if own.renames else ""
+    renamed = f", with {plural(len(own.renames), 'parameter')} renamed" if own.renames else ""
     if own.first is None and not other_step_count(new, old):
         return _passed(new, "same", f"the same as {against.label}, bit for bit, in {steps}{renamed}")
     if own.first is None or _is_sure(own.first) or other_step_count(new, old):
         difference = _difference(new, old, own)
     elif (found := _in_float64(new, old, own)) is None:
-        how = f"the bits first differ {explain(own.first, own.renames)}; in float64 the {steps} agree{renamed}"
-        return _passed(new, "rounding", f"equal to {against.label} up to rounding: {how}")
+        what = f"equal to {against.label} up to rounding: in float64 the {steps} agree{renamed}"
+        return _passed(new, "rounding", sentences(what, f"the bits first differ {explain(own.first, own.renames)}"))
     else:
         difference = found
     return _changed(new, old, difference, against)
@@ -131,10 +142,6 @@ def _difference(new: Evidence, old: Evidence, changes: Changes) -> _Difference:
         return _Difference(explain(changes.first, changes.renames), changes.first.worst)
     assert count
     return _Difference(Explanation(Divergence(step=count[0], quantity="steps", pattern=count[1])))
-
-
-def _describe(new: Evidence, old: Evidence, own: Changes, against: AgainstManifest) -> str:
-    return f"it differs from {against.label} {_difference(new, old, own).explanation}"
 
 
 def _is_sure(step: StepChange) -> bool:
@@ -175,7 +182,9 @@ def _in_float64(new: Evidence, old: Evidence, own: Changes) -> _Difference | Non
         folders = missing.folders if isinstance(missing, NotRepeated) else ()
         is_pending = isinstance(missing, NotRepeated) and missing.is_pending
         if is_pending or not own.first.is_beyond_rounding:
-            raise NotRepeated(f"rounding may be the cause, and {missing}", *folders, is_pending=is_pending) from None
+            raise NotRepeated(
+                f"rounding may be the cause of a difference, and {missing}", *folders, is_pending=is_pending
+            ) from None
         return replace(
             _difference(new, old, own), note="that is too large for rounding, and float64 could not be tried"
         )
@@ -184,15 +193,15 @@ def _in_float64(new: Evidence, old: Evidence, own: Changes) -> _Difference | Non
         return _Difference(
             explain(wide.first, wide.renames, _allowed(wide, wide.first.number - 1)),
             wide.first.worst,
-            "this is from a repeat in float64",
+            IN_FLOAT64,
         )
     if wide.largest() > _DRIFTED:
-        raise MissingEvidence("even in float64 the two drift apart; take fewer steps")
+        raise MissingEvidence("even in float64 the two drift apart", "take fewer steps")
     for step, error in own.overall["gradient"].items():
         limit = _MAGNIFIED * own.first.rounding("gradient") if step == own.first.number else _NEVER_ROUNDING
         if error > min(limit, _NEVER_ROUNDING) and own.overall["weights"].get(step - 1, 0.0) < _DRIFTED:
-            why = f"step {step} differs by too much for rounding, though float64 does not show it"
-            raise MissingEvidence(f"{why}; look for code that depends on the dtype")
+            why = f"step {step} differs by too much for rounding, though a repeat in float64 agrees"
+            raise MissingEvidence(why, "look for code that depends on the dtype")
     return None
 
 
@@ -214,18 +223,26 @@ def _changed(new: Evidence, old: Evidence, difference: _Difference, against: Aga
             fix = (
                 "seed what varies, or set deterministic = true" if new.manifest.device == "cuda" else "seed what varies"
             )
-            why = f"{whose} is not repeatable: two runs of the same code differ {varies}; {fix}"
-            return replace(not_checked(NAME, why), change=_change("not_repeatable", varies))
+            why = f"{whose} is not repeatable: two runs of the same code differ {varies}"
+            return replace(
+                not_checked(NAME, why, evidence=varies.evidence, fix=fix), change=_change("not_repeatable", varies)
+            )
     lines = _lines_that_ran(new, again[0], again[1], explanation)
     places = name_list(list(dict.fromkeys(f"{one.file}:{one.line}" for one in lines)))
-    notes = [
-        f"changed from {against.label} {explanation}",
+    finding = Finding(
+        what=f"the training changed from {against.label}: {divergence.pattern}",
+        module_class=explanation.module_class,
+        fix="if the change is not meant, undo it" + (", starting with these lines" if lines else ""),
+    ).adding(
+        *explanation.evidence,
         difference.note,
         places and f"changed lines that ran: {places}",
-        against.has_other_arguments and "the suite changed its arguments or variables",
-        against.packages and f"packages that differ: {name_list(against.packages)}",
-    ]
-    result = failed(NAME, "; ".join(str(note) for note in notes if note), divergence)
+        "the suite changed its arguments or variables" if against.has_other_arguments else None,
+        f"packages that differ: {name_list(against.packages)}" if against.packages else None,
+    )
+    if lines:
+        finding.place = Place.parse(f"{os.path.join(against.root or '', lines[0].file)}:{lines[0].line}", "changed")
+    result = failed(NAME, finding, divergence)
     layers = Comparison(check=NAME, reference="", layers=explanation.layers)
     return replace(result, change=_change("changed", explanation, lines), comparison=layers)
 

@@ -12,7 +12,8 @@ from torchtitan_lite.core.folders import REPORT
 from torchtitan_lite.core.text import one_line, printable
 from torchtitan_lite.report import wording
 from torchtitan_lite.report.console import Screen
-from torchtitan_lite.report.terminal import TerminalReporter
+from torchtitan_lite.report.findings import failure_fields
+from torchtitan_lite.report.terminal import TerminalReporter, print_fields
 from torchtitan_lite.runner.against.git import Repository
 from torchtitan_lite.runner.against.sides import find_repository
 from torchtitan_lite.runner.options import Against
@@ -77,7 +78,7 @@ def _print_conclusion(screen: Screen, repository: Repository, found: Found, out:
     field("commit", found.commit)
     for commit in found.skipped:
         field("or", one_line(f"{repository.describe(commit)}, which was skipped"))
-    field("cause", one_line(wording.cause(found.result), 2000))
+    print_fields(screen, (one for one in failure_fields(found.result, out) if one[0] != "accept"))
     for index, line in enumerate(wording.diff_lines(found.result)):
         field("" if index else "diff", line)
     field("report", str(out / REPORT))

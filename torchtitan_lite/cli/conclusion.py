@@ -4,33 +4,25 @@ import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from torchtitan_lite.cli.resume_search import FoundResume
-from torchtitan_lite.core.text import one_line, plural
+from torchtitan_lite.core.folders import REPORT
+from torchtitan_lite.core.text import one_line, plural, times
 from torchtitan_lite.launch.simulated import needs_real_gpu
+from torchtitan_lite.report.claims import CLAIMS
 from torchtitan_lite.report.console import Screen
-from torchtitan_lite.results.model import FAILURES, RunResult, StoredCheck, TestResult
+from torchtitan_lite.report.findings import Field, failure_fields, fields, from_here, lints_of, openable
+from torchtitan_lite.report.terminal import context_fields, print_fields
+from torchtitan_lite.results.model import FAILURES, Finding, RunResult, StoredCheck, TestResult
 from torchtitan_lite.results.steps import step_list
 from torchtitan_lite.suite.model import TestDefinition
 from torchtitan_lite.suite.toml_suite import toml_value
 
 ON_GPUS = "it runs on real GPUs"
-_RESUMES = "it resumes from a checkpoint"
-_CLAIMS = {
-    "trained": "it trains",
-    "replay": "its gradients are right for its inputs",
-    "replicas": "the ranks hold the same weights",
-    "matches": "it trains the same as on one rank",
-    "unchanged": "it trains as it did before",
-    "microbatches": "it trains the same without accumulation",
-    "restored": _RESUMES,
-    "resume": "after a resume it trains the same as an unbroken run",
-    "lint:same_data": "the data-parallel ranks read different batches",
-    "lint:future_leak": "no output sees the tokens that it predicts",
-    "lint:document_leak": "packed documents do not see each other",
-    "lint:padding_leak": "padding has no influence on the loss",
-    "lint:sample_leak": "the samples of a batch do not see each other",
-}
+_CLAIMS = CLAIMS | {"matches": "it trains the same as on one rank"}
+_LISTED = {"trained", "replay", "replicas", "matches", "unchanged", "microbatches", "restored", "resume"}
+_LISTED |= {"lint:same_data", "lint:future_leak", "lint:document_leak", "lint:padding_leak", "lint:sample_leak"}
 _ABOUT_SEVERAL_RANKS = ("replicas", "matches", "lint:same_data")
 _WRAPPERS = {"none": "no data-parallel wrapper", "deepspeed": "DeepSpeed"}
 _WRAPPERS |= {f"zero{stage}": f"DeepSpeed ZeRO-{stage}" for stage in (1, 2, 3)}
@@ -39,6 +31,9 @@ _FAILED_IMPORT = re.compile(
     r"^\s+(import \w|from \S+ import )|^(\w*Import|ModuleNotFound|Syntax|Indentation)Error", re.M
 )
 _BUILT_ON_ACCELERATE = {"accelerate", "trl", "transformers.Trainer"}
+
+Item = str | tuple[str, list[Field]]
+"""A line of a section, or one with fields below it."""
 
 
 def failed_to_import(test: TestResult) -> bool:
@@ -51,11 +46,12 @@ class Conclusion:
     result: RunResult
     """Its first test trained the script. A second is that of the resume."""
     ranks: int
-    resume: FoundResume | str | None
+    resume: FoundResume | Finding | None
     """Or why none was tested."""
     unproved: list[str]
     saved_as: str | None
     """The command that runs the saved suite."""
+    out: Path
 
     @property
     def _test(self) -> TestResult:
@@ -64,31 +60,51 @@ class Conclusion:
     def print(self) -> None:
         test, tests = self._test, self.result.tests
         steps = {step.step for step in test.steps}
-        claimed = _CLAIMS.keys() - (_ABOUT_SEVERAL_RANKS if self.ranks == 1 else ())
+        claimed = _LISTED.difference(_ABOUT_SEVERAL_RANKS if self.ranks == 1 else ())
         checks = [check for check in test.checks if check.name in claimed]
         checks += [check for one in tests[1:] for check in one.checks if check.name in ("restored", "resume")]
         proved = [check for check in checks if check.passed or (check.passed is None and check.steps)]
         by_step = [one for one in proved if one in test.checks and one.steps]
         is_whole = test.status == "passed" and all(one.step_numbers == steps for one in by_step)
         extent = f"for {plural(len(steps), 'step')} " if is_whole else ""
-        failed = {check.name for one in tests for check in one.checks if check.passed is False}
-        lints = {lint.id: lint for one in reversed(tests) for lint in one.lints if f"lint:{lint.id}" not in failed}
-        sections = {
-            "Tested": list(self._what_was_tested()),
-            f"Proved, {extent}on {plural(self.ranks, 'rank')}": [_claim(one, one.step_numbers) for one in proved],
-            "Failed": [f"{one.name}: {reason}" for one in tests for reason in _failures(one)],
-            "Inconclusive": [f"{one.name}: {one.reason}" for one in tests if one.status == "inconclusive"],
-            "Lints": [f"{lint.id}: {lint.detail}" for lint in lints.values()],
-            "Not proved": [*_gaps(checks, steps), *self.unproved, *self._never_tested()],
-            "Next": list(self._next_steps()),
+        failures = [one for one in tests if one.status in (*FAILURES, "xfailed", "interrupted")]
+        sections: dict[str, list[Item]] = {
+            "Tested": [*self._what_was_tested()],
+            f"Proved, {extent}on {plural(self.ranks, 'rank')}": [_proof(one) for one in proved],
+            "Not proved": [*_gaps(checks, steps), *self._other_gaps(checks), *self.unproved, *self._never_tested()],
+            "Lints": [*self._warning_lints()],
+            "Inconclusive": [self._problem(one) for one in tests if one.status == "inconclusive"],
+            "Failed": [self._problem(one) for one in failures],
+            "Next": [*self._next_steps()],
         }
         screen = Screen()
         screen.say()
-        for title, lines in sections.items():
-            if lines:
+        for title, items in sections.items():
+            if items:
                 screen.say(screen.text(title, "bold"))
-            for line in lines:
-                screen.say(f"  - {one_line(line, 2000)}")
+            for line, labelled in ((item, []) if isinstance(item, str) else item for item in items):
+                screen.say(f"  - {openable(one_line(line, 2000), self.out)}")
+                print_fields(screen, labelled, indent=4)
+
+    def _problem(self, test: TestResult) -> Item:
+        """`Next` says how `try` accepts missing evidence."""
+        (_, cause), *others = [*failure_fields(test, self.out)] or [("cause", test.status)]
+        others = [field for field in others if field[0] != "accept" or test.status != "inconclusive"]
+        return f"{test.name}: {cause}", [*others, *context_fields(test, self.out, {})]
+
+    def _warning_lints(self) -> Iterator[Item]:
+        """The resume's test has the first test's lints too."""
+        lints = [lint for test in self.result.tests for lint in lints_of(test)]
+        failing = {lint.check for lint in lints if lint.level == "failure"}
+        first_with_text = {lint.what: lint for lint in reversed(lints) if lint.check not in failing}
+        for lint in reversed(first_with_text.values()):
+            yield f"{lint.lint}: {lint.what}", [*fields(lint, self.out)]
+
+    def _other_gaps(self, listed: list[StoredCheck]) -> Iterator[str]:
+        """The checks that have no line under `Proved` when they pass. A required one is under `Inconclusive`."""
+        for check in self._test.unchecked:
+            if check not in listed and not (check.required and self._test.status == "inconclusive"):
+                yield f"{_CLAIMS.get(check.name, check.name)}: {check.why_not_checked}"
 
     def _what_was_tested(self) -> Iterator[str]:
         test, seen = self._test, self._test.observed
@@ -106,7 +122,7 @@ class Conclusion:
         if isinstance(self.resume, FoundResume):
             yield f"a resume: {self.resume.how}"
 
-    def _never_tested(self) -> Iterator[str]:
+    def _never_tested(self) -> Iterator[Item]:
         test = self._test
         if not test.checks:
             yield "anything about its training: the job did not finish"
@@ -117,10 +133,10 @@ class Conclusion:
         # Replay accepts one factor on every gradient, such as a sum over the ranks in place of a mean.
         factor = checks["replay"].gradient_factor if "replay" in checks else None
         if factor not in (None, 1) and not ("matches" in checks and checks["matches"].passed is not None):
-            seen = f"they are {factor:.4g} times the twins' mean, which only a comparison with one rank can judge"
+            seen = f"they are {times(factor)} the mean over the ranks, which only a comparison with one rank can judge"
             yield f"the scale of the gradients is right: {seen}"
-        if isinstance(self.resume, str):
-            yield f"{_RESUMES}: {self.resume}"
+        if isinstance(self.resume, Finding):
+            yield f"{CLAIMS['restored']}: {self.resume.what}", [*fields(self.resume, self.out)]
         if test.cuda_on_cpu:
             yield f"{ON_GPUS}: simulated ones cannot show stream races, kernels' numerics or memory limits"
 
@@ -131,7 +147,7 @@ class Conclusion:
         elif result.exit_code() == 3:
             names = dict.fromkeys(check.name for one in result.tests for check in one.unchecked if check.required)
             accept = shlex.quote(f"allow_unchecked={toml_value(list(names))}")
-            yield f"remove the cause of what could not be checked; to pass without that evidence, add --set {accept}"
+            yield f"remove what stopped the check, or accept the gap with --set {accept}"
         elif failed_to_import(test):
             yield (
                 "make its imports work: install what is missing, name its interpreter with --set python=PATH, "
@@ -142,14 +158,9 @@ class Conclusion:
         elif not test.steps:
             yield "make it reach its first step: put its arguments after --, and add --verbose to see its output"
         elif result.exit_code():
-            yield "fix the failure, and try again; report.html in the output folder has the details"
+            yield f"fix the failure and try again; {from_here(self.out / REPORT)} has the details"
         elif any(check.name == "matches" and check.passed is None for check in test.checks):
             yield "if one rank needs other arguments, such as its batch size, give them with --reference-args"
-        if isinstance(self.resume, str) and test.status not in FAILURES:
-            yield (
-                f"if it can resume, make it save within {plural(len(test.steps), 'step')}, and give its flags, "
-                "as in --resume-args='--resume {checkpoint}'"
-            )
         imports = {part for name in self.definition.preload for part in (name, name.partition(".")[0])}
         is_ddp = test.observed is not None and test.observed.data_parallel == "ddp"
         if is_ddp and imports & _BUILT_ON_ACCELERATE and not self.definition.accelerate:
@@ -160,17 +171,14 @@ class Conclusion:
             yield "add --write FILE.toml to save these tests as a suite"
 
 
-def _failures(test: TestResult) -> Iterator[str]:
-    """Other checks often repeat the reason's fault, and a lint finds one of its own."""
-    if test.status in (*FAILURES, "xfailed", "interrupted"):
-        yield str(test.reason)
-        lints = (check.detail for check in test.checks if check.passed is False and check.name.startswith("lint:"))
-        yield from (detail for detail in lints if detail not in str(test.reason))
+def _proof(check: StoredCheck) -> str:
+    if check.name == "restored" and check.passed:
+        return f"{CLAIMS['restored']}: {check.detail}"
+    factor = f", apart from a common factor of {check.gradient_factor:.4g}" if check.gradient_factor else ""
+    return _claim(check, check.step_numbers) + factor
 
 
 def _claim(check: StoredCheck, steps: set[int]) -> str:
-    if check.name == "restored" and check.passed:
-        return f"{_RESUMES}: {check.detail}"
     return _CLAIMS[check.name] + (f" ({step_list(steps)})" if steps else "")
 
 
@@ -180,4 +188,4 @@ def _gaps(checks: list[StoredCheck], steps: set[int]) -> Iterator[str]:
         if check.passed is None:
             yield f"{_claim(check, left_out)}: {check.why_not_checked}"
         elif check.passed and left_out:
-            yield f"{_claim(check, left_out)}: {check.name} did not cover {'them' if len(left_out) > 1 else 'it'}"
+            yield f"{_claim(check, left_out)}: the check did not cover {'them' if len(left_out) > 1 else 'it'}"

@@ -89,7 +89,7 @@ class Guesses:
         counters = [one for one in self._options if _is_counter(one) and not _words(one) & _SAVES_SOMETHING_ELSE]
         in_epochs = [one for one in counters if _words(one) & _SAVE and _name(one) & {"epoch", "epochs"}]
         intervals = [one for one in counters if _words(one) & _SAVE and _name(one) & _OFTEN and one not in in_epochs]
-        can_resume = bool(self._resume_options())
+        can_resume = self.has_resume_option
         # `--save-frequency 1` has not saved yet, so it counts epochs.
         in_use = [one for one in intervals if isinstance(one.value, int | float) and not 0 < one.value <= 1]
         in_use = [one for one in in_use if one.value > self.middle]  # type: ignore[operator]
@@ -114,13 +114,21 @@ class Guesses:
                     args += _given(one, "{output_dir}/checkpoint")
         return SaveGuess(self.middle, args)
 
+    @property
+    def has_resume_option(self) -> bool:
+        return bool(self._resume_options())
+
+    @property
+    def steps_in_an_epoch(self) -> int | None:
+        lengths = self._job[0].written(EpochLengthRecord)
+        batches = mode([one.batches for one in self._job[0].written(ForwardRecord)][::-1] or [0])
+        return math.ceil(lengths[0].batches / batches) if lengths and batches else None
+
     def _epoch_steps(self) -> int | None:
         """If an epoch ends after the job's steps, and soon enough."""
-        lengths, steps = self._job[0].written(EpochLengthRecord), self._job[0].written(StepRecord)
-        batches = mode([one.batches for one in self._job[0].written(ForwardRecord)][::-1] or [0])
-        if not (self._was_stopped and lengths and batches and steps[1:]):
+        epoch, steps = self.steps_in_an_epoch, self._job[0].written(StepRecord)
+        if not (self._was_stopped and epoch and steps[1:]):
             return None
-        epoch = math.ceil(lengths[0].batches / batches)
         seconds = median(step.cpu_seconds - last.cpu_seconds for last, step in pairwise(steps))
         return epoch if epoch <= _MOST_STEPS_IN_AN_EPOCH and epoch * seconds <= _CPU_SECONDS_FOR_AN_EPOCH else None
 

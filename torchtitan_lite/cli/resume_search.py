@@ -10,9 +10,9 @@ from torchtitan_lite.cli.resume_guesses import Guesses, ResumeGuess, SaveGuess, 
 from torchtitan_lite.core.errors import DamagedEvidence
 from torchtitan_lite.core.folders import LOGS, JobFolders
 from torchtitan_lite.core.records import CheckpointRecord, ResumeRecord, StopRecord
-from torchtitan_lite.core.text import name_list, one_line, plural
+from torchtitan_lite.core.text import name_list, one_line, plural, see
 from torchtitan_lite.evidence.records import JobRecords, read_job_records
-from torchtitan_lite.results.model import FAILURES, TestResult
+from torchtitan_lite.results.model import FAILURES, Finding, TestResult
 from torchtitan_lite.suite.toml_suite import override_strings
 
 _MOST_TRIALS = 6
@@ -31,17 +31,19 @@ class FoundResume:
     how: str
 
 
-def find_resume(test: TestResult, out: Path, given: Sequence[str] | None, trial: Trial) -> FoundResume | str:
+def find_resume(test: TestResult, out: Path, given: Sequence[str] | None, trial: Trial) -> FoundResume | Finding:
     """Or else why no resume was tested. `test` is the one that trained the script, and `given` is `--resume-args`."""
     if not (job := _records(test, out, 1)):
-        return "its records are missing"
+        return Finding(what="its records are missing")
     guesses, steps = Guesses(job, len(test.steps)), len(test.steps)
     if not guesses.middle:
-        return f"it ended after {plural(steps, 'step')}, which leaves nothing to resume"
+        what = f"it ended after {plural(steps, 'step')}, which leaves nothing to resume"
+        return Finding(what=what, fix="give it arguments with which it takes more steps")
     ways_to_save = list(dict.fromkeys(guesses.ways_to_save()))
     if given is not None and not ways_to_save:  # It may save in a way that the probe does not see.
         ways_to_save = [SaveGuess(guesses.middle)]
     problems: list[tuple[str, str]] = []
+    has_saved = False
     for save in ways_to_save:
         saves = [one for one in save_records(job) if not save.args and one.steps_done <= save.stop]
         tried: set[ResumeGuess] = set()
@@ -52,7 +54,7 @@ def find_resume(test: TestResult, out: Path, given: Sequence[str] | None, trial:
             tried.add(resume)
             keys, how = _keys(save, resume, steps, is_guess=given is None), _describe(save, resume)
             if (result := trial(keys, how)) is None:
-                return "the run was interrupted"
+                return Finding(what="the run was interrupted")
             first, second = _records(result, out, 1), _records(result, out, 2)
             saves = save_records(first)
             unusable = _why_unusable(result, first)
@@ -61,12 +63,17 @@ def find_resume(test: TestResult, out: Path, given: Sequence[str] | None, trial:
             if not problem or is_as_given:
                 return FoundResume(keys, how)
             if not unusable and result.diagnosis and _loads_a_save(second, saves, resume):
-                logs = out / (result.folder or result.name) / LOGS
-                return f"{how}, it opened its checkpoint, and failed before its first step (see {logs}): {problem}"
+                logs = f"{result.folder or result.name}/{LOGS}"
+                return Finding(
+                    what=f"it opened its checkpoint, and failed before its first step: {problem}",
+                    evidence=[f"it was {how} {see(logs)}"],
+                    fix="if that is how it resumes, fix the error; otherwise give its flags with --resume-args",
+                )
+            has_saved = has_saved or bool(saves)
             problems.append((how, problem) if saves else (_saving(save), _why_no_save(result, first)))
             if not saves or unusable:
                 break
-    return _why_none(guesses, problems, steps)
+    return _why_none(guesses, problems, steps, has_saved)
 
 
 def _keys(save: SaveGuess, resume: ResumeGuess, steps: int, is_guess: bool) -> dict[str, Any]:
@@ -145,12 +152,30 @@ def _why_not_resumed(result: TestResult, job: JobRecords, guess: ResumeGuess) ->
     return None
 
 
-def _why_none(guesses: Guesses, problems: list[tuple[str, str]], steps: int) -> str:
+def _why_none(guesses: Guesses, problems: list[tuple[str, str]], steps: int, has_saved: bool) -> Finding:
     flags = guesses.related_flags
-    seen = f"of its options, {name_list(flags, 12)} may concern checkpoints" if flags else ""
     first_with = {problem: how for how, problem in reversed(problems)}
-    tried = "; ".join(f"{how}: {problem}" for how, problem in problems if first_with[problem] == how)
-    if len(problems) > 1:
-        tried = f"none of {len(problems)} guesses worked; {tried}"
-    nothing = f"it saved nothing to resume from in {plural(steps, 'step')}"
-    return f"{tried or nothing}; {seen or 'no option for checkpoints was seen'}"
+    seen = [f"{how}: {problem}" for how, problem in problems if first_with[problem] == how]
+    seen += [
+        f"of its options, {name_list(flags, 12)} may concern checkpoints"
+        if flags
+        else "no option for checkpoints was seen"
+    ]
+    if not has_saved:
+        what = f"it saved nothing to resume from in {plural(steps, 'step')}"
+        return Finding(what=what, evidence=seen, fix=_how_to_save(guesses, steps))
+    if guesses.has_resume_option:
+        fix = "give the flags that resume it, as in --resume-args='--resume {checkpoint}'"
+    else:
+        fix = "if it resumes by itself, check that it looks where it saves; otherwise give its flags with --resume-args"
+    return Finding(what="it saves, but no way to resume it was found", evidence=seen, fix=fix)
+
+
+def _how_to_save(guesses: Guesses, steps: int) -> str:
+    if (epoch := guesses.steps_in_an_epoch) and epoch >= steps:
+        return (
+            f"if it saves after each epoch, which is about {plural(epoch, 'step')}, "
+            f"add --steps {epoch + _STEPS_AFTER_THE_RESTART} "
+            "or give it less data, and let it run two epochs"
+        )
+    return "if it can save, give it arguments with which it saves before its last step, such as a second epoch"

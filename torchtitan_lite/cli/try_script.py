@@ -27,7 +27,7 @@ from torchtitan_lite.report.files import write_reports
 from torchtitan_lite.report.github import publish
 from torchtitan_lite.report.terminal import TerminalReporter
 from torchtitan_lite.results.events import Listener, Notice, RunFinished, RunStarted, TestJudged
-from torchtitan_lite.results.model import PROBLEMS, RunResult, TestResult
+from torchtitan_lite.results.model import PROBLEMS, Finding, RunResult, TestResult
 from torchtitan_lite.results.storage import save_results
 from torchtitan_lite.runner.machine import find_gpus
 from torchtitan_lite.runner.run import Runner
@@ -66,7 +66,7 @@ def execute(args: argparse.Namespace) -> int:
             may_use_cpu = (
                 starter.simulates_gpus and args.device != "simulated" and "cuda_on_cpu" not in starter.settings
             )
-            with TerminalReporter(args.verbose) as reporter:
+            with TerminalReporter(args.verbose, with_findings=False) as reporter:
                 if has_too_few_gpus:
                     where = "get simulated ones" if selection.tests[0].cuda_on_cpu else "run on the CPU"
                     reporter(Notice(f"There are fewer GPUs than the {args.ngpu} ranks, so the ranks {where}."))
@@ -91,7 +91,7 @@ def execute(args: argparse.Namespace) -> int:
     if not runner.interrupted:
         ranks = _count_ranks(result.tests[0], args.out)
         saved_as = shlex.join(command) if args.write else None
-        Conclusion(selection.tests[0], result, ranks, resume, unproved, saved_as).print()
+        Conclusion(selection.tests[0], result, ranks, resume, unproved, saved_as, args.out.absolute()).print()
     return exit_code(runner, result)
 
 
@@ -112,13 +112,13 @@ def _write_and_load(starter: StarterSuite, file: Path, overwrite: bool) -> Selec
 
 def _add_resume(
     runner: Runner, starter: StarterSuite, file: Path, result: RunResult, out: Path, reporter: Listener
-) -> FoundResume | str | None:
+) -> FoundResume | Finding | None:
     """Adds a test of the script's resume to the suite and to the result. Otherwise returns why not, if that is news."""
     test, given = result.tests[0], starter.resume_args
     if starter.has_several_jobs or runner.interrupted or not test.checks or not test.steps:
         return None
     if test.status not in ("passed", "flaky", "inconclusive") and given is None:
-        return "it is tested once the script trains without a failure"
+        return Finding(what="it is tested once the script trains without a failure")
     trials: list[RunResult] = []
 
     def trial(keys: dict[str, Any], how: str) -> TestResult | None:
@@ -128,7 +128,7 @@ def _add_resume(
         trials.append(runner.run(replace(selection, tests=selection.tests[1:]), listener))
         return None if runner.interrupted else trials[-1].tests[0]
 
-    found: FoundResume | str | None = None
+    found: FoundResume | Finding | None = None
     try:
         found = find_resume(test, out, None if given is None else split_args(given), trial)
     finally:

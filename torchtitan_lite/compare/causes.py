@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import get_args
+from typing import NamedTuple, get_args
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from torchtitan_lite.compare.layers import (
 )
 from torchtitan_lite.compare.steps import Side, which_parameters
 from torchtitan_lite.core.records import CollectivesRecord, InputFingerprint, StartingBuffersRecord
-from torchtitan_lite.core.text import name_list, plural
+from torchtitan_lite.core.text import name_list, plural, sentences, share, times
 from torchtitan_lite.evidence.batches import differs_beyond_rounding
 from torchtitan_lite.evidence.step_tables import unequal_copies
 from torchtitan_lite.results.model import Divergence, LayerError, Stage
@@ -41,6 +41,8 @@ class Explanation:
     module_class: str | None = None
     setting: str | None = None
     layers: list[LayerError] = field(default_factory=list)
+    evidence: list[str] = field(default_factory=list)
+    """What was seen beside the cause, which is the divergence's `pattern`."""
 
     def __str__(self) -> str:
         found = self.divergence
@@ -48,14 +50,18 @@ class Explanation:
         where = [
             f"at step {found.step}",
             found.stage and f"in the stage {found.stage}",
-            found.module and f"in module {found.module}{kind}",
+            found.module and f"in module `{found.module}`{kind}",
         ]
         return f"{', '.join(filter(None, where))}: {found.pattern}"
+
+    @property
+    def in_full(self) -> str:
+        return sentences(str(self), *self.evidence)
 
 
 def explain(step: StepChange, renames: Mapping[str, str], tolerance: float = 0.0) -> Explanation:
     """Errors up to `tolerance` are rounding."""
-    found, layers = list(step.mismatches), FirstWrongLayer()
+    found, layers = [(mismatch, list[str]()) for mismatch in step.mismatches], FirstWrongLayer()
     large = next((name for name, errors in step.errors.items() if errors.overall > step.rounding(name)), None)
     if quantity := large or step.first_above(tolerance):
         errors = step.errors[quantity]
@@ -64,11 +70,12 @@ def explain(step: StepChange, renames: Mapping[str, str], tolerance: float = 0.0
         tolerance = max(tolerance, _MINOR * min(errors.worst, 1.0) if large else 0.0)
         if quantity == "gradient":
             layers = _first_wrong(step, renames, by_name, tolerance)
-        stage, cause = (
+        stage, cause, seen = (
             next(_gradient_causes(step, layers, tolerance)) if quantity == "gradient" else _cause(step, quantity)
         )
-        found.append(Mismatch(stage, _joined(cause, _measured(quantity, errors, name, tolerance)), quantity, name))
-    first = min(found, key=lambda mismatch: get_args(Stage).index(mismatch.stage))
+        what, *evidence = filter(None, [cause, *_measured(quantity, errors, name, tolerance), seen])
+        found.append((Mismatch(stage, what, quantity, name), evidence))
+    first, evidence = min(found, key=lambda one: get_args(Stage).index(one[0].stage))
     measured = step.errors.get(first.quantity)
     if first.quantity == "gradient":
         module = layers.module if first.stage in ("forward", "backward", "draws") else None
@@ -81,66 +88,77 @@ def explain(step: StepChange, renames: Mapping[str, str], tolerance: float = 0.0
         quantity="weights" if first.quantity == "starting_weights" else first.quantity,
         parameter=first.parameter,
         error=measured.worst if measured and math.isfinite(measured.worst) else None,
-        pattern=_joined(first.what, _other_collectives(step)),
+        pattern=first.what,
         module=module,
         stage=first.stage,
     )
     layer = read_moments(step.new.evidence).get(module) if module else None
-    return Explanation(divergence, layer.kind if layer and layer.kind else None, first.setting, layers.errors)
+    evidence += filter(None, [_other_collectives(step)])
+    return Explanation(divergence, layer.kind if layer and layer.kind else None, first.setting, layers.errors, evidence)
 
 
-def _joined(*parts: str | None) -> str:
-    return "; ".join(filter(None, parts))
-
-
-def _measured(quantity: str, errors: Errors, name: str, tolerance: float) -> str:
+def _measured(quantity: str, errors: Errors, name: str, tolerance: float) -> Iterator[str]:
     if errors.worst <= ONE_BIT:
-        return "the last bits of the weights differ"
+        yield "the last bits of the weights differ"
+        return
     noun = "moving average or copy" if errors.tensors[int(errors.each.argmax())].is_copy else _NOUNS[quantity]
-    amount = f"by about {errors.worst:.1e}" if math.isfinite(errors.worst) else "and is not finite on one side"
+    amount = f"by about {share(errors.worst)}" if math.isfinite(errors.worst) else "and is not finite on one side"
+    yield f"the {noun} of {name} differs {amount}"
     by_name = errors.by_name()
     differing = [name for name, error in by_name.items() if error > tolerance]
-    which = which_parameters(differing, list(by_name)) if quantity != "buffers" and len(differing) > 1 else None
-    return _joined(f"the {noun} of {name} differs {amount}", which)
+    if quantity != "buffers" and len(differing) > 1:
+        yield which_parameters(differing, list(by_name))
 
 
-def _cause(step: StepChange, quantity: str) -> tuple[Stage, str | None]:
+class _Cause(NamedTuple):
+    stage: Stage
+    what: str | None = None
+    """None where no more is known than the quantity that differs."""
+    evidence: str | None = None
+
+
+def _cause(step: StepChange, quantity: str) -> _Cause:
     if quantity == "starting_weights":
-        return "start", None
+        return _Cause("start")
     if quantity == "clipped_grad_norm":
-        return "clipping", "the gradients agree before clipping"
+        return _Cause("clipping", "the gradients are clipped differently", "the gradients agree before clipping")
     if quantity == "buffers":
-        return "state", "the parameters agree"
+        return _Cause("state", evidence="the parameters agree")
     now, then = (name_list(sorted({own["optimizer"] for own in side.settings.values()})) for side in step.sides)
     if now != then:
-        return "update", f"the optimizer is {now}, and was {then}"
-    return "update", "the gradients and the optimizer's settings agree"
+        return _Cause("update", f"the optimizer is {now}, and was {then}")
+    return _Cause("update", evidence="the gradients and the optimizer's settings agree")
 
 
-def _gradient_causes(step: StepChange, layers: FirstWrongLayer, tolerance: float) -> Iterator[tuple[Stage, str]]:
+def _gradient_causes(step: StepChange, layers: FirstWrongLayer, tolerance: float) -> Iterator[_Cause]:
     """The first is the earliest stage that is seen to differ."""
     loss_error, factor = step.loss_error, _common_factor(step.errors["gradient"])
-    scaled = None if factor is None else f"every gradient is {factor:.4g} times what it was"
+    scaled = None if factor is None else f"every gradient is {times(factor)} what it was"
     if loss_error != 0 and not scaled:
-        yield from _other_inputs(step)
+        yield from (_Cause(*cause) for cause in _other_inputs(step))
     if layers.direction == "forward" and not scaled:
-        yield "forward", "its output is the first that differs" if layers.module else "the forward pass differs"
+        module = layers.module
+        yield _Cause(
+            "forward", f"the forward pass first differs in module `{module}`" if module else "the forward pass differs"
+        )
     # Where a larger difference is to be explained, the last bits of a float32 loss are not its cause.
     rounding = _FLOAT32_LOSS if tolerance and step.new.evidence.training.precision != "float64" else _MINOR * tolerance
     if loss_error is not None and loss_error > rounding:
         now, then = (f"{side.step.loss or 0:.8g}" for side in step.sides)
-        values = f"the loss is {now}, and was {then}" if now != then else f"a rank's loss differs by {loss_error:.1e}"
+        values = (
+            f"the loss is {now}, and was {then}" if now != then else f"a rank's loss differs by {share(loss_error)}"
+        )
         outputs_agree = step.number == 1 and layers.errors  # Modules are recorded only in the first step.
-        yield "loss" if scaled or outputs_agree else "forward", _joined(values, scaled)
+        yield _Cause("loss" if scaled or outputs_agree else "forward", values, scaled)
     if scaled:
-        yield "reduction", scaled
+        yield _Cause("reduction", scaled)
     apart, before = (unequal_copies(side.step.tables, "gradients") for side in step.sides)
     if len(apart) != len(before):
         how = "now differ between the ranks" if len(apart) > len(before) else "are now equal on all ranks"
-        yield "reduction", f"the gradients of {name_list(sorted(set(apart) ^ set(before)))} {how}"
+        yield _Cause("reduction", f"the gradients of {name_list(sorted(set(apart) ^ set(before)))} {how}")
     if loss_error is None:
-        yield "forward", "no loss was seen, so the backward pass may be the cause too"
-    yield "backward", "the loss agrees"
+        yield _Cause("forward", evidence="no loss was seen, so the backward pass may be the cause too")
+    yield _Cause("backward", evidence="the loss agrees")
 
 
 def _other_inputs(step: StepChange) -> Iterator[tuple[Stage, str]]:

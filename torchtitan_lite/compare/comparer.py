@@ -8,11 +8,12 @@ from torchtitan_lite.compare.differences import StepComparison, compare_steps, d
 from torchtitan_lite.compare.stages import causes, optimizer_settings
 from torchtitan_lite.compare.steps import Side, WrongStep
 from torchtitan_lite.compare.tolerances import Tolerances, extra_precision
+from torchtitan_lite.core.text import name_list, plural, sentences, share
 from torchtitan_lite.evidence.load import Evidence
 from torchtitan_lite.evidence.one_rank import Taped
 from torchtitan_lite.evidence.pairing import comparable
 from torchtitan_lite.evidence.training import Training
-from torchtitan_lite.results.model import Comparison, Divergence, ErrorSeries, LayerError, ParameterError
+from torchtitan_lite.results.model import Comparison, Divergence, ErrorSeries, Finding, LayerError, ParameterError
 
 _WORST_SHOWN = 10
 _PLOTTED = ("loss", "grad_norm", "lr", "gradient", "clipped_grad_norm", "weights", "update", "buffers")
@@ -41,7 +42,7 @@ class Compared:
     label: str
     tolerances: Tolerances
     divergence: Divergence | None = None
-    description: str = ""
+    finding: Finding | None = None
     """Of the divergence."""
     wrong_step: WrongStep | None = None
     """None if the two agree, or differ in their models or in their numbers of steps."""
@@ -53,6 +54,11 @@ class Compared:
     """By quantity and step."""
     left_out: set[str] = field(default_factory=set)
     peaks: dict[tuple[str, str], ParameterError] = field(default_factory=dict)
+
+    @property
+    def description(self) -> str:
+        """Of the divergence, on one line."""
+        return self.finding.reason if self.finding else ""
 
     @property
     def agreeing_steps(self) -> tuple[int, ...]:
@@ -75,10 +81,14 @@ class Compared:
         largest = (
             f"{key} {max(self.errors[key].values()):.1e} (tolerance {self.tolerances.of(key):g})" for key in shown
         )
-        sources = "; ".join(dict.fromkeys(map(self.tolerances.source, shown)))
-        note = f"; weights left out because their gradient is only rounding: {', '.join(sorted(self.left_out))}"
-        summary = f"{steps} steps match {self.label}; largest errors: {', '.join(largest)}; tolerances: {sources}"
-        return summary + (note if self.left_out else "")
+        sources = name_list(list(dict.fromkeys(map(self.tolerances.source, shown))))
+        note = f"weights left out because their gradient is only rounding: {', '.join(sorted(self.left_out))}"
+        return sentences(
+            f"{steps} steps match {self.label}",
+            f"largest errors: {', '.join(largest)}",
+            f"the tolerances: {sources}",
+            note if self.left_out else None,
+        )
 
     def for_report(self, check: str, folder: str, steps: int) -> Comparison:
         ranked = sorted(self.peaks.values(), key=lambda peak: -(peak.error or 0) / (peak.tolerance or 1))
@@ -108,8 +118,9 @@ def compare(
     if problem := _different_model(ours, theirs):
         name, how = problem
         result.divergence = Divergence(step=1, quantity="parameters", parameter=name, pattern=how, stage="start")
-        result.description = f"its model is not that of {label}: {how}"
-        result.why_incomparable = f"its model differs: {how}; build the same parameters on any number of ranks"
+        fix = "build the same parameters on any number of ranks"
+        result.finding = Finding(what=f"its model is not that of {label}: {how}", fix=fix, step=None, stage=None)
+        result.why_incomparable = f"its model differs: {how}; {fix}"
         return result
     result.left_out = driven_by_rounding(theirs, tolerances.of("gradient"))
     for step in compare_steps(ours, theirs, result.left_out, exact=tolerances.precision is None):
@@ -117,9 +128,10 @@ def compare(
             del step.differences["lr"]
         _add_step(result, step, only_given)
     if not result.divergence and (len(ours.steps) != len(theirs.steps) or not ours.steps):
-        result.description = f"it took {len(ours.steps)} steps, and {label} took {len(theirs.steps)}"
+        what = f"it took {plural(len(ours.steps), 'step')}, and {label} took {len(theirs.steps)}"
+        result.finding = Finding(what=what, fix="give both the same number of steps and global batch", step=None)
         first_missing = min(len(ours.steps), len(theirs.steps)) + 1
-        result.divergence = Divergence(step=first_missing, quantity="steps", pattern=result.description)
+        result.divergence = Divergence(step=first_missing, quantity="steps", pattern=what)
     return result
 
 
@@ -177,11 +189,6 @@ def _explain(result: Compared, step: WrongStep) -> None:
         error = result.errors["gradient"][step.number] = abs((step.gradient_factor or 0) - 1)
         step.errors.by_parameter["gradient"] = dict.fromkeys(step.errors.by_parameter["gradient"], error)
     hides_parameters = is_factor or (cause.is_input and quantity != "starting_weights")
-    notes = [None if hides_parameters else step.which_differ(quantity), str(cause)]
-    if step.ours.is_resume:
-        notes.append(f"this is the first step of job {step.ours.job.number}")
-    if extra := extra_precision(result.evidence, result.reference, result.tolerances):
-        notes.append(f"it {extra}, and the reference does not; if that is meant, set a tolerance")
     result.wrong_step = step
     result.why_incomparable = next((str(cause) for _, cause in found if cause.is_input), None)
     result.divergence = divergence = Divergence(
@@ -190,19 +197,29 @@ def _explain(result: Compared, step: WrongStep) -> None:
         parameter=first.parameter,
         error=error if math.isfinite(error) else None,
         tolerance=tolerances.of(quantity),
-        pattern="; ".join(filter(None, notes)) or None,
+        pattern=cause.what,
         module=step.first_wrong.module if quantity == "gradient" else None,
         stage=stage,
     )
-    what = f"the {_NOUNS.get(quantity, quantity)}" + (f" of {first.parameter}" if first.parameter else "")
-    is_estimate = first.parameter or quantity == "update"  # It comes from fingerprints.
-    amount = f" by {'about ' if is_estimate else ''}{error:.1e}" if math.isfinite(error) else ""
-    allowed = f"tolerance {divergence.tolerance:g}, " if divergence.tolerance else ""
-    pattern = f": {divergence.pattern}" if divergence.pattern else ""
-    result.description = (
-        f"at step {step.number} {what} differs from {result.label}{amount} "
-        f"({allowed}{tolerances.source(quantity)}){pattern}"
-    )
+    differs = f"the {_NOUNS.get(quantity, quantity)}" + (f" of {first.parameter}" if first.parameter else "")
+    differs += f" differs from the reference ({result.label})"
+    extra = extra_precision(result.evidence, result.reference, result.tolerances)
+    evidence = [
+        *cause.evidence,
+        f"at step {step.number} {differs if cause.what else 'it differs'}{_amount(divergence, tolerances)}",
+        None if hides_parameters else step.which_differ(quantity),
+        f"this is the first step of job {step.ours.job.number}, after a restart" if step.ours.is_resume else None,
+        extra and f"it {extra}, and the reference does not (if that is meant, set a tolerance)",
+    ]
+    where = divergence.model_dump(include={"step", "stage", "module"})
+    result.finding = Finding(what=cause.what or differs, fix=cause.fix, **where).adding(*evidence)
+
+
+def _amount(found: Divergence, tolerances: Tolerances) -> str:
+    is_estimate = found.parameter or found.quantity == "update"  # It comes from fingerprints.
+    error = f" by {'about ' if is_estimate else ''}{share(found.error, found.tolerance)}" if found.error else ""
+    allowed = f"tolerance {share(found.tolerance, found.error)}, " if found.tolerance else ""
+    return f"{error} ({allowed}{tolerances.source(found.quantity)})"
 
 
 def observed_losses(compared: Compared) -> list[tuple[float, float, float]]:

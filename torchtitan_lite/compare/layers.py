@@ -53,7 +53,7 @@ class FirstWrongLayer:
     @property
     def note(self) -> str | None:
         what = "output" if self.direction == "forward" else "gradient in the backward pass"
-        return f"the first wrong {what} comes from {self.module}" if self.module else None
+        return f"the first wrong {what} is in module `{self.module}`" if self.module else None
 
 
 def first_wrong_in_replay(

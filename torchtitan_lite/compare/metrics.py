@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass
 
 from torchtitan_lite.compare.differences import relative
+from torchtitan_lite.core.text import share
 from torchtitan_lite.evidence.training import Training
+from torchtitan_lite.results.model import Finding
 
 
 @dataclass(frozen=True)
@@ -18,9 +20,13 @@ class MetricPair:
     def error(self) -> float:
         return 0.0 if math.isnan(self.ours) and math.isnan(self.theirs) else relative(self.ours, self.theirs)
 
-    def describe(self, reference: str, tolerance: float) -> str:
-        values = f"{self.name} is {self.ours:.6g} at step {self.step}, and {self.theirs:.6g} in {reference}"
-        return f"{values} (tolerance {tolerance:g}); check that it covers all the data once, on any number of ranks"
+    def finding(self, reference: str, tolerance: float) -> Finding:
+        return Finding(
+            what=f"{self.name} is {self.ours:.8g} at step {self.step}, and {self.theirs:.8g} in {reference}",
+            step=self.step,
+            evidence=[f"the tolerance is {share(tolerance)}"],
+            fix="check that the metric covers all the data once, on any number of ranks",
+        )
 
 
 def metric_pairs(training: Training, reference: Training) -> dict[str, list[MetricPair]]:

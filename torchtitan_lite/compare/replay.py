@@ -50,8 +50,8 @@ class ReplayedStep:
     """The script's line and the parameter, for each change of a gradient after its reduction."""
     outside_functions: list[str] = field(default_factory=list)
     """Hand-written backward passes that no twin ran."""
-    clipping: tuple[Measured, str] | None = None
-    """The error of the clipping factor, and what happened."""
+    clipping: tuple[Measured, list[str]] | None = None
+    """The error of the clipping factor, and what was seen."""
     buffers: dict[str, Measured] = field(default_factory=dict)
     first_wrong: FirstWrongLayer = field(default_factory=FirstWrongLayer)
 
@@ -337,7 +337,7 @@ def _rank_weights(groups: Sequence[_Group]) -> list[float]:
     return weights.tolist()
 
 
-def _clipping(records: Mapping[int, ReplayRecord], has_only_copies: bool) -> Iterator[tuple[Measured, str]]:
+def _clipping(records: Mapping[int, ReplayRecord], has_only_copies: bool) -> Iterator[tuple[Measured, list[str]]]:
     """Each call must use the norm of all the gradients that it clips on any rank, or of all gradients."""
     parameters = [parameter for record in records.values() for parameter in record.parameters]
 
@@ -348,7 +348,7 @@ def _clipping(records: Mapping[int, ReplayRecord], has_only_copies: bool) -> Ite
     clipped = [parameter for parameter in parameters if parameter.clip is not None]
     overall = [total(clipped), total(parameters)]
     copies_differ = has_only_copies and len({(p.name, p.norm) for p in clipped}) > len({p.name for p in clipped})
-    unreduced = "; the ranks' gradients differed, so they were not yet reduced" if copies_differ else ""
+    unreduced = ["the ranks' gradients differed, so they were not yet reduced"] * copies_differ
     norm_error = math.hypot(*(clip.norm_error for record in records.values() for clip in record.clips))
     rounding = max(_SMALLEST_TOLERANCE, 2 * max(_EPSILONS[record.sum_dtype] for record in records.values()))
     for rank, record in records.items():
@@ -367,7 +367,7 @@ def _clipping(records: Mapping[int, ReplayRecord], has_only_copies: bool) -> Ite
                 f"rank {rank} multiplied its gradients by {clip.factor:.4g}, but the global norm {norms[0]:.4g} "
                 f"and max_norm {clip.max_norm:g} give {factors[0]:.4g}"
             )
-            yield Measured(error, rounding + 2 * norm_error / (norms[0] or 1)), detail + unreduced
+            yield Measured(error, rounding + 2 * norm_error / (norms[0] or 1)), [detail, *unreduced]
 
 
 def _largest(found: Sequence[Mapping[str, Deviation]], records: Mapping[int, ReplayRecord]) -> dict[str, Measured]:

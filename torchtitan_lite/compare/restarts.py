@@ -14,7 +14,7 @@ from torchtitan_lite.compare.differences import distance, gradient_errors, rate_
 from torchtitan_lite.compare.steps import Side
 from torchtitan_lite.compare.tolerances import DEFAULTS
 from torchtitan_lite.core.records import BuffersRecord, ForwardRecord, LoaderDrawRecord, LoaderPosition, StepStateRecord
-from torchtitan_lite.core.text import name_list
+from torchtitan_lite.core.text import name_list, share
 from torchtitan_lite.evidence.load import Evidence
 from torchtitan_lite.evidence.pairing import comparable
 from torchtitan_lite.evidence.training import AVERAGE_PREFIX, Fingerprints, global_norm
@@ -25,14 +25,14 @@ FINGERPRINT_ROUNDING = 2e-6
 _TELLING_ROWS = 4
 # The probe finds any copy within half of the weights' norm.
 _SURELY_NEAR = 0.25
-_SAVE_THE_AVERAGE = "save and load the average's state_dict in full precision"
+_SAVE_THE_AVERAGE = "save and load the moving average with the checkpoint, in full precision"
 
 Pair = tuple[Side, Side]
 """One step of the resumed test, and of the unbroken run."""
 
 
 @dataclass(frozen=True)
-class Finding:
+class RestoredState:
     """One kind of state that could be compared."""
 
     kind: str
@@ -73,42 +73,48 @@ class Restart:
         # With `runs`, the later job may have another layout, in which a rank has other samples and draws.
         self._same_layout = bool(resumed[0][0].evidence.manifest.resume_at)
 
-    def findings(self) -> list[Finding]:
+    def states(self) -> list[RestoredState]:
         kinds = (self._schedule, self._loss_scale, self._moving_average, self._buffers, self._data_position)
-        return [finding for kind in kinds if (finding := kind())]
+        return [state for kind in kinds if (state := kind())]
 
-    def _schedule(self) -> Finding | None:
+    def _schedule(self) -> RestoredState | None:
         tolerance = self._first[0].evidence.manifest.tolerance.lr or DEFAULTS["float32"]["lr"]
         if any(rate_error(ours.step.rates, theirs.step.rates) > tolerance for ours, theirs in self._earlier):
             return None
         for ours, theirs in self._resumed:
             if rate_error(ours.step.rates, theirs.step.rates) > tolerance:
                 own, expected = (", ".join(f"{rate:.6g}" for rate in side.step.rates) for side in (ours, theirs))
-                how = f"the rate at step {ours.step.number} is {own}, and {expected} in the unbroken run"
-                return Finding("learning rate schedule", how, "save and load the scheduler's state_dict, or its step")
-        return Finding("learning rate schedule") if self._resumed else None
+                how = f"the learning rate at step {ours.step.number} is {own}, and {expected} in the unbroken run"
+                return RestoredState(
+                    "learning rate schedule", how, "save and load the scheduler's state_dict, or its step"
+                )
+        return RestoredState("learning rate schedule") if self._resumed else None
 
-    def _loss_scale(self) -> Finding | None:
+    def _loss_scale(self) -> RestoredState | None:
         before, after = ([_first_rank(side).loss_scale for side in pair] for pair in (self._earlier[-1], self._first))
         if None in after or before[0] != before[1] or _skips_differ(self._earlier[-1]):
             return None
-        how = "the scaler began in another state" if after[0] != after[1] else None
-        return Finding("loss scale", how, "save and load the GradScaler's state_dict")
+        how = "the loss scaler began in another state than in the unbroken run" if after[0] != after[1] else None
+        return RestoredState("loss scale", how, "save and load the GradScaler's state_dict")
 
-    def _moving_average(self) -> Finding | None:
-        found = [finding for finding in (self._average_beside_model(), self._average_inside_model()) if finding]
-        return max(found, key=lambda finding: finding.lost is not None, default=None)
+    def _moving_average(self) -> RestoredState | None:
+        found = [state for state in (self._average_beside_model(), self._average_inside_model()) if state]
+        return max(found, key=lambda state: state.lost is not None, default=None)
 
-    def _average_inside_model(self) -> Finding | None:
+    def _average_inside_model(self) -> RestoredState | None:
         """Parameters that move without an optimizer."""
         before, after = ([_untrained(side) for side in pair] for pair in (self._earlier[-1], self._first))
         moves = any(_untrained(theirs) != after[1] for _, theirs in self._earlier)
         if not (self._same_layout and moves and before[0] == before[1] and _same_weights(self._earlier[-1])):
             return None
-        how = "the parameters that no optimizer updates differ" if after[0] != after[1] else None
-        return Finding("moving average", how, _SAVE_THE_AVERAGE)
+        how = (
+            "the parameters that no optimizer updates differ from those of the unbroken run"
+            if after[0] != after[1]
+            else None
+        )
+        return RestoredState("moving average", how, _SAVE_THE_AVERAGE)
 
-    def _average_beside_model(self) -> Finding | None:
+    def _average_beside_model(self) -> RestoredState | None:
         """An average is a mix of its last value and the weights, so it is no further off than they are."""
         if not _averages(self._first[0]).keys() & _averages(self._first[1]).keys():
             return self._vanished_average()
@@ -120,10 +126,14 @@ class Restart:
         if allowed or not self._same_layout:
             allowed = 2 * allowed + 5 * FINGERPRINT_ROUNDING * size
         gap = _gap(*map(_averages, self._first))
-        how = f"it is about {gap / (size or 1):.1e} from that of the unbroken run" if gap > allowed else None
-        return Finding("moving average", how, _SAVE_THE_AVERAGE)
+        how = (
+            f"the moving average differs from the unbroken run's by about {share(gap / (size or 1))}"
+            if gap > allowed
+            else None
+        )
+        return RestoredState("moving average", how, _SAVE_THE_AVERAGE)
 
-    def _vanished_average(self) -> Finding | None:
+    def _vanished_average(self) -> RestoredState | None:
         """The probe knows an average by how near it is to the weights, so it does not find one that was made anew."""
         ours, theirs = self._first
         average = _as_weights(_averages(theirs))
@@ -135,28 +145,32 @@ class Restart:
         )
         if not (self._same_layout and is_near and is_missing):
             return None
-        return Finding("moving average", "no copy of the model follows its weights any more", _SAVE_THE_AVERAGE)
+        return RestoredState("moving average", "no copy of the model follows its weights any more", _SAVE_THE_AVERAGE)
 
-    def _buffers(self) -> Finding | None:
+    def _buffers(self) -> RestoredState | None:
         """Only rank 0's, since DDP copies them to the other ranks."""
         before, after = ([_first_rank(side).buffers for side in pair] for pair in (self._earlier[-1], self._first))
         if not (self._same_layout and after[1] and before[0] == before[1] and _same_weights(self._earlier[-1])):
             return None
-        how = "such as a batch norm's running statistics" if after[0] != after[1] else None
-        return Finding("buffers", how, "save the model's state_dict, and not only its parameters")
+        how = (
+            "the model's buffers, such as a batch norm's running statistics, differ from the unbroken run's"
+            if after[0] != after[1]
+            else None
+        )
+        return RestoredState("buffers", how, "save the model's state_dict, and not only its parameters")
 
-    def _data_position(self) -> Finding | None:
+    def _data_position(self) -> RestoredState | None:
         other = self._other_samples
         if not self._is_comparable or (other and other.cause in ("either", "unknown") and not other.again):
             return None
         if other is None or (other.cause == "random" and not other.again):
-            return Finding("data position")
+            return RestoredState("data position")
         step, fix = self.step + other.index, "save the position in the data and the seed of its order"
         if other.cause != "position":
             fix = "save the position in the data, and every rank's random state, which may pick the samples"
         if other.again:
-            return Finding("data position", f"step {step} reads the samples of step {other.again} again", fix)
-        return Finding("data position", f"step {step} reads other samples than in the unbroken run", fix)
+            return RestoredState("data position", f"step {step} reads the samples of step {other.again} again", fix)
+        return RestoredState("data position", f"step {step} reads other samples than in the unbroken run", fix)
 
     @property
     def has_same_samples(self) -> bool:

@@ -139,7 +139,7 @@ def _training(old: TestResult, new: TestResult, old_out: Path, new_out: Path) ->
     if changes.first:
         found = explain(changes.first, changes.renames)
         stage = f"differs at the stage {found.divergence.stage}"
-        return [Change(new.name, "training", "baseline", stage, "regression", str(found), found.divergence.step)]
+        return [Change(new.name, "training", "baseline", stage, "regression", found.in_full, found.divergence.step)]
     if len(old.steps) != len(new.steps) and new.status in PASSING:
         return [Change(new.name, "steps", str(len(old.steps)), str(len(new.steps)), "regression")]
     if largest := changes.largest():

@@ -7,8 +7,9 @@ import numpy as np
 
 from torchtitan_lite.compare.differences import rate_error
 from torchtitan_lite.core.records import TapeRecord
+from torchtitan_lite.core.text import share
 from torchtitan_lite.evidence.load import Evidence
-from torchtitan_lite.results.model import Divergence
+from torchtitan_lite.results.model import Divergence, Finding
 
 # A warm-up's first rate and a decay's last are seldom scaled with the peak, which bends the ratio a little.
 _UNSCALED_ENDS = 0.15
@@ -19,8 +20,10 @@ _ROUNDED_EPOCH = 0.1
 @dataclass(frozen=True)
 class Schedules:
     divergence: Divergence | None = None
-    description: str = ""
-    """Of the divergence, or else of a convention that explains a difference."""
+    finding: Finding | None = None
+    """Of the divergence."""
+    convention: str | None = None
+    """One that explains a difference."""
 
 
 def compare_schedules(ranks: Evidence, one_rank: Evidence, steps: int, tolerance: float) -> Schedules:
@@ -37,19 +40,23 @@ def compare_schedules(ranks: Evidence, one_rank: Evidence, steps: int, tolerance
         is_constant = base is None and np.allclose(ours, factor * theirs, rtol=1e-5, atol=0)
         is_base = base is not None and math.isclose(base, factor, rel_tol=1e-5)
         if is_constant or (is_base and np.allclose(np.diff(ours), factor * np.diff(theirs), _UNSCALED_ENDS, 0)):
-            return Schedules(None, f"the learning rate is {factor:.3g} times that of one rank, which is {name}")
+            return Schedules(
+                convention=f"the learning rate is {factor:.3g} times that of one rank, so it is scaled by {name}"
+            )
     epoch, other_epoch, readers = _epochs(ranks, one_rank) or (0, 0, 1)
     if 0 < abs(epoch - other_epoch) <= readers and max(errors) < _ROUNDED_EPOCH:
-        return Schedules(None, f"the learning rates differ by {max(errors):.1e}, as an epoch's length rounds otherwise")
-    rates = [", ".join(f"{rate:.6g}" for rate in side.rates) for side in pairs[first]]
-    cause = "the schedule depends on the number of ranks, though the global batch is the same"
+        return Schedules(
+            convention=f"the learning rate is up to {share(max(errors))} from one rank's, whose epoch has another length"
+        )
+    rates = [", ".join(f"{rate:.7g}" for rate in side.rates) for side in pairs[first]]
+    cause = "the learning rate schedule depends on the number of ranks"
     fix = "step the scheduler once for each update, and count its length in updates, after the data is sharded"
     error = errors[first] if math.isfinite(errors[first]) else None
     divergence = Divergence(
-        step=first + 1, quantity="lr", error=error, tolerance=tolerance, pattern=f"{cause}; {fix}", stage="settings"
+        step=first + 1, quantity="lr", error=error, tolerance=tolerance, pattern=cause, stage="settings"
     )
-    what = f"at step {first + 1} the learning rate is {rates[0]} on {count} ranks and {rates[1]} on one"
-    return Schedules(divergence, f"{what}: {divergence.pattern}")
+    seen = f"at step {first + 1} the learning rate is {rates[0]} on {count} ranks and {rates[1]} on one"
+    return Schedules(divergence, Finding(what=cause, evidence=[seen, "the global batch is the same"], fix=fix))
 
 
 def _conventions(ranks: int) -> list[tuple[float, str]]:

@@ -16,17 +16,18 @@ from torchtitan_lite.compare.guesses import unproved_split
 from torchtitan_lite.compare.stages import causes
 from torchtitan_lite.compare.steps import Side, WrongStep
 from torchtitan_lite.core.records import InputFingerprint, LossRecord, LossTerm, TapeRecord
+from torchtitan_lite.core.text import times
 from torchtitan_lite.evidence.batches import add_inputs, compare_batches, differ_only_in_padding, is_close
 from torchtitan_lite.evidence.step_tables import unequal_copies
 from torchtitan_lite.results.model import Stage
 
-_UNDECIDED = "and the loss is hidden or may be local on purpose"
+_GIVE_THE_BATCH = "give one rank the global batch size with reference_args (--reference-args)"
 
 R = TypeVar("R", TapeRecord, LossRecord)
 
 
 @dataclass(frozen=True)
-class Finding:
+class Meaning:
     kind: Literal["fault", "local", "suspect", "unknown"]
     """A suspect difference comes from equal inputs, and is not shown to be either of the first two."""
     cause: str | None = None
@@ -34,6 +35,10 @@ class Finding:
     stage: Stage | None = None
     is_proved: bool = False
     """Rounding cannot be the cause."""
+    fix: str | None = None
+    evidence: str | None = None
+    place: str | None = None
+    """The `file:line` of the loss that `cause` names."""
 
 
 def other_inputs(ours: Side, theirs: Side) -> str | None:
@@ -64,7 +69,7 @@ def _is_resized(ours: InputFingerprint, theirs: Sequence[InputFingerprint]) -> b
     return all(one.values != ours.values for one in theirs)
 
 
-def explain(step: WrongStep, joins: bool, is_exact: bool) -> Finding:
+def explain(step: WrongStep, joins: bool, is_exact: bool) -> Meaning:
     """`joins` says that the tape gave one rank a larger batch than it asked for. `is_exact` that this is float64."""
     tapes = [tape for side in (step.ours, step.theirs) for tape in _records(side, TapeRecord)]
     sources = {source for tape in _records(step.theirs, TapeRecord) for source in tape.sources}
@@ -72,34 +77,46 @@ def explain(step: WrongStep, joins: bool, is_exact: bool) -> Finding:
     if step.gradient_factor is not None:
         return _explain_factor(step, step.gradient_factor, joins, "cut" in sources)
     if any(tape.is_full for tape in tapes):
-        return Finding("unknown", f"the tape was full by step {step.number}; take fewer steps, or free some disk space")
-    if why := unproved_split(step, _Losses(step, is_exact, sources)._has_same_loss):
-        return Finding("suspect", why)
+        return Meaning(
+            "unknown",
+            f"the tape of the ranks' samples was full by step {step.number}",
+            fix="take fewer steps, or free some disk space",
+        )
+    if doubt := unproved_split(step, _Losses(step, is_exact, sources)._has_same_loss):
+        return Meaning("suspect", doubt[0], fix=doubt[1])
     if given := next((cause.what for _, cause in found if cause.is_input), None):
-        return Finding("unknown", given)
+        return Meaning("unknown", given)
     if any(tape.has_other_draws for tape in tapes) or step.ours.draws or step.theirs.draws:
-        return Finding("unknown", "the model or the optimizer draws random numbers that the tape does not hold")
+        return Meaning(
+            "unknown",
+            "the model or the optimizer draws random numbers that one rank cannot be given",
+            fix="turn those draws off in the test's arguments",
+        )
     reads_gradients = not step.ours.evidence.training.unknown_gradients
     if reads_gradients and not step.gradients_differ:
         if joins and found[0][0] in ("settings", "state"):
-            return Finding("unknown", "a setting may follow the script's batch size, which no option gave")
-        return Finding("fault")
+            return Meaning(
+                "unknown",
+                "a setting may follow the batch size, and no option for that size was found",
+                fix=_GIVE_THE_BATCH,
+            )
+        return Meaning("fault")
     if reads_gradients and unequal_copies(step.ours.step.tables, "gradients"):
-        return Finding("unknown", "the ranks update their own copies from their own gradients, as in local SGD")
+        return Meaning("unknown", "the ranks update their own copies from their own gradients, as in local SGD")
     if why := other_inputs(step.ours, step.theirs):
-        return Finding("unknown", why)
+        return Meaning("unknown", why)
     return _Losses(step, is_exact, sources).explain(joins)
 
 
-def _explain_factor(step: WrongStep, factor: float, joins: bool, is_cut: bool) -> Finding:
+def _explain_factor(step: WrongStep, factor: float, joins: bool, is_cut: bool) -> Meaning:
     """A script that divides by a count of its own does not see what the tape adds to its batch, or replaces."""
     batch = step.ours.batch
     counts = {len(step.ours.job.ranks), *([batch.ranks, batch.samples[0].calls // batch.ranks] if batch else [])}
     slips = [value for count in counts for value in ([count] if joins else [count, 1 / count])]
     if (joins or is_cut) and not any(math.isclose(factor, slip, rel_tol=0.01) for slip in slips):
-        why = f"every gradient is {factor:.3g} times that of one rank, which may have divided by its own batch's size"
-        return Finding("unknown", why)
-    return Finding("fault")
+        why = f"every gradient is {times(factor)} that of one rank, which may have divided by its own batch's size"
+        return Meaning("unknown", why, fix=_GIVE_THE_BATCH)
+    return Meaning("fault")
 
 
 def _records(side: Side, kind: type[R]) -> list[R]:
@@ -125,43 +142,45 @@ class _Losses:
                 by_place[term.place].append(term)
         return {place: (terms, sides[1][place]) for place, terms in sides[0].items() if place in sides[1]}
 
-    def explain(self, joins: bool) -> Finding:
+    def explain(self, joins: bool) -> Meaning:
         step = self._step
         if place := self._other_targets():
             if "loader" not in self._sources:
-                return Finding("unknown", f"the loss at {_short(place)} was given other targets than on one rank")
-            what = f"the samples agree, and the targets of the loss at {_short(place)} do not"
-            return Finding(
-                "fault", f"{what}, so they depend on which samples share a batch; check the collation", "samples"
-            )
+                return Meaning("unknown", f"the loss at {_short(place)} was given other targets than on one rank")
+            what = f"the targets of the loss at {_short(place)} depend on which samples share a batch"
+            seen, fix = "the samples agree with one rank's, and the targets do not", "check how a batch is collated"
+            return Meaning("fault", what, "samples", fix=fix, evidence=seen, place=place)
         splits = step.theirs.evidence.training.splits
         if splits and splits.parts and (self._has_same_batches or self._has_wrong_layer):
-            return Finding("fault")  # A model that is split by hand gathers its own outputs.
+            return Meaning("fault")  # A model that is split by hand gathers its own outputs.
         gathers = (record.gathered_at for record in self._records[0] if not self._splits_model)
         if place := next(filter(None, gathers), None):
             what = f"the loss gathers from other ranks at {_short(place)}, and still is not that of the whole batch"
             fix = "gather with gradients, as torch.distributed.nn.all_gather does, and offset the labels by rank"
             if not self._local and (mean := self._mean_of_means()):
                 return mean
-            return Finding("fault", f"{what}; {fix}", "backward" if self._has_same_loss else "loss")
+            return Meaning("fault", what, "backward" if self._has_same_loss else "loss", fix=fix, place=place)
         if self._has_same_batches or self._has_wrong_layer:
-            return Finding("fault")
+            return Meaning("fault")
         if self._local and (layer := self._layer_of_cut_samples):
-            what = f"the ranks cut the same tokens into other rows, and the output of {layer} differs"
-            return Finding("suspect", f"{what}; check the positions and masks of each part")
+            what = f"the ranks cut the same tokens into other rows, and the output of module `{layer}` differs"
+            return Meaning("suspect", what, fix="check the positions and masks of each part")
         if self._local:
-            return Finding("local", f"the loss at {_short(self._local[0])} depends on which samples share a batch")
+            place = self._local[0]
+            return Meaning("local", f"the loss at {_short(place)} depends on which samples share a batch", place=place)
         if (joins or "cut" in self._sources) and step.ours.loss_ignores_samples:
-            return Finding("unknown", "the joined batch may not keep the order of rows that the loss relies on")
+            return Meaning("unknown", "the joined batch may not keep the order of rows that the loss relies on")
         if self._uneven:
             local = f"the weight of the loss at {_short(self._uneven[0])} depends on which samples share a batch"
-            return self._mean_of_means() or Finding("local", local)
+            return self._mean_of_means() or Meaning("local", local, place=self._uneven[0])
         if self._has_same_loss and (self._is_exact or step.is_beyond_rounding):
-            return Finding("fault")
+            return Meaning("fault")
         if self._is_exact and not joins and (place := self._scaled_term()):
-            what = f"the loss at {_short(place)} has the same value for each sample as on one rank, and another weight"
-            return Finding("fault", f"{what}; average it over the global batch", "loss")
-        return Finding("suspect", f"the inputs of step {step.number} agree and the gradients do not, {_UNDECIDED}")
+            what = f"the loss at {_short(place)} weighs more or less than on one rank"
+            seen, fix = "it has the same value for each sample as on one rank", "average it over the global batch"
+            return Meaning("fault", what, "loss", fix=fix, evidence=seen, place=place)
+        what = f"step {step.number} has the same inputs and other gradients, as a fault or a loss that is local gives"
+        return Meaning("suspect", what, fix="check whether each rank's loss is meant to depend on its own batch alone")
 
     def _close(self, ours: float, theirs: float, scale: float = 0.0) -> bool:
         return math.isclose(ours, theirs, rel_tol=self._tolerance, abs_tol=self._tolerance * scale)
@@ -249,7 +268,7 @@ class _Losses:
             if len(_weights(pair[0])) > len(_weights(pair[1])) and not self._contributes_the_same(*pair)
         ]
 
-    def _mean_of_means(self) -> Finding | None:
+    def _mean_of_means(self) -> Meaning | None:
         """Each pass divides by a count of its own, and those counts add up to one rank's."""
         for ours, theirs in (self._terms[place] for place in self._uneven):
             if not all(term.weight for term in (*ours, *theirs)):
@@ -265,9 +284,10 @@ class _Losses:
             return None
         weights = _weights(self._terms[place := self._uneven[0]][0])
         what = f"the loss at {_short(place)} is a mean of means over unequal counts"
-        effect = f"a token or sample counts up to {weights[-1] / weights[0]:.3g} times as much as another"
+        seen = "each rank or microbatch divides by its own number of tokens or samples, so one counts up to "
+        seen += f"{times(weights[-1] / weights[0])} as much as another"
         fix = "add up the losses, and divide by the count of the whole step over all ranks"
-        return Finding("fault", f"{what}, so {effect}; {fix}", "loss", is_proved=True)
+        return Meaning("fault", what, "loss", is_proved=True, fix=fix, evidence=seen, place=place)
 
     def _scaled_term(self) -> str | None:
         """One that is summed over the ranks, where the others are averaged."""

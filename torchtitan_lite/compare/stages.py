@@ -10,19 +10,26 @@ import numpy as np
 
 from torchtitan_lite.compare.steps import Side, WrongStep
 from torchtitan_lite.core.records import StartingBuffersRecord
-from torchtitan_lite.core.text import name_list, plural, rank_list
+from torchtitan_lite.core.text import module_list, name_list, plural, rank_list, times
 from torchtitan_lite.evidence.batches import compare_batches, differs_beyond_rounding
+from torchtitan_lite.evidence.observed import passes_per_step
 from torchtitan_lite.evidence.one_rank import Taped
 from torchtitan_lite.evidence.step_tables import unequal_copies
-from torchtitan_lite.evidence.training import TrainedStep
+from torchtitan_lite.evidence.training import AVERAGE_PREFIX, TrainedStep
 from torchtitan_lite.results.model import Stage
+
+REDUCE_GRADIENTS = (
+    "all-reduce it before the update; under DDP, call the wrapper and not its .module, and keep the last backward "
+    "pass out of no_sync()"
+)
 
 
 @dataclass(frozen=True)
 class Cause:
     what: str | None
-    """None where the quantity that differs says it all."""
+    """None where no more is known than the quantity that differs."""
     fix: str | None = None
+    evidence: tuple[str, ...] = ()
     is_input: bool = False
     """The two tests were given different things, so both may be sound."""
 
@@ -82,7 +89,8 @@ def _this_step_and_the_last(side: Side) -> list[TrainedStep]:
 def settings(step: WrongStep) -> Iterator[Cause]:
     ours, theirs = step.ours, step.theirs
     if step.differs_in("lr"):
-        yield Cause(" against ".join(", ".join(f"{rate:.6g}" for rate in side.step.rates) for side in (ours, theirs)))
+        own, other = (", ".join(f"{rate:.7g}" for rate in side.step.rates) for side in (ours, theirs))
+        yield Cause(f"the learning rate is {own}, and {other} in the reference", "give both the same schedule")
     # Dropout draws from the generator that may pick the next samples too, so it comes before the samples.
     if step.inputs_may_differ and ours.forwards and theirs.forwards:
         if bool(ours.draws) != bool(theirs.draws):
@@ -132,7 +140,7 @@ def samples(step: WrongStep) -> Iterator[Cause]:
             factor = rows / expected_rows
             verb = "halve" if factor == 2 else "divide" if factor > 1 else "multiply"
             fix = f"{verb} the batch size for each rank" + ("" if factor == 2 else f" by {max(factor, 1 / factor):g}")
-        what = f"{plural(batch.ranks, 'rank')} saw {rows} samples {when} and the reference {expected_rows}"
+        what = f"{plural(batch.ranks, 'rank')} saw {rows} samples {when}, and the reference {expected_rows}"
         yield _other_input(what, fix)
     elif difference == "samples":
         if step.ours.is_resume:
@@ -153,7 +161,7 @@ def draws(step: WrongStep) -> Iterator[Cause]:
     if step.number > 1 and not same_layout and not ours.dropout:
         return
     is_dropout = ours.dropout and theirs.dropout
-    layers = f"dropout ({name_list(list(ours.dropout))})" if is_dropout else "dropout or noise in the forward pass"
+    layers = f"dropout ({module_list(list(ours.dropout))})" if is_dropout else "dropout or noise in the forward pass"
     if ours.is_resume and same_layout:
         fix = "save and restore every rank's random state"
     elif same_layout:
@@ -169,72 +177,89 @@ def forward(step: WrongStep) -> Iterator[Cause]:
         rows, expected_rows = (side.samples[0].rows // side.samples[0].calls for side in (batch, expected))
         rows *= batch.ranks if isinstance(step.ours.evidence, Taped) else 1  # There it is synchronized.
         if rows != expected_rows:
-            what = f"batch norm ({name_list(names)}) averages over {rows} samples, and {expected_rows} in the reference"
+            what = f"batch norm ({module_list(names)}) averages over {rows} samples, and over {expected_rows} in the reference"
             yield _other_input(what, "use SyncBatchNorm, compare tests with the same number of ranks, or use replay")
     if step.first_wrong.direction == "forward" and step.gradient_factor is None:
         module = step.first_wrong.module
-        yield Cause(f"the forward pass differs from module {module} on" if module else "the forward pass differs")
+        what = f"the forward pass first differs in module `{module}`" if module else "the forward pass differs"
+        yield Cause(what, "compare what is computed there in this test and in the reference")
 
 
 def loss(step: WrongStep) -> Iterator[Cause]:
     ours, theirs = step.ours.step, step.theirs.step
     if not step.gradients_differ:
         if step.differs_in("loss"):
-            yield Cause("the gradients agree, so only the reported loss is off")
+            what = "only the reported loss differs, and the gradients agree"
+            yield Cause(what, "report the mean over the global batch")
     elif (factor := step.gradient_factor) is not None:
         if ours.loss and theirs.loss and math.isclose(ours.loss / theirs.loss - 1, factor - 1, rel_tol=0.01):
-            yield Cause(f"the loss and every gradient is {_times_the_reference(step, factor)}")
+            yield _scaled(step, factor, "the loss and every gradient are", "the loss")
     elif step.loss_error is not None and step.loss_error > step.tolerances.of("loss"):
+        losses = f"the loss is {ours.loss:.7g}, and {theirs.loss:.7g} in the reference"
         if compare_batches(step.ours.batch, step.theirs.batch) == "same":
-            where = "the forward pass or how the loss is averaged"
-            yield Cause(f"the samples agree and the loss does not, which points at {where}")
+            fix = "check the forward pass, and how the loss is averaged"
+            yield Cause("the loss differs, although the samples agree", fix, (losses,))
         elif step.differs_in("loss"):
-            yield Cause("the loss differs too, from equal weights, which points at the data or the forward pass")
+            fix = "check the data and the forward pass"
+            yield Cause("the loss differs, although the weights agree", fix, (losses,))
 
 
 def backward(step: WrongStep) -> Iterator[Cause]:
     """No rank's gradient is recorded before its reduction, so this stage takes what the next two do not explain."""
     if step.gradients_differ and not any(reduction(step)) and not any(_clipped_by_hand(step)):
         if step.loss_error is not None and step.loss_error <= step.tolerances.of("loss"):
-            yield Cause("the loss agrees, which points at the backward pass or at how gradients are reduced or cleared")
+            fix = "check how this gradient is computed, reduced over the ranks and cleared"
+            yield Cause(None, fix, ("the loss agrees, which points at the backward pass or what follows it",))
         elif compare_batches(step.ours.batch, step.theirs.batch) == "same":
-            yield Cause("the samples agree, which points at the forward or the backward pass")
+            yield Cause(None, "check the forward and the backward pass", ("the samples agree",))
         else:
             yield Cause(None)
 
 
 def reduction(step: WrongStep) -> Iterator[Cause]:
     if (factor := step.gradient_factor) is not None and not any(_clipped_by_hand(step)):
-        yield Cause(f"every gradient is {_times_the_reference(step, factor)}")
+        yield _scaled(step, factor, "every gradient is", "the gradients")
     elif step.gradients_differ and (local := _local_norms(step.ours)) and not _local_norms(step.theirs):
-        yield Cause(local, "clip after the gradients are reduced, and by their global norm")
+        fix = "clip after the gradients are reduced, and by their global norm"
+        yield Cause("each rank clips by a norm of its own", fix, (local,))
     elif step.gradients_differ and (names := unequal_copies(step.ours.step.tables, "gradients")):
-        yield Cause(f"the ranks' copies of the gradient of {name_list(names)} differ, so they were not reduced")
+        what = f"the gradient of {name_list(names)} was not reduced over the ranks"
+        yield Cause(what, REDUCE_GRADIENTS, ("the ranks' copies of it differ",))
 
 
-def _times_the_reference(step: WrongStep, factor: float) -> str:
-    text = f"{factor:.2f}" if abs(factor - 1) >= 0.01 and abs(factor) >= 0.1 else f"{factor:.7g}"
-    for name, divisor in step.ours.evidence.manifest.divisors.items():
-        for value, prefix in [(divisor, ""), (1 / divisor, "one over ")]:
-            if divisor > 1 and math.isclose(factor, value, rel_tol=0.01):
-                return f"{text} times the reference, which is {prefix}{name}"
-    return f"{text} times the reference"
+def _scaled(step: WrongStep, factor: float, subject: str, scaled: str) -> Cause:
+    size = f"{factor:.2f} times" if abs(factor - 1) >= 0.01 and abs(factor) >= 0.1 else times(factor)
+    what, manifest = f"{subject} {size} the reference's", step.ours.evidence.manifest
+    passes, expected = (max(map(passes_per_step, side.job.ranks.values())) for side in (step.ours, step.theirs))
+    ratio = max(passes, expected) / max(min(passes, expected), 1) if manifest.adapter == "script" else 1
+    for count, is_sum in [(factor, True), (1 / factor if factor else 0, False)]:
+        names = [name for name, n in manifest.divisors.items() if n > 1 and math.isclose(count, n, rel_tol=0.01)][:1]
+        names += ["the number of accumulated batches"] * (ratio > 1 and math.isclose(count, ratio, rel_tol=0.01))
+        if name := " or ".join(names):
+            if is_sum:
+                return Cause(f"{what}, as if not divided by {name}", f"average {scaled} where there is now a sum")
+            return Cause(f"{what}, as if divided twice by {name}", f"divide {scaled} by that number only once")
+    return Cause(what, f"look for a constant or a count that multiplies or divides {scaled}")
 
 
 def clipping(step: WrongStep) -> Iterator[Cause]:
     yield from _clipped_by_hand(step)
     if not step.differs_in("clipped_grad_norm"):
         return
-    norms = f"{step.ours.step.clipped_grad_norm:.6g} against {step.theirs.step.clipped_grad_norm:.6g}"
-    what = f"{norms}; the gradients agree before clipping"
     sides = (step.ours, step.theirs)
+    own, other = (f"{side.step.clipped_grad_norm:.6g}" for side in sides)
+    seen = ("the gradients agree before clipping", f"after it their norm is {own}, and {other} in the reference")
     limit, expected = (next((f"{clip.limit:g}" for clip in side.clips.values()), None) for side in sides)
     if local := _local_norms(step.ours):
-        yield Cause(f"{what}; {local}", "add up the squared norms over the ranks before clipping")
+        fix = "add up the squared norms over the ranks before clipping"
+        yield Cause("each rank clips by a norm of its own", fix, (local, *seen))
     elif limit is None or expected is None:
-        yield Cause(f"{what}; only {'this test' if limit else 'the reference'} calls one of torch's clipping functions")
+        what = f"only {'this test' if limit else 'the reference'} calls one of torch's clipping functions"
+        yield Cause(what, "clip in both, or in neither", seen)
+    elif limit != expected:
+        yield Cause(f"it clips to {limit}, and the reference to {expected}", "make the limits equal", seen)
     else:
-        yield Cause(what if limit == expected else f"{what}; it clips to {limit} and the reference to {expected}")
+        yield Cause("the gradients are clipped differently", "clip once, by the global norm of all gradients", seen)
 
 
 def _clipped_by_hand(step: WrongStep) -> Iterator[Cause]:
@@ -247,8 +272,10 @@ def _clipped_by_hand(step: WrongStep) -> Iterator[Cause]:
     rows = ours.tables.rows("gradients")
     norms = [np.linalg.norm(rows.values[rows.ranks == rank, 0]) for rank in ours.tables.records]
     if max(norms) <= limit * 1.001 and not math.isclose(ours.grad_norm, limit, rel_tol=1e-5):
-        what = f"the reference's gradients are clipped to a norm of {limit:.3g}, and these have {ours.grad_norm:.3g}"
-        yield Cause(f"{what}, as when each rank clips its own part", "clip by the global norm, after the reduction")
+        seen = f"the reference's gradients are clipped to a norm of {limit:.6g}, and these have {ours.grad_norm:.6g}"
+        yield Cause(
+            "it looks as if each rank clips its own part", "clip by the global norm, after the reduction", (seen,)
+        )
 
 
 def _local_norms(side: Side) -> str | None:
@@ -256,7 +283,7 @@ def _local_norms(side: Side) -> str | None:
     low, high = (pick(norms, key=norms.__getitem__, default=0) for pick in (min, max))
     if not norms or math.isclose(norms[low], norms[high], rel_tol=1e-3):
         return None
-    return f"rank {low} clipped by a norm of {norms[low]:.3g} and rank {high} by {norms[high]:.3g}"
+    return f"rank {low} clipped by a norm of {norms[low]:.5g}, and rank {high} by {norms[high]:.5g}"
 
 
 def update(step: WrongStep) -> Iterator[Cause]:
@@ -264,17 +291,32 @@ def update(step: WrongStep) -> Iterator[Cause]:
         return
     ours, theirs = ({own["optimizer"] for own in side.settings.values()} for side in (step.ours, step.theirs))
     if ours and theirs and ours != theirs:
-        yield Cause(f"the optimizer is {name_list(sorted(ours))}, and {name_list(sorted(theirs))} in the reference")
+        what = f"the optimizer is {name_list(sorted(ours))}, and {name_list(sorted(theirs))} in the reference"
+        yield Cause(what, "use the same optimizer in both")
     elif step.ours.evidence.training.unknown_gradients:
-        yield Cause("the optimizer communicates, so check how it reduces the gradients and gathers the weights")
+        fix = "check how the optimizer reduces the gradients and gathers the weights"
+        yield Cause(None, fix, ("the optimizer communicates with other ranks in its step",))
     elif ours and theirs:
-        yield Cause("the gradients, the learning rate and the settings agree, which points at the optimizer's state")
+        fix = (
+            "save and load the optimizer's state"
+            if step.ours.is_resume
+            else "check what else changes the weights or that state"
+        )
+        seen = "the gradients, the learning rate and the settings agree"
+        yield Cause("the update differs, which points at the optimizer's state", fix, (seen,))
     else:
         yield Cause(None)
 
 
 def state(step: WrongStep) -> Iterator[Cause]:
-    yield Cause("it is a buffer or a moving average, and the parameters agree" if step.differs_in("buffers") else None)
+    if not (name := next((one.parameter for one in step.too_large if one.quantity == "buffers"), None)):
+        yield Cause(None)
+        return
+    noun = "the moving average" if AVERAGE_PREFIX.match(name) else f"the buffer {name}"
+    if step.ours.is_resume:
+        yield Cause(f"{noun} was not restored", "save and load it with the checkpoint", ("the parameters agree",))
+    else:
+        yield Cause(f"{noun} differs, although the parameters agree", "check how often it is updated, and from what")
 
 
 STAGES: dict[Stage, Callable[[WrongStep], Iterator[Cause]]] = {

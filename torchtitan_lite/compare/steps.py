@@ -13,6 +13,7 @@ from torchtitan_lite.compare.layers import FirstWrongLayer, Measured, first_wron
 from torchtitan_lite.compare.tolerances import Tolerances
 from torchtitan_lite.core.layouts import without_numbers
 from torchtitan_lite.core.records import ClipRecord, ForwardRecord, ModesRecord
+from torchtitan_lite.core.text import name_list
 from torchtitan_lite.evidence.batches import Batch
 from torchtitan_lite.evidence.load import Evidence, JobEvidence
 from torchtitan_lite.evidence.settings import Settings, settings_by_step
@@ -156,14 +157,20 @@ class WrongStep:
 
 
 def which_parameters(differing: Sequence[str], everything: Sequence[str]) -> str:
+    """Whichever is shorter and exact: those that differ, a pattern for them, or those that agree."""
     if len(differing) >= len(everything):
-        return "every parameter differs"
+        return "every parameter differs" if everything[1:] else "it is the only parameter"
     if len(differing) == 1:
         return f"only {differing[0]} differs"
+    wrong = set(differing)
+    agreeing = [name for name in everything if name not in wrong]
+    if len(agreeing) < len(differing) and len(agreeing) <= _NAMES_SHOWN:
+        return f"every parameter differs except {name_list(agreeing)}"
     count = f"{len(differing)} of {len(everything)} parameters"
     kinds = list(dict.fromkeys(map(without_numbers, differing)))
-    is_exclusive = not set(kinds).intersection(map(without_numbers, set(everything) - set(differing)))
-    if len(kinds) <= _NAMES_SHOWN and len(kinds) < len(differing) and is_exclusive:
-        return f"only {', '.join(kinds)} differ ({count})"
-    more = ", ..." if len(differing) > _NAMES_SHOWN else ""
-    return f"{count} differ: {', '.join(differing[:_NAMES_SHOWN])}{more}"
+    # A pattern such as `*.weight` names no kind of module.
+    is_telling = all(kind.rpartition(".")[0].strip("*.") or "*" not in kind for kind in kinds)
+    is_exclusive = set(kinds).isdisjoint(map(without_numbers, agreeing))
+    if len(kinds) <= _NAMES_SHOWN and len(kinds) < len(differing) and is_exclusive and is_telling:
+        return f"only {name_list(kinds)} {'differ' if kinds[1:] else 'differs'} ({count})"
+    return f"{count} differ: {name_list(differing, _NAMES_SHOWN)}"

@@ -20,6 +20,10 @@ class DamagedEvidence(Exception):
 class MissingEvidence(Exception):
     """Raised inside a check, which is then reported as not checked."""
 
+    def __init__(self, why: str, fix: str | None = None) -> None:
+        super().__init__(why)
+        self.fix = fix
+
 
 def describe_own_error(verb: str, error: Exception) -> str:
     """A test's cause, when the runner itself failed to `verb` the test."""

@@ -535,6 +535,26 @@ class CheckpointRecord(Record, kind="checkpoint"):
     """A file, or the folder of a distributed checkpoint. None for a buffer in memory."""
 
 
+Site = Literal["batch", "forward", "backward", "clipping", "optimizer", "update", "save", "load", "load_state_dict"]
+
+
+@dataclass
+class SiteRecord(Record, kind="site"):
+    """A line of the user's code that does one part of the training."""
+
+    site: Site
+    place: str
+    """As `file:line`."""
+
+
+@dataclass
+class ModuleClassesRecord(Record, kind="module_classes"):
+    classes: dict[str, str]
+    """By the module's name, which is empty for the whole model."""
+    forwards: dict[str, str]
+    """By class, the `file:line` of each `forward` that the user wrote."""
+
+
 @dataclass
 class EpochLengthRecord(Record, kind="epoch_length"):
     """Of the data loader that gave the first training batch."""

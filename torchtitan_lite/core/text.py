@@ -1,5 +1,6 @@
 """Numbers, ranks and untrusted text, as messages and reports show them."""
 
+import os
 import re
 from collections.abc import Iterable, Sequence
 from itertools import groupby
@@ -28,6 +29,39 @@ def words(name: str) -> set[str]:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def share(value: float, beside: float | None = None) -> str:
+    """A relative error, such as "0.77%". It has enough digits to tell it from `beside`."""
+
+    def text(number: float, digits: int) -> str:
+        if number and not 1e-6 <= number < 1e3:
+            return f"{number:.{digits - 1}e}"
+        return f"{float(f'{100 * number:.{digits}g}'):g}%"
+
+    telling = (digits for digits in range(2, 7) if beside is None or text(value, digits) != text(beside, digits))
+    return text(value, next(telling, 2))
+
+
+def times(factor: float) -> str:
+    """Such as "2 times". A factor near 1 keeps the digits that set it apart."""
+    digits = next((digits for digits in range(4, 16) if float(f"{factor:.{digits - 1}g}") != 1), 16)
+    return f"{factor:.{digits}g} times"
+
+
+def sentences(first: str, *others: str | None) -> str:
+    """Several statements on one line. One that starts with a name, such as `head.weight`, keeps its case."""
+    later = [text[0].upper() + text[1:] if re.match(r"[a-z]+[ ,']", text) else text for text in others if text]
+    return ". ".join([first, *later])
+
+
+def see(folder: str) -> str:
+    """Stored text does not depend on where the output folder is. `with_paths` fills that in."""
+    return f"(see {folder} in the output folder)"
+
+
+def with_paths(text: str, out: str) -> str:
+    return re.sub(r"\(see (.+?) in the output folder\)", lambda match: f"(see {os.path.join(out, match[1])})", text)
 
 
 def duration(seconds: float) -> str:
@@ -62,3 +96,8 @@ def name_list(names: Sequence[str], most: int = 3) -> str:
     """Such as "a and b", or "a, b, c and 4 more"."""
     shown = [*names[:most], f"{len(names) - most} more"] if len(names) > most else list(names)
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+
+
+def module_list(names: Sequence[str]) -> str:
+    """Such as "modules `0` and `3`". A module's name may be a bare number."""
+    return f"module{'s' * (len(names) > 1)} {name_list([f'`{name}`' for name in names])}"

@@ -15,9 +15,9 @@ from torchtitan_lite.core.live import end_of_log
 from torchtitan_lite.core.manifest import FileEvidence, JobManifest, Manifest, ReferenceLink, load
 from torchtitan_lite.core.outcome import JobOutcome
 from torchtitan_lite.core.records import CollectivesRecord, DeviceRecord, MemoryRecord, ProfileRecord, StartRecord
-from torchtitan_lite.core.text import plural, rank_list
+from torchtitan_lite.core.text import plural, rank_list, see
 from torchtitan_lite.evidence.batches import JobBatches
-from torchtitan_lite.evidence.diagnosis import diagnose
+from torchtitan_lite.evidence.diagnosis import Diagnosed, diagnose
 from torchtitan_lite.evidence.records import JobRecords, R, gpu_requests, read_job_records
 from torchtitan_lite.evidence.resumes import follow_rollbacks
 from torchtitan_lite.evidence.traces.cache_waits import summarize_cache_waits
@@ -25,16 +25,16 @@ from torchtitan_lite.evidence.traces.compile import summarize_compile
 from torchtitan_lite.evidence.traces.profile import summarize_profiles
 from torchtitan_lite.evidence.training import TrainedStep, Training, read_training
 from torchtitan_lite.evidence.unfollowed import why_unfollowed
-from torchtitan_lite.results.model import CacheWait, CompileSummary, Diagnosis, ProfileSummary
+from torchtitan_lite.results.model import CacheWait, CompileSummary, ProfileSummary
 
-NO_CALLS = "no call of the model with tensor inputs was seen; calls inside a compiled function are hidden"
+NO_CALLS = "no call of the model with tensor inputs was seen, as when it is called inside a compiled function"
 
 
 class NotRepeated(MissingEvidence):
     """The runner can get the evidence by running the jobs of `folders`."""
 
-    def __init__(self, why: str, *folders: str, is_pending: bool = False) -> None:
-        super().__init__(why)
+    def __init__(self, why: str, *folders: str, is_pending: bool = False, fix: str | None = None) -> None:
+        super().__init__(why, fix)
         self.folders = folders
         self.is_pending = is_pending
         """They have not been tried yet."""
@@ -87,7 +87,7 @@ class Evidence:
     jobs: Sequence[JobEvidence]
     """Those that started. A job that does not finish is the last."""
     training: Training
-    diagnosis: Diagnosis | None
+    diagnosis: Diagnosed | None
     """Why the last job did not finish."""
     files: FileEvidence
     compile: CompileSummary | None
@@ -144,16 +144,16 @@ class Evidence:
             return repeat  # Each of its experiments stands by itself, and may be why the job did not finish.
         if not repeat.finished:
             why = repeat.diagnosis.summary if repeat.diagnosis else "it was stopped"
-            raise NotRepeated(f"did not finish (see {folder}): {why}", folder)
+            raise NotRepeated(f"did not finish {see(folder)}: {why}", folder)
         if repeat.why_unknown:
             raise MissingEvidence(f"shows nothing: {repeat.why_unknown}")
         for ours, theirs in zip(self.jobs, repeat.jobs, strict=True):
             needed = min(len(ours.steps), self.manifest.replay_steps) if kind == "replay" else len(ours.steps)
             if len(theirs.steps) < needed:
                 log = end_of_log(JobFolders(repeat.folder, theirs.number), 0, 400).decode(errors="replace").strip()
-                said = f"; its last output is: {log.splitlines()[-1]}" if log else ""
+                said = f", after printing: {log.splitlines()[-1]}" if log else ""
                 took = f"took {plural(len(theirs.steps), 'step')}, and not {needed}"
-                raise MissingEvidence(f"{took} (see {folder}){said}")
+                raise MissingEvidence(f"{took} {see(folder)}{said}")
         return repeat
 
     @property

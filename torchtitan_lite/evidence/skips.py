@@ -7,6 +7,8 @@ from torchtitan_lite.core.records import ForwardRecord
 from torchtitan_lite.core.text import rank_list
 from torchtitan_lite.evidence.records import JobRecords
 
+SKIP_TOGETHER = "let all ranks skip together: all-reduce the condition before acting on it"
+
 
 @dataclass(frozen=True)
 class Skip:
@@ -14,6 +16,7 @@ class Skip:
     step: int
     """From 1 in the job."""
     summary: str
+    evidence: str
 
 
 def first_skip(records: JobRecords) -> Skip | None:
@@ -35,6 +38,7 @@ def _first_excess(counts: dict[int, dict[int, int]], noun: str) -> Skip | None:
         # Before the first step, one rank often looks at a batch to log it.
         if (ranks := [rank for rank in counts if excess[rank] > floor]) and (step > 1 or noun != "batches"):
             other = min(excess, key=excess.__getitem__)
-            evidence = f"{counts[ranks[0]][step]} {noun} for one update, against {counts[other][step]} on rank {other}"
-            return Skip(ranks, step, f"{rank_list(ranks)} first skipped an update at step {step} ({evidence})")
+            evidence = f"{rank_list(ranks)} took {counts[ranks[0]][step]} {noun} for that update"
+            summary = f"{rank_list(ranks)} first skipped an update at step {step}"
+            return Skip(ranks, step, summary, f"{evidence}, and rank {other} took {counts[other][step]}")
     return None

@@ -58,6 +58,7 @@ INSTRUMENTS = [
     "record.state:StateRecorder",
     "record.step_state:StepStateRecorder",
     "record.checkpoints:CheckpointRecorder",
+    "record.sites:SiteRecorder",
     "record.model_size:ModelSizeReporter",
     "replay.recorder:ReplayRecorder",
     "record.profiler:Profiler",

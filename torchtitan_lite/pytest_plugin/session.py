@@ -18,7 +18,7 @@ import pytest
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.core.text import one_line, printable
 from torchtitan_lite.pytest_plugin import CURRENT_ITEM, NOT_CHECKED
-from torchtitan_lite.report import wording
+from torchtitan_lite.report import findings, wording
 from torchtitan_lite.report.files import write_reports
 from torchtitan_lite.results.earlier_failures import failures_in_folder
 from torchtitan_lite.results.model import FOLDER_VERSION, PROBLEMS, RunResult, TestResult
@@ -226,9 +226,9 @@ class SuiteTest(pytest.Item):
 
 
 def _explain(result: TestResult) -> str:
-    lines = [wording.cause(result), *(f"also: {failure}" for failure in wording.other_failures(result))]
-    if result.status == "inconclusive":
-        lines = [f"inconclusive: {lines[0]}", wording.how_to_accept(result)]
+    out = result.output_dir and result.output_dir.parents[len(Path(result.folder or result.name).parts) - 1]
+    lines = findings.as_lines(findings.failure_fields(result, out))
+    lines = [f"the test is {result.status}", *lines] if result.status in ("inconclusive", "flaky") else lines
     if result.diagnosis and result.diagnosis.first_error:
         lines.append(result.diagnosis.first_error.strip())
     lines.append(f"folder: {result.output_dir}")

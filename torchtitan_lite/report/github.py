@@ -3,13 +3,13 @@
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from torchtitan_lite.core.text import duration, name_list, one_line, printable
-from torchtitan_lite.report import wording
+from torchtitan_lite.report import findings, wording
 from torchtitan_lite.report.console import Screen
-from torchtitan_lite.results.model import RunResult, TestResult
+from torchtitan_lite.results.model import Finding, RunResult, TestResult
 
 LEVELS = {"failed": "error", "timeout": "error", "inconclusive": "error", "flaky": "warning"}
 _MESSAGE_ESCAPES = {"%": "%25", "\n": "%0A"}
@@ -92,25 +92,28 @@ def _change_cells(test: TestResult) -> tuple[str, ...]:
         where,
         "float64 shows no difference"
         if change.verdict == "rounding"
-        else one_line("; ".join(why.partition("; changed lines")[0].split("; ")[:2]), 200),
+        else one_line(re.split(r"; |\. (?=\D)", why)[0], 200),
     )
 
 
 def _failure(test: TestResult) -> str:
     blocks = [f"### {wording.STATUS_TEXT[test.status].capitalize()}: {_text(test.name)}"]
-    blocks.append(f"**Cause:** {_text(wording.cause(test))}")
-    if module := wording.first_wrong_module(test):
-        blocks.append(f"**First module that differs:** {_text(module)}")
-    blocks += [f"**Also:** {_text(failure)}" for failure in wording.other_failures(test)]
+    blocks.append(_listed(findings.failure_fields(test)))
     if error := wording.traceback_tail(test, TRACEBACK_LINES):
         blocks.append(_fenced("text", error))
-    if advice := wording.how_to_accept(test):
-        blocks.append(f"**Accept:** {_text(advice)}")
     if test.folder:
         blocks.append(f"**Folder:** {_text(test.folder)}")
     if commands := [*filter(None, [test.rerun]), *wording.torchrun_commands(test)]:
         blocks.append(_fenced("sh", commands))
     return "\n\n".join(blocks)
+
+
+def _listed(fields: Iterable[findings.Field]) -> str:
+    """A finding's fields are nested below its cause."""
+    return "\n".join(
+        f"{'' if label in ('cause', 'also', 'accept') else '  '}- **{label.capitalize()}:** {_text(text)}"
+        for label, text in fields
+    )
 
 
 def _unchecked(result: RunResult) -> list[str]:
@@ -120,12 +123,14 @@ def _unchecked(result: RunResult) -> list[str]:
 
 
 def _lints(result: RunResult) -> list[str]:
-    found = [(test.name, wording.lint_text(lint)) for test in result.tests for lint in test.lints]
-    items = [f"- **{_text(name)}**: {_text(text)}" for name, text in found]
+    found = [(test.name, lint) for test in result.tests for lint in findings.lints_of(test)]
+    items = [
+        f"- **{_text(name)}**: {_text(one.reason)}\n{_listed(findings.fields(one))}".strip() for name, one in found
+    ]
     if not items:
         return []
     listed = "\n".join(_within(LINTS_BYTES, items, "- More lints are in report.html."))
-    return ["### Lints", listed, f"{_text(wording.lint_help(result.tests))}."]
+    return ["### Lints", listed]
 
 
 def _row(test: TestResult, run_device: str) -> str:
@@ -171,24 +176,43 @@ def publish(result: RunResult) -> None:
             print(f"warning: GITHUB_STEP_SUMMARY: cannot write {summary_file}: {error.strerror}", file=sys.stderr)
     if summary_file or os.environ.get("GITHUB_ACTIONS") == "true":
         screen = Screen()
-        for test in wording.worst_first(result.tests):
-            if test.status in LEVELS:
-                with screen.ignore_write_errors():
-                    screen.out(screen.text(_annotation(test)).plain)
+        for line in (line for test in wording.worst_first(result.tests) for line in _annotations(test)):
+            with screen.ignore_write_errors():
+                screen.out(screen.text(line).plain)
 
 
-def _annotation(test: TestResult) -> str:
-    properties: dict[str, str] = {}
+def _annotations(test: TestResult) -> Iterator[str]:
+    """One for the cause, and one for each other lint that has a line to stand on."""
+    problems = findings.problems_of(test) if test.status in LEVELS else []
+    for cause in problems[:1]:
+        lines = [cause.what, *findings.as_lines(findings.fields(cause)), *[f"rerun: {test.rerun}"] * bool(test.rerun)]
+        title = f"{test.name} {wording.STATUS_TEXT[test.status]}"
+        yield _annotation(LEVELS[test.status], _line_of(cause) or _line_of_test(test), title, lines)
+    for lint in findings.lints_of(test):
+        if (place := _line_of(lint)) and not (problems and lint.check == problems[0].check):
+            level = "error" if lint.level == "failure" and problems else "warning"
+            lines = [lint.what, *findings.as_lines(findings.fields(lint))]
+            yield _annotation(level, place, f"{test.name}: {lint.lint}", lines)
+
+
+def _line_of(finding: Finding) -> dict[str, str]:
+    """Empty unless its file is in the checkout."""
+    if not finding.place or os.path.isabs(file := _in_workspace(finding.place.path)):
+        return {}
+    return {"file": file, "line": str(finding.place.line)}
+
+
+def _line_of_test(test: TestResult) -> dict[str, str]:
     if test.change and test.change.lines:
-        properties |= {"file": test.change.lines[0].file, "line": str(test.change.lines[0].line)}
-    elif test.suite_file:
-        properties["file"] = _in_workspace(test.suite_file)
-        if test.suite_line:
-            properties["line"] = str(test.suite_line)
-    properties["title"] = f"{test.name} {wording.STATUS_TEXT[test.status]}"
-    listed = ",".join(f"{key}={_escape(value, _PROPERTY_ESCAPES)}" for key, value in properties.items())
-    message = wording.cause(test) + (f"\nRerun: {test.rerun}" if test.rerun else "")
-    return f"::{LEVELS[test.status]} {listed}::{_escape(message, _MESSAGE_ESCAPES)}"
+        return {"file": test.change.lines[0].file, "line": str(test.change.lines[0].line)}
+    line = {"line": str(test.suite_line)} if test.suite_line else {}
+    return {"file": _in_workspace(test.suite_file), **line} if test.suite_file else {}
+
+
+def _annotation(level: str, place: dict[str, str], title: str, lines: list[str]) -> str:
+    listed = ",".join(f"{key}={_escape(value, _PROPERTY_ESCAPES)}" for key, value in {**place, "title": title}.items())
+    message = _escape("\n".join(lines), _MESSAGE_ESCAPES)
+    return f"::{level} {listed}::{message}"
 
 
 def _in_workspace(file: str) -> str:

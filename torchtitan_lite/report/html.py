@@ -13,11 +13,11 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from torchtitan_lite.core.text import duration, printable, rank_list
-from torchtitan_lite.report import wording
+from torchtitan_lite.report import findings, wording
 from torchtitan_lite.report.artifacts import Log, file_groups, read_logs
 from torchtitan_lite.report.explanations import explanation
 from torchtitan_lite.results.earlier_failures import EarlierFailure, load_earlier_failures
-from torchtitan_lite.results.model import PROBLEMS, Comparison, ErrorSeries, RunResult, Stage, Step, TestResult
+from torchtitan_lite.results.model import PROBLEMS, Comparison, ErrorSeries, Finding, RunResult, Stage, Step, TestResult
 
 ASSETS = Path(__file__).with_name("assets")
 SHARED_SCRIPTS = ("uplot/uPlot.iife.min.js", "dom.js", "address.js", "charts.js")
@@ -29,7 +29,7 @@ SCRIPTS = ("overview.js", "test.js", "training.js", "performance.js", "files.js"
 # Fields that the page reads from the overview's entry, or not at all. Leaving them out keeps a large run's page small.
 _IN_ENTRY = {
     *("name", "status", "description", "tags", "features", "ngpu", "started", "seconds", "warnings", "artifact_bytes"),
-    *("suite_file", "suite_line", "folder", "cached", "device", "cuda_on_cpu", "observed"),
+    *("suite_file", "suite_line", "folder", "cached", "device", "cuda_on_cpu", "observed", "findings"),
 }
 
 Entry = dict[str, Any]
@@ -109,7 +109,8 @@ def _facts(result: RunResult) -> list[str | None]:
 def _entry(test: TestResult, index: int, run_device: str) -> Entry:
     source = ":".join(str(part) for part in (PurePath(test.suite_file or "").name, test.suite_line) if part)
     step = test.divergence and f"step {test.divergence.step}"
-    module = test.divergence and test.divergence.module
+    module = test.divergence and test.divergence.module and f"module {test.divergence.module}"
+    place = test.findings[0].place if test.findings and test.status in PROBLEMS else None
     max_error = wording.max_error(test)
     return {
         "index": index,
@@ -125,13 +126,19 @@ def _entry(test: TestResult, index: int, run_device: str) -> Entry:
         "started": None if test.cached else test.started,
         "seconds": test.seconds,
         "cause": wording.cause(test),
+        "fix": test.findings[0].fix if test.findings and test.status in PROBLEMS else None,
         "warnings": wording.other_warnings(test),
         "lints": list(dict.fromkeys(lint.id for lint in test.lints)),
         "observed": wording.observed(test),
         "source": source,
-        "where": [step, module, rank_list(test.culprit_ranks) if test.culprit_ranks else None, source],
+        "where": [
+            step,
+            module,
+            rank_list(test.culprit_ranks) if test.culprit_ranks else None,
+            f"{place.file}:{place.line}" if place else source,
+        ],
         "rerun": test.rerun,
-        "checks": wording.check_count(test),
+        "checks": wording.check_count(test, with_unchecked=False),
         "unchecked": [check.name for check in test.unchecked],
         "accept": wording.how_to_accept(test),
         "error": max_error and max_error._asdict(),
@@ -145,8 +152,16 @@ def _details(test: TestResult, logs: list[Log], out: Path) -> str:
         "logs": [asdict(log) for log in logs],
         "files": [asdict(group) for group in file_groups(test, out)],
         "step_count": len(test.steps),
+        "findings": [_laid_out(one) for one in findings.problems_of(test)] if test.findings else [],
+        "lints": [_laid_out(one) for one in findings.lints_of(test)],
     }
     return f'{{"test":{downsample(test).model_dump_json(exclude=_IN_ENTRY)},{to_json(extra)[1:]}'
+
+
+def _laid_out(finding: Finding) -> dict[str, object]:
+    """The page holds the explanations, so it needs no command for them."""
+    fields = [field for field in findings.fields(finding) if field[0] != "more"]
+    return {"what": finding.what, "name": finding.lint or finding.check, "check": finding.check, "fields": fields}
 
 
 def downsample(test: TestResult) -> TestResult:

@@ -4,7 +4,7 @@ from pathlib import PurePath
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from torchtitan_lite.core.text import one_line, printable
-from torchtitan_lite.report import wording
+from torchtitan_lite.report import findings, wording
 from torchtitan_lite.results.model import RunResult, TestResult
 
 SUITE = "titan-test"
@@ -56,7 +56,8 @@ def _case(test: TestResult, run_device: str, run_failed: bool) -> Element:
     for check in test.checks:
         detail = check.why_not_checked if check.passed is None else check.detail
         lines.append(f"{CHECK_TEXT[check.passed]} {check.name}: {detail}")
-    lines += [f"lint {wording.lint_text(lint)} (see {wording.explain_command(lint.id)})" for lint in test.lints]
+    for lint in findings.lints_of(test):
+        lines += [f"lint {lint.reason}", *(f"  {line}" for line in findings.as_lines(findings.fields(lint)))]
     lines += [f"warning: {warning}" for warning in wording.other_warnings(test)]
     if lines:
         _add(case, "system-out", "\n".join(lines))
@@ -70,9 +71,7 @@ def _kind_of_failure(test: TestResult) -> str:
 
 
 def _explanation(test: TestResult) -> str:
-    lines = [wording.cause(test), *wording.other_failures(test), *filter(None, [wording.how_to_accept(test)])]
-    if module := wording.first_wrong_module(test):
-        lines.append(f"first module that differs: {module}")
+    lines = findings.as_lines(findings.failure_fields(test))
     if test.diagnosis and test.diagnosis.first_error:
         lines += ["", test.diagnosis.first_error.rstrip()]
     lines.append("")

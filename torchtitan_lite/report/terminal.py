@@ -1,7 +1,7 @@
 """A run in the terminal: live progress while it runs, then a table of the tests and each failure."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from rich.text import Text
 
 from torchtitan_lite.core.folders import REPORT
 from torchtitan_lite.core.text import duration, one_line, plural, printable
-from torchtitan_lite.report import wording
+from torchtitan_lite.report import findings, wording
 from torchtitan_lite.report.console import Screen
 from torchtitan_lite.results import events
 from torchtitan_lite.results.earlier_failures import load_earlier_failures
@@ -49,7 +49,7 @@ COLUMNS: dict[str, Callable[[TestResult], str]] = {
 }
 
 
-def print_closing(screen: Screen, result: RunResult, out: Path) -> None:
+def print_closing(screen: Screen, result: RunResult, out: Path, with_findings: bool = True) -> None:
     """Print the table, the artifact sizes and then the failures, which come last so that they stay on screen."""
     if result.tests:
         screen.say()
@@ -59,21 +59,23 @@ def print_closing(screen: Screen, result: RunResult, out: Path) -> None:
         screen.say(Text("artifacts  ", "dim"), sizes)
     if (out / REPORT).is_file():
         screen.say(Text("report     ", "dim"), one_line(str(out / REPORT)))
-    if lint_help := wording.lint_help(result.tests):
+    if with_findings and (lint_help := wording.lint_help(result.tests)):
         screen.say(Text("lints      ", "dim"), one_line(lint_help))
-    unchecked = wording.unchecked_lines(result.tests)
+    unchecked = wording.unchecked_lines(result.tests) if with_findings else []
     if unchecked[UNCHECKED_LINES + 1 :]:
         unchecked[UNCHECKED_LINES:] = [f"{len(unchecked) - UNCHECKED_LINES:,} more are in {REPORT}"]
     for line in unchecked:
-        screen.say(Text("unchecked  ", "dim"), one_line(line, 400))
+        screen.say(Text("unchecked  ", "dim"), findings.openable(one_line(line, 1000), out))
     earlier: dict[str, list[str]] = {}
     for test in (failure.test for failure in load_earlier_failures(out, result)):
         earlier.setdefault("inconclusive" if test.status == "inconclusive" else "failed", []).append(test.name)
     for status, names in earlier.items():
         screen.say(Text("earlier    ", "dim"), one_line(f"{status} in an earlier run, not rerun: {', '.join(names)}"))
     first_with_error: dict[str, str] = {}
-    for test in wording.problems(result):
-        _print_failure(screen, test, out, first_with_error)
+    for test in wording.problems(result) if with_findings else ():
+        screen.say()
+        screen.say(screen.text(f"{test.status.upper()} {one_line(test.name)}", STATUS_STYLES[test.status]))
+        print_fields(screen, [*findings.failure_fields(test, out), *context_fields(test, out, first_with_error)])
     worst = wording.worst_first(result.tests)[0].status if result.tests else "skipped"
     screen.say()
     if tally := wording.change_tally(result):
@@ -107,34 +109,28 @@ def _table(screen: Screen, result: RunResult) -> Table:
     return table
 
 
-def _print_failure(screen: Screen, test: TestResult, out: Path, first_with_error: dict[str, str]) -> None:
-    def field(label: str, value: str) -> None:
+def print_fields(screen: Screen, fields: Iterable[findings.Field], indent: int = 2) -> None:
+    previous = None
+    for label, value in fields:
         first, *rest = printable(value).strip("\n").split("\n")
-        screen.say(Text(f"  {label:<10}", "dim"), first)
+        shown = "" if label == previous == "evidence" else label
+        screen.say(Text(f"{'':{indent}}{shown:<10}", "dim"), screen.text(first, "bold" if label == "cause" else ""))
         for line in rest:
-            screen.say(Text(f"  {'|':>8}  ", "dim"), line)
+            screen.say(Text(f"{'':{indent}}{'|':>8}  ", "dim"), line)
+        previous = label
 
-    screen.say()
-    screen.say(screen.text(f"{test.status.upper()} {one_line(test.name)}", STATUS_STYLES[test.status]))
-    field("cause", wording.cause(test))
-    if module := wording.first_wrong_module(test):
-        field("module", f"{module} is the first that differs")
-    for failure in wording.other_failures(test):
-        field("also", failure)
-    if diff := "\n".join(wording.diff_lines(test)):
-        field("diff", f"same as in {first_with_error[diff]}" if diff in first_with_error else diff)
-        first_with_error.setdefault(diff, one_line(test.name))
-    if error := "\n".join(wording.traceback_tail(test, TRACEBACK_LINES)):
-        field("error", f"same as in {first_with_error[error]}" if error in first_with_error else error)
-        first_with_error.setdefault(error, one_line(test.name))
-    if advice := wording.how_to_accept(test):
-        field("accept", advice)
+
+def context_fields(test: TestResult, out: Path, first_with_error: dict[str, str]) -> Iterator[findings.Field]:
+    """What follows a test's findings. A diff or a traceback that an earlier test had too is not printed again."""
+    for label, lines in [("diff", wording.diff_lines(test)), ("error", wording.traceback_tail(test, TRACEBACK_LINES))]:
+        if text := "\n".join(lines):
+            yield label, f"same as in {first_with_error[text]}" if text in first_with_error else text
+            first_with_error.setdefault(text, one_line(test.name))
     if test.folder:
-        field("folder", str(out / test.folder))
-    for command in wording.torchrun_commands(test):
-        field("torchrun", command)
+        yield "folder", str(out / test.folder)
+    yield from (("torchrun", command) for command in wording.torchrun_commands(test))
     if test.rerun:
-        field("rerun", test.rerun)
+        yield "rerun", test.rerun
 
 
 @dataclass(frozen=True)
@@ -148,8 +144,10 @@ class _Progress:
 class TerminalReporter:
     """Prints the run's events. Use it as a context manager, so that the cursor is restored."""
 
-    def __init__(self, verbose: bool = False) -> None:
-        self._verbose = verbose
+    def __init__(self, verbose: bool = False, with_findings: bool = True) -> None:
+        """Without `with_findings`, the caller lists the findings and what was not checked, as `try` does."""
+        self._verbose, self._with_findings = verbose, with_findings
+        self._out: Path | None = None
         self._screen = Screen()
         self._live: Live | None = None
         self._started = time.monotonic()
@@ -173,8 +171,9 @@ class TerminalReporter:
             case events.JobsStarted(name, ngpu, is_reference):
                 self._running[name] = _Progress(ngpu)
                 if not self._live:
-                    kind = "reference, " if is_reference else ""
-                    self._say("start", "dim", f"{name} ({kind}{plural(ngpu, 'rank')})")
+                    purpose = wording.job_purpose(name) if is_reference else ""
+                    kind = "reference, " if is_reference and not purpose else ""
+                    self._say("start", "dim", f"{name} ({kind}{plural(ngpu, 'rank')}){purpose and f': {purpose}'}")
             case events.JobProgressed(name, phase, step) if name in self._running:
                 self._running[name] = replace(self._running[name], phase=phase, step=step)
             case events.JobsEnded(name):
@@ -187,10 +186,10 @@ class TerminalReporter:
                 self._verdict(result)
             case events.RunFinished(out, result):
                 self._stop_redrawing()
-                print_closing(self._screen, result, out)
+                print_closing(self._screen, result, out, self._with_findings)
 
     def _start(self, event: events.RunStarted) -> None:
-        self._total, self._device = event.tests, event.device
+        self._total, self._device, self._out = event.tests, event.device, event.out
         self._started = time.monotonic()
         self._say(
             "run", "bold", f"{plural(event.tests, 'test')} on {wording.device_name(event.device)}, into {event.out}"
@@ -215,10 +214,12 @@ class TerminalReporter:
         facts = [duration(test.seconds)] if test.seconds and not test.cached else []
         facts += wording.marks(test, self._device)
         took = f" ({', '.join(facts)})" if facts else ""
-        why = f": {one_line(cause, 400)}" if (cause := wording.cause(test)) else ""
+        why = f": {findings.openable(one_line(cause, 400), self._out)}" if (cause := wording.cause(test)) else ""
         self._say(test.status, STATUS_STYLES[test.status], f"{count} {test.name}{took}{why}")
-        for lint in test.lints:
-            self._say("lint", "yellow", f"{test.name}: {wording.lint_text(lint)}")
+        for lint in findings.lints_of(test):
+            self._say("lint", "yellow", f"{test.name}: {lint.reason}")
+            if self._with_findings and lint.level == "warning":  # One that fails is among the failures.
+                print_fields(self._screen, findings.fields(lint, self._out), LABEL_WIDTH)
         for warning in wording.other_warnings(test):
             self._say("warning", "yellow", f"{test.name}: {warning}")
 
@@ -236,6 +237,7 @@ class TerminalReporter:
         for name, job in running[:room]:
             step = f"step {job.step}, " if job.step else ""
             state = f"  {step}{job.phase}, {plural(job.ngpu, 'rank')}"
+            state += f": {purpose}" if (purpose := wording.job_purpose(name)) else ""
             lines.append(
                 Text(f"{duration(now - job.started):>11}  ", "dim")
                 + self._screen.text(one_line(name))

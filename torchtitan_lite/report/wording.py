@@ -8,8 +8,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torchtitan_lite.core.text import duration, name_list, one_line, plural, size
-from torchtitan_lite.results.model import FAILURES, PROBLEMS, ChangeVerdict, Lint, RunResult, Status, TestResult
+from torchtitan_lite.core.text import duration, name_list, one_line, plural, share, size
+from torchtitan_lite.report.claims import CLAIMS
+from torchtitan_lite.results.model import FAILURES, PROBLEMS, ChangeVerdict, RunResult, Status, TestResult
 
 # Worst first, the order in which reports list tests.
 STATUS_TEXT: dict[Status, str] = {
@@ -41,6 +42,7 @@ class MaxError(NamedTuple):
     error: float
     quantity: str
     step: int
+    tolerance: float
 
 
 def cause(test: TestResult) -> str:
@@ -54,14 +56,6 @@ def cause(test: TestResult) -> str:
         return test.diagnosis.summary
     failed = [f"{check.name}: {check.detail}" for check in test.checks if check.passed is False]
     return failed[0] if failed else "no cause was recorded" if test.status in FAILURES else ""
-
-
-def other_failures(test: TestResult) -> list[str]:
-    """The failed checks that the cause does not already mention."""
-    mentioned = cause(test)
-    failed = [check for check in test.checks if check.passed is False]
-    others = [check for check in failed if not check.detail or check.detail not in mentioned]
-    return [f"{check.name}: {check.detail or 'failed'}" for check in others]
 
 
 def how_to_accept(test: TestResult) -> str:
@@ -112,7 +106,8 @@ def unchecked_lines(tests: Sequence[TestResult]) -> list[str]:
     for test in worst_first(tests):
         for check in test.unchecked:
             groups.setdefault((check.name, check.why_not_checked), []).append(test.name)
-    return [f"{check} in {name_list(names)}: {why}" for (check, why), names in groups.items()]
+    subjects = {check: f"whether {CLAIMS[check]} ({check})" if check in CLAIMS else check for check, _ in groups}
+    return [f"in {name_list(names)}, {subjects[check]}: {why}" for (check, why), names in groups.items()]
 
 
 def traceback_tail(test: TestResult, max_lines: int) -> list[str]:
@@ -131,7 +126,8 @@ def marks(test: TestResult, run_device: str) -> dict[str, str]:
     if test.fake_world:
         found["fake world"] = f"one step on fake tensors and {test.fake_world:,} simulated ranks; nothing was trained"
     if test.change:
-        found[CHANGE_TEXT[test.change.verdict]] = change_detail(test)
+        is_cause = bool(test.findings) and test.findings[0].check == "unchanged"
+        found[CHANGE_TEXT[test.change.verdict]] = cause(test) if is_cause else change_detail(test)
     if test.cached:
         found["cached"] = "not run again: nothing that it depends on has changed since it passed"
     if test.device and test.device != run_device:
@@ -147,10 +143,6 @@ def marks(test: TestResult, run_device: str) -> dict[str, str]:
 def status_with_marks(test: TestResult, run_device: str) -> str:
     labels = ", ".join(marks(test, run_device))
     return f"{test.status} ({labels})" if labels else test.status
-
-
-def lint_text(lint: Lint) -> str:
-    return f"{lint.id}{'' if lint.step is None else f' at step {lint.step}'}: {lint.detail}"
 
 
 def explain_command(name: str) -> str:
@@ -173,12 +165,6 @@ def other_warnings(test: TestResult) -> list[str]:
     """The warnings that do not repeat a lint."""
     details = [lint.detail for lint in test.lints if lint.detail]
     return [warning for warning in test.warnings if not any(detail in warning for detail in details)]
-
-
-def first_wrong_module(test: TestResult) -> str:
-    """Empty when it is unknown, or when the cause already names it."""
-    module = (test.divergence and test.divergence.module) or ""
-    return "" if re.search(rf"(?<![\w.]){re.escape(module)}(?!\.?\w)", cause(test)) else module
 
 
 def torchrun_commands(test: TestResult) -> list[str]:
@@ -293,27 +279,55 @@ def max_error(test: TestResult) -> MaxError | None:
     if test.divergence and test.divergence.error is None:
         return None
     errors = (
-        MaxError(error, series.quantity, step.step)
+        MaxError(error, series.quantity, step.step, (series.tolerances[index : index + 1] or [series.tolerance])[0])
         for comparison in test.comparisons
         for series in comparison.series
-        for step, error in zip(test.steps, series.errors, strict=False)
+        for index, (step, error) in enumerate(zip(test.steps, series.errors, strict=False))
         if error is not None and math.isfinite(error)
     )
     return max(errors, key=lambda found: found.error, default=None)
 
 
 def max_error_text(test: TestResult) -> str:
-    """Such as "~3.8e-05 at step 9". The step sets it apart from the cause's error, at the first bad step."""
+    """Such as "~10% at step 9 (50% allowed)". Quantities have their own tolerances, so an error alone says little."""
     found = max_error(test)
-    if found is None:
-        return ""
+    if found is None or not found.error:
+        return "0" if found else ""
     about = "~" if found.quantity in ESTIMATED_QUANTITIES else ""
-    return f"{about}{found.error:.1e} at step {found.step}" if found.error else "0"
+    allowed = f" ({share(found.tolerance, found.error)} allowed)" if found.tolerance else ""
+    return f"{about}{share(found.error, found.tolerance)} at step {found.step}{allowed}"
 
 
-def check_count(test: TestResult) -> str:
-    """The checks that passed, out of all, whether or not they could be made."""
-    return f"{sum(bool(check.passed) for check in test.checks)}/{len(test.checks)}" if test.checks else ""
+def check_count(test: TestResult, with_unchecked: bool = True) -> str:
+    """Such as "11 passed, 2 failed, 1 not checked"."""
+    counts = Counter(check.passed for check in test.checks if with_unchecked or check.passed is not None)
+    words = {True: "passed", False: "failed", None: "not checked"}
+    return ", ".join(f"{counts[outcome]} {word}" for outcome, word in words.items() if counts[outcome])
 
 
+def job_purpose(name: str) -> str:
+    """Why the runner starts a job that it derived from a test, such as `ddp@taped.one_rank2`. Empty for a reference."""
+    match = _DERIVED.search(name)
+    if not match:
+        return ""
+    purpose = _PURPOSES[match["feed"] or match["kind"]]
+    return purpose + ", in float64" * bool(match["wide"]) + ", with other arguments" * bool(match["guess"])
+
+
+_PURPOSES = {
+    "replay": "the test again, to check each step's gradients on a plain copy of the model",
+    "perturbation": "the test again, to look for leaks between tokens or samples",
+    "float64": "the test again in float64, to tell rounding from a fault",
+    "taped": "the test again without dropout, to record the samples for one rank",
+    "one_rank": "one rank on the recorded samples",
+    "microbatches": "one rank on the recorded samples, without accumulation",
+    "accumulated": "one rank that accumulates the recorded batches",
+    "random_state": "the resume again, with the random state carried over",
+    "again": "the test again, to see whether it repeats itself and which lines it runs",
+    "old": "the test on the old side",
+}
+_DERIVED = re.compile(
+    r"@(?P<kind>replay|perturbation|float64|taped|random_state|again|old)(-\d+)?(?P<wide>\.float64)?"
+    r"(\.(?P<feed>one_rank|microbatches|accumulated)(?P<guess>\d+)?)?$"
+)
 MEASUREMENTS = {"validation loss": validation_loss, "expert loads": expert_loads, "observed": observed}

@@ -1,9 +1,12 @@
 """The typed form of results.json."""
 
+import re
 from pathlib import Path
 from typing import ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
+
+from torchtitan_lite.core.text import sentences
 
 
 class Model(BaseModel):
@@ -55,6 +58,64 @@ class StoredCheck(Model):
 Stage = Literal[
     "start", "settings", "samples", "draws", "forward", "loss", "backward", "reduction", "clipping", "update", "state"
 ]
+
+
+class Place(Model):
+    """A line of the user's code."""
+
+    file: str
+    """Relative to the test's working directory, if it is below that."""
+    line: int
+    path: str
+    """The file, as the rank that ran it named it."""
+    role: str = ""
+    """What the line does, such as "steps the optimizer". The mistake may be near it, and not on it."""
+
+    @staticmethod
+    def parse(place: str, role: str = "") -> "Place | None":
+        """From `file:line`."""
+        path, _, line = place.rpartition(":")
+        return Place(file=path, path=path, line=int(line), role=role) if line.isdecimal() else None
+
+
+class Finding(Model):
+    """One thing that is wrong, or that could not be checked. Every report lays out these fields."""
+
+    what: str
+    """What happened, on one line that leads with the cause."""
+    level: Literal["failure", "unchecked", "warning"] = "failure"
+    check: str = ""
+    """The check, or `lint:` and a lint's id. Empty for a job that did not finish."""
+    step: int | None = None
+    stage: Stage | None = None
+    ranks: list[int] = []
+    module: str | None = None
+    module_class: str | None = None
+    place: Place | None = None
+    evidence: list[str] = []
+    fix: str | None = None
+    """What to do."""
+
+    @property
+    def lint(self) -> str | None:
+        return self.check.removeprefix("lint:") if self.check.startswith("lint:") else None
+
+    @property
+    def reason(self) -> str:
+        """One short line, with the step."""
+        has_step = self.step is None or re.search(rf"\bstep {self.step}\b", self.what)
+        lint = f"{self.lint}: " if self.lint and self.level != "unchecked" else ""
+        return lint + self.what + ("" if has_step else f" (step {self.step})")
+
+    @property
+    def text(self) -> str:
+        """All but the place, for where there is room for only one string."""
+        if self.evidence:
+            return sentences(self.what, *self.evidence, self.fix)
+        return f"{self.what}; {self.fix}" if self.fix else self.what
+
+    def adding(self, *evidence: str | None) -> "Finding":
+        return self.model_copy(update={"evidence": [*self.evidence, *filter(None, evidence)]})
 
 
 class Divergence(Model):
@@ -371,6 +432,9 @@ class TestResult(Model):
     ngpu: int = 1
     seconds: float = 0.0
     reason: str | None = None
+    """One line: the first finding, in short."""
+    findings: list[Finding] = []
+    """The cause of its status first, then other failures, required checks that were not made, and lints."""
     warnings: list[str] = []
     steps: list[Step] = []
     checks: list[StoredCheck] = []

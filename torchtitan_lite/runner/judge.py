@@ -17,11 +17,22 @@ from torchtitan_lite.core.errors import DamagedEvidence
 from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.core.manifest import ReferenceLink, Tolerance, UserCheckOutcomes
 from torchtitan_lite.core.records import MetricsRecord, UnfollowedRecord
-from torchtitan_lite.core.text import name_list
 from torchtitan_lite.evidence.load import Evidence, Reference, read_evidence
 from torchtitan_lite.evidence.observed import observe
+from torchtitan_lite.evidence.places import located
 from torchtitan_lite.launch.simulated import needs_real_gpu
-from torchtitan_lite.results.model import FAILURES, Attempt, JobResult, Lint, Status, StoredCheck, TestResult
+from torchtitan_lite.report.claims import could_not_check
+from torchtitan_lite.results.model import (
+    FAILURES,
+    Attempt,
+    Diagnosis,
+    Finding,
+    JobResult,
+    Lint,
+    Status,
+    StoredCheck,
+    TestResult,
+)
 from torchtitan_lite.results.steps import step_ranges
 
 UserChecks = Callable[[Evidence, TestResult], UserCheckOutcomes]
@@ -46,6 +57,8 @@ class _Status:
     reason: str | None = None
     is_own_fault: bool = True
     """False for a failure of a reference or of the machine, which `xfail` does not excuse."""
+    findings: Sequence[Finding] = ()
+    """The cause comes first."""
 
 
 def judge(
@@ -86,10 +99,9 @@ def judge(
 def _verdict_results(found: Sequence[CheckResult]) -> Iterator[CheckResult]:
     """The checks' results, and the first of each lint that decides."""
     yield from (result for result in found if result.kind == "check")
-    for name, results in groupby((result for result in found if result.kind == "lint"), lambda result: result.name):
+    for _, results in groupby((result for result in found if result.kind == "lint"), lambda result: result.name):
         if first := next((result for result in results if result.decides), None):
-            detail = f"{name.removeprefix('lint:')}: {first.detail}" if first.passed is False else first.detail
-            yield replace(first, detail=detail, is_secondary=True)
+            yield replace(first, is_secondary=True)
 
 
 def _repeats_needed(results: Sequence[CheckResult]) -> Iterator[str]:
@@ -128,38 +140,55 @@ def _failed_attempts(
 
 
 def _status_of_attempt(evidence: Evidence, results: Sequence[CheckResult]) -> _Status:
-    if evidence.finished:
-        failures = [result for result in results if result.passed is False]
-        if not failures:
-            missing = _missing_evidence(results)
-            return _Status("inconclusive", missing) if missing else _Status("passed", _fake_world_summary(evidence))
-        # The earliest step is nearest to the cause. A fault that belongs to no step was there from the start.
-        first = min(failures, key=lambda one: (one.is_secondary, one.divergence.step if one.divergence else 0))
-        primary = [one for one in failures if not one.is_secondary] or failures
-        return _Status("failed", first.detail, is_own_fault=not all(one.reference_failed for one in primary))
+    if not evidence.finished:
+        return _status_of_unfinished(evidence)
+    missing = _missing_evidence(evidence, results)
+    # The earliest step is nearest to the cause. A fault that belongs to no step was there from the start.
+    failures = [result for result in results if result.passed is False]
+    failures.sort(key=lambda one: (one.is_secondary, one.divergence.step if one.divergence else 0))
+    if not failures:
+        return _because("inconclusive", missing) if missing else _Status("passed", _fake_world_summary(evidence))
+    primary = [one for one in failures if not one.is_secondary] or failures
+    findings = [_finding(evidence, one, "failure") for one in failures]
+    return _because("failed", findings + missing, is_own_fault=not all(one.reference_failed for one in primary))
+
+
+def _because(status: Status, findings: Sequence[Finding], is_own_fault: bool = True) -> _Status:
+    return _Status(status, findings[0].reason, is_own_fault, findings)
+
+
+def _finding(evidence: Evidence, result: CheckResult, level: str) -> Finding:
+    return located(result.as_finding, evidence, result.site).model_copy(update={"check": result.name, "level": level})
+
+
+def _status_of_unfinished(evidence: Evidence) -> _Status:
     last, diagnosis = evidence.jobs[-1], evidence.diagnosis
     where = f"in job {last.number}: " if last.number > 1 else ""
     if diagnosis is None:
         return _Status("interrupted", f"{where}it was stopped before it ended")
     if last.outcome.ending == "stall" and any(rank.written(UnfollowedRecord) for rank in last.ranks.values()):
-        return _Status("inconclusive", f"{where}{evidence.why_unknown}; its progress could not be seen")
+        what = f"{where}its progress could not be seen: {evidence.why_unknown}"
+        return _because("inconclusive", [Finding(what=what, level="unchecked")])
+    finding = located(diagnosis.finding, evidence).model_copy(update={"what": where + diagnosis.summary})
     if needs_real_gpu(diagnosis):
-        return _Status(
-            "inconclusive",
-            f"it cannot run on simulated GPUs, which is no fault of the script: {where}{diagnosis.summary}",
-        )
+        what = f"it cannot run on simulated GPUs, which is no fault of the script: {finding.what}"
+        fix = "turn off what needs a real GPU, or run the test on a machine that has GPUs"
+        return _because("inconclusive", [finding.model_copy(update={"what": what, "fix": fix, "level": "unchecked"})])
     is_own_fault = diagnosis.kind != "infrastructure"
     timed_out = is_own_fault and last.outcome.ending in ("stall", "deadline")
-    return _Status("timeout" if timed_out else "failed", where + diagnosis.summary, is_own_fault)
+    return _because("timeout" if timed_out else "failed", [finding], is_own_fault)
 
 
-def _missing_evidence(results: Sequence[CheckResult]) -> str:
-    """The required checks that were not made, grouped by their reason."""
-    by_detail: dict[str, list[str]] = {}
+def _missing_evidence(evidence: Evidence, results: Sequence[CheckResult]) -> list[Finding]:
+    """The required checks that were not made. Those with one reason share a finding."""
+    by_detail: dict[str, list[CheckResult]] = {}
     for result in results:
         if result.passed is None and result.is_required:
-            by_detail.setdefault(result.detail.removeprefix("not checked: "), []).append(result.name)
-    return "; ".join(f"{name_list(names, len(names))} could not be checked: {why}" for why, names in by_detail.items())
+            by_detail.setdefault(result.detail, []).append(result)
+    findings = [_finding(evidence, same[0], "unchecked") for same in by_detail.values()]
+    for finding, same in zip(findings, by_detail.values(), strict=True):
+        finding.what = f"{could_not_check([one.name for one in same])}: {finding.what}"
+    return findings
 
 
 def _fake_world_summary(evidence: Evidence) -> str | None:
@@ -175,7 +204,7 @@ def _final_status(last: _Status, xfail: str | None, attempts: Sequence[Attempt])
     if xfail and last.status == "passed":
         return _Status("failed", f"it passed, but is marked xfail: {xfail}")
     if xfail and last.status in FAILURES and last.is_own_fault:
-        return _Status("xfailed", f"{xfail}; it failed with: {last.reason}")
+        return replace(last, status="xfailed", reason=f"{xfail}; it failed with: {last.reason}")
     if attempts and last.status == "passed":
         return _Status("flaky", f"it passed at attempt {len(attempts) + 1}, after: {attempts[0].reason}")
     if attempts and last.status == "inconclusive":
@@ -206,10 +235,12 @@ def _build_result(
     divergences = [result.divergence for result in results if result.passed is False and result.divergence]
     advice = sorted(advice, key=lambda result: result.kind == "lint")
     lints = [
-        Lint(id=one.name.removeprefix("lint:"), detail=one.detail, step=one.step)
+        Lint(id=one.name.removeprefix("lint:"), detail=one.detail, step=one.as_finding.step)
         for one in advice
         if one.kind == "lint"
     ]
+    failing = {(one.name, one.detail) for one in results if one.passed is False}
+    warning_lints = [one for one in advice if one.kind == "lint" and (one.name, one.detail) not in failing]
     without_triton = [_WITHOUT_TRITON] if evidence.compile and evidence.device == "simulated" else []
     copied: dict[str, Any] = manifest.model_dump(
         include={"name", "ngpu", "description", "tags", "features", "suite_file", "suite_line", "rerun"}
@@ -218,6 +249,7 @@ def _build_result(
         **copied,
         status=status.status,
         reason=status.reason,
+        findings=[*status.findings, *(_finding(evidence, one, "warning") for one in warning_lints)],
         folder=folder,
         device=evidence.device,
         cuda_on_cpu=evidence.device == "simulated" or manifest.cuda_on_cpu,
@@ -231,7 +263,7 @@ def _build_result(
         comparisons=[result.comparison for result in results if result.comparison],
         change=next((result.change for result in results if result.change), None),
         divergence=min(divergences, key=lambda divergence: divergence.step, default=None),
-        diagnosis=diagnosis,
+        diagnosis=diagnosis and Diagnosis(**diagnosis.model_dump()),
         culprit_ranks=diagnosis.culprit_ranks if diagnosis else [],
         jobs=[
             JobResult(

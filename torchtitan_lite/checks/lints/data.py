@@ -27,7 +27,8 @@ def same_data(evidence: Evidence) -> Iterator[CheckResult]:
             when = "in every step" if same.in_order else f"by step {step}, each in its own order"
             detail = f"data-parallel {rank_list(same.ranks)} read the same samples {when}"
             fix = "give each rank its own share, as DistributedSampler does"
-            yield found(detail, fix, step, only_warns=_are_independent(evidence, job) or _look_like_copies(evidence))
+            is_sound = _are_independent(evidence, job) or _look_like_copies(evidence)
+            yield found(detail, fix, step, only_warns=is_sound, site="batch", ranks=same.ranks)
 
 
 def _look_like_copies(evidence: Evidence) -> bool:
@@ -53,11 +54,11 @@ def repeated_data(evidence: Evidence) -> Iterator[CheckResult]:
                     detail = f"step {step} repeats step {job.step_in_test(first)}"
                     detail += f": {epoch.sampler} gave two epochs the same order"
                     fix = (
-                        "call sampler.set_epoch(epoch) before each"
+                        "call sampler.set_epoch(epoch) before each epoch"
                         if epoch.is_distributed
                         else "seed its generator only once"
                     )
-                    yield found(detail, fix, step)
+                    yield found(detail, fix, step, site="batch")
         for rank in (rank for group in job.batches.reading_groups for rank in group):
             is_in_order = any(epoch.is_sequential for epoch in job.ranks[rank].all(EpochRecord))
             if not is_in_order and (period := job.batches.period(rank)):
@@ -65,7 +66,7 @@ def repeated_data(evidence: Evidence) -> Iterator[CheckResult]:
                 detail = (
                     f"step {step} repeats step {job.step_in_test(1)}: every epoch has the same batches in one order"
                 )
-                yield found(detail, "shuffle each epoch with a seed of its own", step)
+                yield found(detail, "shuffle each epoch with a seed of its own", step, site="batch")
 
 
 @lint(fails=True)
@@ -76,7 +77,13 @@ def duplicate_samples(evidence: Evidence) -> Iterator[CheckResult]:
                 if overlap := find_overlap([(n, one.worker, one.rows) for n, one in enumerate(batches)]):
                     who = f"rank {rank}'s loader workers {overlap.readers[0]} and {overlap.readers[1]}"
                     fix = "split the iterable dataset by get_worker_info()"
-                    yield found(f"{who} read the same {overlap.samples} samples in one epoch", fix, job.step_in_test(1))
+                    yield found(
+                        f"{who} read the same {overlap.samples} samples in one epoch",
+                        fix,
+                        job.step_in_test(1),
+                        site="batch",
+                        ranks=[rank],
+                    )
         for group in job.batches.reading_groups if not job.batches.same_samples else ():
             readers = [ranks[0] for ranks in job.batches.with_equal_inputs(group)]
             rows = [(step, rank, one.rows) for rank in readers for step, one in job.batches.forwards[rank].items()]
@@ -89,6 +96,8 @@ def duplicate_samples(evidence: Evidence) -> Iterator[CheckResult]:
                     fix,
                     step,
                     only_warns=not overlap.in_order or _are_independent(evidence, job),
+                    site="batch",
+                    ranks=overlap.readers,
                 )
 
 
@@ -122,7 +131,7 @@ def _same_model_draws(job: JobEvidence, group: list[int]) -> Iterator[CheckResul
                 continue
             detail = f"{rank_list(ranks)} draw the same random numbers {what} for different samples"
             fix = "once the model is built, add the data-parallel rank to the seed"
-            yield found(detail, fix, job.step_in_test(step))
+            yield found(detail, fix, job.step_in_test(step), site="forward", ranks=ranks)
 
 
 def _is_a_frameworks_dropout(records: RankRecords) -> bool:
@@ -159,7 +168,7 @@ def _same_loader_draws(job: JobEvidence) -> Iterator[CheckResult]:
                         if rank == other_rank
                         else "add the rank to the seed"
                     )
-                    yield found(detail, fix, job.step_in_test(draw.step))
+                    yield found(detail, fix, job.step_in_test(draw.step), site="batch")
 
 
 def _reader(rank: int, draw: LoaderDrawRecord) -> str:

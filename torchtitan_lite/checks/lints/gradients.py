@@ -25,7 +25,7 @@ def stale_gradients(evidence: Evidence) -> Iterator[CheckResult]:
         for stale in (stale for records in job.ranks.values() for stale in records.all(StaleGradientRecord)):
             step = job.step_in_test(stale.step)
             detail = f"step {step} adds the gradient of {stale.parameter} to the one that the last update used"
-            yield found(detail, "call zero_grad() after each step", step)
+            yield found(detail, "call zero_grad() after each step", step, site="backward")
 
 
 @lint(fails=True)
@@ -39,8 +39,9 @@ def discarded_gradients(evidence: Evidence) -> Iterator[CheckResult]:
             if all(_used_only_the_last(job.steps[step - 1].gradients[name], ranks) for step, ranks in steps.items()):
                 step = min(steps)
                 detail = f"each update uses only the last of its {steps[step][0].passes} backward passes"
-                detail += ", and the others' gradients are discarded"
-                yield found(detail, "call zero_grad() once for each update", job.step_in_test(step))
+                seen = ["the other passes' gradients are discarded"]
+                fix = "call zero_grad() once for each update, and not for each backward pass"
+                yield found(detail, fix, job.step_in_test(step), site="backward", evidence=seen)
 
 
 def _used_only_the_last(gradient: Floats, ranks: list[PassesRecord]) -> bool:
@@ -63,9 +64,8 @@ def scaled_clipping(evidence: Evidence) -> Iterator[CheckResult]:
             if divisor >= max(_MIN_LOSS_SCALE, 16 * clip.limit) and clip.limit <= _MAX_USUAL_LIMIT:
                 detail = f"gradients are clipped to {clip.limit:g} and then divided by the loss scale, {divisor:.0f}"
                 fix = "call scaler.unscale_(optimizer) before clipping"
-                yield found(
-                    f"{detail}, so the real limit is {clip.limit / divisor:.1e}", fix, job.step_in_test(clip.step)
-                )
+                seen = [f"so the real limit is {clip.limit / divisor:.1e}"]
+                yield found(detail, fix, job.step_in_test(clip.step), site="clipping", evidence=seen)
 
 
 @lint(fails=True)
@@ -75,4 +75,4 @@ def scaled_update(evidence: Evidence) -> Iterator[CheckResult]:
         if updates and all(one.scale >= _MIN_TELLING_SCALE and one.divisor < one.scale**0.5 for one in updates):
             detail = f"the optimizer is given gradients that still have the loss scale, {updates[0].scale:.0f}"
             fix = "call scaler.step(optimizer) and scaler.update() in place of optimizer.step()"
-            yield found(detail, fix, job.step_in_test(updates[0].step))
+            yield found(detail, fix, job.step_in_test(updates[0].step), site="update")

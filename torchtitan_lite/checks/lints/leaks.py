@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from torchtitan_lite.checks.base import CheckResult, NotApplicable, found, lint
 from torchtitan_lite.core.errors import MissingEvidence
 from torchtitan_lite.core.records import InfluenceRecord, LeakRule, UninitializedRecord
-from torchtitan_lite.core.text import name_list
+from torchtitan_lite.core.text import name_list, see
 from torchtitan_lite.evidence.load import Evidence, JobEvidence
+
+_HOW_FOUND = "a separate job took the gradient of single outputs, and it is not zero for inputs that they must not see"
 
 
 def is_perturbed(evidence: Evidence) -> bool:
@@ -19,7 +21,7 @@ def perturbed_job(evidence: Evidence) -> JobEvidence:
     try:
         return evidence.repeated("perturbation").jobs[0]
     except MissingEvidence as missing:
-        missing.args = (f"the job that perturbs it {missing}",)
+        missing.args = (f"the job that looks for leaks {missing}",)
         raise
 
 
@@ -28,7 +30,7 @@ def influences(evidence: Evidence) -> list[InfluenceRecord]:
     records = job.ranks[0].all(InfluenceRecord) if 0 in job.ranks else []
     if len(records) < 2:
         why = "has fewer than two backward passes" if job.outcome.finished else "did not finish"
-        raise MissingEvidence(f"the job that perturbs it {why} (see {evidence.manifest.repeats['perturbation']})")
+        raise MissingEvidence(f"the job that looks for leaks {why} {see(evidence.manifest.repeats['perturbation'])}")
     if any(record.is_control and record.has_gradient for record in records):
         raise MissingEvidence("the model adds gradients of its own in the backward pass")
     return records
@@ -41,10 +43,11 @@ def _leak(evidence: Evidence, rule: LeakRule, what: str, fix: str, can_be_sound:
         raise NotApplicable
     if leaks := [leak for record in records for leak in record.leaks if leak.rule == rule]:
         named = [record for record in records if rule in record.modules]
-        where = ""
-        if record := next((one for one in named if one.is_trace), named[0] if named else None):
-            where = f", {'first ' if record.is_trace else ''}in module `{record.modules[rule]}`"
-        yield found(what + where, fix, 1, only_warns=can_be_sound or not any(leak.is_declared for leak in leaks))
+        record = next((one for one in named if one.is_trace), named[0] if named else None)
+        module = record.modules[rule] if record else None
+        where = f", {'first ' if record.is_trace else ''}in module `{module}`" if record else ""
+        is_sound = can_be_sound or not any(leak.is_declared for leak in leaks)
+        yield found(what + where, fix, 1, is_sound, module=module, stage="forward", evidence=[_HOW_FOUND])
 
 
 @lint(fails=True, experiment=is_perturbed)
@@ -65,7 +68,7 @@ def padding_leak(evidence: Evidence) -> Iterator[CheckResult]:
     yield from _leak(evidence, "padding_leak", what, "apply the padding mask in attention and in pooling")
     if any(record.padding_reaches_loss for record in influences(evidence)):
         fix = "leave them out, as ignore_index or a mask does"
-        yield found("the outputs at padded positions count in the loss", fix, 1, only_warns=True)
+        yield found("the outputs at padded positions count in the loss", fix, 1, only_warns=True, site="backward")
 
 
 @lint(fails=True, experiment=is_perturbed)
@@ -80,8 +83,8 @@ def uninitialized_weights(evidence: Evidence) -> Iterator[CheckResult]:
     for record in (record for records in job.ranks.values() for record in records.all(UninitializedRecord)):
         verb = "were" if record.names[1:] else "was"
         detail = f"{name_list(record.names)} {verb} never loaded or initialized, so the model reads leftover memory"
-        yield found(detail, "after to_empty() or torch.empty(), fill every parameter and buffer", 1)
+        yield found(detail, "after to_empty() or torch.empty(), fill every parameter and buffer", 1, site="forward")
     if not job.steps:
         raise MissingEvidence(
-            f"the job that perturbs it took no step (see {evidence.manifest.repeats['perturbation']})"
+            f"the job that looks for leaks took no step {see(evidence.manifest.repeats['perturbation'])}"
         )

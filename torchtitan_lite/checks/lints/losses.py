@@ -36,11 +36,11 @@ def wrong_targets(evidence: Evidence) -> Iterator[CheckResult]:
     shift = min(shifts)
     what = f"the target of each output is {_SHIFTS[shift]}, and not the next token"
     if shift > 1:
-        fix = "the labels are shifted twice; a model that shifts them itself needs them unshifted"
-        yield found(what, fix, 1, only_warns=len(shifts) > 1)
+        fix = "the labels are shifted twice, so give them unshifted to a model that shifts them itself"
+        yield found(what, fix, 1, site="backward", only_warns=len(shifts) > 1)
     else:
         fix = "shift the labels one position to the left"
-        yield found(what, fix, 1, only_warns=shift == 0 and not _is_causal(evidence))
+        yield found(what, fix, 1, site="backward", only_warns=shift == 0 and not _is_causal(evidence))
 
 
 def _is_causal(evidence: Evidence) -> bool:
@@ -59,7 +59,9 @@ def double_softmax(evidence: Evidence) -> Iterator[CheckResult]:
         expected = "the result of log_softmax" if consumer.startswith("NllLoss") else "logits"
         what = f"the probabilities from a {producer.lower()} go into {_FUNCTIONS[consumer]}"
         # With nll_loss they give the expected error, which is a loss in its own right.
-        yield found(what, f"give it {expected}", 1, only_warns=consumer == "Softmax" or expected != "logits")
+        yield found(
+            what, f"give it {expected}", 1, site="backward", only_warns=consumer == "Softmax" or expected != "logits"
+        )
 
 
 @lint(fails=True)
@@ -67,4 +69,10 @@ def broadcast_loss(evidence: Evidence) -> Iterator[CheckResult]:
     for one in (one for record in _losses(evidence) for one in record.broadcasts):
         what = f"the loss broadcasts outputs of shape {list(one.outputs)} to {list(one.pairs)}"
         what += ", so each meets every sample's target"
-        yield found(what, "give the outputs and the targets one shape", 1, only_warns=not one.operator.endswith("Loss"))
+        yield found(
+            what,
+            "give the outputs and the targets one shape",
+            1,
+            site="backward",
+            only_warns=not one.operator.endswith("Loss"),
+        )

@@ -14,4 +14,6 @@ def equal_shards(evidence: Evidence) -> Iterator[CheckResult]:
     if names := splits.equal_shards if splits else evidence.training.copies.equal_shards:
         what = f"the shards of {name_list(names)} start with the same values on all ranks"
         effect = "units that start alike can stay alike, which wastes the width that the other ranks add"
-        yield found(f"{what}; {effect}", "draw the whole tensor and keep this rank's part, or seed each rank apart", 1)
+        yield found(
+            what, "draw the whole tensor and keep this rank's part, or seed each rank apart", 1, evidence=[effect]
+        )

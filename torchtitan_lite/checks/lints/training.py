@@ -8,7 +8,7 @@ from statistics import median
 
 import numpy as np
 
-from torchtitan_lite.checks.base import CheckResult, found, lint
+from torchtitan_lite.checks.base import CheckResult, failed, found, lint
 from torchtitan_lite.compare.differences import weight_errors
 from torchtitan_lite.compare.metrics import metric_pairs
 from torchtitan_lite.core.errors import MissingEvidence
@@ -20,7 +20,7 @@ from torchtitan_lite.core.records import (
     ProfileRecord,
     SpareParametersRecord,
 )
-from torchtitan_lite.core.text import name_list, size, words
+from torchtitan_lite.core.text import module_list, name_list, size, words
 from torchtitan_lite.evidence.load import Evidence
 from torchtitan_lite.evidence.records import RankRecords
 from torchtitan_lite.evidence.settings import settings_by_step
@@ -62,7 +62,7 @@ def not_learning(evidence: Evidence) -> Iterator[CheckResult]:
     for names, singular, plural, fix in _not_learning(evidence):
         if names:
             detail = f"{name_list(names)} {plural if names[1:] else singular}"
-            yield found(detail, fix, None)
+            yield found(detail, fix, None, site="optimizer")
 
 
 def _not_learning(evidence: Evidence) -> Iterator[tuple[list[str], str, str, str]]:
@@ -129,9 +129,9 @@ def eval_mode(evidence: Evidence) -> Iterator[CheckResult]:
             for modes in records.all(ModesRecord):
                 if modes.left_in_eval:
                     step = job.step_in_test(modes.step)
-                    layers = name_list(modes.left_in_eval)
+                    layers = module_list(modes.left_in_eval)
                     detail = f"from step {step} the model trains with dropout or batch norm in eval mode ({layers})"
-                    yield found(detail, "call model.train() after validation", step)
+                    yield found(detail, "call model.train() after validation", step, site="forward")
 
 
 @lint(in_every_test=False)
@@ -154,7 +154,7 @@ def memory_growth(evidence: Evidence) -> Iterator[CheckResult]:
             first, last = job.step_in_test(_WARM_UP_STEPS + 1), job.steps[-1].number
             detail = f"rank {rank}'s memory grows by {size(median(rises) / width)} a step from step {first} to {last}"
             fix = "look for a tensor that is kept with its graph, and store .item() or .detach() instead"
-            yield found(detail, fix, first)
+            yield found(detail, fix, first, ranks=[rank])
 
 
 def _memory_use(evidence: Evidence, records: RankRecords) -> list[int]:
@@ -178,7 +178,7 @@ def negative_rate(evidence: Evidence) -> Iterator[CheckResult]:
         detail = (
             f"the learning rate is negative at step {step.number} ({min(step.rates):.3g}), so the loss is maximized"
         )
-        yield found(detail, "make the schedule as long as the training, or stop it at 0", step.number)
+        yield found(detail, "make the schedule as long as the training, or stop it at 0", step.number, site="update")
 
 
 @lint(reports_all=True, in_every_test=False)
@@ -198,4 +198,4 @@ def metric_differs(evidence: Evidence) -> Iterator[CheckResult]:
         # Once the weights differ, so does every metric, and `matches` says why.
         ours, theirs = (side.steps[pair.step - 1].weights for side in (evidence.training, reference))
         if name in named or max(weight_errors(ours, theirs, reference.shapes).values(), default=0.0) <= usual:
-            yield found(pair.describe(label, tolerance), None, pair.step)
+            yield failed("", pair.finding(label, tolerance))

@@ -45,7 +45,7 @@ def tie_lost(evidence: Evidence) -> Iterator[CheckResult]:
         for tie in (tie for records in job.ranks.values() for tie in records.all(LostTieRecord)):
             detail = f"{' and '.join(tie.parameters)} were tied, but are separate parameters when training starts"
             fix = "tie them again after to_empty(), loading or sharding, and before creating the optimizer"
-            yield found(detail, fix, job.step_in_test(tie.step))
+            yield found(detail, fix, job.step_in_test(tie.step), site="optimizer")
 
 
 @lint(fails=True)
@@ -53,9 +53,10 @@ def unloaded_weights(evidence: Evidence) -> Iterator[CheckResult]:
     for job in evidence.trained_jobs:
         for load in (load for records in job.ranks.values() for load in records.all(UnloadedRecord)):
             detail = f"load_state_dict(strict=False) left out {name_list(load.parameters)}"
-            detail += f", because the dictionary has other names, such as {load.key}"
+            seen = [f"the dictionary has other names, such as {load.key}"]
             # A script that loads some keys may leave out a head on purpose.
-            yield found(detail, "rename the keys before loading", job.step_in_test(1), only_warns=load.loaded > 0)
+            fix, step = "rename the keys before loading", job.step_in_test(1)
+            yield found(detail, fix, step, only_warns=load.loaded > 0, site="load_state_dict", evidence=seen)
 
 
 @lint(fails=True)
@@ -65,7 +66,7 @@ def unshared_state(evidence: Evidence) -> Iterator[CheckResult]:
         unequal = list(_unequal_states(job))
         for step, ranks, state in (one for one in unequal if one[2].is_copy):
             detail = f"{state.name} is a copy of the model that {rank_list(ranks)} call with different weights"
-            yield found(f"{detail}, at step {step}", "update it on every rank, from the same start", step)
+            yield found(f"{detail}, at step {step}", "update it on every rank, from the same start", step, ranks=ranks)
         buffers = [(step, state.name) for step, _, state in unequal if not state.is_copy]
         if any(len(group) == len(job.ranks) for group in job.batches.grid.data_parallel):
             for trained in job.steps[:_STEPS_COMPARED]:
@@ -119,7 +120,8 @@ def saved_weights(evidence: Evidence) -> Iterator[CheckResult]:
         for step, rank, save, problem in files:
             if problem and not (has_trained and problem.is_stale):
                 file = os.path.basename(save.file) if save.file else "a file"
-                yield found(f"in {file}, which rank {rank} saved after step {step}, {problem.what}", problem.fix, step)
+                what = f"in {file}, which rank {rank} saved after step {step}, {problem.what}"
+                yield found(what, problem.fix, step, site="save", ranks=[rank])
 
 
 def _holds_weights(evidence: Evidence, step: int, save: SavedWeightsRecord) -> bool:
@@ -162,7 +164,7 @@ def _wrong_shape(saved: SavedTensor, shape: tuple[int, ...], is_sharded: bool) -
     problem = f"{saved.parameters[0]} has shape {list(saved.shape)}, but the model's has {list(shape)}"
     if is_sharded:
         return _Problem(
-            f"{problem}; that is one rank's shard", "gather the full state dict, or use torch.distributed.checkpoint"
+            f"{problem}, so it is one rank's shard", "gather the full state dict, or use torch.distributed.checkpoint"
         )
     return _Problem(problem, "save the state dict of the model that is trained")
 

@@ -2,12 +2,16 @@
 
 import re
 import signal
+from dataclasses import replace
 
 from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.core.live import end_of_log
 from torchtitan_lite.core.text import one_line, rank_list
 from torchtitan_lite.evidence.diagnosis.ranks import Cause, Rank
 
+ALLOW_WRITE = "list the path under the test's key `writes` to let the job change it"
+
+_SHRINK = "give the test a smaller model or batch, since the faults that the checks find show at any size"
 _TAIL_BYTES = 6000
 _OUT_OF_MEMORY = re.compile(
     r"^(\w+\.)*\w*MemoryError|(CUDA|HIP|CUDA error:|Cuda failure .*) ?'?out of memory|can't allocate memory"
@@ -40,21 +44,25 @@ def explain_crash(failed: list[Rank], folders: JobFolders) -> Cause:
         what = _describe_exit(first, detail)
     if first.process.out_of_memory:
         summary = rank_list(culprits, "ran out of memory and was", "ran out of memory and were")
-        return Cause("out_of_memory", f"{summary} killed by the system", culprits, detail or None)
+        return Cause("out_of_memory", f"{summary} killed by the system", culprits, detail or None, fix=_SHRINK)
     if _OUT_OF_MEMORY.search(message):
-        return Cause("out_of_memory", f"{rank_list(culprits)} ran out of memory: {what}", culprits, detail)
-    return Cause("crash", rank_list(culprits, what, re.sub("^was ", "were ", what)), culprits, detail or None)
+        summary = f"{rank_list(culprits)} ran out of memory: {what}"
+        return Cause("out_of_memory", summary, culprits, detail, fix=_SHRINK, at=first)
+    summary = rank_list(culprits, what, re.sub("^was ", "were ", what))
+    is_daemon = first.progress.ended and first.exit_code == -signal.SIGABRT
+    fix = "a daemon thread that is still inside torch does this, so stop and join it" if is_daemon else None
+    return Cause("crash", summary, culprits, detail or None, fix=fix, at=first)
 
 
-def explain_refusal(cause: Cause, folders: JobFolders, level: str) -> str:
-    """A clause for the summary, if the kernel seems to have refused a native writer or a subprocess."""
+def with_refusal(cause: Cause, folders: JobFolders, level: str) -> Cause:
+    """Says so if the kernel seems to have refused a native writer or a subprocess."""
     errors = "Read-only file system|Value too large for defined data type"
     errors += "|Permission denied" if level == "landlock" else ""
     text = "\n".join([*(_log_tail(folders, rank) for rank in cause.culprits[:1]), cause.first_error or ""])
     if not (lines := re.findall(f"^.*(?:{errors}|`writes`).*$", text, re.MULTILINE)):
-        return ""
-    quoted = "" if lines[-1].partition(": ")[2] in cause.summary else f" ({one_line(lines[-1], 400)})"
-    return f"; a write was refused{quoted}: list the path under the test's key `writes` to let the job change it"
+        return cause
+    quoted = "" if lines[-1].partition(": ")[2] in cause.summary else f": {one_line(lines[-1], 400)}"
+    return replace(cause, fix=ALLOW_WRITE).adding(f"a write was refused{quoted}")
 
 
 def _uncaught_exception(folders: JobFolders, rank: int) -> re.Match[str] | None:
@@ -71,12 +79,11 @@ def _describe_exit(rank: Rank, log: str) -> str:
     if code is not None and code < 0:
         name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
         if rank.progress.ended:
-            advice = "; a daemon thread that is still inside torch does this, so stop and join it"
-            return f"was killed by {name} after its program had ended{advice if code == -signal.SIGABRT else ''}"
+            return f"was killed by {name} after its program had ended"
         return f"was killed by {name}{rank.at}"
     last_line = log.strip().rpartition("\n")[2][:300]
     how = "crashed" if code is None else f"exited with code {code}"
-    return f"{how}{rank.at}" + (f"; its last line was: {last_line}" if last_line else "")
+    return f"{how}{rank.at}" + (f", after printing: {last_line}" if last_line else "")
 
 
 def _log_tail(folders: JobFolders, rank: int) -> str:

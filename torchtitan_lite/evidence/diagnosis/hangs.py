@@ -2,16 +2,24 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torchtitan_lite.core.live import ANY_PEER, TEARDOWN
 from torchtitan_lite.core.text import rank_list
 from torchtitan_lite.evidence.diagnosis.mismatches import count_mismatch
-from torchtitan_lite.evidence.diagnosis.ranks import NO_CULPRIT, Cause, Rank, describe_group, describe_states
+from torchtitan_lite.evidence.diagnosis.ranks import (
+    NO_CULPRIT,
+    SAME_COLLECTIVES,
+    Cause,
+    Rank,
+    describe_group,
+    describe_states,
+)
 from torchtitan_lite.evidence.records import JobRecords
 
 _GROUP_CONSTRUCTORS = ("init_process_group", "new_group")
 _BLOCKING_FILE = re.compile(r"torch/(distributed/|autograd/|cuda/|futures/|nn/parallel/|_ops\.py|_tensor\.py)|inductor")
+_WHY_STUCK = "find what that line waits for or loops on; if it is only slow, raise the test's stall_timeout"
 
 
 @dataclass(frozen=True)
@@ -19,16 +27,16 @@ class Wait:
     waiter: int
     peer: int
     operation: str
-    """What the waiter is in, such as `send 3 to rank 1`."""
+    """What the waiter is in, such as `send #3 to rank 1`."""
     counterpart: str
-    """What the peer has not reached, such as `recv 3 from rank 0`."""
+    """What the peer has not reached, such as `recv #3 from rank 0`."""
     channel: str | None = None
 
 
 def explain_waits(ranks: list[Rank], records: JobRecords) -> Cause | None:
     waits = _find_waits(ranks)
     if stopped := [rank for rank in ranks if rank.process.stopped]:
-        return _blame_absent(stopped, waits)
+        return _blame_absent(stopped, ranks, waits)
     if not waits:
         return None
     awaited = _awaited(ranks, waits)
@@ -37,20 +45,21 @@ def explain_waits(ranks: list[Rank], records: JobRecords) -> Cause | None:
         awaited = _awaited(ranks, waits)
     finished = [rank for rank in awaited if rank.ended or rank.phase == TEARDOWN]
     if awaited and not finished:
-        return _blame_absent(awaited, waits)
+        return _blame_absent(awaited, ranks, waits)
     if earlier := count_mismatch(records, {wait.channel for wait in waits if wait.channel}):
         stuck = [wait.waiter for wait in waits if wait.operation == waits[0].operation]
         result = f"{rank_list(stuck, 'was', 'were')} left waiting in {waits[0].operation}{ranks[stuck[0]].at}"
-        return Cause("mismatch", f"{earlier.summary}; {result}", earlier.culprits)
+        return earlier.adding(result)
     if finished:
         return _explain_early_finish(finished, ranks, waits)
     if cycle := _shortest_cycle(waits):
-        links = "; ".join(
-            f"rank {wait.waiter} waits for rank {wait.peer} in {wait.operation}"
-            + (f" ({location})" if (location := ranks[wait.waiter].location) else "")
-            for wait in cycle
-        )
-        return Cause("deadlock", f"deadlock: {links}", sorted(wait.waiter for wait in cycle))
+        links = [
+            f"rank {one.waiter} waits for rank {one.peer} in {one.operation}{ranks[one.waiter].at}" for one in cycle
+        ]
+        culprits = sorted(wait.waiter for wait in cycle)
+        fix = "order the ranks' sends, receives and collectives so that each meets its counterpart"
+        summary = f"{rank_list(culprits)} are in a deadlock, each waiting for another"
+        return Cause("deadlock", summary, culprits, fix=fix, at=ranks[culprits[0]]).adding(*links)
     return None
 
 
@@ -59,10 +68,11 @@ def explain_stall(ranks: list[Rank]) -> Cause:
     stuck = [rank for rank in ranks if rank.alive]
     done = [rank.rank for rank in ranks if not rank.alive]
     if not done and len(ranks) > 1:
-        return Cause("hang", f"{describe_states(stuck)}; {NO_CULPRIT}")
+        return Cause("hang", describe_states(stuck), fix=_WHY_STUCK, at=next(iter(stuck), None)).adding(NO_CULPRIT)
     culprits = [rank.rank for rank in stuck]
-    others = f"; {rank_list(done, 'has', 'have')} finished" if done else ""
-    return Cause("hang", f"{rank_list(culprits, 'does', 'do')} not finish; {describe_states(stuck)}{others}", culprits)
+    summary = f"{rank_list(culprits, 'does', 'do')} not finish: {describe_states(stuck)}"
+    others = f"{rank_list(done, 'has', 'have')} finished" if done else None
+    return Cause("hang", summary, culprits, fix=_WHY_STUCK, at=next(iter(stuck), None)).adding(others)
 
 
 def _awaited(ranks: list[Rank], waits: list[Wait]) -> list[Rank]:
@@ -71,21 +81,27 @@ def _awaited(ranks: list[Rank], waits: list[Wait]) -> list[Rank]:
     return [ranks[end] for end in sorted(ends) if not ranks[end].lost_a_peer]
 
 
-def _blame_absent(absent: list[Rank], waits: list[Wait]) -> Cause:
+def _blame_absent(absent: list[Rank], ranks: list[Rank], waits: list[Wait]) -> Cause:
     culprits = [rank.rank for rank in absent]
     states = describe_states(absent)
     direct = [wait for wait in waits if wait.peer in culprits]
     if not direct:
-        return Cause("hang", f"{rank_list(culprits, 'makes', 'make')} no progress; {states}", culprits)
+        return Cause(
+            "hang",
+            f"{rank_list(culprits, 'makes', 'make')} no progress: {states}",
+            culprits,
+            fix=_WHY_STUCK,
+            at=absent[0],
+        )
     missed = direct[0].counterpart
     late = {wait.peer for wait in direct if wait.counterpart == missed}
     waiters = {wait.waiter for wait in direct if wait.counterpart == missed}
     exited = all(not rank.alive for rank in absent)
     verbs = ("was left waiting", "were left waiting") if exited else ("waits", "wait")
-    summary = (
-        f"{rank_list(late)} never reached {missed}; {states}; {rank_list(waiters, *verbs)} in {direct[0].operation}"
-    )
-    return Cause("crash" if exited else "hang", summary, culprits)
+    summary = f"{rank_list(late)} never reached {missed}: {states}"
+    fix = "keep every rank in the loop until all are done, with the same number of batches" if exited else _WHY_STUCK
+    cause = Cause("crash" if exited else "hang", summary, culprits, fix=fix, at=absent[0])
+    return cause.adding(f"{rank_list(waiters, *verbs)} in {direct[0].operation}{ranks[direct[0].waiter].at}")
 
 
 def _explain_early_finish(finished: list[Rank], ranks: list[Rank], waits: list[Wait]) -> Cause:
@@ -100,12 +116,11 @@ def _explain_early_finish(finished: list[Rank], ranks: list[Rank], waits: list[W
     gone = numbers.intersection(group)
     in_training = waiter.is_in("backward", "forward", *_GROUP_CONSTRUCTORS)
     if 2 * len(gone) < len(group) or (2 * len(gone) == len(group) and exited_early) or behind or in_training:
-        return _blame_absent(finished, waits)
+        return _blame_absent(finished, ranks, waits)
     callers = sorted({wait.waiter for wait in direct if wait.operation == first.operation})
     summary = f"{rank_list(callers)} called {first.operation}{waiter.at}, but {rank_list(gone)} finished without it"
-    if 2 * len(gone) > len(group):
-        return Cause("mismatch", summary, callers)
-    return Cause("mismatch", f"{summary}; {NO_CULPRIT}")
+    cause = Cause("mismatch", summary, fix=SAME_COLLECTIVES, at=waiter)
+    return replace(cause, culprits=callers) if 2 * len(gone) > len(group) else cause.adding(NO_CULPRIT)
 
 
 def _find_waits(ranks: list[Rank]) -> list[Wait]:
@@ -156,7 +171,7 @@ def _waits_in_collectives(rank: Rank, ranks: list[Rank]) -> Iterator[Wait]:
                 missed = min(unfinished, default=count)
             if 0 < missed <= count:
                 call = calls.get(missed)
-                name = f"{call.operation} {call.sequence}" if call else f"collective {missed}"
+                name = f"{call.operation} #{call.sequence}" if call else f"collective #{missed}"
                 name += describe_group(channel, members, len(ranks))
                 yield Wait(rank.rank, peer.rank, name, name, channel)
 
@@ -174,7 +189,7 @@ def _waits_in_messages(rank: Rank, ranks: list[Rank]) -> Iterator[Wait]:
         if not peer.communication_is_known:
             matched = own.count - _is_blocked(rank)
         if matched < own.count:
-            send, recv = f"send {matched + 1} to rank", f"recv {matched + 1} from rank"
+            send, recv = f"send #{matched + 1} to rank", f"recv #{matched + 1} from rank"
             operation, counterpart = (send, recv) if own.operation == "send" else (recv, send)
             yield Wait(rank.rank, peer.rank, f"{operation} {peer.rank}", f"{counterpart} {rank.rank}")
 

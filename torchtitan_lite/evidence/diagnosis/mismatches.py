@@ -7,7 +7,7 @@ from itertools import pairwise
 from torchtitan_lite.core.live import Collective, Messages
 from torchtitan_lite.core.records import CollectivesRecord
 from torchtitan_lite.core.text import rank_list
-from torchtitan_lite.evidence.diagnosis.ranks import Cause, Rank, describe_group
+from torchtitan_lite.evidence.diagnosis.ranks import SAME_COLLECTIVES, Cause, Rank, describe_group
 from torchtitan_lite.evidence.records import JobRecords
 
 # In other collectives, ranks may pass different sizes.
@@ -37,10 +37,17 @@ def collective_mismatch(ranks: list[Rank], records: JobRecords) -> Cause | None:
             f"{rank_list(numbers)} called {signature}{ranks[numbers[0]].at}"
             for signature, numbers in sorted(callers.items(), key=lambda item: len(item[1]))
         )
-        summary = f"collective {sequence}{group} does not match: {difference}"
+        summary = f"collective #{sequence}{group} does not match: {difference}"
         if earlier := count_mismatch(records, [channel]):
-            return Cause("mismatch", f"{earlier.summary}; {summary}", earlier.culprits)
-        return Cause("mismatch", summary, _minority(signatures) or sorted(signatures))
+            return earlier.adding(summary)
+        culprits = _minority(signatures) or sorted(signatures)
+        is_size = len({signature.split()[0] for signature in callers}) == 1
+        fix = (
+            "give it tensors of one size and dtype on every rank, by padding if need be"
+            if is_size
+            else SAME_COLLECTIVES
+        )
+        return Cause("mismatch", summary, culprits, fix=fix, at=ranks[culprits[0]])
     return None
 
 
@@ -63,10 +70,11 @@ def message_mismatch(ranks: list[Rank]) -> Cause | None:
                 for number, size in _sizes_by_number(sent).items():
                     if size > expected.get(number, size):
                         summary = (
-                            f"message {number} does not match: rank {sender.rank} sent {size} bytes, "
+                            f"message #{number} does not match: rank {sender.rank} sent {size} bytes, "
                             f"but rank {receiver.rank} expected {expected[number]}{receiver.at}"
                         )
-                        return Cause("mismatch", summary, sorted([sender.rank, receiver.rank]))
+                        fix = "receive into a tensor with the shape and dtype of the one that is sent"
+                        return Cause("mismatch", summary, sorted([sender.rank, receiver.rank]), fix=fix, at=receiver)
     return None
 
 
@@ -102,10 +110,11 @@ def count_mismatch(records: JobRecords, channels: Iterable[str]) -> Cause | None
             difference = counts[culprits[0]] - counts[others[0]]
             what = "a collective" if abs(difference) == 1 else f"{abs(difference)} collectives"
             summary = (
-                f"{rank_list(culprits)} {'added' if difference > 0 else 'skipped'} {what} in step {last_equal + 1} "
-                f"({counts[culprits[0]]} against {counts[others[0]]} on {rank_list(others)})"
+                f"{rank_list(culprits)} {'added' if difference > 0 else 'skipped'} {what} in step {last_equal + 1}"
             )
-            return Cause("mismatch", summary, culprits)
+            own, usual = counts[culprits[0]], counts[others[0]]
+            seen = f"in that step {rank_list(culprits)} called {own}, and {rank_list(others)} called {usual}"
+            return Cause("mismatch", summary, culprits, fix=SAME_COLLECTIVES).adding(seen)
     return None
 
 

@@ -1,20 +1,20 @@
 """What the diagnosis knows about each rank, and the phrases that describe it."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.core.live import Collective, Communication, Frame, LiveFolder, RankState
+from torchtitan_lite.core.source_files import LIBRARY, PROBE
 from torchtitan_lite.core.text import rank_list
-from torchtitan_lite.results.model import DiagnosisKind
+from torchtitan_lite.results.model import DiagnosisKind, Place
 
 NO_CULPRIT = "the evidence does not show which rank is at fault"
+SAME_COLLECTIVES = "make every rank call the same collectives in the same order: look for a branch that only some take"
 
 _FAULTHANDLER_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _MAIN_THREAD = re.compile(r"boot\.py|submitit|in run_as_worker")
-_LIBRARY = re.compile(r"[/\\](site|dist)-packages[/\\]|[/\\]lib(64)?[/\\]python3|^<|torchinductor")
-_PROBE = re.compile(r"torchtitan_lite[/\\](launch|probe|compat)[/\\]|runpy(\.py|>)$|[/\\]wrapt[/\\]")
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,13 @@ class Cause:
     summary: str
     culprits: list[int] = field(default_factory=list)
     first_error: str | None = None
+    evidence: tuple[str, ...] = ()
+    fix: str | None = None
+    at: "Rank | None" = None
+    """The rank whose line shows the cause."""
+
+    def adding(self, *evidence: str | None) -> "Cause":
+        return replace(self, evidence=(*self.evidence, *filter(None, evidence)))
 
 
 class Rank(RankState):
@@ -56,7 +63,7 @@ class Rank(RankState):
             or self._faulthandler_frames()
         )
         start = max((i for i, frame in enumerate(stack) if frame.function in ("run_rank", "run_as_worker")), default=0)
-        return [frame for frame in stack[start:] if not _PROBE.search(frame.file)]
+        return [frame for frame in stack[start:] if not PROBE.search(frame.file)]
 
     def _faulthandler_frames(self) -> list[Frame]:
         main_threads = [text for text in self.stack_text.split("\n\n") if _MAIN_THREAD.search(text)]
@@ -64,13 +71,18 @@ class Rank(RankState):
         return [Frame(file, int(line), function) for file, line, function in reversed(found)]
 
     @property
-    def location(self) -> str | None:
-        """The innermost line of the user's own code, as in `train.py:88`."""
-        users = [frame for frame in self.frames if not _LIBRARY.search(frame.file)]
+    def place(self) -> Place | None:
+        """The innermost line of the user's own code."""
+        users = [frame for frame in self.frames if not LIBRARY.search(frame.file)]
         trainers = [frame for frame in self.frames if "torchtitan_lite" in frame.file]
         for frame in (users or trainers or self.frames)[-1:]:
-            return f"{frame.file.rpartition('/')[2]}:{frame.line}"
+            return Place.parse(f"{frame.file}:{frame.line}", f"in {frame.function}" * (frame.function != "<module>"))
         return None
+
+    @property
+    def location(self) -> str | None:
+        """Such as `train.py:88`."""
+        return f"{place.file.rpartition('/')[2]}:{place.line}" if (place := self.place) else None
 
     @property
     def at(self) -> str:
@@ -83,7 +95,7 @@ def read_ranks(folders: JobFolders, world_size: int) -> list[Rank]:
 
 
 def describe_states(ranks: list[Rank]) -> str:
-    """Such as "it is in train.py:88" for one rank, or "ranks 0 and 1 are in train.py:88"."""
+    """Such as "it is stuck in train.py:88" for one rank, or "ranks 0 and 1 are stuck in train.py:88"."""
     states: dict[str, list[int]] = {}
     for rank in ranks:
         states.setdefault(_state(rank), []).append(rank.rank)
@@ -98,7 +110,7 @@ def _state(rank: Rank) -> str:
     if rank.alive and rank.is_in("_shutdown"):
         return "is waiting for a thread that does not end"
     if rank.alive:
-        return f"is{rank.at}" if rank.location else f"is in {rank.phase}"
+        return f"is stuck{rank.at}" if rank.location else f"is stuck in {rank.phase}"
     return f"exited with code {rank.exit_code}{rank.at}"
 
 

@@ -17,13 +17,14 @@ function testView(entry, siblings) {
     guarded(() => testPanels(entry, embedded(`test-${entry.index}`))));
 }
 
-function testPanels(entry, { test, logs, files, step_count: stepCount }) {
+function testPanels(entry, { test, logs, files, step_count: stepCount, findings, lints }) {
+  test.findings = findings;
   const checks = { Checks: () => checksPanel(test) }, training = { Training: () => trainingPanel(test, stepCount) };
   const parts = {
     Diagnosis: () => diagnosisPanel(test),
     Change: () => changePanel(test),
     Layers: () => layersPanel(test),
-    Lints: () => lintsPanel(test),
+    Lints: () => lintsPanel(lints),
     ...(test.divergence ? { ...training, ...checks } : { ...checks, ...training }),
     Compile: () => compilePanel(test),
     "Cache waits": () => cacheWaitsPanel(test),
@@ -69,16 +70,18 @@ function testFacts(entry, { jobs, peak_memory_mb: memory, collectives_per_step: 
   ];
 }
 
-function verdictCard(entry, { divergence, attempts, culprit_ranks: culprits, diagnosis }) {
+function verdictCard(entry, { divergence, attempts, culprit_ranks: culprits, diagnosis, findings }) {
   const cause = entry.cause || (entry.status === "interrupted" && "The run ended before this test finished.");
   if (!cause) return null;
   const blamed = culprits.length ? culprits : diagnosis?.culprit_ranks ?? [];
   const errorLabel = run.estimated.includes(divergence?.quantity) ? "Estimated error at that step" : "Error at that step";
   return el(`article.card.failure.${entry.status}`,
-    el("p.cause", prose(cause)),
+    el("p.cause", prose(findings[0]?.what ?? cause)),
+    findings.map((finding, index) => (index ? details(`Also: ${finding.what}`, findingFields(finding)) : findingFields(finding))),
     entry.accept && el("p.muted", entry.accept),
-    divergence?.pattern && !entry.cause.includes(divergence.pattern) && el("p", divergence.pattern),
-    facts({
+    // A result of an earlier release has no findings.
+    !findings.length && divergence?.pattern && !entry.cause.includes(divergence.pattern) && el("p", divergence.pattern),
+    !findings.length && facts({
       "First bad step": divergence?.step,
       "First wrong module": divergence?.module,
       Quantity: divergence?.quantity,
@@ -92,6 +95,11 @@ function verdictCard(entry, { divergence, attempts, culprit_ranks: culprits, dia
     divergence?.stage && stageStrip(divergence),
     attempts.map((attempt, index) => el("p", badge(attempt.status), ` Attempt ${index + 1}, ${duration(attempt.seconds)}: `, attempt.reason)),
     entry.status !== "skipped" && entry.rerun && command(entry.rerun));
+}
+
+function findingFields({ fields, name, check }) {
+  const rows = [...groupBy(fields, ([label]) => label)].map(([label, items]) => [el("dt", label), items.map(([, text]) => el("dd", prose(text)))]);
+  return [rows.length > 0 && el("dl.finding", rows), explained(name in run.explanations ? name : check)];
 }
 
 /** The stages of the first bad step, in the order in which they run. */
@@ -150,11 +158,10 @@ function changePanel({ change }) {
   ];
 }
 
-function lintsPanel({ lints }) {
+function lintsPanel(lints) {
   return lints.length > 0 && el("div.stacked", table([
-    ["Lint", "tight", (lint) => badge("warn", lint.id)],
-    lints.some((lint) => lint.step != null) && ["When", "tight", (lint) => lint.step != null && `step ${lint.step}`],
-    ["Detail", "prose", (lint) => [prose(lint.detail), explained(lint.id)]],
+    ["Lint", "tight", (lint) => badge("warn", lint.name)],
+    ["Detail", "prose", (lint) => [prose(lint.what), findingFields(lint)]],
   ], lints));
 }
 

@@ -10,7 +10,7 @@ const comparisonName = ({ check, reference }) => (check === "replay" ? `${refere
 
 function failedFirst(test) {
   const failed = (comparison) => test.checks.some((check) => check.name === comparison.check && check.passed === false);
-  const explains = (comparison) => test.checks.some((check) => check.name === comparison.check && check.detail && test.reason?.includes(check.detail));
+  const explains = (comparison) => test.findings[0]?.check === comparison.check || test.checks.some((check) => check.name === comparison.check && check.detail && test.reason?.includes(check.detail));
   const isOldSide = (comparison) => comparison.check === "unchanged";
   return test.comparisons.toSorted((a, b) => failed(b) - failed(a) || explains(b) - explains(a) || isOldSide(b) - isOldSide(a));
 }

@@ -115,7 +115,9 @@ def feature(name: str, needs_steps: bool = True) -> Callable[[Callable[[Observed
                     yield failed(name, f"{error}{where}")
                     return
             if missing:
-                yield not_checked(name, "; ".join([*missing, *(f"another job: {one}" for one in dict.fromkeys(seen))]))
+                yield not_checked(
+                    name, missing[0], evidence=[*missing[1:], *(f"another job: {one}" for one in dict.fromkeys(seen))]
+                )
             elif seen:
                 yield passed(name, "; then ".join(dict.fromkeys(seen)))
 
