@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.servers import titan_test_in_process
+from torchtitan_lite.report import findings
 from torchtitan_lite.results.model import RunResult
 from torchtitan_lite.results.storage import load_results
 
@@ -64,3 +65,23 @@ def run_tests(out, *flags, cwd=None, env=None, own_process=False):
     process = titan_test(*words, cwd=cwd, env=env) if env or own_process else titan_test_in_process(*words, cwd=cwd)
     assert process.returncode in (0, 1, 3) and "Traceback" not in process.stderr, process.stdout + process.stderr
     return SuiteRun(process, out, load_results(out))
+
+
+def said(test):
+    """Every field of the finding that is the cause of a test's status, one a line."""
+    cause = findings.problems_of(test)[0]
+    return "\n".join([test.reason, *findings.as_lines(findings.fields(cause))])
+
+
+def pointed_at(finding):
+    """The code on a finding's line."""
+    return Path(finding.place.path).read_text().splitlines()[finding.place.line - 1]
+
+
+def badly_worded(run):
+    """The texts of a run's findings that chain clauses with semicolons or name a page of the docs, and long reasons."""
+    found = [finding for test in run.result.tests for finding in test.findings]
+    texts = [text for one in found for text in (one.what, *one.evidence, one.fix or "")]
+    reasons = [test.reason for test in run.result.tests if test.status == "failed" and not test.diagnosis]
+    long = [reason for reason in reasons if len(reason) > 170 or ";" in reason]
+    return [text for text in texts if text.count(";") > 1 or "docs/" in text] + long

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.faults.catalogue import FAULTS, failed_checks, first_step, suite_text
-from tests.helpers import run_suite
+from tests.helpers import run_suite, said
 
 
 def stopped_early(fault):
@@ -32,20 +32,24 @@ def test_it_fails_the_right_check_at_the_right_step(run, fault):
 @pytest.mark.parametrize(
     "name, words",
     [
-        ("gradients_summed", "every gradient is 2.00 times the reference, which is the data-parallel degree"),
+        (
+            "gradients_summed",
+            "every gradient is 2.00 times the reference's, as if not divided by the data-parallel degree",
+        ),
         ("gradients_summed_bfloat16", "every gradient is 2.00 times the reference"),
-        ("microbatches_not_averaged", "which is the number of microbatches"),
-        ("norm_gradients_not_reduced", "only layers.*.attention_norm.weight, layers.*.ffn_norm.weight, norm.weight"),
+        ("microbatches_not_averaged", "as if not divided by the number of microbatches"),
+        ("norm_gradients_not_reduced", "only layers.*.attention_norm.weight, layers.*.ffn_norm.weight and norm.weight"),
         ("clipped_per_stage", "given a gradient of norm 0.7071; clipping should leave 0.5"),
         ("same_data_on_every_rank", "read the same samples"),
-        ("optimizer_not_restored", "points at the optimizer's state; this is the first step of job 2"),
+        ("optimizer_not_restored", "points at the optimizer's state"),
+        ("optimizer_not_restored", "this is the first step of job 2"),
         ("position_counted_from_the_resume", "this is the first step of job 3"),
         ("one_gradient_off_float32", "only layers.3.attention.wv.weight differs"),
         ("export_in_another_dtype", "is bfloat16, but float32 was asked for"),
     ],
 )
 def test_a_failure_explains_itself(run, name, words):
-    assert words in run[name].reason
+    assert words in said(run[name])
 
 
 def test_a_divergence_has_its_figures(run):

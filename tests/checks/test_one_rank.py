@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import COMMAND, ONE_SERVER, run_suite, titan_test
+from tests.helpers import COMMAND, ONE_SERVER, badly_worded, run_suite, said, titan_test
 from torchtitan_lite.core.errors import UsageError
 from torchtitan_lite.results.storage import load_results
 
@@ -30,16 +30,21 @@ SOUND = {
 }
 # switches: the check, the step, the stage, and what the reason says
 SLIPS = {
-    "summed": ("matches", 1, "loss", "2.00 times the reference, which is the number of ranks"),
-    "padded mean_of_means": ("matches", 1, "loss", "is a mean of means over unequal counts"),
+    "summed": ("matches", 1, "loss", "2.00 times the reference's, as if not divided by the number of ranks"),
+    "padded mean_of_means": ("matches", 1, "loss", "is a mean of means, so tokens or samples weigh unequally"),
     "contrastive gathers without_gradient": ("matches", 1, "backward", "gathers from other ranks at splits.py:"),
     "contrastive functional_gather": ("matches", 1, "loss", "gathers from other ranks at splits.py:"),
-    "summed_term": ("matches", 1, "loss", "the same value for each sample as on one rank, and another weight"),
-    "targets_cross_rows": ("matches", 1, "samples", "the samples agree, and the targets of the loss"),
+    "summed_term": ("matches", 1, "loss", "the same value for each sample as on one rank"),
+    "targets_cross_rows": ("matches", 1, "samples", "the samples agree with one rank's, and the targets do not"),
     "fast_warm_up": ("matches", 1, "settings", "the learning rate is 0.01 on 2 ranks and 0.005 on one"),
     "fast_warm_up contrastive": ("matches", 1, "settings", "the learning rate is 0.01"),
     "edits": ("matches", 3, "backward", "the gradient of head.weight differs"),
-    "mean_of_means undivided --accumulation 2": ("microbatches", 1, "loss", "2.00 times the reference"),
+    "mean_of_means undivided --accumulation 2": (
+        "microbatches",
+        1,
+        "loss",
+        "2.00 times the reference's, as if not divided by the number of ranks or the number of accumulated batches",
+    ),
 }
 LOCAL = [
     "contrastive logs_gathered ignores_accumulation",
@@ -47,10 +52,10 @@ LOCAL = [
     "advantages ignores_accumulation",
 ]
 NOT_COMPARED = {
-    "python_draws": "draws random numbers that the tape does not hold",
+    "python_draws": "draws random numbers that one rank cannot be given",
     "no_option divides_by_size": "may have divided by its own batch's size",
     "needs_ranks": "this needs two ranks",
-    "leaves_early": "its last output is: too few GPUs",
+    "leaves_early": "after printing: too few GPUs",
 }
 OTHERS = {
     "scales_rate": "",
@@ -91,7 +96,7 @@ def test_a_sound_script_matches_one_rank_in_every_step(run, switches):
 def test_a_slip_fails_with_its_cause(run, switches):
     test, (check, step, stage, says) = run[name(switches)], SLIPS[switches]
     assert test.status == "failed" and run.check(test.name, check).passed is False, test.reason
-    assert says in test.reason and (test.divergence.step, test.divergence.stage) == (step, stage)
+    assert says in said(test) and (test.divergence.step, test.divergence.stage) == (step, stage)
 
 
 @pytest.mark.parametrize("switches", LOCAL)
@@ -116,7 +121,7 @@ def test_a_fault_that_only_accumulation_would_have_is_not_the_tests(run):
 @pytest.mark.parametrize("switches", NOT_COMPARED)
 def test_a_wrong_guess_fails_no_script(run, switches):
     test = run[name(switches)]
-    assert test.status == "inconclusive" and NOT_COMPARED[switches] in test.reason
+    assert test.status == "inconclusive" and NOT_COMPARED[switches] in said(test)
 
 
 def test_one_rank_does_not_copy_positions_that_lack_their_offset(run):
@@ -126,7 +131,10 @@ def test_one_rank_does_not_copy_positions_that_lack_their_offset(run):
 
 def test_a_rate_that_is_scaled_by_the_ranks_is_reported_and_the_rest_is_compared(run):
     assert run["scales_rate"].status == "passed" and run.check("scales_rate", "matches").passed
-    assert "the learning rate is 2 times that of one rank, which is the number of ranks" in run["scales_rate"].warnings
+    assert (
+        "the learning rate is 2 times that of one rank, so it is scaled by the number of ranks"
+        in run["scales_rate"].warnings
+    )
 
 
 def test_ranks_that_each_read_the_whole_dataset_get_a_warning(run):
@@ -175,7 +183,7 @@ def test_tapes_are_private_and_go_when_the_runner_is_killed(tmp_path):
 def test_a_full_tape_leaves_the_comparison_not_checked(tmp_path, monkeypatch):
     monkeypatch.setattr("torchtitan_lite.runner.tapes._MOST_BYTES", 12_000)
     test = run_suite(tmp_path, suite({"padded": 'args = ["--batch-size 16"]'}))["padded"]
-    assert test.status == "inconclusive" and "the tape was full" in test.reason
+    assert test.status == "inconclusive" and "samples was full" in test.reason
 
 
 def test_seeds_repeat_a_job_and_differ_by_rank_job_and_seed(tmp_path):
@@ -196,3 +204,7 @@ def test_seeds_repeat_a_job_and_differ_by_rank_job_and_seed(tmp_path):
 def test_reference_args_are_refused_for_the_built_in_trainer(load):
     with pytest.raises(UsageError, match="'reference_args' is for scripts"):
         load('[[test]]\nname = "a"\nreference_args = "--x 1"')
+
+
+def test_no_finding_is_a_chain_of_clauses(run):
+    assert badly_worded(run) == []

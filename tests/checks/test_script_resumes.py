@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import run_suite
+from tests.helpers import badly_worded, pointed_at, run_suite, said
 
 SCRIPT = Path(__file__).parent / "programs" / "preempted.py"
 SOUND = {
@@ -18,9 +18,9 @@ SOUND = {
 KINDS = ("optimizer state", "schedule", "loss scale", "moving average", "buffers", "data position")
 FAULTY = {
     "weights": ("resume lose_weights", "the weights were not restored"),
-    "nothing": ("", "the weights were not restored; check resume_args"),
+    "nothing": ("", "began with the initial weights\nfix: check resume_args"),
     "rounded_weights": ("resume round_weights", "rounded to a lower precision"),
-    "rounded_moments": ("resume round_moments", "but not the optimizer state (exp_avg_sq)"),
+    "rounded_moments": ("resume round_moments", "the optimizer's exp_avg_sq did not come back"),
 }
 # name: (habits, what the resume loses, the kinds that the verdict must name, whether the lint is raised)
 LOST = {
@@ -91,30 +91,30 @@ def test_the_step_that_a_job_went_back_to_is_found(run):
         "weights, optimizer state, learning rate schedule, loss scale, moving average, data position and random state"
     )
     assert run.check("goes_back_twice", "restored").detail == (
-        f"job 2 began with the {kinds} of step 2, and took 1 step again; "
-        f"job 3 began with the {kinds} of step 4, and took 1 step again"
+        f"job 2 began with the {kinds} of step 2, and took 1 step again. "
+        f"Job 3 began with the {kinds} of step 4, and took 1 step again"
     )
 
 
 @pytest.mark.parametrize("name", FAULTY)
 def test_what_was_not_restored_is_named_also_in_bfloat16(run, name):
-    assert run[name].status == "failed" and FAULTY[name][1] in run[name].reason
+    assert run[name].status == "failed" and FAULTY[name][1] in said(run[name])
 
 
 @pytest.mark.parametrize("name", LOST)
 def test_each_kind_of_state_is_named_by_itself(run, name):
     test, (_, _, kinds, has_lint) = run[name], LOST[name]
     assert test.status == "failed"
-    assert [kind for kind in KINDS if f"{kind} (" in test.reason] == list(kinds), test.reason
+    assert [kind for kind in KINDS if kind in test.reason] == list(kinds), test.reason
     assert any(lint.id == "random_state" for lint in test.lints) == has_lint
 
 
 def test_state_of_no_known_kind_shows_once_the_runner_restores_the_random_state(run):
-    assert "so other state was lost" in run["counter_and_random"].reason
+    assert "some state of the script's own was not restored" in run["counter_and_random"].reason
 
 
 def test_lost_random_state_fails_when_it_picks_the_same_samples_again(run):
-    assert "step 5 reads the samples of step 1 again" in run["seeded_samples"].reason
+    assert "step 5 reads the samples of step 1 again" in said(run["seeded_samples"])
 
 
 @pytest.mark.parametrize("name", ONLY_RANDOM)
@@ -125,7 +125,7 @@ def test_lost_random_state_alone_is_a_lint(run, name):
 
 
 def test_fail_on_asks_for_an_exact_resume(run):
-    assert run["exact"].status == "failed" and run["exact"].reason.startswith("random_state: job 2")
+    assert run["exact"].status == "failed" and run["exact"].reason.startswith("random_state: the random state of torch")
 
 
 def test_a_script_that_differs_between_two_starts_is_not_blamed_for_its_resume(run):
@@ -133,7 +133,7 @@ def test_a_script_that_differs_between_two_starts_is_not_blamed_for_its_resume(r
 
 
 def test_the_weights_of_a_second_optimizer_must_come_back_too(run):
-    assert "but not those of the optimizer of 3.weight" in run["second_rounded"].reason
+    assert "the weights of the optimizer of 3.weight were not restored" in run["second_rounded"].reason
 
 
 def test_a_first_job_that_only_prepares_is_no_resume(run):
@@ -144,3 +144,13 @@ def test_a_resume_that_tests_nothing_fails(run):
     assert "job 1 ended by itself after step 2" in run["too_short"].reason
     assert "began with the weights of step 2, not 3" in run["by_hand_back"].reason
     assert "job 2 took no optimizer step" in run["by_hand_empty"].reason
+
+
+def test_no_finding_is_a_chain_of_clauses(run):
+    assert badly_worded(run) == []
+
+
+def test_a_lost_average_leads_with_its_cause_and_points_at_the_load(run):
+    assert run["average"].reason == "the moving average was not restored (step 5)"
+    finding = run["average"].findings[0]
+    assert "torch.load(" in pointed_at(finding) and finding.evidence and "save and load" in finding.fix

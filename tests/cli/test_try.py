@@ -19,7 +19,7 @@ SOUND = ["", "global_batch dropout", "global_batch seed_by_size", "global_batch 
 FAULTS = {
     "no_sampler": "same_data",
     "global_batch summed": "2.00 times",
-    "never_cleared": "at step 2",
+    "never_cleared": "zero_grad() (step 2)",
 }
 
 
@@ -31,7 +31,7 @@ def try_script(folder, *args, command=titan_test_in_process):
 
 
 def section(run, title):
-    return re.search(rf"^{title}.*\n((?:  - .*\n)+)", run.process.stdout, re.MULTILINE)[1]
+    return re.search(rf"^{title}.*\n((?:  .*\n)+)", run.process.stdout, re.MULTILINE)[1]
 
 
 @pytest.fixture(scope="module")
@@ -73,10 +73,23 @@ def test_an_edit_after_the_reduction_that_no_reference_judged_is_not_green(initi
 def test_try_fails_a_script_that_forgot_its_sampler(tmp_path):
     run = try_script(tmp_path, "train.py", "--write", "tests/suite.toml", "--", "no_sampler", command=titan_test)
     assert (run.process.returncode, [test.status for test in run.result.tests]) == (1, ["failed"])
-    assert "two_ranks: same_data" in section(run, "Failed") and "different batches" not in section(run, "Proved")
+    assert "two_ranks: data-parallel ranks 0 and 1 read the same" in section(
+        run, "Failed"
+    ) and "different batches" not in section(run, "Proved")
     assert "--suite tests/suite.toml" in section(run, "Next")
     saved = load_tests([tmp_path / "tests/suite.toml"])
     assert {(test.cwd, test.program.script.resolve()) for test in saved} == {(tmp_path, tmp_path / "train.py")}
+
+
+def test_try_closes_with_every_failing_lint_and_its_line(tmp_path):
+    flags = ["--set=replay=false", "--set=reference=false"]
+    run = try_script(tmp_path, "train.py", *flags, "--", "no_sampler", "never_cleared")
+    failed, source = section(run, "Failed"), (PROGRAMS / "train.py").read_text().splitlines()
+    lines = [source[int(number) - 1] for number in re.findall(r"where .*train\.py:(\d+) ", failed)]
+    assert len(lines) == 2 and "in loader:" in lines[0] and ".backward()" in lines[1], failed
+    assert re.findall(r"titan-test explain (\w+)", failed) == ["same_data", "stale_gradients"]
+    assert "DistributedSampler" in failed and "zero_grad()" in failed
+    assert run.process.stdout.count("zero_grad()") == 1 and "\nLints\n" not in run.process.stdout
 
 
 def test_try_tests_a_script_that_refuses_one_rank_on_several_only(tmp_path):
@@ -86,9 +99,9 @@ def test_try_tests_a_script_that_refuses_one_rank_on_several_only(tmp_path):
         [("two_ranks", True)],
     )
     assert "gradients are right" in section(run, "Proved") and "factor 2" in section(run, "Inconclusive")
-    assert all(
-        text in section(run, "Not proved") for text in ("needs two GPUs", "2 times the twins", "resumes", "real GPUs")
-    )
+    assert "needs two GPUs" in section(run, "Inconclusive")
+    gaps = ("as on one rank: see Inconclusive", "2 times the mean over the ranks", "resumes", "real GPUs")
+    assert all(text in section(run, "Not proved") for text in gaps)
 
 
 def test_try_and_its_suite_are_inconclusive_when_a_step_was_neither_replayed_nor_compared(tmp_path):
@@ -108,8 +121,8 @@ def test_try_and_its_suite_are_inconclusive_when_a_step_was_neither_replayed_nor
     assert (run.process.returncode, [test.status for test in run.result.tests]) == (3, ["inconclusive"])
     assert "Proved, for" not in run.process.stdout
     assert "it trains (steps 1 to 4)" in section(run, "Proved")
-    assert "right for its inputs (steps 1 to 2)" in section(run, "Proved")
-    assert "right for its inputs (steps 3 to 4)" in section(run, "Not proved")
+    assert "right for its own loss (steps 1 to 2)" in section(run, "Proved")
+    assert "right for its own loss (steps 3 to 4)" in section(run, "Not proved")
     assert "steps 3 to 4" in section(run, "Inconclusive") and "checked_gradients" in section(run, "Next")
     assert run.check("two_ranks", "replay").steps == [(1, 2)]
     assert [path.resolve() for path in load_tests([tmp_path / "tests/suite.toml"])[0].writes] == [tmp_path / "data"]

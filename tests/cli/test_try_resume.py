@@ -13,10 +13,16 @@ FOUND = {
     "globals": "with `--save_every=2`, and started again with `--init_from=resume`",
     "click": "with `--checkpoint-interval 2`, and started again with `--resume-from {checkpoint}`",
 }
+# By style: what was seen, and the advice that fits it.
 NOT_FOUND = {
-    "ignores": "the weights did not come back, and it loaded nothing; of its options, --save-every and --resume",
-    "fine_tunes": "only the weights came back",
-    "crashes": "it opened its checkpoint, and failed before its first step",
+    "ignores": (
+        "the weights did not come back, and it loaded nothing",
+        "of its options, --save-every and --resume",
+        "give the flags that resume it",
+    ),
+    "by_itself ignores": ("started again as it is: the weights did not", "check that it looks where it saves"),
+    "fine_tunes": ("only the weights came back", "give the flags that resume it"),
+    "crashes": ("it opened its checkpoint, and failed before its first step", "(see outputs/try/resume/logs)"),
 }
 
 
@@ -35,7 +41,8 @@ def test_a_sound_resume_is_found_and_passes(tmp_path, style):
 @pytest.mark.parametrize("style", NOT_FOUND)
 def test_a_guess_that_is_not_proved_fails_nothing_and_leaves_no_test(tmp_path, style):
     run = try_style(tmp_path, style, "--ngpu=1", "--write=suite.toml")
-    assert run.process.returncode == 0 and NOT_FOUND[style] in section(run, "Not proved"), run.process.stdout
+    assert run.process.returncode == 0, run.process.stdout
+    assert all(text in section(run, "Not proved") for text in NOT_FOUND[style]), run.process.stdout
     assert [test.name for test in run.result.tests] == ["one_rank"]
     assert "\nresume_at" not in (tmp_path / "suite.toml").read_text()
 
@@ -61,3 +68,4 @@ def test_the_trials_write_no_checkpoint_into_a_shared_folder(tmp_path):
 def test_a_script_without_checkpoints_costs_no_trial(tmp_path):
     run = try_script(tmp_path, "train.py", *ONLY_THE_RESUME)
     assert "Trying a resume" not in run.process.stdout and "no option for checkpoints" in section(run, "Not proved")
+    assert "after each epoch (about 16 steps), add --steps 19" in section(run, "Not proved")

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.checks import folders
-from tests.helpers import ROOT, run_suite
+from tests.helpers import ROOT, run_suite, said
 
 LOW, PLAIN = "smooth --steps 4 --precision bfloat16", "smooth --steps 4"
 IS_WIDE = "(net[0].bias.element_size() == 8)"
@@ -47,14 +47,14 @@ def run(tmp_path_factory):
     ("name", "status", "text"),
     [
         ("sound", "passed", "in float64, 4 steps match"),
-        ("two_percent", "failed", "this is from a repeat in float64"),
+        ("two_percent", "failed", "these figures are from a repeat in float64"),
         ("after_noise", "inconclusive", "even in float64 it drifts"),
         ("only_noise", "passed", "4 steps match"),
-        ("doubles_when_narrow", "inconclusive", "too large for rounding"),
+        ("doubles_when_narrow", "inconclusive", "too much for rounding"),
         ("doubles_when_wide", "passed", "only in float64"),
-        ("crashes_when_wide", "passed", "its repeat in float64 did not finish"),
-        ("no_master_weights", "failed", "it updates weights in bfloat16, and the reference does not"),
-        ("exceeds_its_own", "failed", "at step 3"),
+        ("crashes_when_wide", "passed", "Its repeat in float64 did not finish"),
+        ("no_master_weights", "failed", "It updates weights in bfloat16, and the reference does not"),
+        ("exceeds_its_own", "failed", "At step 3"),
         ("other_buffer", "failed", "the value of mean"),
     ],
 )
@@ -71,14 +71,14 @@ def out(run, tmp_path):
 def test_a_fault_does_not_pass_once_its_repeat_is_gone(out):
     shutil.rmtree(out / "_references/two_percent@float64")
     result = folders.TestFolder(out, "two_percent").judge("low")
-    assert result.status == "inconclusive" and "its repeat in float64 was not run" in result.reason
+    assert result.status == "inconclusive" and "its repeat in float64 was not run" in said(result)
 
 
 def test_a_repeat_that_lacks_values_does_not_decide(out):
     gap = {"kind": "not_recorded", "subject": "0.bias", "kinds": ["step"], "reason": "freed", "step": 1, "detail": ""}
     folders.TestFolder(out, "_references/sound@float64")._rewrite(lambda records: [*records, gap], "*")
     checks = {check.name: check for check in folders.TestFolder(out, "sound").judge("low").checks}
-    assert "its repeat in float64 is incomplete: 0.bias was not recorded" in checks["matches"].detail
+    assert "repeat in float64 is incomplete: 0.bias was not recorded" in checks["matches"].detail
 
 
 def test_repeats_of_another_model_do_not_decide(out):
@@ -89,4 +89,4 @@ def test_repeats_of_another_model_do_not_decide(out):
     for name in ("sound", "low"):
         folders.TestFolder(out, f"_references/{name}@float64").edit_records("parameters", transpose)
     checks = {check.name: check for check in folders.TestFolder(out, "sound").judge("low").checks}
-    assert "its repeat in float64 trained other parameters" in checks["matches"].detail
+    assert "repeat in float64 trained other parameters" in checks["matches"].detail

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import run_suite, titan_test
+from tests.helpers import pointed_at, run_suite, said, titan_test
 from torchtitan_lite.results.storage import load_results, save_results
 
 SCRIPT = Path(__file__).parent / "programs" / "stages.py"
@@ -14,9 +14,9 @@ FAULTS = {
     "decays_biases": (1, "plain", 1, "settings", "weight_decay is 0.01 for first.bias and last.bias, and 0.0"),
     "more_dropout": (1, "dropout", 1, "settings", "dropout has the rate 0.2, and 0.1 in the reference"),
     "dropout twice": (1, "plain", 1, "settings", "draws random numbers, as dropout does, only in this test"),
-    "other_activation": (1, "plain", 1, "forward", "the forward pass differs from module activation on"),
-    "undivided": (1, "plain", 1, "loss", "the loss and every gradient is 2.00 times"),
-    "unreduced": (2, "plain", 1, "reduction", "copies of the gradient of last.bias differ"),
+    "other_activation": (1, "plain", 1, "forward", "the forward pass first differs in module `activation`"),
+    "undivided": (1, "plain", 1, "loss", "the loss and every gradient are 2.00 times"),
+    "unreduced": (2, "plain", 1, "reduction", "the gradient of last.bias was not reduced over the ranks"),
     "clips_first": (2, "clips", 1, "clipping", "each rank clips its own part"),
     "centers local_center": (2, "centers", 2, "start", "the buffer center differs between the ranks"),
     "bfloat16 numpy compiled five_percent": (2, "bfloat16 numpy", 1, "backward", "only first.bias differs"),
@@ -40,7 +40,7 @@ def run(tmp_path_factory):
 def test_a_difference_names_its_stage_and_cause(run, name):
     (*_, step, stage, cause), test = FAULTS[name], run[name]
     assert (test.status, test.divergence.step, test.divergence.stage) == ("failed", step, stage), test.reason
-    assert cause in test.reason
+    assert cause in said(test)
 
 
 @pytest.mark.parametrize("name", SOUND)
@@ -62,3 +62,9 @@ def test_compare_explains_two_folders_with_the_same_stages(run, tmp_path, later,
         save_results(result, tmp_path / side)
     process = titan_test("compare", tmp_path / "old", tmp_path / "new")
     assert process.returncode == code and text in process.stdout, process.stdout
+
+
+def test_a_module_has_its_class_and_the_forward_that_calls_it(run):
+    finding = run["other_activation"].findings[0]
+    assert (finding.module, finding.place.role) == ("activation", "Net.forward") and finding.module_class
+    assert "def forward" in pointed_at(finding)

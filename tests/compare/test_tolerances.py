@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.helpers import ROOT, run_suite, titan_test
+from tests.helpers import ROOT, run_suite, said, titan_test
 from torchtitan_lite.results.storage import load_results
 
 PRECISIONS = ("float32", "float16", "bfloat16")
@@ -91,7 +91,7 @@ def test_a_correct_job_passes_and_is_compared_to_its_last_step(run, name):
 
 def test_rounding_that_exceeds_a_tolerance_is_settled_in_float64(run):
     detail = run.check("flips", "matches").detail
-    assert detail.startswith("in float64") and "rounding alone separates them from step 3 on" in detail
+    assert detail.startswith("in float64") and "Rounding alone separates them from step 3 on" in detail
     assert {"flips@float64", "at_zero@float64"} <= {reference.name for reference in run.result.references}
 
 
@@ -119,18 +119,18 @@ def test_a_larger_fault_never_passes_where_a_smaller_one_fails(run, precision):
 
 
 def test_a_stray_precision_is_named(run):
-    assert "it computes in bfloat16, and the reference does not" in run["only_a_cast"].reason
+    assert "it computes in bfloat16, and the reference does not" in said(run["only_a_cast"])
 
 
 def test_a_tolerance_that_the_test_sets_is_used_as_it_is(run):
-    assert run["own"].divergence.step == 3 and "set by the test" in run["own"].reason
+    assert run["own"].divergence.step == 3 and "set by the test" in said(run["own"])
     assert not (run.out / "_references/own@float64").exists()
 
 
 def test_without_float64_a_later_difference_is_inconclusive(run):
     test = run["narrow_later"]
     assert (test.status, run.check("narrow_later", "matches").steps) == ("inconclusive", [(1, 2)])
-    assert "at step 3" in test.reason and "still computed in float32" in test.reason
+    assert "at step 3" in test.reason and "still computed in float32" in said(test)
 
 
 def test_chaos_that_outgrows_float64_is_never_red(run):

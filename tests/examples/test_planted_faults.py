@@ -62,9 +62,9 @@ def test_the_example_as_it_stands_passes(run):
 @pytest.mark.parametrize(
     ("name", "step", "quantity", "words"),
     [
-        ("summed", 1, "gradient", "2.00 times the reference, which is the number of ranks"),
+        ("summed", 1, "gradient", "2.00 times the reference's, as if not divided by the number of ranks"),
         ("same_data", 1, "gradient", "ranks 0 and 1 read the same samples"),
-        ("lost_state", 4, "optimizer_state", "but not the optimizer state"),
+        ("lost_state", 4, "optimizer_state", "the optimizer state was not restored"),
     ],
 )
 def test_a_fault_fails_at_its_step(run, name, step, quantity, words):

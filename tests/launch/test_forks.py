@@ -142,5 +142,5 @@ def test_a_wrong_gradient_in_workers_is_found(run):
 
 def test_a_worker_that_fails_is_named(run):
     assert run["raise"].reason.startswith("rank 1 raised ValueError in spawning.py:")
-    assert run["hang"].reason.startswith("rank 1 never reached all_reduce 3; it is in spawning.py:")
+    assert run["hang"].reason.startswith("rank 1 never reached all_reduce #3: it is stuck in spawning.py:")
     assert [(run[test].culprit_ranks, run[test].warnings) for test in ("raise", "hang")] == [([1], [])] * 2

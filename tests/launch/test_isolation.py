@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import COMMAND, ROOT, SuiteRun, run_suite, titan_test
+from tests.helpers import COMMAND, ROOT, SuiteRun, run_suite, said, titan_test
 from tests.launch.project import PROGRAM, USERS, Project, entry, level_of, rotating
 from tests.launch.running import Running, is_alive, wait_until
 from tests.runner.tiny_suite import HEAD
@@ -103,13 +103,13 @@ def test_a_refused_write_names_the_path_and_the_key(ran):
     level, project, run = ran
     for name, file in (REFUSED | {_child(level): "data.txt"}).items():
         assert run[name].status == "failed"
-        assert f"{project.elsewhere}/{file}" in run[name].reason and "`writes`" in run[name].reason
+        assert f"{project.elsewhere}/{file}" in said(run[name]) and "`writes`" in said(run[name])
 
 
 def test_new_files_elsewhere_are_allowed_unless_landlock_must_refuse_them(ran):
     level, _, run = ran
     if level == "landlock":
-        assert "elsewhere/run" in run["create_elsewhere"].reason and "`writes`" in run["create_elsewhere"].reason
+        assert "elsewhere/run" in said(run["create_elsewhere"]) and "`writes`" in said(run["create_elsewhere"])
     else:
         assert_passed(run, "create_elsewhere")
 

@@ -124,7 +124,7 @@ def test_the_users_files_are_isolated_on_one_node_and_across_two(cluster, tmp_pa
 
 def test_a_hang_on_the_second_node_names_its_rank(run):
     assert (run["hang"].status, run["hang"].culprit_ranks) == ("timeout", [3])
-    assert "rank 3 never reached all_reduce 5; it is in faulty.py:" in run["hang"].reason
+    assert "rank 3 never reached all_reduce #5: it is stuck in faulty.py:" in run["hang"].reason
 
 
 def test_a_crash_is_the_tests_own(run):

@@ -48,7 +48,9 @@ def test_what_a_resume_loses_shows_in_its_first_step(run, habits, quantity):
     assert (test.status, test.divergence.step, test.divergence.quantity) == ("failed", 4, quantity), test.reason
 
 
-@pytest.mark.parametrize(("habit", "text"), [("scramble_weights", "0.weight"), ("negate_momentum", "(exp_avg)")])
+@pytest.mark.parametrize(
+    ("habit", "text"), [("scramble_weights", "0.weight"), ("negate_momentum", "optimizer's exp_avg did not")]
+)
 def test_restored_fails_on_the_right_values_in_the_wrong_place_or_sign(run, habit, text):
     restored = run.check(f"resume {habit}", "restored")
     assert restored.passed is False and text in restored.detail

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.checks.folders import TestFolder
-from tests.helpers import run_suite
+from tests.helpers import run_suite, said
 from torchtitan_lite.core.records import LayersRecord
 from torchtitan_lite.evidence.batches import compare_batches
 from torchtitan_lite.evidence.load import read_evidence
@@ -167,16 +167,20 @@ def test_ranks_that_exchange_nothing_fail_unless_they_are_meant_to(run):
         ("scaler nan_from_3", 3, "the loss scaler skipped every update"),
         ("clip nan_from_3", 3, "the script skipped every update"),
         ("guard_loss nan_from_3", 3, "the script skipped every update"),
-        ("catches error_from_3", 3, "4 in a row; the model raised RuntimeError"),
+        ("catches error_from_3", 3, "4 in a row"),
+        ("catches error_from_3", 3, "evidence: the model raised RuntimeError"),
         ("engine no_zero_grad", 2, "call zero_grad()"),
         ("fsdp2 forward_first", 1, "the optimizer holds stale tensors for second.norm.weight"),
         ("batch_norm spoil_statistics nan", 4, "first.norm.running_var is not finite"),
         ("batch_norm spoil_statistics", 4, "first.norm.running_var differs"),
-        *((f"resume {kind} lose_shadow", 4, "but not the moving average") for kind in ("average", "listed", "keyed")),
+        *(
+            (f"resume {kind} lose_shadow", 4, "the moving average was not restored")
+            for kind in ("average", "listed", "keyed")
+        ),
     ],
 )
 def test_a_silent_fault_fails_at_its_step(run, name, step, reason):
-    assert run[name].status == "failed" and reason in run[name].reason
+    assert run[name].status == "failed" and reason in said(run[name])
     assert run[name].divergence.step == step
 
 

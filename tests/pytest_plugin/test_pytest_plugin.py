@@ -155,8 +155,10 @@ def test_an_inconclusive_test_fails_and_what_was_not_checked_is_listed(project):
     suite = '[[test]]\nname = "t"\nscript = "train.py"\nngpu = 1\nexpect = { checked_gradients = true }'
     (project / "blind.toml").write_text(suite)
     process = run_pytest(project, "--titan-out=blind", "blind.toml")
-    assert process.returncode == 1 and "inconclusive: checked_gradients could not be checked" in process.stdout
-    assert "titan-test: 2 not checked" in process.stdout and "matches in t: the test has no" in process.stdout
+    assert (
+        process.returncode == 1 and "is inconclusive\ncause: could not check that the optimizer gets" in process.stdout
+    )
+    assert "titan-test: 2 not checked" in process.stdout and "(matches): the test has no" in process.stdout
 
 
 def test_x_stops_at_the_first_failure(project):

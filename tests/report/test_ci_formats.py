@@ -87,7 +87,12 @@ def test_lints_marks_and_the_first_wrong_module_are_reported(render):
     assert "validation loss 3.7500" in text and "expert loads 10% to 40%" in text
     assert "observed fsdp2, 2 shards, bfloat16, 4 backward passes a step" in text
     assert text.count("train on the same samples") == 1
-    for part in ("same_data at step 2", "titan-test explain", "the cache was slow", "layers.3.attention"):
+    for part in (
+        ": ranks 0 and 1 train on the same samples (step 2)",
+        "titan-test explain",
+        "the cache was slow",
+        "layers.3.attention",
+    ):
         assert part in text
     assert all(mark in text for mark in ("cached", "fake world", "cuda_on_cpu", "on cuda", "cpu and cuda"))
 

@@ -1,6 +1,7 @@
 """The reports of a real run: two passes, a divergence, a hang, a crash and a recompile."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -51,7 +52,9 @@ def test_the_terminal_ends_with_each_failure(demo):
     assert demo.process.returncode == 1
     *_, divergence, hang, crash, recompile, _ = demo.process.stdout.split("\n\n")
     for block, name in [(divergence, "divergence"), (hang, "hang"), (crash, "crash"), (recompile, "recompile")]:
-        assert all(part in block for part in (demo[name].reason, str(demo.out / name), f"--test {name}", "torchrun"))
+        assert all(
+            part in block for part in (demo[name].findings[0].what, str(demo.out / name), f"--test {name}", "torchrun")
+        )
 
 
 def test_the_files_are_valid(demo):
@@ -70,7 +73,8 @@ def test_the_first_screen_names_each_failure(visit, demo):
 
 def test_a_divergence_shows_its_step_and_its_worst_parameters(visit, demo):
     page = visit(demo.out / "report.html", "test=divergence")
-    expect(page.locator(".failure .facts > div").first).to_have_text("First bad step5")
+    expect(page.locator(".failure .finding dt")).to_have_text(["where", "evidence", "fix"])
+    expect(page.locator(".failure .finding dd").first).to_have_text(re.compile(r"step 5 .*train.py:\d+"))
     expect(panel(page, "Training").get_by_role("img", name="Gradient norm by step")).to_contain_text("one_rank")
     expect(panel(page, "Layers")).to_have_count(0)  # Every gradient is doubled, so no module is to blame.
     worst = demo["divergence"].comparisons[0].worst_parameters[0].parameter

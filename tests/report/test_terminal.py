@@ -56,6 +56,7 @@ def test_a_pipe_gets_plain_lines_that_end_with_each_failure(capsys):
     assert (
         "TIMEOUT hangs\n"
         "  cause     rank 1 is stuck in load_batch\n"
+        "  where     rank 1\n"
         "  folder    out/hangs\n"
         "  torchrun  torchrun --nproc_per_node 2 hangs.py\n"
         "  rerun     titan-test run out --suite suites/suite.toml --test hangs\n"
@@ -74,14 +75,18 @@ def test_a_narrow_window_loses_columns_but_no_command_is_broken(capsys, monkeypa
     assert f" {result.tests[3].rerun}\n" in output
 
 
-def test_lints_marks_and_errors(capsys):
+def test_lints_marks_and_errors(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "140")
     tests = [linted(), replayed(), with_update_error(), trained("reused", cached=True, cuda_on_cpu=True)]
     replay(RunResult(tests=tests))
     output = capsys.readouterr().out
-    assert "lint    linted: same_data at step 2: ranks 0 and 1" in output and output.count("same samples") == 1
+    assert (
+        "lint    linted: same_data: ranks 0 and 1 train on the same samples (step 2)" in output
+        and output.count("same samples") == 1
+    )
     assert "titan-test explain ID says more about same_data" in output
-    assert "  module    layers.3.attention is the first that differs\n" in output
-    assert "max error of any step" in output and re.search(r"fsdp\+cp .* ~3.8e-05 at step 6", output)
+    assert "  where     step 2, module `layers.3.attention`\n" in output
+    assert "max error of any step" in output and re.search(r"fsdp\+cp .* ~0.0038% at step 6 \(0.1% allowed\)", output)
     assert "reused (cached, cuda_on_cpu)" in output and output.endswith("on cpu, 1 cached; 1 lint\n")
 
 

@@ -38,7 +38,7 @@ def test_each_text_report_counts_and_explains(capsys):
     for text in (terminal, summary, junit):
         assert all(part in text for part in ("2 of 8 checks not checked", "a custom kernel", "no twin"))
     for text in (terminal, summary):
-        assert "1 inconclusive, 2 passed" in text and (text.count(" 2/3 "), text.count(" 2/2 ")) == (2, 1)
+        assert "1 inconclusive, 2 passed" in text and text.count(" 2 passed, 1 not checked ") == 2
     assert "INCONCLUSIVE blind" in terminal and "### Inconclusive: blind" in summary
 
 
@@ -77,6 +77,6 @@ def test_the_page_counts_and_explains(visit, tmp_path):
     page = visit(file)
     expect(page.locator("h1")).to_have_text("1 inconclusive, 2 passed · 2 of 8 checks not checked")
     expect(page.get_by_role("region", name="Inconclusive tests")).to_contain_text("no twin")
-    expect(page.get_by_role("row", name="allowed")).to_contain_text("2/3 1 not checked")
+    expect(page.get_by_role("row", name="allowed")).to_contain_text("2 passed 1 not checked")
     expect(visit(file, "test=blind").locator(".failure")).to_contain_text('allow_unchecked = ["replay"]')
     expect(visit(file, "test=allowed").get_by_role("region", name="Checks")).to_contain_text("a custom kernel")

@@ -50,7 +50,7 @@ def run(tmp_path_factory):
 
 def test_only_required_evidence_makes_a_test_inconclusive_and_the_run_exits_3(run):
     assert (statuses(run.result), run.process.returncode) == (EXPECTED, 3)
-    assert run["blind"].reason.startswith("lint:repeated_data could not be checked: no call of the model")
+    assert run["blind"].reason.startswith("could not check lint:repeated_data: no call of the model")
     assert "steps 1 to 2" in run["never_compared"].reason
     assert [run.check(name, "lint:repeated_data").required for name in ("blind", "allowed")] == [True, False]
     assert 'allow_unchecked = ["lint:repeated_data"]' in run.process.stdout
@@ -100,10 +100,10 @@ def took(steps):
     ("replay", "matches", "outcome", "detail"),
     [
         ((True, [1, 2, 3, 4]), (None, []), True, "steps 1 to 4 by replay"),
-        ((None, []), (True, [1, 2, 3, 4]), True, "steps 1 to 4 by matches"),
-        ((None, [3, 4]), (None, [1, 2]), True, "steps 3 to 4 by replay; steps 1 to 2 by matches"),
-        ((True, [1, 2, 3]), (None, [1]), None, "checked step 4 (matches: its reason)"),
-        ((None, []), (None, []), None, "steps 1 to 4 (replay: its reason; matches: its reason)"),
+        ((None, []), (True, [1, 2, 3, 4]), True, "steps 1 to 4 by the comparison with a reference"),
+        ((None, [3, 4]), (None, [1, 2]), True, "steps 3 to 4 by replay, and steps 1 to 2 by the comparison"),
+        ((True, [1, 2, 3]), (None, [1]), None, "step 4 was neither replayed nor compared with a reference. The"),
+        ((None, []), (None, []), None, "Replay was not possible: its reason. The comparison with a reference was not"),
     ],
 )
 def test_each_steps_gradients_need_replay_or_a_reference(replay, matches, outcome, detail):

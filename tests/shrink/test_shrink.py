@@ -54,7 +54,7 @@ def entry_in(printed):
 def test_six_overrides_on_four_ranks_become_the_two_that_matter_on_two(shrunk, tmp_path):
     process = shrunk("six")
     assert process.returncode == 0, process.stdout + process.stderr
-    assert "From 6 overrides on 4 ranks to 2 overrides on 2 ranks: at step 1 the gradient" in process.stdout
+    assert "From 6 overrides on 4 ranks to 2 overrides on 2 ranks: every gradient is" in process.stdout
     expected = {"name": "six_shrunk", "ngpu": 2, "matches": "one", "overrides": ["--bucket 25", "--overlap"]}
     assert tomli.loads(entry_in(process.stdout)) == {"test": [expected]}
     assert process.stdout.endswith(f"--nproc_per_node 2 {tmp_path / 'train.py'} --bucket 25 --overlap\n")

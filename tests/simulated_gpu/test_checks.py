@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import run_suite, run_tests
+from tests.helpers import run_suite, run_tests, said
 
 PROGRAMS = Path(__file__).parent / "programs"
 SOUND = ["fsdp", "sync_norm", "cpu_noise", "counts_flops", "amp dropout", "no_set_device dropout"]
@@ -76,7 +76,7 @@ def test_a_fault_fails(run, args):
 
 
 def test_a_gradient_penalty_is_named_although_its_backward_pass_has_a_thread_of_its_own(run):
-    assert run["penalty"].status == "inconclusive" and "gradient penalty" in run["penalty"].reason
+    assert run["penalty"].status == "inconclusive" and "gradient penalty" in said(run["penalty"])
 
 
 def test_two_gpus_match_one(run):

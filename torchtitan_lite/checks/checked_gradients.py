@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from torchtitan_lite.checks.base import CheckResult, not_checked, passed
+from torchtitan_lite.core.text import name_list
 from torchtitan_lite.evidence.load import Evidence
 from torchtitan_lite.results.model import Finding
 from torchtitan_lite.results.steps import step_list
@@ -41,16 +42,17 @@ def checked_gradients(evidence: Evidence, results: Sequence[CheckResult]) -> Ite
 
 def _why_missing(sources: Sequence[CheckResult], missing: set[int], steps: int) -> Finding:
     unmade = {_SOURCES[one.name]: one.as_finding for one in sources if one.passed is None}
-    gaps = [f"{name} was not possible: {why.what}" for name, why in unmade.items()]
+    seen = [f"{name} was not possible: {why.what}" for name, why in unmade.items()]
+    seen += [text for why in unmade.values() for text in why.evidence]
     factors = (one.gradient_factor for one in sources if one.gradient_factor)
-    gaps += [f"replay cannot judge the factor {factor:.4g} that it found on every gradient" for factor in factors]
-    lines = sorted({line for one in sources for step, line in one.edits.items() if step in missing})
-    gaps += [f"replay cannot judge {line}" for line in lines]
+    doubts = [f"the factor {factor:.4g} on every gradient" for factor in factors]
+    doubts += sorted({line for one in sources for step, line in one.edits.items() if step in missing})
+    what = (
+        f"{step_list(missing)} {'were' if len(missing) > 1 else 'was'} neither replayed nor compared with a reference"
+    )
+    if doubts:
+        what = f"in {step_list(missing)}, only a comparison with a reference can judge {name_list(doubts)}"
     fixes = [why.fix for why in unmade.values() if why.fix]
     if not any(one.name == "replay" and (one.passed is None or missing <= set(one.steps)) for one in sources):
         fixes.append(f"set replay = {steps}")
-    return Finding(
-        what=f"neither replay nor a comparison with a reference covers {step_list(missing)}",
-        evidence=[*gaps, *(text for why in unmade.values() for text in why.evidence)],
-        fix=", or ".join(fixes) or "remove one of these obstacles",
-    )
+    return Finding(what=what, evidence=seen, fix=", or ".join(fixes) or None)

@@ -26,9 +26,7 @@ _LABELS: dict[Purpose, str] = {
     "microbatches": "one rank without accumulation",
     "accumulated": "one rank that accumulates the ranks' batches",
 }
-_REFERENCE_ARGS = (
-    "make the script train on one rank too; reference_args (--reference-args) gives it other arguments there"
-)
+_REFERENCE_ARGS = "let the script train on one rank too, if need be with reference_args (--reference-args)"
 
 
 def _is_taped(test: Evidence) -> bool:

@@ -1,6 +1,7 @@
 """`replay`: each of a job's first steps equals the same step on a plain twin of the model."""
 
 import math
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -123,7 +124,7 @@ def replay(evidence: Evidence) -> Iterator[CheckResult]:
 
 
 def _left_to_matches(step: ReplayedStep) -> str | None:
-    edits = (f"the edit at {line}" for line, _ in step.edits)
+    edits = (f"the edit at {os.path.basename(line)}" for line, _ in step.edits)
     return next(edits, None) or next((f"the backward pass of {name}" for name in step.outside_functions), None)
 
 
@@ -137,7 +138,8 @@ def _edit_notes(steps: Iterable[ReplayedStep]) -> Iterator[str]:
     for line, name in (edit for step in steps for edit in step.edits):
         by_line[line][name] = None
     for line, names in by_line.items():
-        yield f"{line} edits the gradient of {name_list(list(names), 4)} after the reduction, {_NEEDS_A_REFERENCE}"
+        listed = name_list(list(names), 4)
+        yield f"{os.path.normpath(line)} edits the gradient of {listed} after the reduction, {_NEEDS_A_REFERENCE}"
 
 
 def _explain(reason: Reason) -> str:

@@ -89,11 +89,8 @@ def _not_finite(training: Training) -> CheckResult | None:
                 if not math.isfinite(row[0]):
                     divergence = Divergence(step=step.number, quantity=quantity, parameter=name, pattern="not finite")
                     what, module = f"the {noun} of {name} is not finite at step {step.number}", name.rpartition(".")[0]
-                    fix = (
-                        "torch.autograd.set_detect_anomaly(True) names the operation"
-                        if quantity == "gradient"
-                        else None
-                    )
+                    fix = _NOT_FINITE[quantity]
+
                     return failed(NAME, what, divergence, module=module or None, fix=fix)
     return None
 

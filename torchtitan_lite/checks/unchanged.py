@@ -232,7 +232,7 @@ def _changed(new: Evidence, old: Evidence, difference: _Difference, against: Aga
     finding = Finding(
         what=f"the training changed from {against.label}: {divergence.pattern}",
         module_class=explanation.module_class,
-        fix="if the change is not meant, undo it" + (", starting with these lines" if lines else ""),
+        fix="if the training should stay the same, undo the change" + " at that line" * bool(lines),
     ).adding(
         *explanation.evidence,
         difference.note,
@@ -241,7 +241,9 @@ def _changed(new: Evidence, old: Evidence, difference: _Difference, against: Aga
         f"packages that differ: {name_list(against.packages)}" if against.packages else None,
     )
     if lines:
-        finding.place = Place.parse(f"{os.path.join(against.root or '', lines[0].file)}:{lines[0].line}", "changed")
+        finding.place = Place.parse(
+            f"{os.path.join(against.root or '', lines[0].file)}:{lines[0].line}", "changed in the diff"
+        )
     result = failed(NAME, finding, divergence)
     layers = Comparison(check=NAME, reference="", layers=explanation.layers)
     return replace(result, change=_change("changed", explanation, lines), comparison=layers)

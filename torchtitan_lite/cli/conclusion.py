@@ -71,7 +71,12 @@ class Conclusion:
         sections: dict[str, list[Item]] = {
             "Tested": [*self._what_was_tested()],
             f"Proved, {extent}on {plural(self.ranks, 'rank')}": [_proof(one) for one in proved],
-            "Not proved": [*_gaps(checks, steps), *self._other_gaps(checks), *self.unproved, *self._never_tested()],
+            "Not proved": [
+                *_gaps(checks, steps, self._explained_below()),
+                *self._other_gaps(checks),
+                *self.unproved,
+                *self._never_tested(),
+            ],
             "Lints": [*self._warning_lints()],
             "Inconclusive": [self._problem(one) for one in tests if one.status == "inconclusive"],
             "Failed": [self._problem(one) for one in failures],
@@ -100,10 +105,16 @@ class Conclusion:
         for lint in reversed(first_with_text.values()):
             yield f"{lint.lint}: {lint.what}", [*fields(lint, self.out)]
 
+    def _explained_below(self) -> set[str]:
+        """The checks whose reasons `Inconclusive` gives."""
+        tests = (test for test in self.result.tests if test.status == "inconclusive")
+        names = {check.name for test in tests for check in test.unchecked if check.required}
+        return names | ({"replay", "matches"} if "checked_gradients" in names else set())
+
     def _other_gaps(self, listed: list[StoredCheck]) -> Iterator[str]:
         """The checks that have no line under `Proved` when they pass. A required one is under `Inconclusive`."""
         for check in self._test.unchecked:
-            if check not in listed and not (check.required and self._test.status == "inconclusive"):
+            if check not in listed and check.name not in self._explained_below():
                 yield f"{_CLAIMS.get(check.name, check.name)}: {check.why_not_checked}"
 
     def _what_was_tested(self) -> Iterator[str]:
@@ -158,7 +169,7 @@ class Conclusion:
         elif not test.steps:
             yield "make it reach its first step: put its arguments after --, and add --verbose to see its output"
         elif result.exit_code():
-            yield f"fix the failure and try again; {from_here(self.out / REPORT)} has the details"
+            yield f"fix the failure and try again ({from_here(self.out / REPORT)} has charts and logs)"
         elif any(check.name == "matches" and check.passed is None for check in test.checks):
             yield "if one rank needs other arguments, such as its batch size, give them with --reference-args"
         imports = {part for name in self.definition.preload for part in (name, name.partition(".")[0])}
@@ -182,10 +193,11 @@ def _claim(check: StoredCheck, steps: set[int]) -> str:
     return _CLAIMS[check.name] + (f" ({step_list(steps)})" if steps else "")
 
 
-def _gaps(checks: list[StoredCheck], steps: set[int]) -> Iterator[str]:
+def _gaps(checks: list[StoredCheck], steps: set[int], explained: set[str]) -> Iterator[str]:
     for check in checks:
         left_out = steps - check.step_numbers if check.steps else set()
         if check.passed is None:
-            yield f"{_claim(check, left_out)}: {check.why_not_checked}"
+            why = "see Inconclusive" if check.name in explained else check.why_not_checked
+            yield f"{_claim(check, left_out)}: {why}"
         elif check.passed and left_out:
             yield f"{_claim(check, left_out)}: the check did not cover {'them' if len(left_out) > 1 else 'it'}"

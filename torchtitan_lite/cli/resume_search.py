@@ -173,9 +173,6 @@ def _why_none(guesses: Guesses, problems: list[tuple[str, str]], steps: int, has
 
 def _how_to_save(guesses: Guesses, steps: int) -> str:
     if (epoch := guesses.steps_in_an_epoch) and epoch >= steps:
-        return (
-            f"if it saves after each epoch, which is about {plural(epoch, 'step')}, "
-            f"add --steps {epoch + _STEPS_AFTER_THE_RESTART} "
-            "or give it less data, and let it run two epochs"
-        )
+        more = f"add --steps {epoch + _STEPS_AFTER_THE_RESTART} to reach its second epoch, or give it less data"
+        return f"if it saves after each epoch (about {plural(epoch, 'step')}), {more}"
     return "if it can save, give it arguments with which it saves before its last step, such as a second epoch"

@@ -46,7 +46,7 @@ def compare_schedules(ranks: Evidence, one_rank: Evidence, steps: int, tolerance
     epoch, other_epoch, readers = _epochs(ranks, one_rank) or (0, 0, 1)
     if 0 < abs(epoch - other_epoch) <= readers and max(errors) < _ROUNDED_EPOCH:
         return Schedules(
-            convention=f"the learning rate is up to {share(max(errors))} from one rank's, whose epoch has another length"
+            convention=f"the learning rate is up to {share(max(errors))} from one rank's, whose epoch length differs"
         )
     rates = [", ".join(f"{rate:.7g}" for rate in side.rates) for side in pairs[first]]
     cause = "the learning rate schedule depends on the number of ranks"

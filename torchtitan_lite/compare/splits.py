@@ -283,10 +283,11 @@ class _Losses:
         if not self._uneven:
             return None
         weights = _weights(self._terms[place := self._uneven[0]][0])
-        what = f"the loss at {_short(place)} is a mean of means over unequal counts"
-        seen = "each rank or microbatch divides by its own number of tokens or samples, so one counts up to "
+        what = f"the loss at {_short(place)} is a mean of means, so tokens or samples weigh unequally"
+        seen = "each rank or microbatch divides by its own count of them, and the counts differ: one weighs up to "
         seen += f"{times(weights[-1] / weights[0])} as much as another"
-        fix = "add up the losses, and divide by the count of the whole step over all ranks"
+        fix = "sum the losses, and divide by the step's count over all ranks and microbatches. "
+        fix += "Where gradients are then averaged, as by DDP, multiply by the number of ranks"
         return Meaning("fault", what, "loss", is_proved=True, fix=fix, evidence=seen, place=place)
 
     def _scaled_term(self) -> str | None:

@@ -177,12 +177,13 @@ def forward(step: WrongStep) -> Iterator[Cause]:
         rows, expected_rows = (side.samples[0].rows // side.samples[0].calls for side in (batch, expected))
         rows *= batch.ranks if isinstance(step.ours.evidence, Taped) else 1  # There it is synchronized.
         if rows != expected_rows:
-            what = f"batch norm ({module_list(names)}) averages over {rows} samples, and over {expected_rows} in the reference"
+            what = f"batch norm ({module_list(names)}) averages over {rows} samples"
+            what += f", and over {expected_rows} in the reference"
             yield _other_input(what, "use SyncBatchNorm, compare tests with the same number of ranks, or use replay")
     if step.first_wrong.direction == "forward" and step.gradient_factor is None:
         module = step.first_wrong.module
         what = f"the forward pass first differs in module `{module}`" if module else "the forward pass differs"
-        yield Cause(what, "compare what is computed there in this test and in the reference")
+        yield Cause(what, "compare what this test and the reference compute there")
 
 
 def loss(step: WrongStep) -> Iterator[Cause]:
@@ -237,7 +238,10 @@ def _scaled(step: WrongStep, factor: float, subject: str, scaled: str) -> Cause:
         names += ["the number of accumulated batches"] * (ratio > 1 and math.isclose(count, ratio, rel_tol=0.01))
         if name := " or ".join(names):
             if is_sum:
-                return Cause(f"{what}, as if not divided by {name}", f"average {scaled} where there is now a sum")
+                return Cause(
+                    f"{what}, as if not divided by {name}",
+                    f"divide {scaled} by that number, or average where there is a sum",
+                )
             return Cause(f"{what}, as if divided twice by {name}", f"divide {scaled} by that number only once")
     return Cause(what, f"look for a constant or a count that multiplies or divides {scaled}")
 

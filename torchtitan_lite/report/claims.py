@@ -12,7 +12,7 @@ CLAIMS = {
     "buffers": "its buffers and moving averages stay finite",
     "recording": "every value was recorded",
     "replay": "its gradients are right for its own loss",
-    "checked_gradients": "every step's gradients are right",
+    "checked_gradients": "the optimizer gets the right gradients",
     "replicas": "the ranks hold the same weights",
     "master_weights": "the model gets the optimizer's updates",
     "matches": "it trains the same as its reference",

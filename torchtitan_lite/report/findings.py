@@ -71,7 +71,10 @@ def fields(finding: Finding, out: Path | None = None) -> Iterator[Field]:
 
 def failure_fields(test: TestResult, out: Path | None = None) -> Iterator[Field]:
     """Other checks mostly repeat the cause, and get one line. A lint finds a fault of its own."""
-    for index, finding in enumerate(problems_of(test)):
+    problems = problems_of(test)
+    for index, finding in enumerate(problems):
+        if any(finding.what == earlier.what for earlier in problems[:index]):
+            continue
         is_whole = not index or finding.lint or finding.level == "unchecked"
         yield "also" if index else "cause", openable(finding.what if is_whole else finding.reason, out)
         if is_whole:

@@ -217,7 +217,8 @@ class TerminalReporter:
         why = f": {findings.openable(one_line(cause, 400), self._out)}" if (cause := wording.cause(test)) else ""
         self._say(test.status, STATUS_STYLES[test.status], f"{count} {test.name}{took}{why}")
         for lint in findings.lints_of(test):
-            self._say("lint", "yellow", f"{test.name}: {lint.reason}")
+            if lint.reason != test.reason:
+                self._say("lint", "yellow", f"{test.name}: {lint.reason}")
             if self._with_findings and lint.level == "warning":  # One that fails is among the failures.
                 print_fields(self._screen, findings.fields(lint, self._out), LABEL_WIDTH)
         for warning in wording.other_warnings(test):

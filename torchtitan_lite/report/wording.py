@@ -311,6 +311,7 @@ def job_purpose(name: str) -> str:
     if not match:
         return ""
     purpose = _PURPOSES[match["feed"] or match["kind"]]
+    purpose = purpose.replace("the test", "the old side", 1) if "@old@" in name else purpose
     return purpose + ", in float64" * bool(match["wide"]) + ", with other arguments" * bool(match["guess"])
 
 
@@ -324,7 +325,7 @@ _PURPOSES = {
     "accumulated": "one rank that accumulates the recorded batches",
     "random_state": "the resume again, with the random state carried over",
     "again": "the test again, to see whether it repeats itself and which lines it runs",
-    "old": "the test on the old side",
+    "old": "the test as it was before, which is the old side of the comparison",
 }
 _DERIVED = re.compile(
     r"@(?P<kind>replay|perturbation|float64|taped|random_state|again|old)(-\d+)?(?P<wide>\.float64)?"

@@ -110,9 +110,7 @@ class Finding(Model):
     @property
     def text(self) -> str:
         """All but the place, for where there is room for only one string."""
-        if self.evidence:
-            return sentences(self.what, *self.evidence, self.fix)
-        return f"{self.what}; {self.fix}" if self.fix else self.what
+        return sentences(self.what, *self.evidence, self.fix)
 
     def adding(self, *evidence: str | None) -> "Finding":
         return self.model_copy(update={"evidence": [*self.evidence, *filter(None, evidence)]})

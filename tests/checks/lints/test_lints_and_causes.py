@@ -7,11 +7,12 @@ from typing import get_args
 import pytest
 
 from tests.checks.lints.test_one_run import CASES, LEAKS
-from tests.helpers import ROOT, run_suite, titan_test
+from tests.helpers import ROOT, badly_worded, pointed_at, run_suite, said, titan_test
 from torchtitan_lite.checks import REGISTRY
 from torchtitan_lite.compare.comparer import compare
 from torchtitan_lite.compare.tolerances import tolerances_for
 from torchtitan_lite.core.manifest import LintId
+from torchtitan_lite.core.records import SiteRecord
 from torchtitan_lite.evidence.load import read_evidence
 
 PROGRAMS = Path(__file__).parent / "programs"
@@ -112,7 +113,7 @@ FOUND = {
     "detached": ("not_learning", None, "mix.bias and mix.weight get no gradient"),
     "pure_bf16": ("not_learning", None, "norm.weight gets gradients and never changes"),
     "idle_critic": ("not_learning", None, "their optimizer never steps"),
-    "left_in_eval": ("eval_mode", 5, "in eval mode (drop)"),
+    "left_in_eval": ("eval_mode", 5, "in eval mode in module `drop`"),
     "leak": ("memory_growth", 3, "MB a step"),
     "tie_lost": ("tie_lost", 1, "embed.weight and head.weight were tied"),
     "saves_untrained": ("saved_weights", 8, "still has its starting values"),
@@ -130,17 +131,17 @@ CAUSES = {
     "why_apart": (1, "start", True, "the ranks began with different weights"),
     "why_buffer": (1, "start", True, "the buffer positions starts with other values"),
     "why_settings": (1, "settings", False, "weight_decay is 0.5 for embed.weight"),
-    "why_batch": (1, "samples", True, "saw 32 samples a step and the reference 16; halve the batch size for each rank"),
-    "why_batch_with_one_loss": (1, "samples", True, "saw 32 samples a step and the reference 16"),
+    "why_batch": (1, "samples", True, "saw 32 samples a step, and the reference 16"),
+    "why_batch_with_one_loss": (1, "samples", True, "saw 32 samples a step, and the reference 16"),
     "why_backward_with_one_loss": (1, "backward", False, "the loss agrees, which points at the backward pass"),
     "why_same_data": (1, "samples", True, "ranks 0 and 1 read the same samples"),
     "why_samples": (1, "samples", True, "it read other samples than the reference"),
     "why_epoch": (5, "samples", True, "how the next is shuffled"),
-    "why_dropout": (1, "draws", True, "dropout (drop) drew other random numbers"),
-    "why_batch_norm": (1, "forward", True, "batch norm (norm) averages over 8 samples, and 16"),
+    "why_dropout": (1, "draws", True, "dropout (module `drop`) drew other random numbers"),
+    "why_batch_norm": (1, "forward", True, "batch norm (module `norm`) averages over 8 samples, and over 16"),
     "why_backward": (1, "backward", False, "the loss agrees, which points at the backward pass"),
     "why_local_norm": (1, "reduction", False, "clip after the gradients are reduced"),
-    "why_limit": (1, "clipping", False, "it clips to 0.25 and the reference to 0.5"),
+    "why_limit": (1, "clipping", False, "it clips to 0.25, and the reference to 0.5"),
     "why_factor": (1, "reduction", False, "every gradient is 2.00 times the reference"),
 }
 
@@ -205,7 +206,7 @@ def test_a_metric_under_tolerance_must_match_and_must_exist(planted):
 def test_a_difference_names_its_cause(planted, name):
     test, (step, stage, is_input, text) = planted[name], CAUSES[name]
     assert (test.status, test.divergence.step, test.divergence.stage) == ("failed", step, stage), test.reason
-    assert text in test.reason
+    assert text in said(test)
     cause = why_incomparable(evidence_of(planted.out / name), evidence_of(planted.out / test.comparisons[0].folder))
     assert bool(cause) == is_input
 
@@ -213,12 +214,17 @@ def test_a_difference_names_its_cause(planted, name):
 @pytest.mark.parametrize(("name", "evidence"), [("skips_a_batch", "2 batches"), ("skips_an_update", "2 model calls")])
 def test_ranks_that_fall_out_of_step_name_the_first_skip(planted, name, evidence):
     assert planted[name].status == "failed"
-    assert f"rank 1 first skipped an update at step 3 ({evidence} for one update" in planted[name].reason
+    assert planted[name].reason == "rank 1 first skipped an update at step 3"
+    assert f"rank 1 took {evidence} for that update" in said(planted[name])
+
+
+def test_a_larger_batch_says_how_to_make_it_equal(planted):
+    assert planted["why_batch"].findings[0].fix == "halve the batch size for each rank"
 
 
 def test_an_error_is_shown_as_an_estimate_that_agrees_with_its_factor(planted):
     test = planted["why_factor"]
-    assert "by about 1.0e+00" in test.reason and test.divergence.error == pytest.approx(1, abs=1e-5)
+    assert "by about 100%" in said(test) and test.divergence.error == pytest.approx(1, abs=1e-5)
 
 
 @pytest.mark.parametrize("layout", ["sound_fsdp_tp", "sound_flat"])
@@ -241,3 +247,38 @@ def test_a_misspelled_lint_or_tolerance_is_refused(tmp_path, key, message):
     (tmp_path / "suite.toml").write_text(f'[[test]]\nname = "a"\nscript = "{PROGRAMS / "slips.py"}"\n{key}\n')
     process = titan_test("list", "--suite", tmp_path / "suite.toml")
     assert process.returncode == 2 and message in process.stderr
+
+
+def test_no_finding_is_a_chain_of_clauses(planted):
+    assert badly_worded(planted) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "code"),
+    [
+        ("same_data", "enumerate(loader"),
+        ("why_samples", "enumerate(loader"),
+        ("left_in_eval", "= model(tokens"),
+        ("scaled_clipping", "clip_grad_norm_("),
+        ("why_limit", "clip_grad_norm_("),
+        ("why_settings", "torch.optim.AdamW("),
+        ("why_factor", ".backward()"),
+        ("saves_one_shard", "torch.save("),
+        ("lost_draws", "torch.load("),
+    ],
+)
+def test_a_finding_points_at_the_scripts_line_and_says_what_to_do(planted, name, code):
+    finding = planted[name].findings[0]
+    assert code in pointed_at(finding) and finding.fix
+
+
+def test_a_line_is_recorded_once_and_not_in_each_step(planted):
+    sites = [record.site for record in evidence_of(planted.out / "one").jobs[0].ranks[0].all(SiteRecord)]
+    assert sorted(site for site in sites if site != "save") == [
+        "backward",
+        "batch",
+        "clipping",
+        "forward",
+        "optimizer",
+        "update",
+    ]

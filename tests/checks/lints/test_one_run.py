@@ -107,7 +107,7 @@ def test_each_rule_is_checked_only_where_the_batch_shows_that_it_applies(run):
 
 def test_fail_on_asks_for_the_experiment_and_for_its_evidence(run):
     assert run.check("named", "lint:future_leak").passed
-    assert run["named"].status == "inconclusive" and "document_leak" in run["named"].reason
+    assert run["named"].status == "inconclusive" and run["named"].findings[0].check == "lint:document_leak"
 
 
 def test_ignore_accepts_a_lint_that_fails(run):

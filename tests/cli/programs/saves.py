@@ -23,7 +23,7 @@ if "globals" in style:
         globals()[name] = type(globals()[name])(value)
     source = folder / "last.pt" if init_from == "resume" else None
 elif "by_itself" in style:
-    save_every, source = 2, folder / "last.pt" if (folder / "last.pt").exists() else None
+    save_every, source = 2, folder / "last.pt" if (folder / "last.pt").exists() and "ignores" not in style else None
 elif "click" in style:
     import click
 

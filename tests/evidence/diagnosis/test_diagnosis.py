@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.helpers import run_suite
+from tests.helpers import run_suite, said
 from tests.launch.faults import FAULTS, PROGRAMS, STALL_SECONDS, entry, fault_entry
 
 UNDER_TORCHRUN = ("sleep", "segfault", "size")
@@ -38,19 +38,19 @@ def torchrun(tmp_path_factory):
 def test_a_fault_names_its_ranks(request, launcher, fault):
     run = request.getfixturevalue(launcher)
     test, expected = run[fault], FAULTS[fault]
-    assert expected.text in test.reason
+    assert expected.text in said(test)
     assert (test.status, test.diagnosis.kind, test.culprit_ranks) == expected[:3]
     assert (test.jobs[0].launcher, test.warnings, run.process.returncode) == (launcher, [], 1)
 
 
 def test_the_blame_follows_the_fault(warm):
     assert warm["in_rank_0"].culprit_ranks == [0]
-    assert "ranks 1, 2 and 3 wait in all_reduce 5" in warm["in_rank_0"].reason
+    assert "ranks 1, 2 and 3 wait in all_reduce #5" in said(warm["in_rank_0"])
 
 
 def test_a_size_mismatch_of_two_ranks_names_both(warm):
     assert warm["size_of_two"].culprit_ranks == [0, 1]
-    assert "aborted by gloo::EnforceNotMet: op.preamble.length <= op.nbytes" in warm["size_of_two"].reason
+    assert "aborted by gloo::EnforceNotMet: op.preamble.length <= op.nbytes" in said(warm["size_of_two"])
 
 
 def test_of_two_ranks_the_one_whose_count_changed_is_blamed(warm):
@@ -60,7 +60,9 @@ def test_of_two_ranks_the_one_whose_count_changed_is_blamed(warm):
 def test_a_hang_shows_the_line_the_stacks_and_the_last_collectives(warm):
     diagnosis = warm["sleep"].diagnosis
     line = (PROGRAMS / "faulty.py").read_text().splitlines().index('    if planted("sleep"):') + 2
-    assert f"it is in faulty.py:{line};" in diagnosis.summary
+    assert diagnosis.summary.endswith(f"it is stuck in faulty.py:{line}")
+    place = warm["sleep"].findings[0].place
+    assert (place.path, place.line) == (str(PROGRAMS / "faulty.py"), line)
     assert [group.ranks for group in diagnosis.stacks] == [[1], [0, 2, 3]]
     assert diagnosis.stacks[0].frames[-1].endswith(f"faulty.py:{line} in misbehave")
     last = {call.rank: (call.sequence, call.finished) for call in diagnosis.collectives}

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.evidence.traces.suites import PROGRAMS, dumps, entry, suite
-from tests.helpers import run_suite, titan_test
+from tests.helpers import run_suite, said, titan_test
 from torchtitan_lite.evidence.traces.files import find_tlparse
 
 GENEROUS_BUDGETS = (
@@ -69,7 +69,7 @@ def test_each_rank_leaves_a_dump_whose_phases_add_up(run):
 def test_a_budget_fails_its_test(run, name, budget, text):
     assert run[name].status == "failed"
     assert [check.name for check in run[name].checks if check.passed is False] == [budget]
-    assert text in run[name].reason and "over the budget" in run[name].reason
+    assert text in said(run[name]) and "over the budget" in run[name].reason
 
 
 def test_peak_memory_on_the_cpu_is_what_the_rank_allocated(run):
@@ -88,7 +88,7 @@ def test_a_recompile_names_its_guard_and_step(run):
     recompiles = run["recompile"].compile.ranks[0].recompiles
     assert [(one.frame, one.step) for one in recompiles] == [("forward", 4), ("forward", 5)]
     assert "expected 4, actual 8" in recompiles[0].guard
-    assert "recompiled at step 4 because" in run["recompile"].reason
+    assert "recompiled at step 4 because" in said(run["recompile"])
 
 
 def test_a_graph_break_names_its_line(run):
@@ -96,7 +96,7 @@ def test_a_graph_break_names_its_line(run):
     line = next(number for number, text in enumerate(lines, 1) if "planted break" in text)
     [graph_break] = run["graph_break"].compile.ranks[0].graph_breaks
     assert graph_break.source.endswith(f"train.py:{line}") and "graph_break" in graph_break.reason
-    assert graph_break.source in run["graph_break"].reason
+    assert graph_break.source in said(run["graph_break"])
 
 
 def test_ranks_that_compiled_different_graphs_are_flagged(run):

@@ -7,7 +7,7 @@ import pytest
 
 from tests.evidence.traces.redis_servers import PASSWORD, frozen_server, redis_server, slow_server, stopped_server, url
 from tests.evidence.traces.suites import entry, suite
-from tests.helpers import run_suite
+from tests.helpers import run_suite, said
 from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.core.records import CacheCallRecord, CacheCountersRecord
 from torchtitan_lite.evidence.records import RankRecords, read_job_records
@@ -51,7 +51,7 @@ def test_a_miss_and_then_a_hit(run):
 
 def test_a_slow_cache_is_named(run):
     assert run["slow"].status == "failed"
-    assert "waited" in run["slow"].reason and "the longest" in run["slow"].reason
+    assert "waited" in run["slow"].reason and "the longest" in said(run["slow"])
     for wait in gets(run["slow"].cache_waits).values():
         assert wait.seconds >= DELAY * wait.count and DELAY <= wait.longest_seconds <= wait.seconds
 

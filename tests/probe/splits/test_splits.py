@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import run_suite
+from tests.helpers import run_suite, said
 
 SCRIPT = Path(__file__).parent / "programs" / "train.py"
 DIMS = '"*embedding.weight" = 0, "*.down.weight" = 1'
@@ -23,22 +23,22 @@ SOUND = {
     "experts": (2, ""),
 }
 FAULTS = {
-    "tensor wrong_offset": "from module embedding on",
-    "tensor own_seed marked wrong_offset": "from module embedding on",
+    "tensor wrong_offset": "first differs in module `embedding`",
+    "tensor own_seed marked wrong_offset": "first differs in module `embedding`",
     "tensor wrong_shard": "the gradient of (embedding|layers)",
     "pipeline tie_not_reduced": r"embedding\.weight",
-    "experts wrong_expert": r"from module layers\.0 on",
+    "experts wrong_expert": r"first differs in module `layers\.0`",
     "master stale_embedding": r"the model's embedding\.weight on rank \d differs from the optimizer's copy",
     "sliced_master no_gather": r"the model's \S+ differs between ranks 0 and 1, each of which updates a slice",
     "seed_by_rank": "differs between ranks 0 and 1",
 }
 UNPROVED = {
-    "tensor own_seed fused": r'only a guess.*"layers\.\*\.up\.weight" = \{ dim = 0, fused = 2 \}',
+    "tensor own_seed fused": r'(?s)only a guess.*"layers\.\*\.up\.weight" = \{ dim = 0, fused = 2 \}',
     "tensor own_seed padded padding_counts": r"pad embedding\.weight to 22 along dimension 0, one rank has 21",
 }
 WITHOUT_A_REFERENCE = {
-    "tensor fused alone": ("passed", "12 parameters are equal after every step; 13 parameters are split by hand"),
-    "pipeline interleaved marked alone": ("passed", "the copies of 1 parameters are equal"),
+    "tensor fused alone": ("passed", "12 parameters are equal after every step, and 13 are split by hand"),
+    "pipeline interleaved marked alone": ("passed", "the copies of 1 parameter are equal"),
     "pipeline marked tie_not_reduced alone": ("failed", r"embedding\.weight differs between ranks 0 and 1"),
     "seed_by_rank alone": ("failed", "differs between ranks 0 and 1"),
 }
@@ -74,13 +74,13 @@ def test_a_sound_layout_matches_one_rank(run, words):
 @pytest.mark.parametrize("words", FAULTS)
 def test_a_fault_fails_and_is_named(run, words):
     test = run[name(words)]
-    assert test.status == "failed" and re.search(FAULTS[words], test.reason), test.reason
+    assert test.status == "failed" and re.search(FAULTS[words], said(test)), test.reason
 
 
 @pytest.mark.parametrize("words", UNPROVED)
 def test_a_wrong_guess_is_inconclusive_and_says_what_to_do(run, words):
     test = run[name(words)]
-    assert test.status == "inconclusive" and re.search(UNPROVED[words], test.reason), test.reason
+    assert test.status == "inconclusive" and re.search(UNPROVED[words], said(test)), test.reason
 
 
 @pytest.mark.parametrize("words", WITHOUT_A_REFERENCE)

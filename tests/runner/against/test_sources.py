@@ -9,7 +9,7 @@ import venv
 
 import pytest
 
-from tests.helpers import COMMAND, ONE_SERVER, run_tests, titan_test
+from tests.helpers import COMMAND, ONE_SERVER, run_tests, said, titan_test
 from tests.launch.programs import restricted
 from tests.runner.against.repositories import TINY_SUITE, commit, git, tiny, write
 from tests.servers import titan_test_in_process
@@ -86,7 +86,7 @@ def test_another_interpreter_is_compared_and_its_packages_are_named(tmp_path):
     write(tmp_path, {"train.py": upgraded, "hashed.py": tiny("hash('a') % 1000 / 1e4 + 0.01"), "suite.toml": suite})
     flags = "--suite", "suite.toml", "--against-python", tmp_path / "old/bin/python"
     run = run_tests(tmp_path / "out", *flags, cwd=tmp_path)
-    assert run["tiny"].status == "failed" and "packages that differ: schedules 1.0 -> absent" in run["tiny"].reason
+    assert run["tiny"].status == "failed" and "packages that differ: schedules 1.0 -> absent" in said(run["tiny"])
     assert run.result.against.packages == {"schedules": ("1.0", None)}
     assert run["hashed"].change.verdict == "same"
 

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.helpers import run_tests
+from tests.helpers import run_tests, said
 from tests.runner.against.repositories import PROGRAMS, commit, git, write
 from tests.servers import titan_test_in_process
 from torchtitan_lite.results.storage import load_results
@@ -82,17 +82,17 @@ def run(root):
         ("renamed", "passed", "same", "8 parameters renamed"),
         ("reordered", "passed", "rounding", "in float64 the 4 steps agree"),
         ("fused", "passed", ("same", "rounding"), "main"),
-        ("activation", "failed", "changed", "at step 1, in the stage forward, in module body.1 (Block)"),
+        ("activation", "failed", "changed", "the forward pass first differs in module `body.1`"),
         ("decay", "failed", "changed", "the optimizer's weight_decay is 0 for every parameter, and was 0.01"),
-        ("average", "failed", "changed", "at step 2, in the stage state"),
-        ("samples", "failed", "changed", "at step 3, in the stage samples"),
-        ("summed", "failed", "changed", "in the stage reduction: every gradient is 2 times what it was"),
+        ("average", "failed", "changed", "the moving average or copy of"),
+        ("samples", "failed", "changed", "the model is given other inputs"),
+        ("summed", "failed", "changed", "every gradient is 2 times what it was"),
         ("autocast", "failed", "changed", "it computes in bfloat16, and did in float32"),
         ("split", "failed", "changed", "head."),
-        ("argument", "failed", "changed", "the suite changed its arguments"),
+        ("argument", "failed", "changed", "The suite changed its arguments"),
         ("intended", "passed", "accepted", "weight_decay is 0.2"),
         ("clock", "inconclusive", "not_repeatable", "the same code differ at step 1, in the stage samples"),
-        ("by_dtype", "inconclusive", "not_checked", "look for code that depends on the dtype"),
+        ("by_dtype", "inconclusive", "not_checked", "Look for code that depends on the dtype"),
         ("old_crash", "passed", "new", "not supported yet"),
         ("added", "passed", "new", "its suite has no such test"),
     ],
@@ -100,6 +100,18 @@ def run(root):
 def test_each_change_gets_its_verdict(run, name, status, verdict, text):
     detail = run.check(name, "unchanged").detail
     assert run[name].status == status and run[name].change.verdict in verdict and text in detail, detail
+
+
+@pytest.mark.parametrize(
+    ("name", "step", "stage"),
+    [("activation", 1, "forward"), ("average", 2, "state"), ("samples", 3, "samples"), ("summed", 1, "reduction")],
+)
+def test_a_change_names_its_step_and_stage(run, name, step, stage):
+    assert (run[name].findings[0].step, run[name].findings[0].stage) == (step, stage)
+
+
+def test_a_change_points_at_its_module_and_line(run):
+    assert "module `body.1` (Block), src/library/model.py:13" in said(run["activation"])
 
 
 def test_an_old_side_that_reads_the_working_tree_does_not_pass(run):

@@ -129,9 +129,14 @@ def eval_mode(evidence: Evidence) -> Iterator[CheckResult]:
             for modes in records.all(ModesRecord):
                 if modes.left_in_eval:
                     step = job.step_in_test(modes.step)
-                    layers = module_list(modes.left_in_eval)
-                    detail = f"from step {step} the model trains with dropout or batch norm in eval mode ({layers})"
-                    yield found(detail, "call model.train() after validation", step, site="forward")
+                    yield found(
+                        f"from step {step} the model trains in eval mode",
+                        "call model.train() after validation",
+                        step,
+                        site="forward",
+                        module=modes.left_in_eval[0],
+                        evidence=[f"dropout or batch norm was left in eval mode in {module_list(modes.left_in_eval)}"],
+                    )
 
 
 @lint(in_every_test=False)
