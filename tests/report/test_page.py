@@ -129,7 +129,7 @@ def test_the_table_of_steps_has_the_reference_and_the_errors(visit, report):
 
 def test_max_error_includes_the_update_and_names_its_step(visit, report):
     cell = visit(report, "q=fsdp+cp").locator("td[data-label='Max error of any step']")
-    expect(cell).to_have_text("≈3.8e-5 update, step 6, 0.001 allowed")
+    expect(cell).to_have_text("≈3.8e-5 update, step 6, tolerance 1e-3")
 
 
 def test_each_job_has_its_own_curve(visit, report):

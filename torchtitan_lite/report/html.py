@@ -29,7 +29,7 @@ SCRIPTS = ("overview.js", "test.js", "training.js", "performance.js", "files.js"
 # Fields that the page reads from the overview's entry, or not at all. Leaving them out keeps a large run's page small.
 _IN_ENTRY = {
     *("name", "status", "description", "tags", "features", "ngpu", "started", "seconds", "warnings", "artifact_bytes"),
-    *("suite_file", "suite_line", "folder", "cached", "device", "cuda_on_cpu", "observed", "findings"),
+    *("suite_file", "suite_line", "folder", "cached", "device", "cuda_on_cpu", "observed", "findings", "lints"),
 }
 
 Entry = dict[str, Any]
@@ -148,13 +148,15 @@ def _entry(test: TestResult, index: int, run_device: str) -> Entry:
 
 
 def _details(test: TestResult, logs: list[Log], out: Path) -> str:
-    extra = {
+    extra: dict[str, object] = {
         "logs": [asdict(log) for log in logs],
         "files": [asdict(group) for group in file_groups(test, out)],
         "step_count": len(test.steps),
-        "findings": [_laid_out(one) for one in findings.problems_of(test)] if test.findings else [],
-        "lints": [_laid_out(one) for one in findings.lints_of(test)],
     }
+    if test.findings:
+        extra["findings"] = [_laid_out(one) for one in findings.problems_of(test)]
+    if test.lints:
+        extra["lints"] = [_laid_out(one) for one in findings.lints_of(test)]
     return f'{{"test":{downsample(test).model_dump_json(exclude=_IN_ENTRY)},{to_json(extra)[1:]}'
 
 

@@ -17,7 +17,7 @@ function testView(entry, siblings) {
     guarded(() => testPanels(entry, embedded(`test-${entry.index}`))));
 }
 
-function testPanels(entry, { test, logs, files, step_count: stepCount, findings, lints }) {
+function testPanels(entry, { test, logs, files, step_count: stepCount, findings = [], lints = [] }) {
   test.findings = findings;
   const checks = { Checks: () => checksPanel(test) }, training = { Training: () => trainingPanel(test, stepCount) };
   const parts = {
