@@ -30,7 +30,7 @@ from torchtitan_lite.report.files import write_reports
 from torchtitan_lite.report.github import publish
 from torchtitan_lite.report.terminal import TerminalReporter
 from torchtitan_lite.results.events import Listener, Notice, RunFinished, RunStarted, TestJudged
-from torchtitan_lite.results.model import PROBLEMS, RunResult, TestResult
+from torchtitan_lite.results.model import PROBLEMS, Finding, RunResult, TestResult
 from torchtitan_lite.results.storage import save_results
 from torchtitan_lite.runner.machine import find_gpus
 from torchtitan_lite.runner.options import RunOptions
@@ -95,7 +95,7 @@ class _Trier:
     command: tuple[str, ...]
     has_too_few_gpus: bool
     last_resume: FoundResume | None = None
-    no_resume: tuple[str, int] | None = None
+    no_resume: tuple[Finding, int] | None = None
     """Why the last search found nothing, and when it began."""
 
     def run(self, runner: Runner, starter: StarterSuite) -> int:
@@ -106,7 +106,7 @@ class _Trier:
             may_use_cpu = (
                 starter.simulates_gpus and args.device != "simulated" and "cuda_on_cpu" not in starter.settings
             )
-            with TerminalReporter(args.verbose) as reporter:
+            with TerminalReporter(args.verbose, with_findings=False) as reporter:
                 if has_too_few_gpus:
                     where = "get simulated ones" if selection.tests[0].cuda_on_cpu else "run on the CPU"
                     reporter(Notice(f"There are fewer GPUs than the {args.ngpu} ranks, so the ranks {where}."))
@@ -132,19 +132,19 @@ class _Trier:
         if not runner.interrupted:
             ranks = _count_ranks(result.tests[0], args.out)
             saved_as = shlex.join(command) if args.write else None
-            Conclusion(selection.tests[0], result, ranks, resume, unproved, saved_as).print()
+            Conclusion(selection.tests[0], result, ranks, resume, unproved, saved_as, args.out.absolute()).print()
         return exit_code(runner, result)
 
     def _resume(
         self, runner: Runner, starter: StarterSuite, result: RunResult, reporter: Listener
-    ) -> FoundResume | str | None:
+    ) -> FoundResume | Finding | None:
         """Under `--watch`, it starts from what the last search found."""
         if self.no_resume and result.tests[0].cached:
             return self.no_resume[0]
         began = time.time_ns()
         found = _add_resume(runner, starter, self.file, result, self.args.out, reporter, self.last_resume)
         self.last_resume = found if isinstance(found, FoundResume) else self.last_resume
-        self.no_resume = (found, began) if isinstance(found, str) and not runner.interrupted else None
+        self.no_resume = (found, began) if isinstance(found, Finding) and not runner.interrupted else None
         return found
 
 
@@ -171,13 +171,13 @@ def _add_resume(
     out: Path,
     reporter: Listener,
     earlier: FoundResume | None,
-) -> FoundResume | str | None:
+) -> FoundResume | Finding | None:
     """Adds a test of the script's resume to the suite and to the result. Otherwise returns why not, if that is news."""
     test, given = result.tests[0], starter.resume_args
     if starter.has_several_jobs or runner.interrupted or not test.checks or not test.steps:
         return None
     if test.status not in ("passed", "flaky", "inconclusive") and given is None:
-        return "it is tested once the script trains without a failure"
+        return Finding(what="it is tested once the script trains without a failure")
     trials: list[RunResult] = []
 
     def trial(keys: dict[str, Any], how: str) -> TestResult | None:
@@ -187,7 +187,7 @@ def _add_resume(
         trials.append(runner.run(replace(selection, tests=selection.tests[1:]), listener))
         return None if runner.interrupted else trials[-1].tests[0]
 
-    found: FoundResume | str | None = None
+    found: FoundResume | Finding | None = None
     try:
         found = find_resume(test, out, None if given is None else split_args(given), trial, earlier)
     finally:
