@@ -36,13 +36,18 @@ def test_init_preloads_the_installed_libraries_that_are_always_imported(write, c
         if False:
             import wrapt
         import filelock
+        def main():
+            import tomli
+            main()
+        if __name__ == "__main__":
+            code = int(main())
         os.environ["B"] = "1"
         import psutil
     """
     write(source, "train.py")
     assert command("init", "train.py")[0] == 0
     preload = load_tests([tmp_path / "train_suite.toml"])[0].preload
-    assert preload == ("jinja2.sandbox", "pydantic", "pydantic.BaseModel", "filelock")
+    assert preload == ("jinja2.sandbox", "pydantic", "pydantic.BaseModel", "filelock", "tomli")
 
 
 def test_init_overwrites_nothing(write, command):

@@ -10,6 +10,8 @@ import pytest
 from tests.cli.test_try import PROGRAMS, section, try_script
 from tests.cli.test_try_resume import ONLY_THE_RESUME as ONLY_TRAINING
 from tests.helpers import COMMAND, run_suite
+from torchtitan_lite.core.folders import JobFolders
+from torchtitan_lite.core.live import LiveFolder, ModelSize
 from torchtitan_lite.launch import memory
 from torchtitan_lite.runner.selection import load_tests
 
@@ -126,3 +128,11 @@ def test_a_model_that_does_not_fit_is_reported_before_the_system_kills_it(tmp_pa
         assert run["two_ranks"].diagnosis.kind == "out_of_memory" and needs in section(run, "Failed")
     else:
         assert run.process.returncode == 0 and "unlikely to fit" in run.process.stdout and needs in run.process.stdout
+
+
+def test_a_rank_that_has_no_optimizer_yet_counts_in_the_estimate(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "free_bytes", lambda: 50 * 10**6)
+    (live := LiveFolder(JobFolders(tmp_path))).reset()
+    for rank, trained in enumerate([16 * 10**6, 0]):
+        live.write(f"rank{rank}.size", ModelSize(1, 16 * 10**6, trained))
+    assert "training with Adam needs about 128 MB" in memory.MemoryWatch(live).warning()

@@ -65,6 +65,14 @@ def test_the_trials_write_no_checkpoint_into_a_shared_folder(tmp_path):
     assert run.check("resume", "restored").passed and not (tmp_path / "shared").exists()
 
 
+def test_trials_share_an_unbroken_run_and_repeat_no_guess_that_was_ignored(tmp_path):
+    lines = try_style(tmp_path, "ignores", "--ngpu=1").process.stdout.splitlines()
+    trials = [line.partition("stopped after step ")[2] for line in lines if "Trying a resume" in line]
+    stops = [trial.split()[0] for trial in trials]
+    assert len(stops) > len(set(stops)) == 2 and stops.count(stops[-1]) == 1, lines
+    assert sum(line.startswith("start") and "unbroken" in line for line in lines) == 2, lines
+
+
 def test_a_script_without_checkpoints_costs_no_trial(tmp_path):
     run = try_script(tmp_path, "train.py", *ONLY_THE_RESUME)
     assert "Trying a resume" not in run.process.stdout and "no option for checkpoints" in section(run, "Not proved")

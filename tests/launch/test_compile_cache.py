@@ -57,6 +57,16 @@ def test_a_later_run_hits_and_a_cold_test_does_not(first_runs, second_run):
     assert cache_counts(second_run["cold"]) == (0, GRAPHS)
 
 
+def test_a_tensor_parallel_graph_hits_and_one_that_always_misses_is_warned_of(first_runs, cache, tmp_path):
+    split = entry("split", "backend=inductor tensor_parallel all_reduces=0", "ngpu = 2")
+    text = suite(split, entry("other_key", "backend=inductor other_key"))
+    first, second = (run_suite(tmp_path, text, "--compile-cache", cache, own_process=True) for _ in range(2))
+    assert cache_counts(first["split"])[1] and first.result.warnings == []
+    assert second["split"].status == "passed" and cache_counts(second["split"])[1] == 0
+    [warning] = second.result.warnings
+    assert warning.startswith("other_key missed the compile cache for forward (") and "its key varies" in warning
+
+
 def test_every_ranks_dump_has_the_generated_code_after_a_miss_and_after_a_hit(first_runs, second_run, tmp_path):
     found = [dump for run in (*first_runs, second_run) for dump in dumps(run, "kernel")]
     assert len(found) == 6

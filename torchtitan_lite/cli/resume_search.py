@@ -51,6 +51,7 @@ def find_resume(
         ways_to_save = [SaveGuess(guesses.middle)]
     problems: list[tuple[str, str]] = []
     has_saved = False
+    ignored: set[tuple[ResumeGuess, frozenset[str]]] = set()
     for save in sorted(ways_to_save, key=lambda way: not earlier or way != earlier.save):
         saves = [one for one in save_records(job) if not save.args and one.steps_done <= save.stop]
         tried: set[ResumeGuess] = set()
@@ -58,7 +59,8 @@ def find_resume(
             ways = guesses.ways_to_resume(save.stop, saves) if given is None else [ResumeGuess(tuple(given))]
             if earlier and save == earlier.save:
                 ways = [earlier.resume, *ways]
-            if (resume := next((way for way in ways if way not in tried), None)) is None:
+            untried = (way for way in ways if way not in tried and (way, _kinds_of_file(saves)) not in ignored)
+            if (resume := next(untried, None)) is None:
                 break
             tried.add(resume)
             keys, how = _keys(save, resume, steps, is_guess=given is None), _describe(save, resume)
@@ -78,6 +80,8 @@ def find_resume(
                     evidence=[f"it was {how} {see(logs)}"],
                     fix="if that is how it resumes, fix the error; otherwise give its flags with --resume-args",
                 )
+            if saves and not unusable and not _loads(second):  # The same files at another step would not help.
+                ignored.add((resume, _kinds_of_file(saves)))
             has_saved = has_saved or bool(saves)
             problems.append((how, problem) if saves else (_saving(save), _why_no_save(result, first)))
             if not saves or unusable:
@@ -126,6 +130,11 @@ def _why_unusable(result: TestResult, first: JobRecords) -> str | None:
 
 def _why_no_save(result: TestResult, first: JobRecords) -> str:
     return (_why_unusable(result, first) if len(result.jobs) < 2 else None) or "it saved nothing"
+
+
+def _kinds_of_file(saves: list[CheckpointRecord]) -> frozenset[str]:
+    """Each file's name with that of its folder, and without the numbers of steps."""
+    return frozenset(re.sub(r"\d+", "", "/".join((one.path or "").split("/")[-2:])) for one in saves)
 
 
 def _loads(job: JobRecords) -> list[CheckpointRecord]:

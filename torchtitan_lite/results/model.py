@@ -286,6 +286,10 @@ class CompiledFrame(Model):
     """Seconds by phase, each microsecond counted once."""
     cache_hits: int = 0
     cache_misses: int = 0
+    is_cached: bool | None = None
+    """Whether all of it came from torch's caches. None if its backend uses none."""
+    cache_bypass: str | None = None
+    """Why torch did not even look it up."""
     graph: str | None = None
     """A digest of the captured graph, equal on ranks that compiled the same."""
     error: str | None = None

@@ -15,10 +15,12 @@ from torchtitan_lite.core.outcome import JobOutcome
 from torchtitan_lite.evidence.load import Evidence, read_evidence
 from torchtitan_lite.results.model import FAILURES, TestResult
 from torchtitan_lite.results.output_folder import OwnedFolder
+from torchtitan_lite.runner.cache_misses import repeated_misses
 from torchtitan_lite.runner.execute import Executed, Executor, RunContext
+from torchtitan_lite.runner.inputs import digest
 from torchtitan_lite.runner.judge import Verdict, judge
 from torchtitan_lite.runner.plan import PlannedTest, plan_repeat
-from torchtitan_lite.runner.reuse import PassCache, forget_pass
+from torchtitan_lite.runner.reuse import PassCache, definition_digest, forget_pass
 from torchtitan_lite.runner.store import ResultStore, without_secrets
 from torchtitan_lite.runner.tapes import Tapes
 from torchtitan_lite.runner.tidy import discard_changes, tidy
@@ -180,6 +182,10 @@ class _Run:
                 self._verdicts[one.relative_folder] = replace(self._verdicts[one.relative_folder], evidence=None)
         self._tapes.remove(test.name)
         self._store.add(test, result)
+        if test.is_selected and not test.definition.cold_compile_cache and self._context.options.compile_cache:
+            setup = digest(definition_digest(test.definition), test.device, self._store.result.environment.torch)
+            for warning in repeated_misses(result, setup, self._context.cache.folder):
+                self._store.warn(warning)
         if self._context.options.fail_fast and test.is_selected and result.status in FAILURES:
             self._store.warn(f"--fail-fast stopped the run after {test.name}")
             self._context.cancel.set()
@@ -202,7 +208,7 @@ def _run_user_checks(
 def _preload_advice(outcomes: Sequence[tuple[PlannedTest, JobOutcome]]) -> str | None:
     seconds: dict[str, float] = defaultdict(float)
     for test, outcome in outcomes:
-        for name in outcome.import_seconds.keys() - test.definition.preload:
+        for name in () if test.definition.learns_imports else outcome.import_seconds.keys() - test.definition.preload:
             seconds[name] += outcome.import_seconds[name]
     ranks = sum(len(outcome.exit_codes) for _, outcome in outcomes)
     limit = max(_SLOW_IMPORT_SECONDS, _SLOW_IMPORT_SECONDS_PER_RANK * ranks)

@@ -236,7 +236,7 @@ def _with_tape(
 
 def _unbroken(test: TestDefinition) -> TestDefinition:
     """The same test, never stopped."""
-    return replace(_plain(test), name=f"{test.name}-unbroken", resume_at=())
+    return replace(_plain(test), name=f"{test.name}-unbroken", resume_at=(), resume_args=())
 
 
 def _plain(test: TestDefinition) -> TestDefinition:

@@ -44,6 +44,8 @@ class Runner:
         self._launcher: Launcher | None = None
         self._launcher_resources = ExitStack()
         self._disk = Disk(self._options.out)
+        self._derived_folders: set[str] = set()
+        """A later call of `run` reuses these references while their inputs are the same, as a search's trials need."""
         self._cancel = threading.Event()
         self.interrupted = False
 
@@ -81,7 +83,9 @@ class Runner:
         # A test's definition is compared by itself, so an edit to one entry does not run the others.
         suites = {test.suite_file for test in (*selection.tests, *selection.references.values()) if test.suite_file}
         pass_cache = PassCache(options, environment, self._disk, [*suites, self._cache.folder])
-        cached = pass_cache.find([test for test in tests if options.changed or is_old_side(test)])
+        again = (test for test in tests if test.role == "derived" and test.relative_folder in self._derived_folders)
+        cached = pass_cache.find([*(test for test in tests if options.changed or is_old_side(test)), *again])
+        self._derived_folders |= {test.relative_folder for test in tests if test.role == "derived"}
         to_run = [test for test in tests if test not in cached]
         listener = _one_event_at_a_time(listener)
         references = [reference for test in to_run for reference in test.references.values()]

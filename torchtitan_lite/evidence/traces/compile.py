@@ -129,6 +129,7 @@ def _record(text: bytes) -> LogRecord:
 _MAX_TEXT_LENGTH = 500
 _MAX_LINES_BEFORE_A_RECORD = 10_000
 
+_BYPASS_REASON = re.compile(r'"cache_bypass_reason": "(.+?)(?:\. |\\n|")')
 _CACHE_EVENT = re.compile(r"(fx_graph|aotautograd)_cache_(hit|miss|bypass)")
 _BREAK_SOURCE = re.compile(r"Graph break in user code at (.+:\d+)")
 _USER_FRAME = re.compile(r'^ *File "(.+)", line (\d+)', re.MULTILINE)
@@ -226,6 +227,8 @@ class _Reader:
         name = fields["name"]
         if match := _CACHE_EVENT.fullmatch(name):
             self._cache_events[compile_id][match[1], match[2]] += 1
+            if match[2] == "bypass" and (reason := _BYPASS_REASON.search(record.payload())):
+                self._frame(compile_id).cache_bypass = _text(reason[1])
         elif name == "dynamo_graph_break_reason":
             self._graph_break(record.payload())
         elif name == "recompile_reasons":
@@ -267,6 +270,7 @@ class _Reader:
             # A hit in the outer cache is logged again for each graph that it loads from the inner one.
             cache = "fx_graph" if any(kind == "fx_graph" for kind, _ in events) else "aotautograd"
             frame.cache_hits, frame.cache_misses = events[cache, "hit"], events[cache, "miss"] + events[cache, "bypass"]
+            frame.is_cached = all(outcome == "hit" for _, outcome in +events) if +events else None
             frame.phases = _scale_phases(self.clock.phases_us[compile_id], frame.seconds)
         unattributed, runtime = self.clock.reconcile()
         return RankCompile(

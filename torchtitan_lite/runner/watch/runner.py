@@ -89,6 +89,7 @@ class WatchingRunner(Runner):
     def begin(self) -> None:
         self._began_ns = time.time_ns()
         self._disk = Disk(self._options.out)
+        self._derived_folders.clear()
         with self._lock:
             saved, self._saved, self._jobs_ended_ns = self._saved, set(), None
             reuses, self._runs_everything = bool(self._rounds) and not self._runs_everything, False

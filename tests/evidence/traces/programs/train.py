@@ -14,6 +14,11 @@ dist.init_process_group("gloo")
 rank = dist.get_rank()
 torch.manual_seed(0)
 model = torch.nn.Linear(8, 8, bias=False)
+if "tensor_parallel" in options:
+    from torch.distributed.tensor import parallel
+
+    mesh = dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
+    parallel.parallelize_module(model, mesh, parallel.ColwiseParallel())
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
 
@@ -34,6 +39,8 @@ if options.get("backend") == "inductor":
     from torch._inductor import cpu_vec_isa
 
     cpu_vec_isa.supported_vec_isa_list.clear()  # Trying out each kind of vector instruction takes most of a cold start.
+if "other_key" in options:
+    torch.compiler.config.cache_key_tag = str(os.getpid())
 if backend := options.get("backend"):
     forward = torch.compile(forward, backend=broken_backend if backend == "broken" else backend, dynamic=False)
 if "allocate_mb" in options:
