@@ -114,24 +114,25 @@ def jobs(folder: Path) -> None:
     plain = max(_peaks_by_job(torchrun, folder).values())
     print(f"A rank under torchrun peaks at {plain / 1e6:.0f} MB")
     ours = [sys.executable, "-m", "torchtitan_lite", "try", "train.py", "--steps", "4", "--jobs", "1", "--out", "out"]
-    for job, peak in _peaks_by_job(ours, folder).items():
-        print(f"{job}: {peak / 1e6:.0f} MB, {peak / plain:.2f} times as much")
-    print({test.name: test.status for test in load_results(folder / "out").tests})
+    peaks = _peaks_by_job(ours, folder)
+    if any(test.status != "passed" for test in load_results(folder / "out").tests):
+        raise SystemExit("a test did not pass, so the figures say nothing")
+    for file in sorted((folder / "out").rglob("outcome.json")):
+        peak = peaks[json.loads(file.read_text())["job_id"]]
+        print(f"{file.parents[2].name}, {file.parent.name}: {peak / 1e6:.0f} MB, {peak / plain:.2f} times as much")
 
 
 def _peaks_by_job(command: list[str], folder: Path) -> dict[str, int]:
-    """A rank's record file names its job. The system keeps the peak, so polling misses only the last moment."""
+    """By the id in a rank's first record. The system keeps the peak, so polling misses only the last moment."""
     peaks: dict[str, int] = defaultdict(int)
     with psutil.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as parent:
         while parent.poll() is None:
-            for process in parent.children(recursive=True):
-                with suppress(psutil.Error, OSError, TypeError):
-                    status = Path(f"/proc/{process.pid}/status").read_text()
-                    files = " ".join(map(os.readlink, Path(f"/proc/{process.pid}/fd").iterdir()))
-                    job = re.search(r"([^/]+)/records/run\d+/rank\d+\.jsonl", files)
-                    if job or "torch.distributed.run" in command:
-                        name, peak = job[1] if job else "", re.search(r"VmHWM:\s+(\d+)", status)[1]
-                        peaks[name] = max(peaks[name], int(peak) * 1024)
+            for process in (Path(f"/proc/{child.pid}") for child in parent.children(recursive=True)):
+                with suppress(OSError, IndexError, ValueError):
+                    records = [file for file in (process / "fd").iterdir() if os.readlink(file).endswith(".jsonl")]
+                    job = json.loads(records[0].read_text().partition("\n")[0])["job_id"] if records else ""
+                    peak = re.findall(r"VmHWM:\s+(\d+)", (process / "status").read_text())[0]
+                    peaks[job] = max(peaks[job], int(peak) * 1024)
             time.sleep(0.5)
     return peaks
 

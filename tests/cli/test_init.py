@@ -36,18 +36,35 @@ def test_init_preloads_the_installed_libraries_that_are_always_imported(write, c
         if False:
             import wrapt
         import filelock
-        def main():
-            import tomli
-            main()
-        if __name__ == "__main__":
-            code = int(main())
         os.environ["B"] = "1"
         import psutil
     """
     write(source, "train.py")
     assert command("init", "train.py")[0] == 0
     preload = load_tests([tmp_path / "train_suite.toml"])[0].preload
-    assert preload == ("jinja2.sandbox", "pydantic", "pydantic.BaseModel", "filelock", "tomli")
+    assert preload == ("jinja2.sandbox", "pydantic", "pydantic.BaseModel", "filelock")
+
+
+def test_init_preloads_what_the_functions_import_that_are_always_called(write, command, tmp_path):
+    source = """
+        def unused():
+            import rich
+        def parse():
+            import filelock
+            parse()
+        def main():
+            import jinja2
+            os.environ["A"] = "1"
+            import psutil
+        if __name__ == "__main__":
+            args = vars(parse())
+            if args:
+                unused()
+            main()
+    """
+    write(source, "train.py")
+    assert command("init", "train.py")[0] == 0
+    assert load_tests([tmp_path / "train_suite.toml"])[0].preload == ("filelock", "jinja2")
 
 
 def test_init_overwrites_nothing(write, command):

@@ -15,10 +15,10 @@ rank = dist.get_rank()
 torch.manual_seed(0)
 model = torch.nn.Linear(8, 8, bias=False)
 if "tensor_parallel" in options:
-    from torch.distributed.tensor import parallel
+    from torch.distributed.tensor import Replicate, parallel
 
     mesh = dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
-    parallel.parallelize_module(model, mesh, parallel.ColwiseParallel())
+    parallel.parallelize_module(model, mesh, parallel.ColwiseParallel(output_layouts=Replicate()))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
 
