@@ -14,7 +14,7 @@ UNFOLLOWED = {
     "becomes_a_shell": "os.exec",
 }
 FAULTY = {
-    "never_averages": "differs",
+    "never_averages": "were not reduced over the ranks",
     "never_steps": "without one optimizer step",
     "rate_function summed": "2.00 times the reference",
     "restarts summed": "2.00 times the reference",

@@ -9,7 +9,7 @@ from dataclasses import replace
 from torchtitan_lite.checks.base import CheckResult, check, failed, not_checked, passed
 from torchtitan_lite.compare.layers import Measured
 from torchtitan_lite.compare.replay import NOISE_MARGIN, ReplayedStep, replayed_steps
-from torchtitan_lite.compare.stages import REDUCE_GRADIENTS
+from torchtitan_lite.compare.stages import REDUCE_GRADIENTS, UNEQUAL_GRADIENTS
 from torchtitan_lite.compare.steps import which_parameters
 from torchtitan_lite.core.errors import MissingEvidence
 from torchtitan_lite.core.records import Reason
@@ -20,7 +20,7 @@ from torchtitan_lite.results.model import Comparison, Divergence, ErrorSeries, F
 NAME = "replay"
 
 _TWIN = "a plain twin"
-_ABOUT_THE_TWIN = "the twin is a copy of the model without wrappers, which took the same step on the same inputs"
+_ABOUT_THE_TWIN = "the twin is a copy of the model without wrappers, which takes the same step on the same inputs"
 _NEEDS_A_REFERENCE = "which only a comparison with a reference can judge"
 _WORST_SHOWN = 10
 _BUT = "the step differs from that of a plain twin of the model, but "
@@ -107,7 +107,8 @@ def replay(evidence: Evidence) -> Iterator[CheckResult]:
     elif skipped := [(step.number, step.not_checked) for step in steps if step.not_checked]:
         number, reason = skipped[0]
         agreeing = [f"{_steps(compared)} agreed with {_TWIN}"] if compared else []
-        result = not_checked(NAME, f"at step {number}, {_explain(reason)}", evidence=agreeing)
+        why = f"at step {number}, {_explain(reason)}"
+        result = not_checked(NAME, why, evidence=agreeing + [_ABOUT_THE_TWIN] * ("twin" in why))
     elif steps:
         result = replace(passed(NAME, _summary(steps, source)), comparison=_comparison(evidence, steps, None, source))
     else:
@@ -186,8 +187,7 @@ def _wrong_gradient(step: ReplayedStep, parameter: str) -> Finding:
     if step.is_unreduced:
         every = len(step.gradients) > 1 and all(one.is_wrong for one in step.gradients.values())
         what = f"{'the gradients were' if every else f'the gradient of {parameter} was'} not reduced over the ranks"
-        seen = ["the ranks hand different gradients to their optimizers"]
-        return Finding(what=what, stage="reduction", evidence=seen, fix=REDUCE_GRADIENTS)
+        return Finding(what=what, stage="reduction", evidence=[UNEQUAL_GRADIENTS], fix=REDUCE_GRADIENTS)
     what = f"the gradient of {parameter} is not the one that its loss gives"
     if step.first_wrong.direction == "forward":
         return Finding(what=what, stage="forward", fix="check how the model is sharded, cast or compiled there")

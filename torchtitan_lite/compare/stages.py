@@ -18,9 +18,10 @@ from torchtitan_lite.evidence.step_tables import unequal_copies
 from torchtitan_lite.evidence.training import AVERAGE_PREFIX, TrainedStep
 from torchtitan_lite.results.model import Stage
 
+UNEQUAL_GRADIENTS = "the ranks hand different gradients to their optimizers"
 REDUCE_GRADIENTS = (
-    "all-reduce it before the update; under DDP, call the wrapper and not its .module, and keep the last backward "
-    "pass out of no_sync()"
+    "all-reduce every gradient before the update. Under DDP, call the wrapper and not its .module, and keep the "
+    "last backward pass out of no_sync()"
 )
 
 
@@ -224,8 +225,9 @@ def reduction(step: WrongStep) -> Iterator[Cause]:
         fix = "clip after the gradients are reduced, and by their global norm"
         yield Cause("each rank clips by a norm of its own", fix, (local,))
     elif step.gradients_differ and (names := unequal_copies(step.ours.step.tables, "gradients")):
-        what = f"the gradient of {name_list(names)} was not reduced over the ranks"
-        yield Cause(what, REDUCE_GRADIENTS, ("the ranks' copies of it differ",))
+        noun, verb = ("gradients", "were") if names[1:] else ("gradient", "was")
+        what = f"the {noun} of {name_list(names)} {verb} not reduced over the ranks"
+        yield Cause(what, REDUCE_GRADIENTS, (UNEQUAL_GRADIENTS,))
 
 
 def _scaled(step: WrongStep, factor: float, subject: str, scaled: str) -> Cause:

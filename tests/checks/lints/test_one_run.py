@@ -115,4 +115,4 @@ def test_ignore_accepts_a_lint_that_fails(run):
 
 
 def test_a_rate_of_zero_in_every_step_is_inconclusive(run):
-    assert run["warm_up"].status == "inconclusive" and "shorten the warm-up" in run["warm_up"].reason
+    assert run["warm_up"].status == "inconclusive" and "shorten the warm-up" in run["warm_up"].findings[0].fix
