@@ -1,6 +1,7 @@
 """`checked_gradients`: `replay` and `matches` together found the gradients of every step right."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -42,7 +43,8 @@ def checked_gradients(evidence: Evidence, results: Sequence[CheckResult]) -> Ite
 
 def _why_missing(sources: Sequence[CheckResult], missing: set[int], steps: int) -> Finding:
     unmade = {_SOURCES[one.name]: one.as_finding for one in sources if one.passed is None}
-    seen = [f"{name} was not possible: {why.what}" for name, why in unmade.items()]
+    causes = {name: re.sub("^it cannot be compared with [^:]+: ", "", why.what) for name, why in unmade.items()}
+    seen = [f"{name} was not possible: {cause}" for name, cause in causes.items()]
     seen += [text for why in unmade.values() for text in why.evidence]
     factors = (one.gradient_factor for one in sources if one.gradient_factor)
     doubts = [f"the factor {factor:.4g} on every gradient" for factor in factors]

@@ -212,7 +212,9 @@ def _explain(result: Compared, step: WrongStep) -> None:
         extra and f"it {extra}, and the reference does not (if that is meant, set a tolerance)",
     ]
     where = divergence.model_dump(include={"step", "stage", "module"})
-    result.finding = Finding(what=cause.what or f"{differs} at step {step.number}", fix=cause.fix, **where).adding(*evidence)
+    result.finding = Finding(what=cause.what or f"{differs} at step {step.number}", fix=cause.fix, **where).adding(
+        *evidence
+    )
 
 
 def _amount(found: Divergence, tolerances: Tolerances) -> str:

@@ -4,6 +4,7 @@ import os
 from itertools import accumulate
 
 from torchtitan_lite.core.records import ModuleClassesRecord, Site, SiteRecord
+from torchtitan_lite.core.source_files import is_users
 from torchtitan_lite.evidence.load import Evidence, JobEvidence
 from torchtitan_lite.results.model import Finding, Place, Stage
 
@@ -38,12 +39,17 @@ def located(finding: Finding, evidence: Evidence, site: Site | None = None) -> F
     records = [record for rank in job.ranks.values() for record in rank.written(ModuleClassesRecord)]
     classes = {name: kind for record in records for name, kind in record.classes.items()}
     forwards = {kind: line for record in records for kind, line in record.forwards.items()}
-    place = finding.place or _site(evidence, job, site)
+    place, of_stage = finding.place or _site(evidence, job, site), _site(evidence, job, _STAGE_SITES.get(finding.stage))
+    if place and of_stage and not is_users(place.path):
+        finding, place = (
+            finding.adding(f"the line that {place.role} is a library's: {place.path}:{place.line}"),
+            of_stage,
+        )
     if not place and finding.module and finding.stage != "reduction":
         owners = ["", *accumulate(finding.module.split("."), "{}.{}".format)]
         kinds = (classes[name] for name in reversed(owners) if classes.get(name) in forwards)
         place = next((Place.parse(forwards[kind], f"{kind}.forward") for kind in kinds), None)
-    if place := place or _site(evidence, job, _STAGE_SITES.get(finding.stage)):
+    if place := place or of_stage:
         place = place.model_copy(update={"file": _below(place.path, evidence.manifest.cwd)})
     module_class = finding.module and (finding.module_class or classes.get(finding.module))
     return finding.model_copy(update={"place": place, "module_class": module_class})
