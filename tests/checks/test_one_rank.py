@@ -43,7 +43,7 @@ SLIPS = {
         "microbatches",
         1,
         "loss",
-        "2.00 times the reference's, as if not divided by the number of ranks or the number of accumulated batches",
+        "2.00 times as large as without accumulation, as if not divided by the number of accumulated batches",
     ),
 }
 LOCAL = [

@@ -194,7 +194,10 @@ class _Outcome:
             wrong = failed(link.check, finding.adding(meaning.evidence, seen, _how(self.pair)), divergence)
             result = replace(wrong, waits_for=result.waits_for)
         elif result.passed is False:
-            wrong = failed(link.check, result.as_finding.adding(_how(self.pair)), result.divergence)
+            finding = result.as_finding.adding(_how(self.pair))
+            if link.check == "microbatches":  # The test has two references, and its findings may stand side by side.
+                finding.what = finding.what.replace("times the reference's", "times as large as without accumulation")
+            wrong = failed(link.check, finding, result.divergence)
             result = replace(wrong, waits_for=result.waits_for)
         elif result.passed:
             result = replace(result, detail=sentences(result.detail, _how(self.pair)))

@@ -234,20 +234,24 @@ def _scaled(step: WrongStep, factor: float, subject: str, scaled: str) -> Cause:
     size = f"{factor:.2f} times" if abs(factor - 1) >= 0.01 and abs(factor) >= 0.1 else times(factor)
     what, manifest = f"{subject} {size} the reference's", step.ours.evidence.manifest
     passes, expected = (max(map(passes_per_step, side.job.ranks.values())) for side in (step.ours, step.theirs))
-    ratio = passes / expected if manifest.adapter == "script" and expected else 1
+    ratio = passes / expected if manifest.adapter == "script" and passes and expected else 1
+    # On fewer ranks a script may accumulate more batches, so two slips can give one factor.
+    slips = [
+        (divisor ** (1 if is_sum else -1), f"{'not divided' if is_sum else 'divided twice'} by {name}")
+        for name, divisor in manifest.divisors.items()
+        for is_sum in (True, False)
+    ]
+    found = [text for value, text in slips if value != 1 and math.isclose(factor, value, rel_tol=0.01)][:1]
     seen: tuple[str, ...] = ()
-    if ratio < 1 and math.isclose(factor, ratio, rel_tol=0.01):
-        counts = f"the reference accumulates {expected} batches in a step, and each rank {passes}"
-        seen = (f"{counts}, so a loss that is not divided by that number would give this factor too",)
-    for count, is_sum in [(factor, True), (1 / factor if factor else 0, False)]:
-        names = [name for name, n in manifest.divisors.items() if n > 1 and math.isclose(count, n, rel_tol=0.01)][:1]
-        names += ["the number of accumulated batches"] * (ratio > 1 and math.isclose(count, ratio, rel_tol=0.01))
-        if (name := " or ".join(names)) and is_sum:
-            fix = f"divide {scaled} by that number, or average where there is a sum"
-            return Cause(f"{what}, as if not divided by {name}", fix)
-        if name:
-            return Cause(f"{what}, as if divided twice by {name}", f"divide {scaled} by that number only once", seen)
-    return Cause(what, f"look for a constant or a count that multiplies or divides {scaled}", seen)
+    for value, slip in [(ratio, "not divided"), (1 / ratio, "divided twice")] if ratio != 1 else ():
+        if math.isclose(factor, value, rel_tol=0.01):
+            other = [text.removeprefix(f"{slip} by the number ") for text in found]
+            found = [f"{slip} by the number of accumulated batches", *other]
+            seen = (f"the batches that a rank accumulates in a step: {passes} here, and {expected} in the reference",)
+    if not found:
+        return Cause(what, f"look for a constant or a count that multiplies or divides {scaled}")
+    numbers = "each of those numbers" if found[1:] else "that number"
+    return Cause(f"{what}, as if {' or '.join(found)}", f"make sure to divide {scaled} by {numbers} exactly once", seen)
 
 
 def clipping(step: WrongStep) -> Iterator[Cause]:

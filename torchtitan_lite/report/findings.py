@@ -31,7 +31,7 @@ def problems_of(test: TestResult) -> list[Finding]:
     cause = wording.cause(test)
     if found and cause != found[0].reason:  # As under `xfail`, the status has more to say than its finding.
         found[0] = found[0].model_copy(update={"what": cause})
-    return found
+    return [one for index, one in enumerate(found) if all(one.what != other.what for other in found[:index])]
 
 
 def _from_checks(test: TestResult) -> list[Finding]:
@@ -71,10 +71,7 @@ def fields(finding: Finding, out: Path | None = None) -> Iterator[Field]:
 
 def failure_fields(test: TestResult, out: Path | None = None) -> Iterator[Field]:
     """Other checks mostly repeat the cause, and get one line. A lint finds a fault of its own."""
-    problems = problems_of(test)
-    for index, finding in enumerate(problems):
-        if any(finding.what == earlier.what for earlier in problems[:index]):
-            continue
+    for index, finding in enumerate(problems_of(test)):
         is_whole = not index or finding.lint or finding.level == "unchecked"
         yield "also" if index else "cause", openable(finding.what if is_whole else finding.reason, out)
         if is_whole:
