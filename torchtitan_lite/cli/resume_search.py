@@ -29,10 +29,17 @@ class FoundResume:
     keys: dict[str, Any]
     """Of the test that the last trial ran."""
     how: str
+    save: SaveGuess
+    resume: ResumeGuess
 
 
-def find_resume(test: TestResult, out: Path, given: Sequence[str] | None, trial: Trial) -> FoundResume | Finding:
-    """Or else why no resume was tested. `test` is the one that trained the script, and `given` is `--resume-args`."""
+def find_resume(
+    test: TestResult, out: Path, given: Sequence[str] | None, trial: Trial, earlier: FoundResume | None = None
+) -> FoundResume | Finding:
+    """Or else why no resume was tested. `test` is the one that trained the script, and `given` is `--resume-args`.
+
+    `earlier` was found before the script was edited, and is the first guess.
+    """
     if not (job := _records(test, out, 1)):
         return Finding(what="its records are missing")
     guesses, steps = Guesses(job, len(test.steps)), len(test.steps)
@@ -44,12 +51,16 @@ def find_resume(test: TestResult, out: Path, given: Sequence[str] | None, trial:
         ways_to_save = [SaveGuess(guesses.middle)]
     problems: list[tuple[str, str]] = []
     has_saved = False
-    for save in ways_to_save:
+    ignored: set[tuple[ResumeGuess, frozenset[str]]] = set()
+    for save in sorted(ways_to_save, key=lambda way: not earlier or way != earlier.save):
         saves = [one for one in save_records(job) if not save.args and one.steps_done <= save.stop]
         tried: set[ResumeGuess] = set()
         while len(problems) < _MOST_TRIALS:
             ways = guesses.ways_to_resume(save.stop, saves) if given is None else [ResumeGuess(tuple(given))]
-            if (resume := next((way for way in ways if way not in tried), None)) is None:
+            if earlier and save == earlier.save:
+                ways = [earlier.resume, *ways]
+            untried = (way for way in ways if way not in tried and (way, _kinds_of_file(saves)) not in ignored)
+            if (resume := next(untried, None)) is None:
                 break
             tried.add(resume)
             keys, how = _keys(save, resume, steps, is_guess=given is None), _describe(save, resume)
@@ -61,7 +72,7 @@ def find_resume(test: TestResult, out: Path, given: Sequence[str] | None, trial:
             problem = unusable or _why_not_resumed(result, second, resume)
             is_as_given = given is not None and not (save.args and unusable) and (saves or save is ways_to_save[-1])
             if not problem or is_as_given:
-                return FoundResume(keys, how)
+                return FoundResume(keys, how, save, resume)
             if not unusable and result.diagnosis and _loads_a_save(second, saves, resume):
                 logs = f"{result.folder or result.name}/{LOGS}"
                 return Finding(
@@ -69,6 +80,8 @@ def find_resume(test: TestResult, out: Path, given: Sequence[str] | None, trial:
                     evidence=[f"it was {how} {see(logs)}"],
                     fix="if that is how it resumes, fix the error; otherwise give its flags with --resume-args",
                 )
+            if saves and not unusable and not _loads(second):  # The same files at another step would not help.
+                ignored.add((resume, _kinds_of_file(saves)))
             has_saved = has_saved or bool(saves)
             problems.append((how, problem) if saves else (_saving(save), _why_no_save(result, first)))
             if not saves or unusable:
@@ -117,6 +130,11 @@ def _why_unusable(result: TestResult, first: JobRecords) -> str | None:
 
 def _why_no_save(result: TestResult, first: JobRecords) -> str:
     return (_why_unusable(result, first) if len(result.jobs) < 2 else None) or "it saved nothing"
+
+
+def _kinds_of_file(saves: list[CheckpointRecord]) -> frozenset[str]:
+    """Each file's name with that of its folder, and without the numbers of steps."""
+    return frozenset(re.sub(r"\d+", "", "/".join((one.path or "").split("/")[-2:])) for one in saves)
 
 
 def _loads(job: JobRecords) -> list[CheckpointRecord]:

@@ -15,10 +15,12 @@ from torchtitan_lite.core.outcome import JobOutcome
 from torchtitan_lite.evidence.load import Evidence, read_evidence
 from torchtitan_lite.results.model import FAILURES, TestResult
 from torchtitan_lite.results.output_folder import OwnedFolder
+from torchtitan_lite.runner.cache_misses import repeated_misses
 from torchtitan_lite.runner.execute import Executed, Executor, RunContext
+from torchtitan_lite.runner.inputs import digest
 from torchtitan_lite.runner.judge import Verdict, judge
 from torchtitan_lite.runner.plan import PlannedTest, plan_repeat
-from torchtitan_lite.runner.reuse import PassCache, forget_pass
+from torchtitan_lite.runner.reuse import PassCache, definition_digest, forget_pass
 from torchtitan_lite.runner.store import ResultStore, without_secrets
 from torchtitan_lite.runner.tapes import Tapes
 from torchtitan_lite.runner.tidy import discard_changes, tidy
@@ -79,6 +81,7 @@ class _Run:
             self._verdicts[test.relative_folder] = verdict
 
     def receive(self, ended: Executed) -> None:
+        self._context.on_accesses(ended.test, ended.accesses, False)
         for note in ended.notes:
             self._store.warn(note)
         if ended.holds_gpus:
@@ -98,7 +101,7 @@ class _Run:
     def judge(self, executed: Executed) -> Verdict:
         test, error = executed.test, executed.error
         if not error:
-            user_checks = partial(_run_user_checks, executed)
+            user_checks = partial(_run_user_checks, executed, self._context)
             try:
                 return judge(self._out, test.relative_folder, self._verdicts, user_checks, can_repeat=True)
             except DamagedEvidence as damage:
@@ -155,12 +158,21 @@ class _Run:
                 discard_changes(folder, executed.isolation, keeps_files)
             if verdict.evidence:
                 result.artifact_bytes = tidy(folder, verdict.evidence.manifest, result.status)
-            if result.status == "passed" and not test.source:
+            if test.source:
+                self._pass_cache.add_repeat(test, executed.accesses)
+            elif self._is_reusable(result):
                 self._pass_cache.store(test, result, executed.accesses, folder.users_files())
             folder.end(folder.written_by(executed.accesses))
         except OSError as error:
             result.warnings = [*result.warnings, f"its folder could not be tidied: {error.strerror}"]
         return result
+
+    def _is_reusable(self, result: TestResult) -> bool:
+        """Under `--watch`, a run is also cancelled because its jobs may have used outdated code."""
+        if self._context.options.watch:
+            is_settled = result.status in ("passed", "failed", "inconclusive", "xfailed")
+            return is_settled and not self._context.cancel.is_set()
+        return result.status == "passed"
 
     def record(self, test: PlannedTest, verdict: Verdict, result: TestResult) -> None:
         self._verdicts[test.relative_folder] = verdict
@@ -170,17 +182,24 @@ class _Run:
                 self._verdicts[one.relative_folder] = replace(self._verdicts[one.relative_folder], evidence=None)
         self._tapes.remove(test.name)
         self._store.add(test, result)
+        if test.is_selected and not test.definition.cold_compile_cache and self._context.options.compile_cache:
+            setup = digest(definition_digest(test.definition), test.device, self._store.result.environment.torch)
+            for warning in repeated_misses(result, setup, self._context.cache.folder):
+                self._store.warn(warning)
         if self._context.options.fail_fast and test.is_selected and result.status in FAILURES:
             self._store.warn(f"--fail-fast stopped the run after {test.name}")
             self._context.cancel.set()
 
 
-def _run_user_checks(executed: Executed, evidence: Evidence, result: TestResult) -> UserCheckOutcomes:
+def _run_user_checks(
+    executed: Executed, context: RunContext, evidence: Evidence, result: TestResult
+) -> UserCheckOutcomes:
     """What the suite's own checks read and write joins the test's accesses."""
     definition = executed.test.definition
     isolation = executed.isolation if evidence.jobs[-1].outcome.has_private_files else None
     called, accesses = run_user_checks(definition.checks, str(definition.cwd), result, isolation)
     executed.accesses.extend(accesses)
+    context.on_accesses(executed.test, accesses, True)
     outcomes = without_secrets(UserCheckOutcomes(by_function=called), definition)
     save(outcomes, evidence.folder / folders.USER_CHECKS)
     return outcomes
@@ -189,7 +208,7 @@ def _run_user_checks(executed: Executed, evidence: Evidence, result: TestResult)
 def _preload_advice(outcomes: Sequence[tuple[PlannedTest, JobOutcome]]) -> str | None:
     seconds: dict[str, float] = defaultdict(float)
     for test, outcome in outcomes:
-        for name in outcome.import_seconds.keys() - test.definition.preload:
+        for name in () if test.definition.learns_imports else outcome.import_seconds.keys() - test.definition.preload:
             seconds[name] += outcome.import_seconds[name]
     ranks = sum(len(outcome.exit_codes) for _, outcome in outcomes)
     limit = max(_SLOW_IMPORT_SECONDS, _SLOW_IMPORT_SECONDS_PER_RANK * ranks)
