@@ -144,7 +144,9 @@ class _Trier:
         began = time.time_ns()
         found = _add_resume(runner, starter, self.file, result, self.args.out, reporter, self.last_resume)
         self.last_resume = found if isinstance(found, FoundResume) else self.last_resume
-        self.no_resume = (found, began) if isinstance(found, str) and not runner.interrupted else None
+        self.no_resume = (
+            None if found is None or isinstance(found, FoundResume) or runner.interrupted else (found, began)
+        )
         return found
 
 

@@ -133,7 +133,7 @@ def marks(test: TestResult, run_device: str) -> dict[str, str]:
     if test.change:
         found[CHANGE_TEXT[test.change.verdict]] = change_detail(test)
     if test.cached:
-        found["cached"] = "not run again: nothing that it depends on has changed since it passed"
+        found["cached"] = "it was not run again, since nothing that it depends on has changed"
     if test.device and test.device != run_device:
         own = device_name(test.device)
         found[f"on {own}"] = (

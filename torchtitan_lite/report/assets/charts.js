@@ -42,7 +42,7 @@ function lineChart({ title, note, xs, lines, mark, dividers = [], height = 210, 
       { ...axis, size: 58, values: (_, ticks) => ticks.map((tick) => (Math.abs(tick) >= 1e5 ? errorText(tick) : number(tick))), ...y.axis },
     ],
     cursor: { y: false, sync: { key: x.name === "step" ? "step" : null }, points: { fill: themed, stroke: themed } },
-    legend: { markers: { stroke: themed } },
+    legend: { markers: { stroke: themed, dash: (_, index) => (lines[index - 1].dash ? "dotted" : "solid") } },
     series: [
       { label: x.name, value: (_, value, __, index) => (index == null ? "–" : x.text?.(index) ?? value) },
       ...lines.map((line) => ({
@@ -88,13 +88,13 @@ function drawRule(chart, value, text, color, offset) {
   ctx.textAlign = "left";
   ctx.textBaseline = "bottom";
   const width = ctx.measureText(text).width, gap = 4 * scale;
-  const left = x + gap + width < bbox.left + bbox.width ? x + gap : Math.max(x - gap - width, 0);
+  const left = x + gap + width < bbox.left + bbox.width ? x + gap : Math.max(x - gap - width, Math.min(bbox.left, ctx.canvas.width - width), 0);
   ctx.fillText(text, left, bbox.top + offset * scale);
   ctx.restore();
 }
 
 const firstStepsOfLaterJobs = (steps) => steps.filter((step, index) => index > 0 && step.job !== steps[index - 1].job);
-const badStepMark = (step, label = "first bad step") => (step == null ? null : { x: step, text: `${label}: ${step}` });
+const badStepMark = (step, label = "first bad step:") => (step == null ? null : { x: step, text: `${label} ${step}` });
 
 /** One quantity of two tests, whose steps need not be the same. Each is [label, steps]. Every job has its own curve. */
 function overlayChart(title, valueOf, [label, steps], [otherLabel, otherSteps], badStep, { sparse, height, markLabel } = {}) {

@@ -113,13 +113,16 @@ function manualText(markdown) {
     if (text.startsWith("- ")) return el("ul", text.slice(2).split("\n- ").map((item) => el("li", inline(item))));
     if (!text.startsWith("|")) return el("p", inline(text));
     const [head, , ...rows] = text.split("\n").map((row) => row.split("|").slice(1, -1).map((cell) => cell.trim()));
-    return table(head.map((title, index) => [title, "prose", (row) => inline(row[index])]), rows);
+    return table(head.map((title, index) => [title, index ? "prose.named" : "prose", (row) => inline(row[index])]), rows);
   }
   return markdown.match(/```[^]*?```|[^\n](?:[^\n]|\n(?!\n))*/g).map(block);
 }
 
 /** A browser may break a line inside `1.5e-07`. */
 const prose = (text = "") => text.split(/(\d[\d.]*e[-+]\d+)/).map((part, index) => (index % 2 ? el("span.figure", part) : part));
+
+/** A long name then breaks between its words, and not inside one. */
+const breakable = (name) => name.split(/(?<=[a-z\d][_.+@/])(?=[a-z\d])/i).flatMap((part, index) => (index ? [el("wbr"), part] : [part]));
 
 function facts(entries) {
   const known = Object.entries(entries).filter(([, value]) => value || value === 0);
@@ -193,6 +196,9 @@ function table(columns, rows, { limit = Infinity, tone = () => "", sort, sorted 
   draw();
   return el("div", scrollPane(el("table.data", el("thead", el("tr", heads)), body)), showAll);
 }
+
+/** In a narrow window each row is a block, with its column's title before each number and each `named` cell. */
+const labelledTable = (...args) => el("div.stacked.labelled", table(...args));
 
 /** Draws one part of a page. An error replaces only that part with a notice. */
 function guarded(draw) {

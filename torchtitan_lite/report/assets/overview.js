@@ -8,7 +8,7 @@ const TABS = { tests: ["Tests", testTable], coverage: ["Coverage", coverageGrid]
 const isFailure = (test) => TONES[test.status] === "bad";
 const countOf = (tests, more = "") => plural(tests.length, more + (tests.every(isFailure) ? "failure" : tests.some(isFailure) ? "failed or inconclusive test" : "inconclusive test"));
 const testAddress = (test) => address.format({ test: test.name });
-const testLink = (test) => el("a", { href: testAddress(test) }, test.name);
+const testLink = (test) => el("a", { href: testAddress(test) }, breakable(test.name));
 const bytesOf = (owner) => sum(Object.values(owner.bytes));
 const markBadges = (test) => Object.entries(test.marks).map(([label, meaning]) => [" ", el("span.status.neutral", { title: meaning }, label)]);
 const lintBadges = (test) => test.lints.map((id) => [" ", el("span.status.warn", { title: "a lint" }, id)]);
@@ -70,7 +70,7 @@ function overview() {
   const filters = [`all ${run.tests.length}`, ...statuses.map((name) => `${name} ${byStatus.get(name).length}`)];
   return el("div",
     el("h1", { tabindex: -1 }, run.tally.map(([name, text], index) => [index > 0 && ", ", el(`span.${name}.${!index || TONES[name] === "bad" ? "toned" : ""}`, text)]),
-      run.notes.filter(Boolean).map((text) => [" ", el("span.muted.aside", `· ${text}`)])),
+      run.notes.filter(Boolean).map((text) => [" ", el("span.muted.aside", el("span.dot", "· "), text)])),
     meta(...run.facts),
     el("div.tally", statuses.map((name) => el(`span.${name}`, { title: name, style: { flex: byStatus.get(name).length } }))),
     notices(run.warnings),
@@ -105,7 +105,7 @@ function testTable(tests) {
   const sorted = ({ column, descending }) => address.update({ sort: `${descending ? "-" : ""}${TEST_COLUMNS[column][0]}` });
   // Ties keep the order that listedTests gives them.
   const listed = new Set(tests), rows = run.tests.filter((test) => listed.has(test));
-  return el("div.stacked.labelled", table(columns, rows, { sort: currentSort(), sorted }));
+  return labelledTable(columns, rows, { sort: currentSort(), sorted });
 }
 
 /** A search narrows the rows and columns. The counts, and what is uncovered, are always those of the whole run. */
@@ -135,7 +135,7 @@ function runTimeline(tests, isAll) {
   });
   const lanes = [
     ...tests.filter((test) => test.started != null).map((test) => lane(test, testLink(test), TONES[test.status])),
-    ...references.map((reference) => lane(reference, el("span.muted", { title: reference.name }, reference.name), "c0")),
+    ...references.map((reference) => lane(reference, el("span.muted", { title: reference.name }, breakable(reference.name)), "c0")),
   ].sort((a, b) => a.spans[0].start - b.spans[0].start);
   if (!lanes.length) return el("p.muted", "None of these tests started in this run.");
   const kinds = [["passed", "good"], ["failed or timed out", "bad"], ["inconclusive, flaky or interrupted", "warn"], ["failed as expected", "rest"], ["reference", "c0"]];
@@ -155,7 +155,7 @@ function artifactSizes(tests, isAll) {
     }),
     legend(kinds.map(([kind, bytes], index) => [`${kind} ${size(bytes)}`, color(index)])),
     table([
-      ["Test", "wide.name", (owner) => (owner.status ? testLink(owner) : el("span.muted", `${owner.name} (reference)`))],
+      ["Test", "wide.name", (owner) => (owner.status ? testLink(owner) : el("span.muted", breakable(owner.name), " (reference)"))],
       ["Size", "number.tight", (owner) => size(bytesOf(owner))],
       ["By kind", "", bar],
     ], owners, { limit: 60 }),

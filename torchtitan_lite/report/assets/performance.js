@@ -86,14 +86,14 @@ function profilePanel({ profile }) {
       "Pipeline idle": profile.pipeline_idle_share != null && percent(profile.pipeline_idle_share),
     }),
     notices(profile.warnings),
-    profile.ranks.length > 0 && [el("h3", "Time by rank"), rankTimeline(profile.ranks), table([
-      ["Rank", "tight", (rank) => rank.rank],
+    profile.ranks.length > 0 && [el("h3", "Time by rank"), rankTimeline(profile.ranks), labelledTable([
+      ["Rank", "tight.named.whole", (rank) => rank.rank],
       ...RANK_TIME.map((kind) => time(kind[0].toUpperCase() + kind.slice(1), `${kind}_us`, "tight")),
-      ["", "", (rank) => stackedBar(RANK_TIME.map((kind) => [kind, rank[`${kind}_us`], SPAN_COLORS[kind]]), busiest, micros)],
+      ["", "whole", (rank) => stackedBar(RANK_TIME.map((kind) => [kind, rank[`${kind}_us`], SPAN_COLORS[kind]]), busiest, micros)],
     ], profile.ranks, { limit: 16 })],
-    ops.length > 0 && [el("h3", "Operators by self time"), table([
-      ["Operator", "mono", (op) => op.name, (op) => op.name],
-      ["", "wide", (op) => stackedBar([[op.name, selfTime(op), color(0)]], selfTime(ops[0]), micros)],
+    ops.length > 0 && [el("h3", "Operators by self time"), labelledTable([
+      ["Operator", "mono.whole", (op) => op.name, (op) => op.name],
+      ["", "wide.whole", (op) => stackedBar([[op.name, selfTime(op), color(0)]], selfTime(ops[0]), micros)],
       ["Share", "number", (op) => whole > 0 && percent(selfTime(op) / whole)],
       onDevice && time("Self device", "self_device_us"),
       onDevice && time("Total device", "device_us"),

@@ -2,6 +2,9 @@
 
 const findPanel = (title) => [...document.querySelectorAll("section.card")].find((panel) => title && panel.ariaLabel === title);
 
+/** A meaning that holds its label would stutter after it. */
+const markNote = (label, meaning) => el("p.muted", meaning.includes(label) ? meaning[0].toUpperCase() + meaning.slice(1) : [el("b", label), `: ${meaning}`]);
+
 /** `siblings` are the tests that Previous and Next lead to. */
 function testView(entry, siblings) {
   const position = siblings.indexOf(entry);
@@ -10,10 +13,10 @@ function testView(entry, siblings) {
     el("nav.row.spread",
       el("a", { href: "#" }, "← Overview"),
       meta(link(siblings[position - 1], "Previous", "prev"), `${position + 1} of ${siblings.length}`, link(siblings[position + 1], "Next", "next"))),
-    el("h1", { tabindex: -1 }, entry.name, " ", badge(entry.status), markBadges(entry)),
+    el("h1", { tabindex: -1 }, breakable(entry.name), " ", badge(entry.status), markBadges(entry)),
     entry.earlier && el("p.notice", `This result is ${entry.earlier}. The latest run left this test out.`),
     entry.description && el("p", entry.description),
-    Object.entries(entry.marks).filter(([, meaning]) => meaning !== entry.cause).map(([label, meaning]) => el("p.muted", el("b", label), `: ${meaning}`)),
+    Object.entries(entry.marks).filter(([, meaning]) => meaning !== entry.cause).map(([label, meaning]) => markNote(label, meaning)),
     guarded(() => testPanels(entry, embedded(`test-${entry.index}`))));
 }
 
@@ -117,13 +120,13 @@ function diagnosisPanel({ diagnosis }) {
     el("pre", one.frames.map((frame) => el(isLibrary(frame) ? "span.muted" : "b", { title: frame }, shortened(frame)))));
   return [
     firstError && [el("h3", "First error"), el("pre", firstError.trimEnd())],
-    collectives.length > 0 && [el("h3", "Each rank's last collective"), table([
-      ["Rank", "tight", (last) => last.rank],
+    collectives.length > 0 && [el("h3", "Each rank's last collective"), labelledTable([
+      ["Rank", "tight.named", (last) => last.rank],
       ["Operation", "tight", (last) => el("code", last.operation)],
       ["State", "tight", (last) => (last.finished ? "finished" : el("span.warn.toned", "waiting"))],
       ["Number", "number.tight", (last) => last.sequence],
-      ["Group", "", (last) => last.group],
-      ["Sizes", "mono", (last) => last.sizes],
+      ["Group", "named", (last) => last.group],
+      ["Sizes", "mono.named", (last) => last.sizes],
     ], collectives, { limit: 16, tone: (last) => (culprits.includes(last.rank) ? "bad" : "") })],
     stacks.length > 0 && [
       el("h3", "Stacks ", el("span.muted", "(innermost call last)")),
@@ -135,7 +138,11 @@ function diagnosisPanel({ diagnosis }) {
 /** Where the training first differs from the old side, and the lines of the diff that had run by then. */
 function changePanel({ change }) {
   if (change?.step == null) return null;
-  const lines = (sign, tone, texts) => texts.map((text) => el(`div.toned.${tone}`, `${sign} ${text}`));
+  function diff({ removed, added }) {
+    const indent = Math.min(...[...removed, ...added].filter((text) => text.trim()).map((text) => text.search(/\S/)));
+    const lines = (sign, tone, texts) => texts.map((text) => el(`div.toned.${tone}`, `${sign} ${text.slice(indent)}`));
+    return el("pre.diff", lines("−", "bad", removed), lines("+", "good", added));
+  }
   return [
     facts({
       "First step": change.step,
@@ -145,7 +152,7 @@ function changePanel({ change }) {
     }),
     change.lines.map((hunk) => [
       el("h3", el("code", `${hunk.file}:${hunk.line}`), " ", el("span.muted", hunk.scope)),
-      hunk.removed.length + hunk.added.length > 0 && el("pre", lines("−", "bad", hunk.removed), lines("+", "good", hunk.added)),
+      hunk.removed.length + hunk.added.length > 0 && diff(hunk),
     ]),
   ];
 }
@@ -158,18 +165,29 @@ function lintsPanel({ lints }) {
   ], lints));
 }
 
+// The checks that use another check's comparison.
+const COMPARISONS_OF = { restored: ["resume"], loss: ["matches", "resume"], "lint:random_state": ["resume"], "lint:split_dependent": ["matches", "microbatches"] };
+
+/** The jobs beyond the test's own that a check rests on. */
+function experimentOf({ name }, comparisons) {
+  if (/^lint:(\w+_leak|uninitialized_weights)$/.test(name)) return "perturbation";
+  const comparison = (COMPARISONS_OF[name] ?? [name]).map((check) => comparisons.find((one) => one.check === check)).find(Boolean);
+  return comparison && `against ${comparison.reference}`;
+}
+
 function checksPanel({ checks, comparisons }) {
-  const reference = (check) => comparisons.find((comparison) => comparison.check === check.name)?.reference;
+  const experiment = (check) => experimentOf(check, comparisons), hasExperiment = (check) => Boolean(experiment(check));
+  const stepsText = ({ steps }) => `${steps.length > 1 || steps[0][0] < steps[0][1] ? "steps" : "step"} ${steps.slice(0, 4).map(range).join(", ")}${steps.length > 4 ? ", …" : ""}`;
   const range = ([first, last]) => (first < last ? `${first}–${last}` : first);
-  const urgency = (check) => (check.passed === false ? 2 : Number(check.passed === null && check.required));
+  const urgency = (check) => (check.passed === false ? 3 : check.passed ? 0 : check.required ? 2 : 1);
   const outcome = (check) => (check.passed ? badge("passed") : check.passed === false ? badge("failed") : badge(check.required ? "warn" : "neutral", "not checked"));
   return checks.length > 0 && el("div.stacked", table([
     ["Result", "tight", outcome],
     ["Check", "tight", (check) => el("b", check.name)],
-    comparisons.length > 0 && ["Experiment", "name", (check) => reference(check) && `against ${reference(check)}`],
-    checks.some((check) => check.steps.length) && ["Found right", "tight", (check) => check.steps.length > 0 && `steps ${check.steps.slice(0, 4).map(range).join(", ")}${check.steps.length > 4 ? ", …" : ""}`],
+    checks.some(hasExperiment) && ["Experiment", "name", experiment],
+    checks.some((check) => check.steps.length) && ["Found right", "tight.named", (check) => check.steps.length > 0 && stepsText(check)],
     ["Detail", "prose", (check) => [prose(check.detail.replace(/^not checked: /, "")), !check.passed && explained(check.name)]],
-  ], checks.toSorted((a, b) => urgency(b) - urgency(a))));
+  ], checks.toSorted((a, b) => urgency(b) - urgency(a) || hasExperiment(b) - hasExperiment(a))));
 }
 
 function reproducePanel({ rerun, jobs }) {

@@ -33,7 +33,7 @@ function trainingPanel(test, stepCount) {
   // Results of the first release do not say which job took a step.
   const jobsAreJoined = test.jobs.length > 1 && !firstStepsOfLaterJobs(test.steps).length;
   return [
-    comparisons.length > 1 && [picker, el("p")],
+    comparisons.length > 1 && el("div.picker", picker),
     content,
     jobsAreJoined && el("p.muted", `The steps of this test's ${test.jobs.length} jobs are numbered end to end.`),
     stepCount > test.steps.length && el("p.muted", `${test.steps.length} of ${plural(stepCount, "step")} are shown; results.json has them all.`),
@@ -63,8 +63,8 @@ function comparisonView(test, comparison, badStep) {
     exact.length > 0 && el("p.muted", `No difference at any compared step: ${quantities(exact)}.`),
     sources.map(([source, some]) => el("p.muted", `Tolerance of ${quantities(some)}: ${source}`)),
     measured.some((series) => run.estimated.includes(series.quantity) && !isExact(series)) && el("p.muted", "≈ marks a rough estimate: tensors are compared by their fingerprints."),
-    worst.length > 0 && [el("h3", "Worst parameters"), table([
-      ["Parameter", "mono", (row) => row.parameter],
+    worst.length > 0 && [el("h3", "Worst parameters"), labelledTable([
+      ["Parameter", "mono.whole", (row) => breakable(row.parameter)],
       ["Error", "number", (row) => el(isOver(row) ? "b.bad.toned" : "span", errorOf(row.quantity, row.error))],
       ["Tolerance", "number", (row) => toleranceText(row.tolerance)],
       ["Step", "number", (row) => row.step],
@@ -135,7 +135,7 @@ function stepErrorChart(series, steps, knownBadStep) {
     note: `${errors.some(Boolean) ? `up to ${errorOf(quantity, largest(errors))}, ` : ""}tolerance ${range}`,
     xs: steps.map((step) => step.step),
     height: 150,
-    mark: badStepMark(steps[bad]?.step),
+    mark: badStepMark(steps[bad]?.step, "over tolerance at step"),
   });
 }
 
@@ -159,7 +159,7 @@ function errorChart(errors, tolerances, options) {
     ],
     y: {
       scale: { range: () => [ticks[0] - stride / 8, top] },
-      axis: { size: 46, splits: () => ticks, values: () => ticks.map((power, index) => (hasZero && !index ? "0" : power ? `1e${power}` : "1")) },
+      axis: { size: 46, splits: () => ticks, values: () => ticks.map((power, index) => (hasZero && !index ? "0" : errorText(Number(`1e${power}`)))) },
     },
   });
 }
@@ -178,9 +178,9 @@ function layersView(comparison, namedModule) {
   const rows = comparison.layers.map((layer, index) => ({ ...layer, position: index + 1 }));
   const first = rows.find((row) => row.module === namedModule && isOver(row)) ?? rows.find(isOver);
   const name = (row) => row.module || "(the whole model)";
-  const layerTable = (some) => table([
-    ["#", "number.tight", (row) => row.position],
-    ["Module", "mono", (row) => (row === first ? el("b", name(row)) : name(row))],
+  const layerTable = (some) => labelledTable([
+    ["Order", "number.tight", (row) => row.position],
+    ["Module", "mono.main.named", (row) => el(row === first ? "b" : "span", breakable(name(row)))],
     ["Estimated error", "number", (row) => el(isOver(row) ? "b.bad.toned" : "span", errorText(row.error))],
     ["Tolerance", "number", (row) => toleranceText(row.tolerance)],
     ["Pass", "number", (row) => row.direction],
@@ -192,7 +192,7 @@ function layersView(comparison, namedModule) {
       note: "by module, in order of execution",
       xs: rows.map((row) => row.position),
       x: { name: "module", text: (index) => `${name(rows[index])}, ${rows[index].direction}` },
-      mark: first && { x: first.position, text: `${name(first)}, ${first.direction}` },
+      mark: first && { x: first.position, text: `${first.module && "module "}${name(first)}, ${first.direction}` },
       dividers: turns.map((row) => ({ x: row.position, text: row.direction })),
     })),
     first ? layerTable(rows.filter((row) => Math.abs(row.position - first.position) <= LAYERS_AROUND)) : el("p.muted", "Every module is within its tolerance."),
