@@ -171,7 +171,8 @@ class _Run:
         """Under `--watch`, a run is also cancelled because its jobs may have used outdated code."""
         if self._context.options.watch:
             is_settled = result.status in ("passed", "failed", "inconclusive", "xfailed")
-            return is_settled and not self._context.cancel.is_set()
+            is_the_machines = result.diagnosis and result.diagnosis.kind in ("infrastructure", "out_of_memory")
+            return is_settled and not is_the_machines and not self._context.cancel.is_set()
         return result.status == "passed"
 
     def record(self, test: PlannedTest, verdict: Verdict, result: TestResult) -> None:
