@@ -64,6 +64,13 @@ JobRecords = dict[int, RankRecords]
 """By rank."""
 
 
+class _TableFile(SpooledTemporaryFile[str]):
+    """Its tables share it, so it is closed when the last of them is gone."""
+
+    def __del__(self) -> None:
+        self.close()
+
+
 class _SpooledTable(ParameterTable):
     def __init__(self, table: ParameterTable, file: IO[str]) -> None:
         self.parameters, self.width, self.dtype, self._file = table.parameters, table.width, table.dtype, file
@@ -88,7 +95,7 @@ def gpu_requests(jobs: Iterable[JobRecords]) -> set[GpuRequest]:
 
 def _read_file(path: Path) -> Iterator[Record]:
     opener = gzip.open if path.suffix == ".gz" else open
-    tables = SpooledTemporaryFile(_TABLE_BYTES_IN_MEMORY, "w+", encoding="ascii")  # noqa: SIM115
+    tables = _TableFile(_TABLE_BYTES_IN_MEMORY, "w+", encoding="ascii")
     same_list: Callable[[tuple[int, ...]], list[int]] = cache(list)
     try:
         with opener(path, "rb") as lines:
