@@ -1,4 +1,7 @@
-"""Finds the first commit at which a test changes or fails. Each commit is compared with the good one."""
+"""Finds the first commit at which a test changes or fails. Each commit is compared with the good one.
+
+A branch that forked before the good commit is not entered. Its merge commit stands for it.
+"""
 
 import math
 import re

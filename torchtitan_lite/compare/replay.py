@@ -19,7 +19,7 @@ from torchtitan_lite.evidence.load import Evidence, JobEvidence
 from torchtitan_lite.evidence.step_tables import unreduced_gradients
 from torchtitan_lite.evidence.training import TrainedStep
 
-# How many times the measured noise an error may be. docs/replay.md has the measurements behind it.
+# How many times the measured noise an error may be. docs/measurements.md has the measurements behind it.
 NOISE_MARGIN = 3.0
 # One rounding may move a tensor by this share of its precision's epsilon, which is 3.5 times its mean effect.
 _ROUNDING_MARGIN = 0.75

@@ -2,6 +2,10 @@
 
 A step ends when every optimizer has updated once. If one of them skips a step, the step ends when another
 updates for the second time, and only those that updated are expected from then on.
+
+These count as no step: an update that a loss scaler or the script skips, and one with a zero rate and zero gradients
+that only allocates the optimizer's state. A warm-up batch before the loop, whose gradients are cleared, is left out of
+step 1. Gradients that are clipped by hand, other than by Megatron's function, are recorded after clipping.
 """
 
 import inspect

@@ -1,30 +1,30 @@
-"""What the manual says of each check and lint, for `titan-test explain` and for the page."""
+"""What the manual says of each check, diagnosis and lint, for `titan-test explain` and for the page."""
 
 import re
 from functools import cache
 
 from torchtitan_lite.core.files import packaged_folder
+from torchtitan_lite.core.manifest import Expect
 
 _LINK = re.compile(r"\[([^]]+)\]\([^)]+\)")
+_SECTION = re.compile(r"^#+ (`.+`)\n((?s:.+?))(?=^#+ |\Z)", re.MULTILINE)
 
 
 def explanation(name: str) -> str | None:
     """In Markdown, for a lint's id or a check's name, such as `same_data`, `lint:same_data` or `feature:tp`."""
-    name = name.removeprefix("lint:")
-    return explanations().get(name) or explanations().get(re.sub(r":.+", ":*", name))
+    name, sections = name.removeprefix("lint:"), explanations()
+    if name not in sections and name in Expect.model_fields:  # These checks are reported under their keys.
+        name = "trained" if name == "steps" else "budgets" if name.startswith("max_") else "expectations"
+    return sections.get(name) or sections.get(re.sub(r":.+", ":*", name))
 
 
 @cache
 def explanations() -> dict[str, str]:
-    """The rows of the table of checks, then the sections on lints."""
-    checks, lints = (
-        _LINK.sub(r"\1", (packaged_folder("docs") / page).read_text(encoding="utf-8"))
-        for page in ("checks.md", "lints.md")
-    )
-    found: dict[str, str] = {}
-    for row in checks.split("\n\n| Check |")[1].split("\n\n")[0].splitlines()[2:]:
-        names, proves, misses = (cell.strip() for cell in row.strip("|").split("|"))
-        text = f"**It proves:** {proves}." + (f"\n\n**It cannot see:** {misses}." if misses else "")
-        found |= dict.fromkeys(re.findall(r"`(.+?)`", names), text)
-    sections = re.findall(r"^## `(\w+)`\n(.+?)(?=^## |\Z)", lints, re.MULTILINE | re.DOTALL)
-    return found | {name: text.strip() for name, text in sections}
+    """The sections whose headings are one or more names in backticks."""
+    pages = ((packaged_folder("docs") / page).read_text(encoding="utf-8") for page in ("checks.md", "lints.md"))
+    return {
+        name: _LINK.sub(r"\1", text).strip()
+        for page in pages
+        for heading, text in _SECTION.findall(page)
+        for name in re.findall(r"`(.+?)`", heading)
+    }

@@ -1,4 +1,9 @@
-"""The tree of files around a test. Its job may depend on any of them, in ways that Python cannot observe."""
+"""The tree of files around a test. Its job may depend on any of them, in ways that Python cannot observe.
+
+Suite files, output folders, virtual environments, `.git` and tools' caches are left out. The entries nearest the root
+are compared by content, and the others by size and time of change. In a subfolder of more than `MOST_FILES` files,
+such as a data set, only the names of its own entries count.
+"""
 
 import os
 import stat

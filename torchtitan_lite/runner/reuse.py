@@ -1,4 +1,7 @@
-"""Decides which earlier passes are still valid, for `--changed` and `--last-failed`."""
+"""Decides which earlier passes are still valid, for `--changed` and `--last-failed`.
+
+A pass is never reused if an input changed while the test ran, or if the test read a path that holds a secret.
+"""
 
 import os
 import re

@@ -1,4 +1,7 @@
-"""Estimates a rank's peak memory by running one step on fake tensors in a fake process group."""
+"""Estimates a rank's peak memory by running one step on fake tensors in a fake process group.
+
+A pipeline stage is taken to hold every microbatch at once, unless the schedule is `1F1B`.
+"""
 
 import logging
 from dataclasses import replace

@@ -1,4 +1,9 @@
-"""Splits each rank's time into compute, communication, waiting and the probe's work, and finds the straggler."""
+"""Splits each rank's time into compute, communication, waiting and the probe's work, and finds the straggler.
+
+A collective's shortest time among the ranks is communication, which needs no common clock. The rest of it is waiting,
+as is all time in a send or receive. The straggler waits least, when every other rank waits longer by 20% of the window
+and 5 ms a step. NCCL runs an all-to-all in its send-and-receive kernel, so only `Collective name` tells the two apart.
+"""
 
 import re
 from collections import Counter, defaultdict

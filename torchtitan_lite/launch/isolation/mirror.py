@@ -2,6 +2,10 @@
 
 Small files are copies. A larger file, or a folder that was not reached at first, is a link until Python writes to it.
 The folders above the working directory are there too, so that `../data` leads where it did.
+
+A subprocess or a native library that writes through a link is refused by Landlock, unless the original is in a
+temporary folder, which Landlock must allow as a whole. Landlock allows only paths that exist, so a missing path under
+`writes` is created first. Before Linux 6.2 it does not stop a native `truncate`.
 """
 
 import fcntl

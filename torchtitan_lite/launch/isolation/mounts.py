@@ -2,6 +2,15 @@
 
 Everything is read-only, but for the shared paths and for overlays, whose upper layers are in the test's store. Each job
 starts this module in a new interpreter, so it imports little.
+
+Limits, of which the first three do not apply to root:
+- A working directory with a mount below it gets no overlay, and other users' files seem to belong to `nobody`.
+- Renaming a folder that was there before needs a copy, which Python and `mv` make and a native library does not.
+- The kernel cannot copy up what has another owner or group. That is worked around for the folders among the first
+  `_MOST_ENTRIES` entries, and for files that Python or `torch.save` writes. Other such writes are refused.
+- New files outside the working directory are possible in the home folder, below a writable folder in the top two
+  levels of the root file system, and near the paths that the test names. Other file systems are read-only.
+- A running job may not notice a file that the user adds below its working directory.
 """
 
 import fcntl

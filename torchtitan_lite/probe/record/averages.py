@@ -1,4 +1,8 @@
-"""Finds the copies of a model's weights that may be moving averages: modules, and lists or dicts of tensors."""
+"""Finds the copies of a model's weights that may be moving averages: modules, and lists or dicts of tensors.
+
+An average exists by the first step, is in no optimizer, and moves to values that the weights never had. A list or dict
+is found through the script's variables, and is not followed if the script builds it anew at each step.
+"""
 
 import sys
 import weakref

@@ -1,6 +1,9 @@
 """Tests hand-written backward passes. The twin runs the same code, so its agreement says nothing about them.
 
 Each `autograd.Function` is compared with autograd's own derivative of its `forward`, on the inputs that it really got.
+
+The functions of torch, torchao and DeepSpeed are trusted, and so are custom operators. A function that communicates,
+or that differs on purpose as a straight-through estimator does, cannot be confirmed, so its step does not pass.
 """
 
 import math

@@ -1,6 +1,12 @@
 """Reads a gradient just before each write of the script's, between a backward pass and the update.
 
 Version counters would miss a write through `.data`, and cannot tell the line. So a function mode sees the writes.
+
+The reduction has ended at the first reading that the most ranks share, bit for bit. After a reduction by hand,
+dividing by the ranks or scaling by one factor in most steps is part of it. Unscaling and torch's first clipping by
+norm are checked, and any other write is an edit that only a reference can judge. An edit is taken for part of the
+reduction, and so fails, if it is made in a separate buffer, or by compiled or native code before any other write.
+If all ranks read the same samples, a wrong reduction by hand may be taken for an edit.
 """
 
 import sys

@@ -1,4 +1,8 @@
-"""Mixture of experts: top-k routing that drops no token, and the gradient of the balancing loss."""
+"""Mixture of experts: top-k routing that drops no token, and the gradient of the balancing loss.
+
+A layer's balancing loss is `0.01 * experts * sum(load * mean probability)`, over the global batch. Each step counts the
+loads in an extra forward pass, so that accumulation and microbatches do not change the gradient.
+"""
 
 from typing import Any
 
