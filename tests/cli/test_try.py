@@ -78,7 +78,7 @@ def test_try_fails_a_script_that_forgot_its_sampler(tmp_path):
     ) and "different batches" not in section(run, "Proved")
     assert "--suite tests/suite.toml" in section(run, "Next")
     saved = load_tests([tmp_path / "tests/suite.toml"])
-    assert {(test.cwd, test.program.script.resolve()) for test in saved} == {(tmp_path, tmp_path / "train.py")}
+    assert {(test.cwd, test.program.script) for test in saved} == {(tmp_path, tmp_path / "train.py")}
 
 
 def test_try_closes_with_every_failing_lint_and_its_line(tmp_path):
@@ -90,6 +90,18 @@ def test_try_closes_with_every_failing_lint_and_its_line(tmp_path):
     assert re.findall(r"titan-test explain (\w+)", failed) == ["same_data", "stale_gradients"]
     assert "DistributedSampler" in failed and "zero_grad()" in failed
     assert run.process.stdout.count("zero_grad()") == 1 and "\nLints\n" not in run.process.stdout
+
+
+def test_ranks_with_different_teachers_are_not_blamed_on_the_loss(tmp_path):
+    sound, wrong = (try_script(tmp_path / slip, "distils.py", "--", slip).result for slip in ("none", "averages_alone"))
+    assert (sound.tests[0].status, sound.tests[0].lints) == ("passed", [])
+    assert (wrong.tests[0].status, [lint.id for lint in wrong.tests[0].lints]) == ("failed", ["unshared_state"])
+
+
+def test_a_collective_on_one_rank_is_not_taken_for_a_wrong_size(tmp_path):
+    failed = section(try_script(tmp_path, "distils.py", "--", "logs_alone"), "Failed")
+    assert "the ranks called different collectives" in failed and "a branch that only some take" in failed
+    assert "threading.py" not in failed and "simulated" not in failed
 
 
 def test_try_tests_a_script_that_refuses_one_rank_on_several_only(tmp_path):

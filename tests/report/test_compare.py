@@ -85,7 +85,7 @@ def test_the_command_exits_1_on_a_regression_and_writes_its_page(tmp_path, capsy
     new = write_output(result, tmp_path / "new")
     assert main(["compare", str(old), str(new)]) == 1
     output = capsys.readouterr().out
-    assert "plain: loss" in output and "first differs at step 7, by 5.0e-01" in output
+    assert "plain: loss" in output and "first differs at step 7, by 50%" in output
     assert "torch version differs: 2.13.0, then 2.16.0" in output and "device differs" in output
     assert "1 test regressed" in (new / "compare.html").read_text()
 

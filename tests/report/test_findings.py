@@ -137,7 +137,7 @@ def test_numbers_that_differ_do_not_look_equal():
         "10%",
         "0.77%",
         "100%",
-        "3.0e-09",
+        "3e-07%",
     )
 
 

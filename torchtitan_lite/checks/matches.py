@@ -223,7 +223,7 @@ def _observed_loss(compared: Compared) -> Iterator[CheckResult]:
     if len(losses) < steps:
         result = not_checked("loss", "no scalar loss was seen in backward()", fix=fix)
     elif error <= tolerance:
-        result = passed("loss", f"the mean over the ranks is within {error:.1e} of {compared.label}")
+        result = passed("loss", f"the mean over the ranks is within {share(error)} of {compared.label}")
     else:
         ratios = [ours / theirs if theirs else math.inf for ours, theirs, _ in losses]
         is_constant = math.isclose(min(ratios), max(ratios), rel_tol=10 * tolerance)

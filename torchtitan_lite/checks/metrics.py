@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from torchtitan_lite.checks.base import CheckResult, check, failed, not_checked, passed
 from torchtitan_lite.checks.one_rank import compared_jobs
 from torchtitan_lite.compare.metrics import metric_pairs
-from torchtitan_lite.core.text import plural
+from torchtitan_lite.core.text import plural, share
 from torchtitan_lite.evidence.load import Evidence
 from torchtitan_lite.results.model import Divergence
 
@@ -43,5 +43,5 @@ def _compare(name: str, tolerance: float, evidence: Evidence, reference: Evidenc
         )
     largest = max(pair.error for pair in pairs)
     return passed(
-        check_name, f"within {largest:.1e} of {label} in {plural(len(pairs), 'step')} (tolerance {tolerance:g})"
+        check_name, f"within {share(largest)} of {label} in {plural(len(pairs), 'step')} (tolerance {share(tolerance)})"
     )

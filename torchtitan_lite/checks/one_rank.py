@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from torchtitan_lite.checks.base import CheckResult, NotApplicable, check, failed, found, lint, not_checked
+from torchtitan_lite.checks.base import REGISTRY, CheckResult, NotApplicable, check, failed, found, lint, not_checked
 from torchtitan_lite.checks.matches import decide, in_float64, with_comparison
 from torchtitan_lite.compare.comparer import Compared, compare
 from torchtitan_lite.compare.schedules import compare_schedules, unsharded_epoch
@@ -172,6 +172,8 @@ class _Outcome:
                 except MissingEvidence as missing:
                     waits_for += missing.folders if isinstance(missing, NotRepeated) else ()
             meaning = explain(step, pair.feed.joins, is_exact)
+            if meaning.kind == "local" and _ranks_differ(test):
+                meaning = Meaning("unknown", "its ranks compute with different weights")
         elif decisive.divergence and not result.passed:
             meaning = Meaning("unknown", decisive.divergence.pattern)
         return _Outcome(pair, own, decisive, replace(result, waits_for=result.waits_for + waits_for), meaning)
@@ -205,6 +207,12 @@ class _Outcome:
             if one.comparison:
                 one.comparison.own_steps = [step.as_result() for step in self.pair.ranks.training.steps]
             yield one
+
+
+def _ranks_differ(test: Evidence) -> bool:
+    """Such ranks give each sample another loss than one rank does, just as a local loss would."""
+    checks = (one for one in REGISTRY if one.name in ("master_weights", "lint:unshared_state") and one.applies(test))
+    return any(result.passed is False and result.decides for one in checks for result in one.run(test))
 
 
 def _how(pair: _Pair) -> str:

@@ -63,7 +63,7 @@ REASONS = {
     "twin_raised": "the twin raised {} in {}",
     "twins_differ": "two twins differ from each other, so the model reads state that a twin cannot get back",
     "weights_changed": "the weights changed between the forward pass and the backward pass",
-    "wrong_backward": "the hand-written backward pass of {} is {:.1e} away from the derivative of its forward pass",
+    "wrong_backward": "the hand-written backward pass of {} is {:.2%} away from the derivative of its forward pass",
     "autograd_grad": _BUT + "the script also takes gradients with torch.autograd.grad",
     "communication_hook": _BUT + "DDP's communication hook {} may compress the gradients",
     "cudnn_draws": _BUT + "cuDNN draws a recurrent layer's dropout masks from a state of its own",
@@ -208,7 +208,7 @@ def _failed(finding: Finding, divergence: Divergence, measured: Measured) -> Che
 
 def _summary(steps: Sequence[ReplayedStep], source: str) -> str:
     closest = max((_worst(step.gradients)[1] for step in steps), key=lambda m: (m.excess, m.tolerance))
-    errors = f"error {closest.error:.1e} at a tolerance of {closest.tolerance:.1e} ({source})"
+    errors = f"error {share(closest.error)} at a tolerance of {share(closest.tolerance)} ({source})"
     notes = [f"{_steps(steps)} agreed with {_TWIN}, with the closest gradient's {errors}"]
     notes += [note for step in steps if (note := _factor_note(step))][:1]
     notes += ["clipping used the global norm"] * any(step.clipping for step in steps)

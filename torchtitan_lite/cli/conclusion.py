@@ -64,6 +64,8 @@ class Conclusion:
         checks = [check for check in test.checks if check.name in claimed]
         checks += [check for one in tests[1:] for check in one.checks if check.name in ("restored", "resume")]
         proved = [check for check in checks if check.passed or (check.passed is None and check.steps)]
+        # Without steps, `same_data` found no data-parallel ranks to compare.
+        proved = [check for check in proved if check.steps or check.name != "lint:same_data"]
         by_step = [one for one in proved if one in test.checks and one.steps]
         is_whole = test.status == "passed" and all(one.step_numbers == steps for one in by_step)
         extent = f"for {plural(len(steps), 'step')} " if is_whole else ""
@@ -72,8 +74,7 @@ class Conclusion:
             "Tested": [*self._what_was_tested()],
             f"Proved, {extent}on {plural(self.ranks, 'rank')}": [_proof(one) for one in proved],
             "Not proved": [
-                *_gaps(checks, steps, self._explained_below()),
-                *self._other_gaps(checks),
+                *_by_reason([*_gaps(checks, steps, self._explained_below()), *self._other_gaps(checks)], test),
                 *self.unproved,
                 *self._never_tested(),
             ],
@@ -111,11 +112,11 @@ class Conclusion:
         names = {check.name for test in tests for check in test.unchecked if check.required}
         return names | ({"replay", "matches"} if "checked_gradients" in names else set())
 
-    def _other_gaps(self, listed: list[StoredCheck]) -> Iterator[str]:
+    def _other_gaps(self, listed: list[StoredCheck]) -> Iterator[tuple[str, str]]:
         """The checks that have no line under `Proved` when they pass. A required one is under `Inconclusive`."""
         for check in self._test.unchecked:
             if check not in listed and check.name not in self._explained_below():
-                yield f"{_CLAIMS.get(check.name, check.name)}: {check.why_not_checked}"
+                yield _CLAIMS.get(check.name, check.name), check.why_not_checked
 
     def _what_was_tested(self) -> Iterator[str]:
         test, seen = self._test, self._test.observed
@@ -193,11 +194,23 @@ def _claim(check: StoredCheck, steps: set[int]) -> str:
     return _CLAIMS[check.name] + (f" ({step_list(steps)})" if steps else "")
 
 
-def _gaps(checks: list[StoredCheck], steps: set[int], explained: set[str]) -> Iterator[str]:
+def _gaps(checks: list[StoredCheck], steps: set[int], explained: set[str]) -> Iterator[tuple[str, str]]:
     for check in checks:
         left_out = steps - check.step_numbers if check.steps else set()
         if check.passed is None:
-            why = "see Inconclusive" if check.name in explained else check.why_not_checked
-            yield f"{_claim(check, left_out)}: {why}"
+            why = check.why_not_checked.removeprefix("it cannot be compared with one rank: ")
+            yield _claim(check, left_out), "see Inconclusive" if check.name in explained else why
         elif check.passed and left_out:
-            yield f"{_claim(check, left_out)}: the check did not cover {'them' if len(left_out) > 1 else 'it'}"
+            yield _claim(check, left_out), f"the check did not cover {'them' if len(left_out) > 1 else 'it'}"
+
+
+def _by_reason(gaps: list[tuple[str, str]], test: TestResult) -> Iterator[str]:
+    """One line for the claims about leaks that lack the same job."""
+    leaks = {CLAIMS[name] for name in CLAIMS if name.endswith(("_leak", "uninitialized_weights"))}
+    for why in dict.fromkeys(why for _, why in gaps):
+        claims = [claim for claim, other in gaps if other == why]
+        if leaks <= set(claims):
+            claims = [claim for claim in claims if claim not in leaks]
+            claims.append("nothing leaks between tokens or samples, and every weight is initialized")
+        is_needless = why.endswith("was not run") and test.status in FAILURES
+        yield from (f"{claim}: {why}{', since the test had failed' * is_needless}" for claim in claims)

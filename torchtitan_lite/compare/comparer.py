@@ -79,7 +79,8 @@ class Compared:
         unknown = ("grad_norm", "gradient") if not self.evidence.training.steps[0].gradients else ()
         shown = [quantity for quantity in _SUMMARIZED if self.errors[quantity] and quantity not in unknown]
         largest = (
-            f"{key} {max(self.errors[key].values()):.1e} (tolerance {self.tolerances.of(key):g})" for key in shown
+            f"{key} {share(max(self.errors[key].values()))} (tolerance {share(self.tolerances.of(key))})"
+            for key in shown
         )
         sources = name_list(list(dict.fromkeys(map(self.tolerances.source, shown))))
         note = f"weights left out because their gradient is only rounding: {', '.join(sorted(self.left_out))}"

@@ -9,7 +9,7 @@ from torchtitan_lite.compare.causes import explain
 from torchtitan_lite.compare.changes import Changes, StepChange, find_changes
 from torchtitan_lite.compare.tolerances import DEFAULTS
 from torchtitan_lite.core.errors import DamagedEvidence, MissingEvidence
-from torchtitan_lite.core.text import name_list
+from torchtitan_lite.core.text import name_list, share
 from torchtitan_lite.evidence.load import read_evidence
 from torchtitan_lite.results.model import FAILURES, FOLDER_VERSION, PROBLEMS, RunResult, TestResult
 
@@ -143,7 +143,7 @@ def _training(old: TestResult, new: TestResult, old_out: Path, new_out: Path) ->
     if len(old.steps) != len(new.steps) and new.status in PASSING:
         return [Change(new.name, "steps", str(len(old.steps)), str(len(new.steps)), "regression")]
     if largest := changes.largest():
-        detail = f"by up to {largest:.1e}; `run --against` uses float64 to tell a small change from rounding"
+        detail = f"by up to {share(largest)}; `run --against` uses float64 to tell a small change from rounding"
         return [Change(new.name, "training", "baseline", "differs by as little as rounding", "note", detail)]
     return []
 
@@ -176,7 +176,7 @@ def _numerics(old: TestResult, new: TestResult) -> Iterator[Change]:
                 continue
             detail = f"first differs at step {after.step}"
             if error is not None:
-                detail += f", by {error:.1e}; tolerance {tolerance:g}"
+                detail += f", by {share(error, tolerance)} (tolerance {share(tolerance, error)})"
             yield Change(new.name, quantity, _number(old_value), _number(new_value), "regression", detail, after.step)
             del tolerances[quantity]
 
@@ -213,9 +213,9 @@ def _counts(old: TestResult, new: TestResult) -> Iterator[Change]:
 def _noisy(old: TestResult, new: TestResult) -> Iterator[Change]:
     if old.status not in PASSING or new.status not in PASSING:
         return
-    for name, (metric, unit, share, amount) in NOISY.items():
+    for name, (metric, unit, fraction, amount) in NOISY.items():
         old_value, new_value = metric(old), metric(new)
-        if old_value and new_value and abs(new_value - old_value) >= max(share * old_value, amount):
+        if old_value and new_value and abs(new_value - old_value) >= max(fraction * old_value, amount):
             yield Change(
                 new.name,
                 name,

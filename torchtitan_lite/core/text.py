@@ -35,8 +35,6 @@ def share(value: float, beside: float | None = None) -> str:
     """A relative error, such as "0.77%". It has enough digits to tell it from `beside`."""
 
     def text(number: float, digits: int) -> str:
-        if number and not 1e-6 <= number < 1e3:
-            return f"{number:.{digits - 1}e}"
         return f"{float(f'{100 * number:.{digits}g}'):g}%"
 
     telling = (digits for digits in range(2, 7) if beside is None or text(value, digits) != text(beside, digits))

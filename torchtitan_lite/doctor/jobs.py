@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from torchtitan_lite.core.text import one_line, plural
+from torchtitan_lite.core.text import one_line, plural, share
 from torchtitan_lite.doctor import Row, ok, problem
 from torchtitan_lite.report.wording import device_name
 from torchtitan_lite.results.model import RunResult, TestResult
@@ -107,7 +107,7 @@ def _correct(test: TestResult) -> Row:
         for series in comparison.series
         if series.quantity in ("grad_norm", "gradient", "weights") and any(error is not None for error in series.errors)
     }
-    errors = ", ".join(f"{name} {error:.1e} (tolerance {limit:g})" for name, (error, limit) in worst.items())
+    errors = ", ".join(f"{name} {share(error)} (tolerance {share(limit)})" for name, (error, limit) in worst.items())
     if test.status == "passed" and worst:
         return ok("a correct job", f"passed; rounding errors: {errors}")
     return problem("a correct job", _verdict(test) + (f"; errors: {errors}" if errors else ""), _REPORT_IT)

@@ -8,6 +8,8 @@ from torchtitan_lite.core.secrets import VARIABLE, is_secret, redact, redact_arg
 from torchtitan_lite.launch.job import Job
 from torchtitan_lite.launch.placeholders import RANK_PLACEHOLDER
 
+SIMULATED_NOTE = "# torchrun has no simulated GPUs: this uses real ones, if any"
+
 
 def torchrun_command(job: Job) -> str:
     """A line for a POSIX shell that runs the job on one machine, with no probe.
@@ -27,7 +29,7 @@ def torchrun_command(job: Job) -> str:
     program = ["-m", job.module] if job.module else [str(job.script)]
     args = [*torchrun, "--standalone", "--nproc_per_node", str(job.ngpu), *program, *job.args]
     command = " ".join(map(_quoted, redact_args(args, known)))
-    note = ["# torchrun has no simulated GPUs: this uses real ones, if any"] if job.device == "simulated" else []
+    note = [SIMULATED_NOTE] if job.device == "simulated" else []
     if left := [match[0] for arg in job.args for match in RANK_PLACEHOLDER.finditer(arg)]:
         note.append(f"# fill in {' and '.join(dict.fromkeys(left))}")
     return " ".join(["cd", shlex.quote(str(job.cwd)), "&&", *settings, command, *note])

@@ -13,7 +13,7 @@ CLAIMS = {
     "recording": "every value was recorded",
     "replay": "its gradients are right for its own loss",
     "checked_gradients": "the optimizer gets the right gradients",
-    "replicas": "the ranks hold the same weights",
+    "replicas": "the ranks' copies of each trained weight are equal",
     "master_weights": "the model gets the optimizer's updates",
     "matches": "it trains the same as its reference",
     "loss": "its loss equals its reference's",

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from torchtitan_lite.core.text import duration, name_list, one_line, plural, share, size
+from torchtitan_lite.launch.command import SIMULATED_NOTE
 from torchtitan_lite.report.claims import CLAIMS
 from torchtitan_lite.results.model import FAILURES, PROBLEMS, ChangeVerdict, RunResult, Status, TestResult
 
@@ -113,6 +114,8 @@ def unchecked_lines(tests: Sequence[TestResult]) -> list[str]:
 def traceback_tail(test: TestResult, max_lines: int) -> list[str]:
     """The end of the first error's traceback, from the start of a frame and without the lines of carets."""
     text = (test.diagnosis and test.diagnosis.first_error) or ""
+    if test.diagnosis and test.diagnosis.kind == "mismatch" and "Fatal Python error" in text:
+        return []  # The finding has the backend's message and each rank's line. The rest is a dump of all threads.
     lines = [line for line in text.splitlines() if line.strip(" ^~")]
     if len(lines) <= max_lines:
         return lines
@@ -168,7 +171,8 @@ def other_warnings(test: TestResult) -> list[str]:
 
 
 def torchrun_commands(test: TestResult) -> list[str]:
-    return [job.command for job in test.jobs if job.command]
+    needless = f" {SIMULATED_NOTE}" if test.device == "cpu" else ""
+    return [job.command.replace(needless, "") for job in test.jobs if job.command]
 
 
 def tally_by_status(tests: Sequence[TestResult]) -> dict[Status, str]:

@@ -35,8 +35,10 @@ class Source:
     line: int | None = None
 
     def path(self, written: str) -> Path:
-        # Links stay as they are: a virtual environment's interpreter is one.
-        return self.file.parent / os.path.expanduser(written)
+        # Links after the last `..` stay as they are: a virtual environment's interpreter is one.
+        path = self.file.parent / os.path.expanduser(written)
+        above = next((folder for folder in (path, *path.parents) if folder.name == ".."), None)
+        return above.resolve() / path.relative_to(above) if above else path
 
 
 def check_count(count: int, file: Path) -> None:

@@ -50,7 +50,7 @@ REGRESSION = {
     "scaler never_unscales": (1, False, "failed", "scaled_update", "the loss scale, 65536"),
     "short_schedule": (1, False, "failed", "negative_rate", "negative at step 6"),
     "loads keys_not_renamed": (1, False, "failed", "unloaded_weights", "such as module.first.weight"),
-    "teacher only_rank_0_updates": (2, False, "failed", "unshared_state", "teacher is a copy"),
+    "teacher only_rank_0_updates": (2, False, "failed", "unshared_state", "`teacher` differ"),
     "teacher local_center": (2, False, "passed", "unshared_state", "criterion.center differs"),
     "teacher teacher_never_moves": (1, False, "passed", "frozen_average", "teacher is a copy"),
     "stream unsplit": (1, False, "failed", "duplicate_samples", "loader workers 0 and 1"),

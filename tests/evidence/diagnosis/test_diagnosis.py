@@ -51,6 +51,7 @@ def test_the_blame_follows_the_fault(warm):
 def test_a_size_mismatch_of_two_ranks_names_both(warm):
     assert warm["size_of_two"].culprit_ranks == [0, 1]
     assert "aborted by gloo::EnforceNotMet: op.preamble.length <= op.nbytes" in said(warm["size_of_two"])
+    assert warm["size_of_two"].reason == "the ranks gave all_reduce tensors of different sizes or dtypes"
 
 
 def test_of_two_ranks_the_one_whose_count_changed_is_blamed(warm):

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 
-from torchtitan_lite.checks.base import CheckResult, found, lint
+from torchtitan_lite.checks.base import CheckResult, found, lint, passed
 from torchtitan_lite.core.errors import MissingEvidence
 from torchtitan_lite.core.records import EpochRecord, LoaderDrawRecord, ModesRecord, SeedRecord, WorkerRowsRecord
 from torchtitan_lite.core.text import rank_list
@@ -29,6 +29,8 @@ def same_data(evidence: Evidence) -> Iterator[CheckResult]:
             fix = "give each rank its own share, as DistributedSampler does"
             is_sound = _are_independent(evidence, job) or _look_like_copies(evidence)
             yield found(detail, fix, step, only_warns=is_sound, site="batch", ranks=same.ranks)
+    if all(len(group) == 1 for job in evidence.trained_jobs for group in job.batches.reading_groups):
+        yield passed("", "no two ranks are data-parallel")
 
 
 def _look_like_copies(evidence: Evidence) -> bool:

@@ -65,8 +65,10 @@ def unshared_state(evidence: Evidence) -> Iterator[CheckResult]:
     for job in evidence.trained_jobs if evidence.manifest.replicas is True else ():
         unequal = list(_unequal_states(job))
         for step, ranks, state in (one for one in unequal if one[2].is_copy):
-            detail = f"{state.name} is a copy of the model that {rank_list(ranks)} call with different weights"
-            yield found(f"{detail}, at step {step}", "update it on every rank, from the same start", step, ranks=ranks)
+            detail = f"the weights of `{state.name}` differ between {rank_list(ranks)}"
+            seen = f"`{state.name}` is a copy of the model that no optimizer trains, and that each of these ranks calls"
+            fix = "give it the same starting weights and the same update on every rank"
+            yield found(detail, fix, step, ranks=ranks, evidence=[seen])
         buffers = [(step, state.name) for step, _, state in unequal if not state.is_copy]
         if any(len(group) == len(job.ranks) for group in job.batches.grid.data_parallel):
             for trained in job.steps[:_STEPS_COMPARED]:

@@ -37,17 +37,17 @@ def collective_mismatch(ranks: list[Rank], records: JobRecords) -> Cause | None:
             f"{rank_list(numbers)} called {signature}{ranks[numbers[0]].at}"
             for signature, numbers in sorted(callers.items(), key=lambda item: len(item[1]))
         )
-        summary = f"collective #{sequence}{group} does not match: {difference}"
+        seen = f"collective #{sequence}{group} does not match: {difference}"
         if earlier := count_mismatch(records, [channel]):
-            return earlier.adding(summary)
+            return earlier.adding(seen)
         culprits = _minority(signatures) or sorted(signatures)
-        is_size = len({signature.split()[0] for signature in callers}) == 1
-        fix = (
-            "give it tensors of one size and dtype on every rank, by padding if need be"
-            if is_size
-            else SAME_COLLECTIVES
-        )
-        return Cause("mismatch", summary, culprits, fix=fix, at=ranks[culprits[0]])
+        operations = {signature.split()[0] for signature in callers}
+        if len(operations) == len({ranks[number].location for number in signatures}) == 1:
+            summary = f"the ranks gave {operations.pop()} tensors of different sizes or dtypes"
+            fix = "give it tensors of one size and dtype on every rank, by padding if need be"
+        else:
+            summary, fix = "the ranks called different collectives at the same time", SAME_COLLECTIVES
+        return Cause("mismatch", summary, culprits, fix=fix, at=ranks[culprits[0]]).adding(seen)
     return None
 
 

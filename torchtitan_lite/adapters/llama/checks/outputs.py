@@ -9,6 +9,7 @@ from torchtitan_lite.compare.differences import weight_errors, worst
 from torchtitan_lite.core.errors import MissingEvidence
 from torchtitan_lite.core.fingerprints import unpack
 from torchtitan_lite.core.records import MetricsRecord, SaveRecord
+from torchtitan_lite.core.text import share
 from torchtitan_lite.evidence.load import Evidence
 from torchtitan_lite.results.model import Divergence
 from torchtitan_lite.trainer.checkpoint_folder import CheckpointFolder
@@ -92,9 +93,10 @@ def _check_export(job: ObservedJob) -> CheckResult:
     exported = {name: unpack(tensor.fingerprint, "<f8") for name, tensor in tensors.items()}
     furthest, limit = worst("weights", weight_errors(exported, last.weights, shapes)), _EXPORT_ERROR[dtype]
     if furthest.error > limit:
-        detail = f"the export's {furthest.parameter} is {furthest.error:.1e} from the trained one (tolerance {limit:g})"
+        detail = f"the export's {furthest.parameter} is {share(furthest.error)} from the trained one"
+        detail += f" (tolerance {share(limit)})"
         return wrong(furthest.parameter, detail, furthest.error, limit)
-    return passed("export", f"{len(tensors)} weights in {dtype}, within {furthest.error:.1e} of the trained ones")
+    return passed("export", f"{len(tensors)} weights in {dtype}, within {share(furthest.error)} of the trained ones")
 
 
 @feature("initial_load")
@@ -110,7 +112,9 @@ def initial_load(job: ObservedJob) -> str | None:
         raise MissingEvidence(f"the weights in {folder}, or the job's starting weights, could not be read")
     furthest = worst("weights", weight_errors(starting, stored, model_shape(job.config.model).parameter_shapes()))
     if furthest.error > _EXPORT_ERROR["float32"]:
-        raise NoEffect(f"the starting value of {furthest.parameter} is {furthest.error:.1e} from the one in {folder}")
+        raise NoEffect(
+            f"the starting value of {furthest.parameter} is {share(furthest.error)} from the one in {folder}"
+        )
     return f"training started from the {len(stored)} weights in {folder.name}"
 
 

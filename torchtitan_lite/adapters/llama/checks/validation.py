@@ -8,6 +8,7 @@ from torchtitan_lite.checks.base import CheckResult, check, failed, passed
 from torchtitan_lite.compare.differences import relative
 from torchtitan_lite.compare.tolerances import tolerances_for
 from torchtitan_lite.core.errors import MissingEvidence
+from torchtitan_lite.core.text import share
 from torchtitan_lite.evidence.load import Evidence
 from torchtitan_lite.results.model import Divergence
 from torchtitan_lite.trainer.options import Validation
@@ -45,10 +46,11 @@ def validation_loss(evidence: Evidence) -> Iterator[CheckResult]:
     for step, error in errors.items():
         if error > tolerance:
             finite = error if math.isfinite(error) else None
-            detail = f"at step {step} the validation loss differs from {label} by {error:.1e} (tolerance {tolerance:g})"
+            detail = f"at step {step} the validation loss differs from {label} by {share(error, tolerance)}"
+            detail += f" (tolerance {share(tolerance, error)})"
             yield failed(METRIC, detail, Divergence(step=step, quantity=METRIC, error=finite, tolerance=tolerance))
             return
-    yield passed(METRIC, f"within {max(errors.values()):.1e} of {label} (tolerance {tolerance:g})")
+    yield passed(METRIC, f"within {share(max(errors.values()))} of {label} (tolerance {share(tolerance)})")
 
 
 def _losses(evidence: Evidence) -> dict[int, tuple[Validation, float]]:
