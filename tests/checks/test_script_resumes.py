@@ -20,7 +20,7 @@ FAULTY = {
     "weights": ("resume lose_weights", "the weights were not restored"),
     "nothing": ("", "began with the initial weights\nfix: check resume_args"),
     "rounded_weights": ("resume round_weights", "rounded to a lower precision"),
-    "rounded_moments": ("resume round_moments", "the optimizer's exp_avg_sq did not come back"),
+    "rounded_moments": ("resume round_moments", "the optimizer's exp_avg_sq did not get back"),
 }
 # name: (habits, what the resume loses, the kinds that the verdict must name, whether the lint is raised)
 LOST = {

@@ -100,7 +100,7 @@ def test_ranks_with_different_teachers_are_not_blamed_on_the_loss(tmp_path):
 
 def test_a_collective_on_one_rank_is_not_taken_for_a_wrong_size(tmp_path):
     failed = section(try_script(tmp_path, "distils.py", "--", "logs_alone"), "Failed")
-    assert "the ranks called different collectives" in failed and "a branch that only some take" in failed
+    assert "collectives are out of step" in failed and "a branch that only some take" in failed
     assert "threading.py" not in failed and "simulated" not in failed
 
 
@@ -110,7 +110,7 @@ def test_try_tests_a_script_that_refuses_one_rank_on_several_only(tmp_path):
         3,
         [("two_ranks", True)],
     )
-    assert "gradients are right" in section(run, "Proved") and "factor 2" in section(run, "Inconclusive")
+    assert "of an unwrapped copy" in section(run, "Proved") and "factor 2" in section(run, "Inconclusive")
     assert "needs two GPUs" in section(run, "Inconclusive")
     gaps = ("as on one rank: see Inconclusive", "2 times the mean over the ranks", "resumes", "real GPUs")
     assert all(text in section(run, "Not proved") for text in gaps)
@@ -132,7 +132,7 @@ def test_try_and_its_suite_are_inconclusive_when_a_step_was_neither_replayed_nor
     )
     assert (run.process.returncode, [test.status for test in run.result.tests]) == (3, ["inconclusive"])
     assert "Proved, for" not in run.process.stdout
-    assert "it trains (steps 1 to 4)" in section(run, "Proved")
+    assert "its weights move (steps 1 to 4)" in section(run, "Proved")
     assert "right for its own loss (steps 1 to 2)" in section(run, "Proved")
     assert "right for its own loss (steps 3 to 4)" in section(run, "Not proved")
     assert "steps 3 to 4" in section(run, "Inconclusive") and "checked_gradients" in section(run, "Next")

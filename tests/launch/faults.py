@@ -33,7 +33,7 @@ FAULTS = {
     "extra": Expected("failed", "mismatch", [1], "rank 1 added a collective in step 3"),
     "extra_at_end": Expected("failed", "mismatch", [1], "but ranks 0, 2 and 3 finished without it"),
     "missing": Expected("failed", "mismatch", [1], "rank 1 skipped a collective in step 3"),
-    "size": Expected("failed", "mismatch", [1], "rank 1 called all_reduce on 1000 float elements"),
+    "size": Expected("failed", "mismatch", [1], "rank 1 called all_reduce on 1,000 float elements"),
     "message_size": Expected("failed", "mismatch", [0, 1], "rank 0 sent 256 bytes, but rank 1 expected 16"),
     "pipeline_sleep": Expected("timeout", "hang", [1], "rank 1 never reached"),
     "pipeline_deadlock": Expected("timeout", "deadlock", [0, 1], "rank 1 waits for rank 0 in recv #3"),

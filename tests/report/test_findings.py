@@ -159,7 +159,7 @@ def test_the_counts_of_checks_add_up():
     ("name", "text"),
     [
         ("t@perturbation", "look for leaks"),
-        ("t@taped-2", "to record the samples for one rank"),
+        ("t@taped-2", "for a comparison with one rank"),
         ("t@taped.float64.one_rank2", "one rank on the recorded samples, in float64, with other arguments"),
         ("t@old@again", "the old side again"),
         ("plain", "(reference, 2 ranks)"),

@@ -128,7 +128,7 @@ def test_the_table_of_steps_has_the_reference_and_the_errors(visit, report):
 
 
 def test_max_error_includes_the_update_and_names_its_step(visit, report):
-    cell = visit(report, "q=fsdp+cp").locator("td[data-label='Max error of any step']")
+    cell = visit(report, "q=fsdp+cp").locator("td[data-label='Worst difference from a reference']")
     expect(cell).to_have_text("≈3.8e-5 update, step 6, tolerance 1e-3")
 
 
@@ -194,7 +194,7 @@ def test_a_non_finite_error_is_not_shown_as_no_difference(visit, tmp_path):
     page = visit(write_page(RunResult(tests=[test]), tmp_path), "test=t")
     expect(page.locator(".charts.small figcaption").last).to_have_text("lr tolerance 0")
     expect(page.locator("main")).not_to_contain_text("No difference")
-    expect(visit(tmp_path / "report.html").locator("thead")).not_to_contain_text("Max error")
+    expect(visit(tmp_path / "report.html").locator("thead")).not_to_contain_text("Worst difference")
 
 
 def test_markup_stays_text(visit, tmp_path):

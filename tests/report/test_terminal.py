@@ -86,7 +86,9 @@ def test_lints_marks_and_errors(capsys, monkeypatch):
     )
     assert "titan-test explain ID says more about same_data" in output
     assert "  where     step 2, module `layers.3.attention`\n" in output
-    assert "max error of any step" in output and re.search(r"fsdp\+cp .* ~0.0038% at step 6 \(0.1% allowed\)", output)
+    assert "worst difference from a reference" in output and re.search(
+        r"fsdp\+cp .* ~0.0038% at step 6 \(0.1% allowed\)", output
+    )
     assert "reused (cached, cuda_on_cpu)" in output and output.endswith("on cpu, 1 cached; 1 lint\n")
 
 

@@ -61,12 +61,14 @@ def _unequal(step: TrainedStep, names: list[str]) -> tuple[str, Finding] | None:
         if other.checksum != first.checksum and shard.name in names
     }
     for name, (first, other) in differing.items():
-        slices = {shard.ranges for shard in step.replicas if shard.name == name}
+        slices = list({shard.ranges for shard in step.replicas if shard.name == name})
         what = f"the model's {name} differs between ranks {first} and {other}"
         return name, Finding(
-            what=what + ", each of which updates a slice of it" * (len(slices) > 1),
+            what=f"each rank updates only its slice of {name}, so the ranks' copies differ" if slices[1:] else what,
             ranks=[first, other],
             evidence=[which_parameters(list(differing), names)],
-            fix="gather the slices after each step" if len(slices) > 1 else "give every rank the same update",
+            fix="all-gather the updated slices into the model after each step"
+            if slices[1:]
+            else "give every rank the same update",
         )
     return None

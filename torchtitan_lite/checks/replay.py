@@ -19,37 +19,36 @@ from torchtitan_lite.results.model import Comparison, Divergence, ErrorSeries, F
 
 NAME = "replay"
 
-_TWIN = "a plain twin"
-_ABOUT_THE_TWIN = "the twin is a copy of the model without wrappers, which takes the same step on the same inputs"
+_TWIN = "an unwrapped copy of the model"
 _NEEDS_A_REFERENCE = "which only a comparison with a reference can judge"
 _WORST_SHOWN = 10
-_BUT = "the step differs from that of a plain twin of the model, but "
+_BUT = "the step differs from that of an unwrapped copy of the model, but "
 _BUT_GRADIENT = _BUT + "for the gradient of {}, "
 REASONS = {
     "backward_in_forward": "the model runs a backward pass inside its forward pass",
     "backward_raised": "the backward pass raised",
     "data_parallel": "nn.DataParallel runs copies of the model in threads",
-    "communicating_backward": "{} communicates and has a hand-written backward pass, which the twin would only repeat",
-    "custom_backward": "{} has a hand-written backward pass, which the twin repeats and autograd cannot confirm",
+    "communicating_backward": "the autograd function `{}` calls a collective, so its backward pass cannot be checked",
+    "custom_backward": "the autograd function `{}` has a backward pass that autograd cannot confirm",
     "deepspeed": "DeepSpeed keeps the gradients in buffers of its own",
     "fake_group": "the collectives of a fake process group move no data",
     "foreign_module": "the forward pass calls a {} that is not part of the model",
-    "fsdp1": "FSDP1 keeps the weights in flat buffers, from which no twin is built",
+    "fsdp1": "FSDP1 keeps the weights in flat buffers, from which no copy is built",
     "fsdp1_with_tensor_parallel": "FSDP1 on top of tensor parallel hides the parameters' shapes",
-    "global_parameter": "the forward pass reaches a parameter through a global, which the twin cannot copy",
+    "global_parameter": "the forward pass reaches a parameter through a global, which the unwrapped copy cannot copy",
     "inner_tensor": "the loss uses a tensor from inside {} that is neither a module's output nor an attribute, "
     "as a gradient penalty does",
     "lazy_module": "a lazy module creates its weights in this step",
     "left_out": "no replayed backward pass gave {} a finite gradient (parameters left out: {})",
-    "memory": "the twin needs about {:.2g} GB, and this rank has {:.2g} GB free",
+    "memory": "the unwrapped copy needs about {:.2g} GB, and this rank has {:.2g} GB free",
     "meta_weights": "some of the model's weights are on the meta device",
-    "missing_tensor": "the twin did not produce a tensor that the loss uses: {}",
+    "missing_tensor": "the unwrapped copy did not produce a tensor that the loss uses: {}",
     "no_call": "no call of a module with the optimizer's parameters was seen, as when a whole step is compiled",
     "no_record": "{} recorded no replay",
-    "other_collectives": "the ranks' twins called different collectives",
-    "other_shape": "the twin's output has shape {}, not {}",
+    "other_collectives": "the ranks' unwrapped copies called different collectives",
+    "other_shape": "the unwrapped copy's output has shape {}, not {}",
     "peer_stopped": "rank {} did not replay the step",
-    "peers_late": "the other ranks' twins did not join a collective within {} s",
+    "peers_late": "the other ranks' unwrapped copies did not join a collective within {} s",
     "point_to_point": "the model sends or receives tensors inside its forward pass",
     "reduced_in_optimizer": "the ranks' gradients of {} still differ when the optimizer gets them, so replay saw no "
     "reduction",
@@ -60,29 +59,30 @@ REASONS = {
     "too_many_calls": "more than {} calls of the model wait for a backward pass",
     "too_many_objects": "the model refers to too many Python objects to be copied",
     "torchscript": "a TorchScript module cannot be copied",
-    "twin_raised": "the twin raised {} in {}",
-    "twins_differ": "two twins differ from each other, so the model reads state that a twin cannot get back",
+    "twin_raised": "the unwrapped copy raised {} in {}",
+    "twins_differ": "two unwrapped copies differ from each other, so the model reads state that a copy cannot get back",
     "weights_changed": "the weights changed between the forward pass and the backward pass",
     "wrong_backward": "the hand-written backward pass of {} is {:.2%} away from the derivative of its forward pass",
     "autograd_grad": _BUT + "the script also takes gradients with torch.autograd.grad",
     "communication_hook": _BUT + "DDP's communication hook {} may compress the gradients",
     "cudnn_draws": _BUT + "cuDNN draws a recurrent layer's dropout masks from a state of its own",
-    "compiled_draws": _BUT + "compiled code draws other random numbers than the twin, as for dropout masks",
+    "compiled_draws": _BUT + "compiled code draws other random numbers than the unwrapped copy, as for dropout masks",
     "depends_on_split": _BUT + "the model's own code depends on how its weights are split",
     "edited_shards": _BUT + "the script changed the sharded gradients after the backward pass",
-    "factor_by_optimizer": _BUT + "each optimizer's gradients are the twin's times a factor of their own",
+    "factor_by_optimizer": _BUT + "each optimizer's gradients are the unwrapped copy's times a factor of their own",
     "forward_changes_weights": _BUT + "the forward pass changes the weights",
-    "local_heads": _BUT + "the attribute {} may count only this rank's heads, and the twin has all of them",
-    "module_hook": _BUT + "the script's hook {} may change the model, and the twin runs without hooks",
-    "moved_attribute": _BUT + "the attribute {} of a class or a global changed, and a twin cannot get it back",
+    "local_heads": _BUT + "the attribute {} may count only this rank's heads, and the unwrapped copy has all of them",
+    "module_hook": _BUT + "the script's hook {} may change the model, and the unwrapped copy runs without hooks",
+    "moved_attribute": _BUT + "the attribute {} of a class or a global changed, and a copy cannot get it back",
     "rank_weights": _BUT + "the ranks' gradients may be weighted on purpose: by {}",
     "summed_and_averaged": _BUT
     + "some gradients are summed over ranks and others averaged, as a split by hand may need",
-    "tensor_parallel_draws": _BUT + "tensor parallel draws other random numbers than the twin, as for dropout masks",
+    "tensor_parallel_draws": _BUT
+    + "tensor parallel draws other random numbers than the unwrapped copy, as for dropout masks",
     "uneven_steps": _BUT + "the ranks took different numbers of steps, so theirs cannot be paired",
     "changed_between_passes": _BUT_GRADIENT + "it was clipped or edited between two backward passes",
     "cleared_between_passes": _BUT_GRADIENT + "it was cleared between two backward passes",
-    "gradient_hook": _BUT_GRADIENT + "the script's hook {} may change it, and the twin runs without hooks",
+    "gradient_hook": _BUT_GRADIENT + "the script's hook {} may change it, and the unwrapped copy runs without hooks",
     "master_gradient": _BUT_GRADIENT + "the script may have edited it on its way to the master weights",
     "scaled_once": _BUT_GRADIENT + "one step cannot show whether {} clips it or scales it by a constant",
     "unseen_backward": _BUT_GRADIENT + "it had a gradient from a backward pass that was not replayed",
@@ -108,7 +108,7 @@ def replay(evidence: Evidence) -> Iterator[CheckResult]:
         number, reason = skipped[0]
         agreeing = [f"{_steps(compared)} agreed with {_TWIN}"] if compared else []
         why = f"at step {number}, {_explain(reason)}"
-        result = not_checked(NAME, why, evidence=agreeing + [_ABOUT_THE_TWIN] * ("twin" in why))
+        result = not_checked(NAME, why, evidence=agreeing)
     elif steps:
         result = replace(passed(NAME, _summary(steps, source)), comparison=_comparison(evidence, steps, None, source))
     else:
@@ -166,7 +166,6 @@ def _failure(step: ReplayedStep) -> CheckResult | None:
             which_parameters([name for name, one in step.gradients.items() if one.is_wrong], list(step.gradients)),
             None if step.has_stale_gradient or step.is_unreduced else step.first_wrong.note,
             _factor_note(step),
-            _ABOUT_THE_TWIN,
         )
         return _failed(finding, found, gradient)
     if value.is_wrong:
@@ -175,7 +174,7 @@ def _failure(step: ReplayedStep) -> CheckResult | None:
         )
         what = f"the buffer {buffer} does not have the value that one forward pass gives it"
         fix = "recomputation may update it a second time, so keep its module out of activation checkpointing"
-        finding = Finding(what=what, stage="forward", fix=fix).adding(f"it {_differs(value)}", _ABOUT_THE_TWIN)
+        finding = Finding(what=what, stage="forward", fix=fix).adding(f"it {_differs(value)}")
         return _failed(finding, found, value)
     return None
 
@@ -221,7 +220,7 @@ def _factor_note(step: ReplayedStep) -> str | None:
         return None
     is_sum = step.ranks > 1 and math.isclose(step.factor, step.ranks, rel_tol=0.01)
     meaning = "their sum over the ranks" if is_sum else "a constant factor"
-    return f"the gradients are {times(step.factor)} the twins' mean, {meaning}, {_NEEDS_A_REFERENCE}"
+    return f"the gradients are {times(step.factor)} the unwrapped copies' mean, {meaning}, {_NEEDS_A_REFERENCE}"
 
 
 def _steps(steps: Sequence[ReplayedStep]) -> str:
@@ -237,8 +236,8 @@ def _tolerance_source(evidence: Evidence, steps: Sequence[ReplayedStep]) -> str:
     if evidence.manifest.tolerance.gradient is not None:
         return "set by the suite"
     if all(step.is_exact for step in steps):
-        return "the rounding of the gradients' sum, since the twin's activations were equal bit for bit"
-    return f"measured: {NOISE_MARGIN:g} times the effect of perturbing the twin's weights in their last bits"
+        return "the rounding of the gradients' sum, since the unwrapped copy's activations were equal bit for bit"
+    return f"measured: {NOISE_MARGIN:g} times the effect of perturbing the unwrapped copy's weights in their last bits"
 
 
 def _comparison(

@@ -108,10 +108,10 @@ def _check_job(evidence: Evidence, previous: JobEvidence, job: JobEvidence, stat
         return _not_restored(job, last, states) or result if result.passed else result
     if (lost := lost_weights(previous.ranks, job.ranks, step)) and not changes_weights_between_steps(previous.ranks):
         what = f"the weights of the optimizer of {lost[0]} were not restored"
-        seen = f"the other optimizers' weights of step {step} came back in job {job.number}"
+        seen = f"the other optimizers' weights of step {step} were restored in job {job.number}"
         return _failed(what, [seen], "save and load every model in full precision", step + 1, "weights")
     keys = lost_optimizer_state(previous.ranks, job.ranks, step)
-    how = f"the optimizer's {name_list(keys)} did not come back with the values of step {step}"
+    how = f"the optimizer's {name_list(keys)} did not get back the values of step {step}"
     fix = "save and load every optimizer's state_dict in full precision"
     optimizer = RestoredState("optimizer state", how if keys else None, fix)
     kinds = ["weights", optimizer.kind, *(state.kind for state in states)]
@@ -125,7 +125,7 @@ def _not_restored(job: JobEvidence, step: int, states: list[RestoredState]) -> C
         return None
     verb = "were" if lost[1:] or lost[0].kind == "buffers" else "was"
     what = f"the {name_list([state.kind for state in lost], len(lost))} {verb} not restored"
-    seen = [f"the script was stopped and started again (job {job.number}), and the weights of step {step} came back"]
+    seen = [f"the script was stopped and resumed as job {job.number}, which did restore the weights of step {step}"]
     seen += [str(state.lost) for state in lost]
     return _failed(what, seen, sentences(*(state.fix for state in lost)), step + 1, _QUANTITIES[lost[0].kind])
 

@@ -63,9 +63,12 @@ def _with_carried_random_state(evidence: Evidence, unbroken: Evidence, step: int
 
 @lint(in_every_test=False)
 def random_state(evidence: Evidence) -> Iterator[CheckResult]:
-    for job, restart in restarts_of(evidence).items():
+    for restart in restarts_of(evidence).values():
         if whose := restart.lost_random_state:
-            what = f"the random state of {whose} was not restored, so job {job} drew other random numbers"
+            what = f"the random state of {whose} was not restored, so the resumed job drew other random numbers"
             yield found(
-                what, "for an exact resume, save each rank's random state and set it last", restart.step, site="load"
+                what,
+                "for an exact resume, save each rank's random state and restore it after everything else",
+                restart.step,
+                site="load",
             )

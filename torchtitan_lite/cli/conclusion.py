@@ -96,7 +96,8 @@ class Conclusion:
         """`Next` says how `try` accepts missing evidence."""
         (_, cause), *others = [*failure_fields(test, self.out)] or [("cause", test.status)]
         others = [field for field in others if field[0] != "accept" or test.status != "inconclusive"]
-        return f"{test.name}: {cause}", [*others, *context_fields(test, self.out, {})]
+        lint = f" (the lint {name})" if test.findings and (name := test.findings[0].lint) else ""
+        return f"{test.name}: {cause}{lint}", [*others, *context_fields(test, self.out, {})]
 
     def _warning_lints(self) -> Iterator[Item]:
         """The resume's test has the first test's lints too."""
@@ -137,7 +138,7 @@ class Conclusion:
     def _never_tested(self) -> Iterator[Item]:
         test = self._test
         if not test.checks:
-            yield "anything about its training: the job did not finish"
+            yield "that it trains: no check ran, since the job did not finish"
             return
         if self.ranks == 1:
             yield "anything about several ranks: it ran on one"
@@ -211,6 +212,6 @@ def _by_reason(gaps: list[tuple[str, str]], test: TestResult) -> Iterator[str]:
         claims = [claim for claim, other in gaps if other == why]
         if leaks <= set(claims):
             claims = [claim for claim in claims if claim not in leaks]
-            claims.append("nothing leaks between tokens or samples, and every weight is initialized")
+            claims.append("no leak between tokens or samples, and no uninitialized weight")
         is_needless = why.endswith("was not run") and test.status in FAILURES
         yield from (f"{claim}: {why}{', since the test had failed' * is_needless}" for claim in claims)

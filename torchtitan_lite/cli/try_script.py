@@ -177,7 +177,7 @@ def _add_resume(
     if starter.has_several_jobs or runner.interrupted or not test.checks or not test.steps:
         return None
     if test.status not in ("passed", "flaky", "inconclusive") and given is None:
-        return Finding(what="it is tested once the script trains without a failure")
+        return Finding(what="not tested until the failure is fixed")
     trials: list[RunResult] = []
 
     def trial(keys: dict[str, Any], how: str) -> TestResult | None:

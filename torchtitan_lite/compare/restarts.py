@@ -25,7 +25,7 @@ FINGERPRINT_ROUNDING = 2e-6
 _TELLING_ROWS = 4
 # The probe finds any copy within half of the weights' norm.
 _SURELY_NEAR = 0.25
-_SAVE_THE_AVERAGE = "save and load the moving average with the checkpoint, in full precision"
+_SAVE_THE_AVERAGE = "put the moving average (EMA) of the weights into the checkpoint without casting it, and load it"
 
 Pair = tuple[Side, Side]
 """One step of the resumed test, and of the unbroken run."""
@@ -165,9 +165,9 @@ class Restart:
             return None
         if other is None or (other.cause == "random" and not other.again):
             return RestoredState("data position")
-        step, fix = self.step + other.index, "save the position in the data and the seed of its order"
+        step, fix = self.step + other.index, "checkpoint the data loader's position and its shuffling seed"
         if other.cause != "position":
-            fix = "save the position in the data, and every rank's random state, which may pick the samples"
+            fix = "checkpoint the data loader's position, and every rank's random state, which may pick the samples"
         if other.again:
             return RestoredState("data position", f"step {step} reads the samples of step {other.again} again", fix)
         return RestoredState("data position", f"step {step} reads other samples than in the unbroken run", fix)

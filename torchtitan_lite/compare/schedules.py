@@ -50,13 +50,16 @@ def compare_schedules(ranks: Evidence, one_rank: Evidence, steps: int, tolerance
         )
     rates = [", ".join(f"{rate:.7g}" for rate in side.rates) for side in pairs[first]]
     cause = "the learning rate schedule depends on the number of ranks"
-    fix = "step the scheduler once for each update, and count its length in updates, after the data is sharded"
+    fix = "compute the schedule's total steps from one rank's share of the data, and step it once for each update"
     error = errors[first] if math.isfinite(errors[first]) else None
     divergence = Divergence(
         step=first + 1, quantity="lr", error=error, tolerance=tolerance, pattern=cause, stage="settings"
     )
     seen = f"at step {first + 1} the learning rate is {rates[0]} on {count} ranks and {rates[1]} on one"
-    return Schedules(divergence, Finding(what=cause, evidence=[seen, "the global batch is the same"], fix=fix))
+    finding = Finding(what=cause, evidence=[seen], fix=fix)
+    if math.isfinite(most := max(errors)) and most > errors[first]:
+        finding = finding.adding(f"the gap grows to {share(most)} by step {errors.index(most) + 1}")
+    return Schedules(divergence, finding.adding("the global batch is the same"))
 
 
 def _conventions(ranks: int) -> list[tuple[float, str]]:

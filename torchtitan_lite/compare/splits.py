@@ -102,7 +102,9 @@ def explain(step: WrongStep, joins: bool, is_exact: bool) -> Meaning:
             )
         return Meaning("fault")
     if reads_gradients and unequal_copies(step.ours.step.tables, "gradients"):
-        return Meaning("unknown", "the ranks update their own copies from their own gradients, as in local SGD")
+        return Meaning(
+            "unknown", "each rank updates its own weights from its own gradients, which one rank cannot imitate"
+        )
     if why := other_inputs(step.ours, step.theirs):
         return Meaning("unknown", why)
     return _Losses(step, is_exact, sources).explain(joins)
@@ -284,7 +286,7 @@ class _Losses:
             return None
         weights = _weights(self._terms[place := self._uneven[0]][0])
         what = f"the loss at {_short(place)} is a mean of means, so tokens or samples weigh unequally"
-        seen = "each rank or microbatch divides by its own count of them, and the counts differ: one weighs up to "
+        seen = "each rank or microbatch divides by its own number of tokens or samples, so one of those counts up to "
         seen += f"{times(weights[-1] / weights[0])} as much as another"
         fix = "sum the losses, and divide by the step's count over all ranks and microbatches. "
         fix += "Where gradients are then averaged, as by DDP, multiply by the number of ranks"

@@ -211,6 +211,8 @@ def backward(step: WrongStep) -> Iterator[Cause]:
     if step.gradients_differ and not any(reduction(step)) and not any(_clipped_by_hand(step)):
         if step.loss_error is not None and step.loss_error <= step.tolerances.of("loss"):
             fix = "check how this gradient is computed, reduced over the ranks and cleared"
+            if (splits := step.theirs.evidence.training.splits) and splits.parts:
+                fix = "check the backward pass of each collective: a split layer's input needs its gradient all-reduced"
             yield Cause(None, fix, ("the loss agrees, which points at the backward pass or what follows it",))
         elif compare_batches(step.ours.batch, step.theirs.batch) == "same":
             yield Cause(None, "check the forward and the backward pass", ("the samples agree",))

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from torchtitan_lite.core.text import name_list
 
 CLAIMS = {
-    "trained": "it trains",
+    "trained": "it finishes every step, and its weights move",
     "learning": "its optimizer learns from its gradients",
     "device": "it trains on GPUs",
     "exchange": "the ranks communicate",
     "buffers": "its buffers and moving averages stay finite",
     "recording": "every value was recorded",
-    "replay": "its gradients are right for its own loss",
+    "replay": "its gradients equal those of an unwrapped copy of the model",
     "checked_gradients": "the optimizer gets the right gradients",
     "replicas": "the ranks' copies of each trained weight are equal",
     "master_weights": "the model gets the optimizer's updates",

@@ -128,7 +128,7 @@ def context_fields(test: TestResult, out: Path, first_with_error: dict[str, str]
             first_with_error.setdefault(text, one_line(test.name))
     if test.folder:
         yield "folder", str(out / test.folder)
-    yield from (("torchrun", command) for command in wording.torchrun_commands(test))
+    yield from (("then" if job else "torchrun", line) for job, line in enumerate(wording.torchrun_commands(test)))
     if test.rerun:
         yield "rerun", test.rerun
 

@@ -34,7 +34,7 @@ CHANGE_TEXT: dict[ChangeVerdict, str] = {
     "rounding": "equal up to rounding",
     "same": "the same",
 }
-MAX_ERROR = "max error of any step"
+MAX_ERROR = "worst difference from a reference"
 # The errors of these quantities are computed from fingerprints, not from whole tensors.
 ESTIMATED_QUANTITIES = ("starting_weights", "gradient", "weights", "update", "buffers")
 
@@ -289,7 +289,9 @@ def max_error(test: TestResult) -> MaxError | None:
         for index, (step, error) in enumerate(zip(test.steps, series.errors, strict=False))
         if error is not None and math.isfinite(error)
     )
-    return max(errors, key=lambda found: found.error, default=None)
+    # Beside a failure, an error that its tolerance allows would read as a pass.
+    shown = (found for found in errors if test.status not in FAILURES or found.error > found.tolerance)
+    return max(shown, key=lambda found: found.error, default=None)
 
 
 def max_error_text(test: TestResult) -> str:
@@ -320,10 +322,10 @@ def job_purpose(name: str) -> str:
 
 
 _PURPOSES = {
-    "replay": "the test again, to check each step's gradients on a plain copy of the model",
+    "replay": "the test again, to check each step's gradients on an unwrapped copy of the model",
     "perturbation": "the test again, to look for leaks between tokens or samples",
     "float64": "the test again in float64, to tell rounding from a fault",
-    "taped": "the test again without dropout, to record the samples for one rank",
+    "taped": "the test again without dropout, to record its samples for a comparison with one rank",
     "one_rank": "one rank on the recorded samples",
     "microbatches": "one rank on the recorded samples, without accumulation",
     "accumulated": "one rank that accumulates the recorded batches",

@@ -151,7 +151,11 @@ class Runner:
         if devices.notice:
             simulated = {test.device == "simulated" for test in tests if test.device != "cuda"}
             who = "Those of tests with cuda_on_cpu" if False in simulated else "They"
-            listener(Notice(devices.notice + (f" {who} get simulated GPUs." if True in simulated else "")))
+            listener(
+                Notice(
+                    devices.notice + (f" {who} get simulated GPUs if they ask for one." if True in simulated else "")
+                )
+            )
         for warning in self._cache.warnings:
             store.warn(warning)
         try:

@@ -67,9 +67,9 @@ FAULTS = {
 }
 NOT_CHECKED = {
     "own_backward wrong": "the hand-written backward pass of Swish is",
-    "straight_through": "Rounded has a hand-written backward pass, which the twin repeats",
+    "straight_through": "`Rounded` has a backward pass that autograd cannot confirm",
     "by_hand in_optimizer": "still differ when the optimizer gets them",
-    "class_counter": "two twins differ from each other",
+    "class_counter": "two unwrapped copies differ from each other",
     "class_switch": "the attribute calls of a class or a global changed",
     "hidden_from_autograd": "parameters left out: 1",
     "changing_hook": "the script's hook <lambda> may change the model",
@@ -77,7 +77,7 @@ NOT_CHECKED = {
     "gradient_penalty": "the loss uses a tensor from inside Net",
     "weights_change": "the weights changed between the forward pass and the backward pass",
     "by_hand weighted": "by 0.333, 0.667",
-    "twin_fails_on_one_rank": "the twin raised ValueError in forward",
+    "twin_fails_on_one_rank": "the unwrapped copy raised ValueError in forward",
 }
 
 
@@ -193,7 +193,7 @@ def test_replay_changes_no_result(run, habits):
 
 
 def test_a_sum_over_ranks_is_reported(run):
-    assert "2 times the twins' mean" in run.check("by_hand summed reduce_in_bf16", "replay").detail
+    assert "2 times the unwrapped copies' mean" in run.check("by_hand summed reduce_in_bf16", "replay").detail
 
 
 def test_compiled_code_is_not_disturbed(run):

@@ -29,7 +29,7 @@ FAULTS = {
     "pipeline tie_not_reduced": r"embedding\.weight",
     "experts wrong_expert": r"first differs in module `layers\.0`",
     "master stale_embedding": r"the model's embedding\.weight on rank \d differs from the optimizer's copy",
-    "sliced_master no_gather": r"the model's \S+ differs between ranks 0 and 1, each of which updates a slice",
+    "sliced_master no_gather": r"each rank updates only its slice of \S+, so the ranks' copies differ",
     "seed_by_rank": "differs between ranks 0 and 1",
 }
 UNPROVED = {

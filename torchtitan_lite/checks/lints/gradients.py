@@ -73,6 +73,8 @@ def scaled_update(evidence: Evidence) -> Iterator[CheckResult]:
     for job in evidence.trained_jobs:
         updates = [update for records in job.ranks.values() for update in records.all(LossScaleRecord)]
         if updates and all(one.scale >= _MIN_TELLING_SCALE and one.divisor < one.scale**0.5 for one in updates):
-            detail = f"the optimizer is given gradients that still have the loss scale, {updates[0].scale:.0f}"
+            detail = (
+                f"the optimizer is given gradients that are still multiplied by the loss scale, {updates[0].scale:.0f}"
+            )
             fix = "call scaler.step(optimizer) and scaler.update() in place of optimizer.step()"
             yield found(detail, fix, job.step_in_test(updates[0].step), site="update")

@@ -66,7 +66,7 @@ def unshared_state(evidence: Evidence) -> Iterator[CheckResult]:
         unequal = list(_unequal_states(job))
         for step, ranks, state in (one for one in unequal if one[2].is_copy):
             detail = f"the weights of `{state.name}` differ between {rank_list(ranks)}"
-            seen = f"`{state.name}` is a copy of the model that no optimizer trains, and that each of these ranks calls"
+            seen = f"`{state.name}` is a copy of the model that is in no optimizer, and each rank runs its forward pass"
             fix = "give it the same starting weights and the same update on every rank"
             yield found(detail, fix, step, ranks=ranks, evidence=[seen])
         buffers = [(step, state.name) for step, _, state in unequal if not state.is_copy]

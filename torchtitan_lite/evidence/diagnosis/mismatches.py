@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from torchtitan_lite.core.live import Collective, Messages
 from torchtitan_lite.core.records import CollectivesRecord
-from torchtitan_lite.core.text import rank_list
+from torchtitan_lite.core.text import plural, rank_list
 from torchtitan_lite.evidence.diagnosis.ranks import SAME_COLLECTIVES, Cause, Rank, describe_group
 from torchtitan_lite.evidence.records import JobRecords
 
@@ -46,14 +46,14 @@ def collective_mismatch(ranks: list[Rank], records: JobRecords) -> Cause | None:
             summary = f"the ranks gave {operations.pop()} tensors of different sizes or dtypes"
             fix = "give it tensors of one size and dtype on every rank, by padding if need be"
         else:
-            summary, fix = "the ranks called different collectives at the same time", SAME_COLLECTIVES
+            summary, fix = "the ranks' collectives are out of step", SAME_COLLECTIVES
         return Cause("mismatch", summary, culprits, fix=fix, at=ranks[culprits[0]]).adding(seen)
     return None
 
 
 def _signature(call: Collective) -> str:
     sized = call.operation in _SAME_SIZE
-    return f"{call.operation} on {call.elements} {call.dtype} elements" if sized else call.operation
+    return f"{call.operation} on {plural(call.elements, f'{call.dtype} element')}" if sized else call.operation
 
 
 def message_mismatch(ranks: list[Rank]) -> Cause | None:

@@ -21,7 +21,7 @@ const TEST_COLUMNS = [
   ["name", "Test", "main", (test) => [testLink(test), markBadges(test), lintBadges(test), el("div.note", test.cause || test.warnings[0] || test.description)], (test) => test.name],
   ["ngpu", "Ranks", "number", (test) => test.ngpu, (test) => test.ngpu],
   ["checks", "Checks", "number", (test) => [test.checks, test.unchecked.length > 0 && el("span.muted.below", { title: test.unchecked.join(", ") }, ` ${test.unchecked.length} not checked`)]],
-  ["error", "Max error of any step", "number", ({ error }) => error && [errorOf(error.quantity, error.error), error.error > 0 && el("span.muted.below", ` ${error.quantity}, step ${error.step}${error.tolerance ? `, tolerance ${errorText(error.tolerance)}` : ""}`)], (test) => test.error?.error],
+  ["error", "Worst difference from a reference", "number", ({ error }) => error && [errorOf(error.quantity, error.error), error.error > 0 && el("span.muted.below", ` ${error.quantity}, step ${error.step}${error.tolerance ? `, tolerance ${errorText(error.tolerance)}` : ""}`)], (test) => test.error?.error],
   ["compile", "Compile", "number", (test) => test.compile > 0 && duration(test.compile), (test) => test.compile],
   ["seconds", "Time", "number", (test) => test.seconds > 0 && wallTime(test.seconds), (test) => test.seconds],
 ];
