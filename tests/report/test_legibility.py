@@ -60,10 +60,10 @@ def test_a_long_name_breaks_between_its_words(visit, report, view):
 
 def test_a_narrow_explanation_keeps_the_titles_of_its_table(visit, tmp_path):
     test = linted()
-    test.lints[0].id = "same_seed"
+    test.lints[0].id = "not_learning"
     page = visit(write_page(RunResult(tests=[test]), tmp_path), "test=linted")
     page.set_viewport_size(NARROW)
-    page.get_by_text("About same_seed").click()
+    page.get_by_text("About not_learning").click()
     cell = page.locator(".manual td").nth(1)
     assert cell.get_attribute("data-label") in cell.evaluate(LABEL)
 

@@ -38,7 +38,7 @@ def test_each_text_report_counts_and_explains(capsys):
     for text in (terminal, summary, junit):
         assert all(part in text for part in ("2 of 8 checks not checked", "a custom kernel", "no twin"))
     for text in (terminal, summary):
-        assert "1 inconclusive, 2 passed" in text and text.count(" 2 passed, 1 not checked ") == 2
+        assert "1 inconclusive, 2 passed" in text and text.count(" 2 passed, 1 not checked") == 2
     assert "INCONCLUSIVE blind" in terminal and "### Inconclusive: blind" in summary
 
 
