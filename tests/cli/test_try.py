@@ -133,7 +133,7 @@ def test_try_and_its_suite_are_inconclusive_when_a_step_was_neither_replayed_nor
     assert (run.process.returncode, [test.status for test in run.result.tests]) == (3, ["inconclusive"])
     assert "Proved, for" not in run.process.stdout
     assert "its weights move (steps 1 to 4)" in section(run, "Proved")
-    assert "right for its own loss (steps 1 to 2)" in section(run, "Proved")
+    assert "unwrapped copy of the model (steps 1 to 2)" in section(run, "Proved")
     assert "right for its own loss (steps 3 to 4)" in section(run, "Not proved")
     assert "steps 3 to 4" in section(run, "Inconclusive") and "checked_gradients" in section(run, "Next")
     assert run.check("two_ranks", "replay").steps == [(1, 2)]
@@ -151,7 +151,7 @@ def test_a_comparison_with_one_rank_stands_in_for_replay(tmp_path):
 def test_try_takes_spawned_workers_as_the_ranks(tmp_path):
     run = try_script(tmp_path, "spawns.py", "--write", "suite.toml", "--", COMPARED)
     assert run.process.returncode == 0, run.process.stdout
-    assert all(text in section(run, "Proved, for 4 steps on 2 ranks") for text in ("same weights", "as on one rank"))
+    assert all(text in section(run, "Proved, for 4 steps on 2 ranks") for text in ("each trained weight", "as on one rank"))
     suite = tmp_path / "suite.toml"
     tests, _, resume = suite.read_text().rpartition("# [[test]]")
     suite.write_text(f"{tests}[[test]]{resume.replace('# ', '')}")
@@ -161,7 +161,7 @@ def test_try_takes_spawned_workers_as_the_ranks(tmp_path):
 def test_try_gives_a_fixed_number_of_workers_their_gpus_and_compares_nothing(tmp_path):
     run = try_script(tmp_path, "spawns.py", "--", "three_workers")
     assert run.process.returncode == 0, run.process.stdout
-    assert "same weights" in section(run, "Proved, for 4 steps on 3 ranks")
+    assert "each trained weight" in section(run, "Proved, for 4 steps on 3 ranks")
     assert "its own number of workers" in run.process.stdout
 
 
