@@ -75,8 +75,16 @@ def test_try_takes_plain_cpu_ranks_when_only_torch_chose_the_gpu(tmp_path):
 
 
 def test_try_fails_a_tensor_on_the_wrong_device_in_a_script_that_would_pass_on_the_cpu(tmp_path):
-    run = try_script(tmp_path, "defaults.py", "--ngpu", 1, "--", "asks")
+    others = ["--use_cpu", "False", "--cpu_offload", "--offload_device", "cpu"]
+    run = try_script(tmp_path, "defaults.py", "--ngpu", 1, "--", "asks", *others)
     assert run.process.returncode == 1 and "same device" in section(run, "Failed")
+
+
+@pytest.mark.parametrize("flag", ["--use_cpu", "trainer.accelerator=cpu"])
+def test_try_takes_plain_cpu_ranks_when_the_arguments_ask_for_them_and_gpus_break_the_script(tmp_path, flag):
+    run = try_script(tmp_path, "defaults.py", "--ngpu", 1, "--", "asks", flag)
+    assert (run.process.returncode, run.result.tests[0].device) == (0, "cpu"), run.process.stdout
+    assert f"ask for the CPU with {flag}" in section(run, "Not proved") and "same device" in section(run, "Not proved")
 
 
 def test_without_a_compiler_run_says_what_to_install(tmp_path, command, monkeypatch):

@@ -134,7 +134,7 @@ def test_try_and_its_suite_are_inconclusive_when_a_step_was_neither_replayed_nor
     assert "Proved, for" not in run.process.stdout
     assert "its weights move (steps 1 to 4)" in section(run, "Proved")
     assert "unwrapped copy of the model (steps 1 to 2)" in section(run, "Proved")
-    assert "right for its own loss (steps 3 to 4)" in section(run, "Not proved")
+    assert "unwrapped copy of the model (steps 3 to 4)" in section(run, "Not proved")
     assert "steps 3 to 4" in section(run, "Inconclusive") and "checked_gradients" in section(run, "Next")
     assert run.check("two_ranks", "replay").steps == [(1, 2)]
     assert [path.resolve() for path in load_tests([tmp_path / "tests/suite.toml"])[0].writes] == [tmp_path / "data"]
@@ -151,7 +151,9 @@ def test_a_comparison_with_one_rank_stands_in_for_replay(tmp_path):
 def test_try_takes_spawned_workers_as_the_ranks(tmp_path):
     run = try_script(tmp_path, "spawns.py", "--write", "suite.toml", "--", COMPARED)
     assert run.process.returncode == 0, run.process.stdout
-    assert all(text in section(run, "Proved, for 4 steps on 2 ranks") for text in ("each trained weight", "as on one rank"))
+    assert all(
+        text in section(run, "Proved, for 4 steps on 2 ranks") for text in ("each trained weight", "as on one rank")
+    )
     suite = tmp_path / "suite.toml"
     tests, _, resume = suite.read_text().rpartition("# [[test]]")
     suite.write_text(f"{tests}[[test]]{resume.replace('# ', '')}")

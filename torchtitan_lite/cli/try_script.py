@@ -1,6 +1,7 @@
 """`titan-test try`: a verdict on a script in one command."""
 
 import argparse
+import re
 import shlex
 import time
 from copy import copy
@@ -40,6 +41,11 @@ from torchtitan_lite.simulated_gpu.build import BuildError
 from torchtitan_lite.suite.model import Selection
 
 _UNSAVED_SUITE = ".titan-try.toml"
+_ASKS_FOR_THE_CPU = re.compile(
+    r"(?<!\S)(--(use[-_]cpu|cpu|no[-_](cuda|gpu|accel))(=true)?(?! (false|no|0)\b)"
+    r"|(--)?(\w+\.)*(device|device_type|accelerator)[= ]cpu)(?!\S)",
+    re.IGNORECASE,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -223,6 +229,10 @@ def _better_suite(
         return None
     if may_use_cpu and (test := _spoiled_by_default_gpu(result, out)):
         why = f"the script asks for no GPU, and did not pass where torch chose one by default ({test.reason})"
+        return replace(starter, simulates_gpus=False), why
+    if may_use_cpu and last.diagnosis and (flag := _ASKS_FOR_THE_CPU.search(" ".join(starter.args))):
+        # A library may still turn to the GPUs that it sees, as for a `device_map` of "auto".
+        why = f"its arguments ask for the CPU with {flag[0]}, and it did not finish beside GPUs ({last.reason})"
         return replace(starter, simulates_gpus=False), why
     if starter.spawns:
         workers = _count_ranks(last, out)
