@@ -132,14 +132,15 @@ class Evidence:
         if not (folder := self.manifest.repeats.get(kind)):
             raise MissingEvidence("would have written over checkpoints outside the test's folder")
         folder = ".".join([folder, *variant])
-        if folder not in self._repeats:
+        if not (repeat := self._repeats.get(folder)):
             with suppress(DamagedEvidence):
-                self._repeats[folder] = read_evidence(self.out, folder)
-        repeat = self._repeats.get(folder)
-        if repeat is None or not repeat.finished or repeat.manifest.repeat_of != self.jobs[0].outcome.job_id:
-            self._repeats.pop(folder, None)  # An earlier run left it, and it may yet be replaced.
-        if repeat is None or repeat.manifest.repeat_of != self.jobs[0].outcome.job_id:
+                # An earlier run may have left the folder, so the manifest is read before the records.
+                if load(Manifest, self.out / folder / folders.MANIFEST).repeat_of == self.jobs[0].outcome.job_id:
+                    repeat = read_evidence(self.out, folder)
+        if repeat is None:
             raise NotRepeated("was not run", folder, is_pending=True)
+        if repeat.finished:  # Otherwise a retry may yet replace it.
+            self._repeats[folder] = repeat
         if kind == "perturbation":
             return repeat  # Each of its experiments stands by itself, and may be why the job did not finish.
         if not repeat.finished:
