@@ -36,6 +36,7 @@ for (inputs,) in torch.utils.data.DataLoader(data, args.batch_size, sampler=samp
     nn.functional.mse_loss(model(inputs), inputs.roll(1, 1)).backward()
     optimizer.step()
     optimizer.zero_grad()
+del model  # Otherwise gloo may abort at exit.
 dist.destroy_process_group()
 """
 SUITE = '[[test]]\nname = "t"\nscript = "train.py"\nngpu = 2\nreference = true\n'
