@@ -72,7 +72,7 @@ def test_only_the_tests_own_first_bad_step_is_called_that(visit, tmp_path):
     test = trained("t", "failed", drift_from=4, divergence=Divergence(step=3, quantity="weights"))
     texts = visit(write_page(RunResult(tests=[test]), tmp_path), "test=t").evaluate(DRAWN_TEXTS)
     assert {text for text in texts if "step" in text} == {"first bad step: 3", "over tolerance at step 4"}
-    assert "0.01" in texts and not {"1e1", "1e-1", "1e-2"} & set(texts)
+    assert "1%" in texts and not {"1e0%", "1e-1%", "1e-2%"} & set(texts)
 
 
 def test_the_checks_name_their_experiments_and_those_without_a_verdict_come_before_the_passes(visit, tmp_path):

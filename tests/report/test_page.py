@@ -124,12 +124,12 @@ def test_the_table_of_steps_has_the_reference_and_the_errors(visit, report):
     page.get_by_text("Values and errors by step").click()
     row = dict(zip(*(page.locator(f".steps {cells}").all_inner_texts() for cells in ("th", "tr.bad td")), strict=True))
     assert float(row["Loss"]) == pytest.approx(1.02 * float(row["Loss of reference"]))
-    assert (row["Step"], row["loss error"], row["lr error"]) == ("4", "0.02", "0")
+    assert (row["Step"], row["loss error"], row["lr error"]) == ("4", "2%", "0")
 
 
 def test_max_error_includes_the_update_and_names_its_step(visit, report):
     cell = visit(report, "q=fsdp+cp").locator("td[data-label='Worst difference from a reference']")
-    expect(cell).to_have_text("≈3.8e-5 update, step 6, tolerance 1e-3")
+    expect(cell).to_have_text("≈0.0038% update, step 6, tolerance 0.1%")
 
 
 def test_each_job_has_its_own_curve(visit, report):
@@ -157,13 +157,13 @@ def test_a_lint_is_shown_once_with_its_docs(visit, report):
 def test_replay_shows_the_first_wrong_layer_and_its_measured_tolerance(visit, report):
     page = visit(report, "test=replayed")
     shown = facts(page.locator("article.failure"))
-    assert (shown["First wrong module"], shown["Estimated error at that step"]) == ("layers.3.attention", "≈0.05")
+    assert (shown["First wrong module"], shown["Estimated error at that step"]) == ("layers.3.attention", "≈5%")
     expect(panel(page, "Layers").locator("canvas")).to_have_count(1)
-    expect(panel(page, "Layers").locator("tr.bad").first).to_have_text("26layers.3.attention0.051e-5backward")
+    expect(panel(page, "Layers").locator("tr.bad").first).to_have_text("26layers.3.attention5%0.001%backward")
     expect(panel(page, "Training")).to_contain_text("Tolerance of gradient: measured by perturbing the weights")
     page.get_by_text("Values and errors by step").click()
     # Step 1 is over the fixed tolerance, but within the measured one.
-    expect(page.locator(".steps b.bad")).to_have_text(["≈0.05", "≈0.2"])
+    expect(page.locator(".steps b.bad")).to_have_text(["≈5%", "≈20%"])
 
 
 def test_what_was_observed_the_validation_loss_and_the_expert_loads(visit, report):

@@ -39,7 +39,7 @@ function lineChart({ title, note, xs, lines, mark, dividers = [], height = 210, 
     scales: { x: { time: false, range: (_, low, high) => (low < high ? [low, high] : [xs[0] - 1, xs.at(-1) + 1]) }, y: y.scale ?? {} },
     axes: [
       { ...axis, size: 26, incrs: STEP_TICKS, space: 44 },
-      { ...axis, size: 58, values: (_, ticks) => ticks.map((tick) => (Math.abs(tick) >= 1e5 ? errorText(tick) : number(tick))), ...y.axis },
+      { ...axis, size: 58, values: (_, ticks) => ticks.map((tick) => (Math.abs(tick) >= 1e5 ? twoDigits(tick) : number(tick))), ...y.axis },
     ],
     cursor: { y: false, sync: { key: x.name === "step" ? "step" : null }, points: { fill: themed, stroke: themed } },
     legend: { markers: { stroke: themed, dash: (_, index) => (lines[index - 1].dash ? "dotted" : "solid") } },

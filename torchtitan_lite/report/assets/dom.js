@@ -31,8 +31,9 @@ const largest = (values) => values.reduce((most, value) => Math.max(most, value)
 const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const percent = (share) => `${(100 * share).toFixed(1)}%`;
 const number = (value) => (value == null ? "–" : String(Number(value.toPrecision(7))));
-const isPlain = (value) => !value || (value >= 0.01 && value < 1000);
-const errorText = (value) => (value == null ? "not finite" : isPlain(value) ? String(Number(value.toPrecision(2))) : value.toExponential(1).replace(".0e", "e"));
+const twoDigits = (value) => (value >= 1e-4 && value < 1e5 ? String(Number(value.toPrecision(2))) : value.toExponential(1).replace(".0e", "e"));
+// A percentage, as in the messages.
+const errorText = (value) => (value == null ? "not finite" : value ? `${twoDigits(Number((100 * value).toPrecision(2)))}%` : "0");
 const toleranceText = (value) => (value ? errorText(value) : "bit for bit");
 const color = (index) => `var(${index < 8 ? `--c${index}` : "--rest"})`;
 

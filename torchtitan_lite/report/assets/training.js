@@ -159,7 +159,7 @@ function errorChart(errors, tolerances, options) {
     ],
     y: {
       scale: { range: () => [ticks[0] - stride / 8, top] },
-      axis: { size: 46, splits: () => ticks, values: () => ticks.map((power, index) => (hasZero && !index ? "0" : errorText(Number(`1e${power}`)))) },
+      axis: { size: 66, splits: () => ticks, values: () => ticks.map((power, index) => (hasZero && !index ? "0" : errorText(Number(`1e${power}`)))) },
     },
   });
 }
