@@ -10,6 +10,7 @@ from pathlib import Path
 # Layers and steps.
 SIZES = {"small": (2, 8), "long": (2, 2000), "deep": (400, 8)}
 COMMITS = 8
+TORCHRUN = "torch.distributed.run"
 SCRIPT = """
 import argparse
 import torch
@@ -36,16 +37,17 @@ for (inputs,) in torch.utils.data.DataLoader(data, args.batch_size, sampler=samp
     nn.functional.mse_loss(model(inputs), inputs.roll(1, 1)).backward()
     optimizer.step()
     optimizer.zero_grad()
-del model  # Otherwise gloo may abort at exit.
+print("last step done", flush=True)
 dist.destroy_process_group()
 """
 SUITE = '[[test]]\nname = "t"\nscript = "train.py"\nngpu = 2\nreference = true\n'
 
 
-def seconds(folder: Path, module: str, words: str, exit_code: int = 0) -> float:
+def seconds(folder: Path, module: str, words: str) -> float:
     began = time.perf_counter()
     done = subprocess.run([sys.executable, "-m", module, *words.split()], cwd=folder, capture_output=True, text=True)
-    if done.returncode != exit_code:
+    # Under plain torchrun, a gloo thread often aborts a rank as it exits.
+    if done.returncode and (module != TORCHRUN or done.stdout.count("last step done") < 2):
         raise SystemExit(f"{words} exited with {done.returncode}, so its time says nothing:\n{done.stdout[-3000:]}")
     return time.perf_counter() - began
 
@@ -63,7 +65,7 @@ def time_commands(folder: Path, layers: int, steps: int) -> Iterator[tuple[str, 
     script, run = SCRIPT.format(layers=layers, steps=steps), "run outputs/new --suite suite.toml"
     (folder / "suite.toml").write_text(SUITE)
     commit(folder, script)
-    yield "torchrun", seconds(folder, "torch.distributed.run", "--standalone --nproc_per_node 2 train.py")
+    yield "torchrun", seconds(folder, TORCHRUN, "--standalone --nproc_per_node 2 train.py")
     yield "`try`", ours(f"try train.py --steps {steps}")
     yield "`run`", ours("run outputs/old --suite suite.toml")
     yield "pytest", seconds(folder, "pytest", "suite.toml -p no:cacheprovider")
