@@ -153,4 +153,4 @@ def test_no_finding_is_a_chain_of_clauses(run):
 def test_a_lost_average_leads_with_its_cause_and_points_at_the_load(run):
     assert run["average"].reason == "the moving average was not restored (step 5)"
     finding = run["average"].findings[0]
-    assert "torch.load(" in pointed_at(finding) and finding.evidence and "save and load" in finding.fix
+    assert "torch.load(" in pointed_at(finding) and finding.evidence and "into the checkpoint" in finding.fix
