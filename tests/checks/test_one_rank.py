@@ -25,6 +25,7 @@ SOUND = {
     "no_option noise short_epochs": "the ranks' batches joined",
     "by_hand moves": "ran with --batch-size 8",
     "by_hand moves keeps_global_batch": "ran with the same arguments",
+    "by_hand keeps_global_batch shared_input": "ran with the same arguments",
     "by_hand no_option": "the ranks' batches joined",
     "contrastive gathers": "ran with --batch-size 8",
 }
@@ -60,6 +61,7 @@ NOT_COMPARED = {
 OTHERS = {
     "scales_rate": "",
     "unsharded": "",
+    "own_mode": "",
     "contrastive": "",
     "unnamed_option": 'reference_args = "--rows 8"\ntolerance = { tokens = 0 }',
     "padded --accumulation 2": "ngpu = 1",
@@ -105,6 +107,11 @@ def test_a_local_loss_is_a_lint_and_vouches_for_no_step(run, switches):
     assert test.status == "passed", test.reason
     assert check.passed is None and not check.steps
     assert [lint.id for lint in test.lints] == ["split_dependent"] and "splits.py:" in test.lints[0].detail
+
+
+def test_the_scripts_own_function_mode_does_not_see_the_probe(run):
+    logs = [log.read_text() for log in run.out.glob("_references/own_mode@taped*/logs/*/*.log")]
+    assert run.check("own_mode", "matches").passed and logs and not any("probe failed" in log for log in logs)
 
 
 def test_a_local_loss_is_compared_with_one_rank_that_accumulates(run):

@@ -81,6 +81,15 @@ def test_a_repeat_that_lacks_values_does_not_decide(out):
     assert "repeat in float64 is incomplete: 0.bias was not recorded" in checks["matches"].detail
 
 
+@pytest.mark.parametrize(("kind", "status"), [("layers", "failed"), ("modes", "inconclusive")])
+def test_a_fault_does_not_pass_once_the_records_that_would_explain_it_are_lost(out, kind, status):
+    gap = {"kind": "not_recorded", "subject": kind, "kinds": [kind], "reason": "error", "step": 1}
+    gap |= {"detail": "ValueError", "error_traceback": "Traceback"}
+    folders.TestFolder(out, "_references/two_percent@float64")._rewrite(lambda records: [*records, gap], "*")
+    result = folders.TestFolder(out, "two_percent").judge("low")
+    assert result.status == status and "repeat in float64" in said(result)
+
+
 def test_repeats_of_another_model_do_not_decide(out):
     def transpose(record):
         for parameter in record["parameters"]:

@@ -25,6 +25,10 @@ _NARROW = ("float32", "float16", "bfloat16", "complex64")
 IN_FLOAT64 = "rounding is not the cause: these figures are from a repeat in float64"
 
 
+class _LostInRepeat(MissingEvidence):
+    """The repeats ran, and may differ. Their comparison stopped at a record that the probe lost."""
+
+
 @check(applies=lambda test: "resume" in test.references and not test.manifest.is_script_resume, required=True)
 def resume(evidence: Evidence) -> Iterator[CheckResult]:
     """On the CPU, the built-in trainer must equal its unbroken run bit for bit. `checks/resume.py` has a script's."""
@@ -143,7 +147,10 @@ def in_float64(own: Compared, evidence: Evidence, reference: Evidence) -> Compar
     if problems:
         raise NotRepeated(problems[0], *folders)
     tolerances = own.tolerances.in_float64()
-    wide = compare(repeats[0], repeats[1], tolerances, own.label)
+    try:
+        wide = compare(repeats[0], repeats[1], tolerances, own.label)
+    except MissingEvidence as missing:
+        raise _LostInRepeat(f"in the repeat in float64, {missing}") from None
     starts_apart = wide.divergence and wide.divergence.step == 1 and wide.why_incomparable
     if starts_apart and not compare(evidence, reference, tolerances, own.label).why_incomparable:
         raise MissingEvidence(f"only in float64 are the two given different inputs: {wide.why_incomparable}")
@@ -189,7 +196,8 @@ def _result_without_float64(own: Compared, link: ReferenceLink, missing: Missing
     """The fixed tolerances are for equal weights, so only a difference at the first step is surely a fault."""
     result = _result(own, link)
     folders = missing.folders if isinstance(missing, NotRepeated) else ()
-    if own.divergence is None and not all(_was_tried(own, folder) for folder in folders):
+    cannot_run = not isinstance(missing, _LostInRepeat) and all(_was_tried(own, folder) for folder in folders)
+    if own.divergence is None and not cannot_run:
         result = not_checked(link.check, str(missing), evidence=[f"otherwise {result.detail}"])
     elif own.divergence is None:
         result = replace(result, detail=sentences(result.detail, str(missing)))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
+from torchtitan_lite.core.errors import MissingEvidence
 from torchtitan_lite.core.layouts import without_numbers
 from torchtitan_lite.core.records import LayerMoments, LayersRecord, ModelParallelRecord, Moments, SplitsRecord
 from torchtitan_lite.evidence.load import Evidence
@@ -208,13 +209,18 @@ def _module_names(splits: SplitsRecord, rank: int, names: Sequence[str], is_pipe
 
 
 def read_moments(evidence: Evidence, splits: SplitsRecord | None = None) -> dict[str, LayerMoments]:
+    """Empty if the probe lost some. They only locate a difference, which stands without them."""
     found: dict[str, LayerMoments] = {}
     left_out = set()
     ranks = evidence.jobs[0].ranks
+    try:
+        recorded = {rank: records.all(LayersRecord) for rank, records in ranks.items()}
+    except MissingEvidence:
+        return {}
     is_pipeline = any(one.previous_stage is not None for own in ranks.values() for one in own.all(ModelParallelRecord))
     for rank, records in ranks.items():
         names = _module_names(splits, rank, [shard.name for shard in records.parameters], is_pipeline) if splits else {}
-        for layer in (layer for record in records.all(LayersRecord) for layer in record.layers):
+        for layer in (layer for record in recorded[rank] for layer in record.layers):
             holder = next((prefix for prefix in reversed(_prefixes(layer.name)) if prefix in names), "")
             if (whole := names.get(holder, "")) is None and holder == layer.name:
                 left_out.add(holder)

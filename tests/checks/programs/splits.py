@@ -1,6 +1,7 @@
 """A trainer whose switches each choose how the batch is read or split, or plant a slip."""
 
 import argparse
+import contextlib
 import copy
 import os
 import random
@@ -94,6 +95,14 @@ class Model(nn.Module):
         return self.head(x + F.dropout(branch, 0.1, self.training))
 
 
+class Refusing(torch.overrides.TorchFunctionMode):
+    """As a checker of types does, it refuses a call that the model itself never makes."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        assert func is not torch.Tensor.numpy
+        return func(*args, **(kwargs or {}))
+
+
 net = Model()
 if on("starts_by_layout"):
     torch.manual_seed(world)
@@ -116,7 +125,10 @@ for step in range(4):
     dist.all_reduce(count)
     for words, targets in window:
         noise = torch.randn(*words.shape, WIDTH) * torch.rand(len(words), 1, 1) if on("noise") else 0.0
-        scores = model(words, noise)
+        if on("shared_input"):  # As positions or a mask may be, it is the same on ranks that read other samples.
+            noise = torch.full([len(words), 1, 1], 0.1 * step)
+        with Refusing() if on("own_mode") else contextlib.nullcontext():
+            scores = model(words, noise)
         if on("mean_of_means") or on("by_hand"):
             loss = F.cross_entropy(scores.flatten(0, 1), targets.flatten()) / (1 if on("undivided") else passes)
         else:

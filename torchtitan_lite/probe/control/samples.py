@@ -25,7 +25,7 @@ from torchtitan_lite.probe.calls import calling_place
 from torchtitan_lite.probe.context import Instrument, Original, ProbeContext
 from torchtitan_lite.probe.control.batches import Batches, place
 from torchtitan_lite.probe.control.layers import SAME_FOR_EACH_ROW
-from torchtitan_lite.probe.control.tape import Stream, TapeWriter, on_cpu, read_tape
+from torchtitan_lite.probe.control.tape import Entry, Stream, TapeWriter, most_varied, on_cpu, read_tape
 from torchtitan_lite.probe.hardware import generators, random_states
 from torchtitan_lite.probe.record.loss_terms import LOSS_FUNCTIONS
 from torchtitan_lite.probe.step import BackwardPass, ModelCall, Step, Update
@@ -132,14 +132,14 @@ class SampleTape(Instrument):
                 start += len(part)
         return fed.requires_grad_(drawn.requires_grad) if len(fed) > len(drawn) else drawn
 
-    def _exchange(self, key: Hashable, own: Tensor) -> list[Tensor]:
+    def _exchange(self, key: tuple[Any, ...], own: Tensor) -> list[Tensor]:
         """Writes a rank's tensor. For the fed rank, returns the ranks' tensors that stand for its own."""
         if self._tape is None:
             self._writer.add(key, on_cpu(own))
             self._writer.add(("call of", key), self._calls)
             return []
         if key not in self._streams:
-            self._streams[key] = stream = Stream([entries[key] for entries in self._tape])
+            self._streams[key] = stream = _stream_at(self._tape, key)
             if stream.shares:
                 calls = Counter(entry.digest for entry in self._tape[0]["call of", key])
                 first_rows, per_call = len(stream.shares[0][0].load()), math.gcd(*calls.values()) or 1
@@ -235,6 +235,16 @@ class SampleTape(Instrument):
 
 
 _DEVICE_TYPES = (str, int, torch.device)
+
+
+def _stream_at(tape: list[dict[Any, list[Entry]]], key: tuple[Any, ...]) -> Stream:
+    """The same ranks' other tensors of the key's kind show which of those ranks read the same samples."""
+    own = [entries[key] for entries in tape]
+    if key[0] == "draws":
+        return Stream(own)
+    keys = dict.fromkeys(other for entries in tape for other in entries if other[0] == key[0])
+    others = ([entries[other] for entries in tape] for other in keys)
+    return Stream(own, most_varied(one for one in others if list(map(bool, one)) == list(map(bool, own))))
 
 
 def _same_for_each_row(original: Original, *args: Any, **kwargs: Any) -> Any:

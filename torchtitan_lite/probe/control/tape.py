@@ -6,7 +6,7 @@ import os
 import pickle
 import threading
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -104,13 +104,25 @@ def _index(path: Path) -> dict[Hashable, list[Entry]]:
     return entries
 
 
+def most_varied(streams: Iterable[Sequence[Sequence[Entry]]]) -> Sequence[Sequence[Entry]]:
+    """The stream that is most like samples: it repeats itself least, and then has the largest entries."""
+
+    def variety(by_rank: Sequence[Sequence[Entry]]) -> tuple[float, int]:
+        entries = next(filter(None, by_rank), ())
+        return (len({entry.digest for entry in entries}) / len(entries), entries[0].size) if entries else (0, 0)
+
+    return max(streams, key=variety)
+
+
 class Stream:
     """What the ranks got at one place of the script. One rank takes their entries in turn, or several at once."""
 
-    def __init__(self, by_rank: Sequence[Sequence[Entry]]) -> None:
+    def __init__(self, by_rank: Sequence[Sequence[Entry]], samples: Sequence[Sequence[Entry]] | None = None) -> None:
+        """`samples` is the stream that tells readers apart. Positions or a mask can be equal for other samples."""
         self._all = [entries for entries in by_rank if entries]
         # Ranks that split the model read the same samples.
-        self.shares = list({tuple(entry.digest for entry in entries): entries for entries in self._all}.values())
+        pairs = zip(by_rank, samples or by_rank, strict=True)
+        self.shares = list({tuple(entry.digest for entry in (*own, *read)): own for own, read in pairs if own}.values())
         self.at_once = 0
         self._entries: Iterator[Entry] = iter(())
 

@@ -13,7 +13,7 @@ from torchtitan_lite.compat.tensors import (
     has_partial_sums,
     holds_no_values,
     is_being_traced,
-    unobserved,
+    plain_arithmetic,
 )
 from torchtitan_lite.core.fingerprints import Floats, projection_vectors
 from torchtitan_lite.core.records import LayerMoments, LayersRecord, Moments
@@ -83,7 +83,7 @@ def _moments(value: Any) -> Moments | None:
         return None
     if holds_no_values(tensor) or has_partial_sums(tensor):
         return None
-    with unobserved():
+    with plain_arithmetic():
         values: Tensor = finished_values(tensor)
         if not values.numel() or values.is_quantized:
             return None
