@@ -5,9 +5,10 @@ import subprocess
 import sys
 
 PROGRAM = """
-import json, sys, torch
+import json, sys, threading, torch
 from torch import nn
 from torch._dynamo.utils import counters
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from pathlib import Path
 from torchtitan_lite.core.folders import JobFolders
 from torchtitan_lite.probe.calls import CallTracker
@@ -21,6 +22,11 @@ class Watcher(Instrument):
 
     def before_backward(self, backward):
         passes.append(backward.loss)
+
+class Second(Instrument):
+    def on_module_call(self, original, module, /, *args, **kwargs):
+        threading.get_ident()  # Dynamo cannot trace it.
+        return original(module, *args, **kwargs)
 
 class Block(nn.Module):
     def __init__(self, breaks=False):
@@ -43,12 +49,15 @@ def compile_each_way():
     hooked, in_place, inner = Block(), Block(), nn.Sequential(Block(True), Block())
     hooked.linear.register_forward_hook(lambda module, args, output: output * 2)
     in_place.compile(backend=backend)
+    recomputed = checkpoint_wrapper(Block())
+    recomputed.compile(backend=backend, fullgraph=True)
     for call in [
         torch.compile(hooked, backend=backend, fullgraph=True),
         in_place,
         nn.Sequential(torch.compile(nn.Linear(4, 4), backend=backend)),
         torch.compile(lambda x: inner(x) + 1, backend=backend),
         torch.compile(lambda x: (0 * inner(x).sum() + 3).backward(), backend=backend),
+        recomputed,
     ]:
         for _ in range(2):
             call(torch.ones(2, 4))
@@ -57,7 +66,7 @@ def compile_each_way():
 plain, seen, passes = compile_each_way(), [], []
 context = ProbeContext(ProbeSettings(), JobFolders(Path()), "cpu")
 context.add(Watcher(context))
-apply_patches([CallTracker(context), Tracker(context)])
+apply_patches([CallTracker(context), Second(context), Tracker(context)])
 print(json.dumps([plain, compile_each_way(), seen, passes]))
 """
 

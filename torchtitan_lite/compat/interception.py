@@ -36,10 +36,13 @@ def intercept(target: Target, *handlers: Callable[..., Any]) -> None:
         except AttributeError:
             return
         inner = functools.reduce(lambda call, handler: functools.partial(handler, call), handlers[:0:-1], original)
-        wrap = _untraced_wrapper if target in (MODULE_CALL, ENGINE) else _wrapper
-        for handler in handlers if wrap is _untraced_wrapper else ():
-            never_trace(handler, trace_callees=True)
-        wrapper = functools.wraps(original)(wrap(handlers[0], inner))
+        if target in (MODULE_CALL, ENGINE):
+            for handler in handlers:
+                never_trace(handler, trace_callees=True)
+            wrapper = _untraced_wrapper(handlers[0], inner, original)
+        else:
+            wrapper = _wrapper(handlers[0], inner)
+        functools.update_wrapper(wrapper, original)
         # pickle finds a function by these names, and the original's names may be those of an unwrapped alias.
         wrapper.__module__, wrapper.__qualname__ = target
         setattr(owner, name, wrapper)
@@ -57,14 +60,16 @@ def _wrapper(handler: Callable[..., Any], original: Callable[..., Any]) -> Calla
     return intercepted
 
 
-def _untraced_wrapper(handler: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+def _untraced_wrapper(
+    handler: Callable[..., Any], inner: Callable[..., Any], original: Callable[..., Any]
+) -> Callable[..., Any]:
     """Dynamo compiles the same frames and graphs as without it. Global module hooks would be traced, and warned of."""
     import torch
 
     def intercepted(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return original(*args, **kwargs)
-        return handler(original, *args, **kwargs)
+        return handler(inner, *args, **kwargs)
 
     never_trace(intercepted, trace_callees=True)
     return intercepted
