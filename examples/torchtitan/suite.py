@@ -7,6 +7,7 @@ import logging
 import os
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from torchtitan_lite import OverrideDefinitions
@@ -16,14 +17,7 @@ COMMON = "--training.disable_cuda_graphs --debug.seed 0 --dump_folder {output_di
 AXES = ["data_parallel_replicate", "data_parallel_shard", "tensor_parallel", "context_parallel", "pipeline_parallel"]
 # Type checking refuses a mesh of one rank.
 ONE_RANK = [f"--parallelism.{axis}_degree 1" for axis in [*AXES, "expert_parallel"]] + ["--debug.no-spmd-typechecking"]
-PRELOAD = [
-    "torchao",
-    "datasets",
-    "grain.python",
-    "spmd_types",
-    "tyro",
-    "torch._inductor.compile_fx",
-]
+PRELOAD = ["torchao", "datasets", "grain.python", "spmd_types", "tyro", "torch._inductor.compile_fx"]
 
 
 def build_test_list():
@@ -37,9 +31,23 @@ def build_test_list():
     lists = {"features": build_features_test_list(), "models": build_model_tests_list()}
     logging.disable(logging.WARNING)  # Each config warns as it is built, and does so again in its job's log.
     try:
-        return [convert(test, tag, checkout) for tag, tests in lists.items() for test in tests]
+        return [convert(one, tag, checkout) for tag, tests in lists.items() for test in tests for one in apart(test)]
     finally:
         logging.disable(logging.NOTSET)
+
+
+def needs_every_step(test):
+    return any(re.search("checkpoint|save|validation", config.__name__) for config in test.configs)
+
+
+def apart(test):
+    """Only a test of one job is compared with one rank, so jobs that share no checkpoint become tests of their own."""
+    if needs_every_step(test):
+        return [test]
+    return [
+        replace(test, test_name=test.test_name + f"-{n}" * (n > 1), configs=[config], override_args=[extra])
+        for n, (config, extra) in enumerate(zip(test.configs, test.override_args, strict=True), 1)
+    ]
 
 
 def small_batch(test, config):
@@ -67,13 +75,13 @@ def convert(test, tag, checkout):
         [f"--module {config.__module__} --config {config.__name__}", *extra, COMMON, batch]
         for config, extra, batch in zip(test.configs, test.override_args, batches, strict=True)
     ]
-    keys = {"reference_args": ONE_RANK} if test.ngpu > 1 else {}
+    keys = {"reference_args": ONE_RANK} if test.ngpu > 1 and len(jobs) == 1 else {}
     if test.test_name == "seed_checkpoint":
         keys["expect"] = {"steps": 0}
     elif test.test_name == "model_only_hf_checkpoint":  # Its second job names a folder of torchtitan's own runner.
         jobs[1].append("--checkpoint.initial_load_path {output_dir}/checkpoint/hf_checkpoint/step-10")
-    elif not any(re.search("checkpoint|save|validation", config.__name__) for config in test.configs):
-        keys["max_steps"] = 2  # The others need all their steps, to save or to validate.
+    elif not needs_every_step(test):
+        keys["max_steps"] = 2
     return OverrideDefinitions(
         jobs,
         test.test_descr,
