@@ -122,6 +122,7 @@ PATCHES: dict[str, list[Target]] = {
     + _in("torch.distributed.fsdp", "MixedPrecisionPolicy.__init__", "MixedPrecision.__init__"),
     "on_overflow_check": _in("torch.amp", "GradScaler._check_inf_per_device"),
     "on_float8_conversion": _in("torchao.float8", "convert_to_float8_training"),
+    "on_float8_forward": _in("torchao.float8.float8_linear", "Float8Linear.forward"),
     "on_init_process_group": _in(_DISTRIBUTED, "init_process_group", "distributed_c10d.init_process_group")
     + _in("torch.distributed.device_mesh", "init_process_group"),
     "on_new_group": _in(_DISTRIBUTED, "new_group", "distributed_c10d.new_group")

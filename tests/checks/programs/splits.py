@@ -82,6 +82,11 @@ class Model(nn.Module):
         super().__init__()
         self.embedding, self.head = nn.Embedding(WORDS, WIDTH), nn.Linear(WIDTH, WORDS)
         self.mix = nn.Linear(WIDTH, WIDTH, bias=False)
+        if on("float8"):  # Its scales follow the batch. A framework may build it without torchao's conversion.
+            from torchao.float8 import Float8LinearConfig
+            from torchao.float8.float8_linear import Float8Linear
+
+            self.mix = Float8Linear(WIDTH, WIDTH, bias=False, config=Float8LinearConfig(emulate=True))
         self.norm = nn.BatchNorm1d(WIDTH) if on("batch_norm") else nn.Identity()
         self.dropout = nn.Dropout(0.2)
 
@@ -127,6 +132,8 @@ for step in range(4):
         noise = torch.randn(*words.shape, WIDTH) * torch.rand(len(words), 1, 1) if on("noise") else 0.0
         if on("shared_input"):  # As positions or a mask may be, it is the same on ranks that read other samples.
             noise = torch.full([len(words), 1, 1], 0.1 * step)
+        if on("permuted_input"):  # As the positions of packed documents may be, only its order tells samples apart.
+            noise = 0.1 * words[:, 0].argsort(stable=True).view(-1, 1, 1)
         with Refusing() if on("own_mode") else contextlib.nullcontext():
             scores = model(words, noise)
         if on("mean_of_means") or on("by_hand"):

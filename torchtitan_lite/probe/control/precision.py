@@ -52,6 +52,10 @@ class Float64(Instrument):
     def on_float8_conversion(self, original: Original, module: Any, **options: Any) -> Any:
         return module
 
+    def on_float8_forward(self, original: Original, layer: torch.nn.Linear, input: torch.Tensor) -> torch.Tensor:
+        """For a layer that the script built without the conversion."""
+        return torch.nn.functional.linear(input, layer.weight, layer.bias)
+
 
 class Float64Mode(TorchFunctionMode):
     """Dynamo traces it, so compiled code is compiled in float64."""

@@ -199,7 +199,10 @@ class SampleTape(Instrument):
         with plain_arithmetic():
             fed = torch.cat(parts).to(own.device, own.dtype)
             fits = len(fed) == len(own) or (self._joins and len(fed) > len(own))
-            if not fits or _has_same_rows(fed, own) or (len(fed) == len(own) and _are_same_positions(parts)):
+            # Once the samples come from the tape, what goes with them must be in the tape's order too.
+            keeps_order = "cut" not in self._sources and _has_same_rows(fed, own)
+            are_positions = len(fed) == len(own) and _are_same_positions(parts)
+            if not fits or keeps_order or are_positions or torch.equal(fed, own):
                 return own
         self._sources.add("cut")
         return fed.requires_grad_(own.requires_grad)
