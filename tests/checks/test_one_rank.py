@@ -28,6 +28,7 @@ SOUND = {
     "by_hand keeps_global_batch shared_input": "ran with the same arguments",
     "by_hand keeps_global_batch permuted_input": "ran with the same arguments",
     "float8": "in float64, 4 steps match",
+    "float8 compiled_recomputation": "in float64, 4 steps match",
     "by_hand no_option": "the ranks' batches joined",
     "contrastive gathers": "ran with --batch-size 8",
 }

@@ -6,6 +6,8 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+import wrapt
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.overrides import TorchFunctionMode
 
 from torchtitan_lite.compat.compiler import never_trace
@@ -13,6 +15,9 @@ from torchtitan_lite.compat.interception import Target, intercept
 
 RUN_BACKWARD: Target = ("torch.autograd", "_engine_run_backward")
 NEW_THREAD: Target = ("threading", "Thread._bootstrap_inner")
+
+COMPILED_CHECKPOINT = tag_activation_checkpoint
+"""What a mode is given for activation checkpointing in compiled code. Its body is traced with the mode off."""
 
 Handler = Callable[..., Any]
 
@@ -70,6 +75,12 @@ def _with_kept_modes(original: Callable[..., Any], *args: Any, **kwargs: Any) ->
         for mode in [mode for mode in _kept if mode not in function_modes()]:
             stack.enter_context(mode)
         return original(*args, **kwargs)
+
+
+def allow_modes_in_checkpoints() -> None:
+    """Dynamo takes entering a mode for a side effect, which it refuses inside activation checkpointing."""
+    setting = "skip_fwd_side_effects_in_bwd_under_checkpoint"
+    wrapt.register_post_import_hook(lambda dynamo: setattr(dynamo.config, setting, True), "torch._dynamo")
 
 
 def unwrapped(function: Any) -> Any:

@@ -68,6 +68,7 @@ def copy_input(tensor: torch.Tensor) -> InputCopy | None:
     return InputCopy(matrix.to(torch.float32 if matrix.is_floating_point() else torch.int64, copy=True), local.numel())
 
 
+@plain_arithmetic()
 def fingerprint_input(name: str, copies: Sequence[InputCopy]) -> InputFingerprint:
     rows = row_hash = value_hash = kept = 0
     total = squares = 0.0
@@ -93,6 +94,7 @@ def fingerprint_input(name: str, copies: Sequence[InputCopy]) -> InputFingerprin
     )
 
 
+@plain_arithmetic()
 def row_hashes(copies: Sequence[InputCopy]) -> list[int]:
     """One for each sample, over the inputs that have as many rows as the largest. Empty if its rows are short."""
     largest = max(copies, key=lambda copy: copy.values, default=None)

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed._functional_collectives import all_gather_tensor_autograd
 from torch.distributed.fsdp import fully_shard
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler
 
 import torchtitan_lite
@@ -77,6 +78,16 @@ def prefetched(source):
         waiting = batch
 
 
+def rotated(x):
+    return torch.view_as_real(torch.view_as_complex(x.float().reshape(-1, 2)) * x.new_ones(1).mul(1j)).view(x.shape)
+
+
+if on("compiled_recomputation"):
+    recomputed = torch.compile(
+        lambda x: checkpoint(rotated, x, use_reentrant=False), backend="aot_eager", fullgraph=True
+    )
+
+
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
@@ -89,10 +100,14 @@ class Model(nn.Module):
             self.mix = Float8Linear(WIDTH, WIDTH, bias=False, config=Float8LinearConfig(emulate=True))
         self.norm = nn.BatchNorm1d(WIDTH) if on("batch_norm") else nn.Identity()
         self.dropout = nn.Dropout(0.2)
+        if on("own_mode"):
+            self.register_buffer("constant", torch.ones(2, WIDTH))
 
     def forward(self, words, noise=0.0):
         x = self.embedding(words) + noise
         branch = self.norm(self.dropout(self.mix(x)).transpose(1, 2)).transpose(1, 2).tanh()
+        if on("compiled_recomputation"):
+            branch = recomputed(branch)
         if on("drop_path"):
             branch = branch * branch.new_empty(len(x), 1, 1).bernoulli_(0.7) + 0.1 * torch.randn_like(branch)
         if on("python_draws"):

@@ -33,6 +33,7 @@ class Float64(Instrument):
         torch.set_default_dtype(torch.float64)
         self._mode = Float64Mode()
         function_modes.keep_on(self._mode)
+        function_modes.allow_modes_in_checkpoints()
 
     def on_dtype_setting(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         """These take dtypes, and a function mode does not see them."""
@@ -64,6 +65,13 @@ class Float64Mode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is function_modes.COMPILED_CHECKPOINT and torch.compiler.is_dynamo_compiling():
+
+            def body(*inputs: Any, **options: Any) -> Any:
+                with self:
+                    return args[0](*inputs, **options)
+
+            return func(body, *args[1:], **kwargs)
         if func is torch.Tensor.type and not self.is_suspended and isinstance((*args, "")[1], str) and not kwargs:
             return _by_type_name(*args)
         if func in _CASTS and not self.is_suspended:
