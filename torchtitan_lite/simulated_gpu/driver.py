@@ -236,12 +236,15 @@ def _add_nccl(c10d: ModuleType) -> bool:
                 super().__init__(is_high_priority_stream=is_high_priority_stream, config=SimpleNamespace())
                 self._timeout = timedelta(minutes=10)
 
-        def __new__(cls, store: Any, rank: int, size: int, options: Any) -> Any:
+        def __new__(cls, store: Any, rank: int, size: int, options: Any, device: Any = None) -> Any:
             backend = gloo(store, rank, size, timeout=options._timeout)
             backend.options.global_ranks_in_group = options.global_ranks_in_group
             backend.options.group_name = options.group_name
             made.add(id(backend))
             return backend
+
+    def split(world: Any, store: Any, ranks: list[int], options: Any) -> Any:
+        return ProcessGroupNCCL(store, ranks.index(world.rank()), len(ranks), options)
 
     def end_coalescing(*_: Any) -> Any:
         torch.cuda.synchronize()
@@ -258,7 +261,8 @@ def _add_nccl(c10d: ModuleType) -> bool:
     gloo._Options.__deepcopy__ = lambda options, _: options  # Only `split_group` copies them.
     for name in ("eager_connect_single_device", "perform_nocolor_split", "_group_start", "_group_end"):
         setattr(gloo, name, _returns(None))
-    gloo._add_ephemeral_timeout, gloo.uid = _returns(None), -1
+    gloo._add_ephemeral_timeout, gloo.uid, gloo.split = _returns(None), -1, split
     group._start_coalescing, group._end_coalescing = _returns(None), end_coalescing
-    vars(c10d).update(ProcessGroupNCCL=ProcessGroupNCCL, _DEFAULT_PG_NCCL_TIMEOUT=timedelta(minutes=10))
+    vars(c10d).update({f"ProcessGroupNCCL{variant}": ProcessGroupNCCL for variant in ("", "2", "Lazy")})
+    vars(c10d).update(_DEFAULT_PG_NCCL_TIMEOUT=timedelta(minutes=10))
     return True

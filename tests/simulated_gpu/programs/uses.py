@@ -341,6 +341,18 @@ def messages():
     assert received.tolist() == [6 - RANK] * 2
 
 
+def subgroups_under_each_name_of_nccl():
+    known = getattr(dist.Backend, "_ensure_backend_registered", lambda name: None)
+    for backend in ("nccl", "nccl2", "nccl-lazy"):
+        known(backend)
+        if backend in dist.Backend.backend_list:
+            last, both = (dist.new_group(ranks, backend=backend) for ranks in ([1], [0, 1]))
+            for group, total in [(both, 3), (last, 2)][: RANK + 1]:
+                value = torch.full((1,), RANK + 1.0, device=GPU)
+                dist.all_reduce(value, dist._make_nccl_premul_sum(2.0), group)
+                assert value == 2 * total, backend
+
+
 def gloo_on_the_device():
     group, value = dist.new_group(backend="gloo"), torch.ones(1, device=GPU)
     dist.all_reduce(value, group=group)

@@ -238,7 +238,8 @@ inline void run_collective(const OperatorHandle& op, DispatchKeySet keys, Stack*
   if (keys.has_backend(BackendComponent::CUDABit)) call.gloo = group->getBackend(kCUDA);
   if (!call.gloo || call.gloo->getBackendName() != "gloo") return op.redispatchBoxed(keys, stack);
 
-  bool is_nccl = group->getBackendType() == c10d::ProcessGroup::BackendType::NCCL;
+  using Type = c10d::ProcessGroup::BackendType;  // torch registers "nccl2" and "nccl-lazy" as custom backends.
+  bool is_nccl = group->getBackendType() == Type::NCCL || group->getBackendType() == Type::CUSTOM;
   if (!is_nccl) refuse_for_gloo(schema.name());
   IValue outputs = (*stack)[first];
   Aliases aliases;
