@@ -103,6 +103,15 @@ def test_torchrun_starts_ranks_with_simulated_gpus(tmp_path):
     assert (test.status, test.device) == ("passed", "simulated"), test.reason
 
 
+def test_a_backward_pass_from_a_gradient_edge_shows_its_device(tmp_path):
+    entries = "".join(f'[[test]]\nname = "{device}"\nargs = ["{device}"]\n' for device in ("cuda", "cpu"))
+    run = run_suite(
+        tmp_path, f"[suite]\nscript = '{PROGRAMS}/offloads.py'\nngpu = 1\n{entries}", "--device", "simulated"
+    )
+    assert run["cuda"].status == "passed", run["cuda"].reason
+    assert run["cpu"].status == "failed" and "rank 0 used none" in run["cpu"].reason
+
+
 def test_a_part_of_the_main_job(tmp_path):
     run = run_tests(tmp_path, "--device", "simulated", "--ngpu", 4, *(f"--test={name}" for name in BUILT_IN))
     assert [(test.status, test.device) for test in run.result.tests] == [("passed", "simulated")] * len(BUILT_IN)

@@ -63,6 +63,10 @@ def node_of(root: Any) -> Any:
     return root.node if isinstance(root, GradientEdge) else getattr(root, "grad_fn", None)
 
 
+def device_of(root: torch.Tensor | GradientEdge) -> torch.device:
+    return (root.node._input_metadata[root.output_nr] if isinstance(root, GradientEdge) else root).device
+
+
 def leaf_of(node: Any) -> torch.Tensor | None:
     return node.variable if type(node).__name__ == "AccumulateGrad" else None
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchtitan_lite.compat.autograd import autograd_nodes, in_backward, node_outputs
+from torchtitan_lite.compat.autograd import autograd_nodes, device_of, in_backward, node_outputs
 from torchtitan_lite.core.records import DeviceRecord, EffectsRecord, GraphRecord, OptimizerRecord, SaveRecord
 from torchtitan_lite.probe.context import Instrument, Original, ProbeContext
 from torchtitan_lite.probe.hardware import allowed_tf32
@@ -69,7 +69,7 @@ class EffectRecorder(Instrument):
         if not self._stages:  # A pipeline's graphs were already read in each stage's forward pass.
             self._read_pass(roots)
         if not self.context.steps_done:  # With CPU offload, only the loss is on the GPU.
-            self._devices.update(root.device.type for root in roots if isinstance(root, torch.Tensor))
+            self._devices.update(device_of(root).type for root in roots)
 
     def warm_up_discarded(self) -> None:
         if not self._stages:
