@@ -29,6 +29,8 @@ def exists(module, path):
 def test_what_the_probe_wraps_is_there(handler):
     targets = [target for target in PATCHES[handler] if importlib.util.find_spec(target[0].partition(".")[0])]
     missing = [target for target in targets if not exists(*target)]
+    if not hasattr(torch.jit, "script"):  # torch 2.16 has no TorchScript.
+        missing = [target for target in missing if target[0] != "torch.jit"]
     assert len(missing) <= 2 if handler == "on_reduce_scatter" else not missing
 
 

@@ -98,3 +98,25 @@ def test_both_kinds_of_collective_are_redirected(monkeypatch):
         assert _functional_collectives.all_reduce(torch.ones(1), "sum", "original").item() == 1
     original.allreduce([torch.ones(1)]).wait()
     assert seen == [("original", "allreduce"), ("original", "all_reduce")]
+
+
+def test_every_way_to_apply_a_function_is_watched():
+    class Scale(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x, factor: x * factor)
+
+    class Inherits(Scale):
+        pass
+
+    class WithoutContext(torch.autograd.Function):
+        forward = staticmethod(lambda x, factor=4: x * factor)
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+
+    bound, forward, x, seen = Scale.apply, Scale.forward, torch.ones((), requires_grad=True), []
+    with twins.watched_functions(lambda _: True, lambda function, args: seen.append((function, *args))):
+        outputs = [bound(x, 2), Inherits.apply(x, 3), WithoutContext.apply(x), WithoutContext.apply(x, factor=5)]
+        with torch.no_grad():
+            bound(x, 6)
+    bound(x, 7)
+    assert seen == [(Scale, x, 2), (Inherits, x, 3), (WithoutContext, x, 4), (WithoutContext, x, 5)]
+    assert outputs == [2, 3, 4, 5]
+    assert Scale.forward is forward and "forward" not in vars(Inherits)

@@ -41,7 +41,8 @@ NEW_TEXTS = {
     "in-large-folder": "projects/in-large-folder/data/flag",
     "tampered": "out/tampered/records/run1/outcome.json",
 }
-CHANGED = [*EDITED_TEXTS, *NEW_TEXTS, "data", "safe-open", "jit-load", "sqlite", "link-and-parent", "deleted", "old"]
+TORCHSCRIPT = ["jit-load"] if hasattr(torch.jit, "script") else []  # torch 2.16 has none.
+CHANGED = [*EDITED_TEXTS, *NEW_TEXTS, "data", "safe-open", *TORCHSCRIPT, "sqlite", "link-and-parent", "deleted", "old"]
 ALWAYS_RUN = ["edited-meanwhile", "edit-undone", "locks-its-data", "program", "failing"]
 NAMES = [*CHANGED, *ALWAYS_RUN, "follows", "reference", "compared"]
 KEYS = {
@@ -78,7 +79,8 @@ class Projects:
         outside = self.folder / "outside"
         torch.save(torch.full([2], value), outside / "data/data.pt")
         save_file({"w": torch.full([2], value)}, outside / "safe-open/weights")
-        torch.jit.save(torch.jit.trace(torch.nn.Linear(value, 1), torch.ones(value)), outside / "jit-load/model.pt")
+        if TORCHSCRIPT:
+            torch.jit.save(torch.jit.trace(torch.nn.Linear(value, 1), torch.ones(value)), outside / "jit-load/model.pt")
         with closing(sqlite3.connect(outside / "sqlite/data.db")) as database:
             database.executescript(f"create table if not exists samples (x); insert into samples values ({value})")
         (outside / "link-and-parent/current").unlink(missing_ok=True)

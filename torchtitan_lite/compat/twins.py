@@ -120,15 +120,26 @@ def plain_execution() -> Iterator[None]:
 
 
 @contextmanager
-def watched_functions(on_apply: Callable[[Any, Callable[..., Any], tuple[Any, ...]], Any]) -> Iterator[None]:
-    """Each `autograd.Function` goes through `on_apply(function, apply, args)`, also by a name bound to its `apply`."""
-    base: Any = torch.autograd.function._SingleLevelFunction
+def watched_functions(wanted: Callable[[type], bool], notify: Callable[[Any, tuple[Any, ...]], None]) -> Iterator[None]:
+    """Calls `notify(function, args)` before the `forward` of each wanted `autograd.Function` that may get a gradient.
 
-    def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-        original = super(base, function).apply
-        return original(*args, **kwargs) if kwargs else on_apply(function, original, args)
+    From torch 2.16 `apply` is native, and a name bound to it cannot be replaced. Every `apply` makes a context first.
+    """
 
-    with replaced(base, "apply", classmethod(apply)):
+    def on_new_context(context: Any) -> None:
+        function = context._forward_cls
+        if not torch.is_grad_enabled() or not wanted(function):
+            return
+
+        def forward(*args: Any) -> Any:
+            until_forward.close()
+            with torch.enable_grad():
+                notify(function, args[1:] if args and args[0] is context else args)
+            return function.forward(*args)
+
+        until_forward.enter_context(replaced(function, "forward", staticmethod(forward)))
+
+    with ExitStack() as until_forward, replaced(torch.autograd.function.BackwardCFunction, "__init__", on_new_context):
         yield
 
 

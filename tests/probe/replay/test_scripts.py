@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 import torchtitan_lite
 from tests.helpers import run_suite
@@ -142,12 +143,15 @@ def test_one_step_cannot_tell_clipping_by_hand_from_a_constant(run):
 
 
 def test_clipping_may_be_off_by_the_rounding_of_torchs_own_norm(run):
-    """Ten million equal elements put the float32 norm off by far more than a small gradient's."""
+    """Before torch 2.16, ten million equal elements put the float32 norm off by far more than a small gradient's."""
+    equal = torch.full([10_000_000], 0.01)
+    torch_is_off = abs(torch.nn.utils.get_total_norm([equal]) / equal.double().norm() - 1).item() > 1e-4
     large, small = (
         next(replayed_steps(evidence_of(run, name).repeated("replay"))).clipping[0]
         for name in ("large clip", "scaler clip")
     )
-    assert 1e-4 < large.error <= large.tolerance and small.tolerance < 2e-5
+    assert (large.error > 1e-4) == torch_is_off
+    assert large.error <= large.tolerance and small.tolerance < 2e-5
 
 
 def test_memory_is_flat(run):

@@ -9,6 +9,7 @@ or that differs on purpose as a straight-through estimator does, cannot be confi
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -39,17 +40,18 @@ class FunctionTests:
         self._results: dict[type, dict[str, Reason | None]] = {}
         self._is_testing = False
 
-    def on_apply(self, function: Any, apply: Callable[..., Any], args: Sequence[Any]) -> Any:
-        if self._is_testing or not is_hand_written(function) or not torch.is_grad_enabled():
-            return apply(*args)
+    def watching(self) -> AbstractContextManager[None]:
+        return twins.watched_functions(lambda function: not self._is_testing and is_hand_written(function), self._check)
+
+    def _check(self, function: Any, args: Sequence[Any]) -> None:
         if not any(isinstance(arg, Tensor) and arg.requires_grad for arg in args):
-            return apply(*args)
+            return
         results, before = self._results.setdefault(function, {}), self._groups.collectives
         case = repr([arg.shape if isinstance(arg, Tensor) else arg for arg in args if _is_plain(arg)])
         if case not in results and len(results) < _MOST_TESTS:
             self._is_testing = True
             try:
-                results[case] = _test(function, apply, args)
+                results[case] = _test(function, args)
             finally:
                 self._is_testing = False
             if self._groups.collectives != before:
@@ -58,19 +60,18 @@ class FunctionTests:
             if reason.code == "communicating_backward":  # What is right depends on what the other ranks hold.
                 raise NotReplayable(reason.code, *reason.arguments)
             self.untested += [reason] if reason not in self.untested else []
-        return apply(*args)
 
 
 def _is_plain(value: Any) -> bool:
     return isinstance(value, Tensor | bool | int | str | None)
 
 
-def _test(function: Any, apply: Callable[..., Any], args: Sequence[Any]) -> Reason | None:
+def _test(function: Any, args: Sequence[Any]) -> Reason | None:
     untested = Reason("custom_backward", (function.__name__,))
     if any(map(callable, args)):  # As for checkpointing, the function runs a part of the model.
         return untested
     try:
-        inputs, outputs = _run(apply, args)
+        inputs, outputs = _run(function.apply, args)
         generator = torch.Generator().manual_seed(0)
         used = [position for position, output in enumerate(outputs) if output.requires_grad]
         given = [torch.randn(outputs[i].shape, generator=generator, device="cpu").to(outputs[i]) for i in used]

@@ -270,8 +270,7 @@ class CallReplay:
             twin.trace, twin.module_ids = trace, copier.module_ids
             twin.groups.used.clear()
             try:
-                watched = twins.watched_functions(twin.functions.on_apply)
-                with ambient.autocasting(), contextlib.redirect_stdout(io.StringIO()), watched:
+                with ambient.autocasting(), contextlib.redirect_stdout(io.StringIO()), twin.functions.watching():
                     model(*args, **kwargs)
             finally:
                 twin.trace = None

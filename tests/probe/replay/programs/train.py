@@ -52,6 +52,9 @@ class Swish(torch.autograd.Function):
         return gradient * x.sigmoid() * (1 if "wrong" in on else 1 + x * (1 - x.sigmoid()))
 
 
+swish = Swish.apply
+
+
 class Rounded(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.round())
     backward = staticmethod(lambda ctx, gradient: gradient)
@@ -126,7 +129,7 @@ class Net(nn.Module):
             hidden = self.body(hidden)
         hidden = self.experts(hidden)
         if on & {"own_backward", "straight_through"}:
-            hidden = (Swish if "own_backward" in on else Rounded).apply(hidden)
+            hidden = swish(hidden) if "own_backward" in on else Rounded.apply(hidden)
         if "gather" in on:
             hidden = hidden - torch.cat(torch.distributed.nn.functional.all_gather(hidden)).mean(0) / 2
         if "attribute" in on:
