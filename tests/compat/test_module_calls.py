@@ -63,6 +63,7 @@ def compile_each_way():
             call(torch.ones(2, 4))
     return graphs, dict(counters["frames"]), sum(counters["graph_break"].values())
 
+compile_each_way()  # torch 2.11 counts more frames the first time.
 plain, seen, passes = compile_each_way(), [], []
 context = ProbeContext(ProbeSettings(), JobFolders(Path()), "cpu")
 context.add(Watcher(context))

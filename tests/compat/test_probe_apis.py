@@ -31,6 +31,8 @@ def test_what_the_probe_wraps_is_there(handler):
     missing = [target for target in targets if not exists(*target)]
     if not hasattr(torch.jit, "script"):  # torch 2.16 has no TorchScript.
         missing = [target for target in missing if target[0] != "torch.jit"]
+    if torch.__version__ < "2.13":
+        missing = [target for target in missing if target[1] != "all_gather_single"]
     assert len(missing) <= 2 if handler == "on_reduce_scatter" else not missing
 
 

@@ -113,7 +113,9 @@ def test_every_way_to_apply_a_function_is_watched():
 
     bound, forward, x, seen = Scale.apply, Scale.forward, torch.ones((), requires_grad=True), []
     with twins.watched_functions(lambda _: True, lambda function, args: seen.append((function, *args))):
-        outputs = [bound(x, 2), Inherits.apply(x, 3), WithoutContext.apply(x), WithoutContext.apply(x, factor=5)]
+        outputs = [bound(x, 2), Inherits.apply(x, 3), WithoutContext.apply(x)]
+        by_keyword = torch.__version__ >= "2.13"  # torch 2.11 refuses keywords.
+        outputs.append(WithoutContext.apply(x, factor=5) if by_keyword else WithoutContext.apply(x, 5))
         with torch.no_grad():
             bound(x, 6)
     bound(x, 7)

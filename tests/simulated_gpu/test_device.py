@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.helpers import run_suite
 
@@ -61,7 +62,10 @@ def outcomes(run, use):
 
 @pytest.mark.parametrize("use", SUPPORTED)
 def test_a_use_of_cuda_works_as_on_a_gpu(run, use):
-    assert outcomes(run, use) == ["ok", "ok"]
+    if use == "fused_adam_with_narrow_moments" and torch.__version__ < "2.12":  # Its own optimizer refuses them.
+        assert all("the same dtype" in outcome for outcome in outcomes(run, use))
+    else:
+        assert outcomes(run, use) == ["ok", "ok"]
 
 
 @pytest.mark.parametrize("use", NAMED_IN_THE_ERROR)
