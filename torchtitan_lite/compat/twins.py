@@ -127,7 +127,7 @@ def watched_functions(wanted: Callable[[type], bool], notify: Callable[[Any, tup
     """
 
     def on_new_context(context: Any) -> None:
-        function = context._forward_cls
+        function: Any = function_of(context)
         if not torch.is_grad_enabled() or not wanted(function):
             return
 

@@ -342,9 +342,9 @@ def messages():
 
 
 def subgroups_under_each_name_of_nccl():
-    known = getattr(dist.Backend, "_ensure_backend_registered", lambda name: None)
+    register = getattr(dist.Backend, "_ensure_backend_registered", lambda name: None)
     for backend in ("nccl", "nccl2", "nccl-lazy"):
-        known(backend)
+        register(backend)
         if backend in dist.Backend.backend_list:
             last, both = (dist.new_group(ranks, backend=backend) for ranks in ([1], [0, 1]))
             for group, total in [(both, 3), (last, 2)][: RANK + 1]:
